@@ -1,0 +1,49 @@
+"""Train language models on very long prompts with the exact gradient.
+
+Names load on first use, so that the command line can answer before torch is imported.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from longstraw.errors import StalePagesError, UnsupportedModelError, UnsweptGradientError, UserError
+
+if TYPE_CHECKING:
+    from longstraw.attention.merge import merge_lse
+    from longstraw.config.settings import LongStrawConfig
+    from longstraw.engine.prompt import Prompt, read
+    from longstraw.train.trainer import LongStrawTrainer, TrainResult
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LongStrawConfig",
+    "LongStrawTrainer",
+    "Prompt",
+    "StalePagesError",
+    "TrainResult",
+    "UnsupportedModelError",
+    "UnsweptGradientError",
+    "UserError",
+    "merge_lse",
+    "read",
+]
+
+_HOMES = {
+    "LongStrawConfig": "config.settings",
+    "LongStrawTrainer": "train.trainer",
+    "Prompt": "engine.prompt",
+    "TrainResult": "train.trainer",
+    "merge_lse": "attention.merge",
+    "read": "engine.prompt",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'longstraw' has no attribute {name!r}")
+    return getattr(import_module(f"longstraw.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

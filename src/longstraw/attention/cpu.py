@@ -1,0 +1,52 @@
+"""torch's fused flash attention for CPUs."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from longstraw.attention.kernel import Gradients, repeat_heads, sum_heads
+from longstraw.state.pages import accumulation_dtype
+
+_MIN_QUERIES_PER_TASK = 32
+
+
+class CpuFlash:
+    name = "CPU flash"
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        causal: bool,
+        scale: float,
+    ) -> Gradients:
+        # The backward op runs one task for each batch row and key head, so three key heads leave one of two
+        # threads idle for a third of the time, and most of a large CPU idle throughout. Make more tasks.
+        key_heads = k.size(1)
+        k, v = repeat_heads(k, q.size(1)), repeat_heads(v, q.size(1))
+        parts = 1 if causal or q.size(0) > 1 else _query_parts(q.size(1), q.size(2))
+        if parts > 1:
+            grad, q, out, lse = (t[0].unflatten(1, (parts, -1)).transpose(0, 1) for t in (grad, q, out, lse))
+            k, v = k.expand(parts, -1, -1, -1), v.expand(parts, -1, -1, -1)
+        dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad, q, k, v, out, lse, 0.0, causal, scale=scale
+        )
+        if parts > 1:
+            dq = dq.transpose(0, 1).flatten(1, 2).unsqueeze(0)
+            dk, dv = (t.sum(0, keepdim=True, dtype=accumulation_dtype(t.dtype)) for t in (dk, dv))
+        return dq, sum_heads(dk, key_heads), sum_heads(dv, key_heads)
+
+
+def _query_parts(heads: int, queries: int) -> int:
+    """Into how many equal runs to cut the queries, so that the tasks divide evenly among the threads."""
+    threads = torch.get_num_threads()
+    parts = math.gcd(threads // math.gcd(threads, heads), queries)
+    return parts if queries // parts >= _MIN_QUERIES_PER_TASK else 1

@@ -1,0 +1,47 @@
+"""What an attention kernel does, and the head bookkeeping that kernels share."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from longstraw.state.pages import accumulation_dtype
+
+Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, key and value
+
+
+class Kernel(Protocol):
+    """Attention that also returns its log-sum-exp.
+
+    Tensors are `[batch, heads, tokens, width]`, and the LSE is `[batch, heads, queries]`. Keys and values
+    may have fewer heads than queries. `causal` is only asked for with as many queries as keys.
+    """
+
+    name: str
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        causal: bool,
+        scale: float,
+    ) -> Gradients:
+        """These keys' share of the gradient. `out` and `lse` may cover more keys than `k` holds."""
+        ...
+
+
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Keys or values with one head for each of `heads` query heads."""
+    return tensor if tensor.size(1) == heads else tensor.repeat_interleave(heads // tensor.size(1), dim=1)
+
+
+def sum_heads(gradient: Tensor, heads: int) -> Tensor:
+    """The gradient of `repeat_heads`, back to `heads` heads."""
+    if gradient.size(1) == heads:
+        return gradient
+    return gradient.unflatten(1, (heads, -1)).sum(2, dtype=accumulation_dtype(gradient.dtype))

@@ -1,0 +1,1 @@
+"""Spans and their four phases: read, sample, replay, sweep."""

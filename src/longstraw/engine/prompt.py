@@ -1,0 +1,172 @@
+"""The engine's public face: `read`, and the prompt that it returns."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from longstraw.engine.replay import Replay, replay
+from longstraw.engine.sample import Response, sample
+from longstraw.engine.sampling import Sampling, end_tokens, noise_key
+from longstraw.engine.span import Progress, Span, no_progress
+from longstraw.errors import UnsweptGradientError, UserError, brief
+from longstraw.models.attach import AttachedModel
+from longstraw.plan.sizes import PAGE_SIZE
+
+Ids = Sequence[int] | Tensor
+
+
+def read(
+    model: nn.Module,
+    prompt_ids: Ids,
+    chunk_size: int = 512,
+    gradient: Literal["exact", "detached"] = "exact",
+    *,
+    page_size: int | None = None,
+    progress: Progress = no_progress,
+) -> "Prompt":
+    """Read a prompt, `chunk_size` tokens at a time and with no graph. Use the result in a `with` block.
+
+    `model` is a stock transformers or PEFT causal LM, and is left as it was found. With `gradient="detached"`
+    the prompt's state is a constant, and `backward()` has nothing to do. `page_size`, rounded up to whole
+    chunks, is how many past tokens one attention call covers.
+    """
+    if gradient not in ("exact", "detached"):
+        raise UserError(f"gradient must be 'exact' or 'detached', not {brief(gradient)}.")
+    attached = AttachedModel(model)
+    page_size = PAGE_SIZE[attached.device.type == "cuda"] if page_size is None else page_size
+    _require_count("chunk_size", chunk_size)
+    _require_count("page_size", page_size)
+    ids = _checked_ids("prompt", prompt_ids, attached)
+    _require_positions(attached, len(ids))
+    # The last token starts every response, so the first response token is scored like all the others.
+    span = Span(attached, ids[:-1], chunk_size, page_size, keeps_gradient=gradient == "exact")
+    span.read(progress)
+    return Prompt(span, head=int(ids[-1]))
+
+
+class Prompt:
+    """A prompt that has been read. It is valid until it is closed or the weights change."""
+
+    def __init__(self, span: Span, head: int) -> None:
+        self._span, self._head = span, head
+        self._model = span.model
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        unswept = self.needs_sweep
+        self._span.store.close()
+        if unswept and error is None:
+            raise UnsweptGradientError(
+                "Gradient reached the prompt and was never swept, so the weights' gradient is incomplete. "
+                "Call prompt.backward() after the last loss.backward(), or read with gradient='detached'."
+            )
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of the prompt's pages."""
+        return self._span.store.state_bytes
+
+    @property
+    def needs_sweep(self) -> bool:
+        """Whether the prompt holds gradient that `backward()` has yet to carry to the weights."""
+        return self._span.store.has_gradient
+
+    def sample(
+        self,
+        num_responses: int,
+        max_new_tokens: int = 512,
+        *,
+        min_new_tokens: int = 0,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float | None = None,
+        stop_strings: str | Sequence[str] | None = None,
+        tokenizer: Any = None,
+        seed: int | None = None,
+        progress: Progress = no_progress,
+    ) -> list[Tensor]:
+        """Decode responses as one batch. Each is a 1-D tensor of ids, with the token that ended it.
+
+        A response ends at an end token of the model's generation config or of `tokenizer`, or at a stop
+        string, which needs `tokenizer`. Temperature 0 is greedy. Without `seed`, torch's generator picks one.
+        """
+        _require_count("num_responses", num_responses)
+        stops = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings or ())
+        ends = end_tokens(self._model.lm, tokenizer)
+        sampling = Sampling(max_new_tokens, min_new_tokens, temperature, top_k, top_p, min_p, ends, stops, tokenizer)
+        seed = int(torch.randint(2**62, ())) if seed is None else seed
+        responses = self.decode(sampling, [noise_key(seed, i) for i in range(num_responses)], progress)
+        return [torch.tensor(response.ids, device=self._model.device) for response in responses]
+
+    def decode(self, sampling: Sampling, keys: Sequence[int], progress: Progress = no_progress) -> list[Response]:
+        """`sample` for the trainer: one response for each noise key, with the sampler's log-probabilities."""
+        self._require_fresh()
+        _require_positions(self._model, self._span.stop + sampling.max_new_tokens)
+        return sample(self._span, self._head, sampling, keys, progress)
+
+    def logprobs(self, response: Ids, temperature: float = 1.0) -> Tensor:
+        """The log-probability of each token of `response`, with a graph."""
+        return self.replay([response], temperature).logprobs[0]
+
+    def replay(self, responses: Sequence[Ids], temperature: float = 1.0) -> Replay:
+        """`logprobs` for several responses in one padded batch, with their entropy and mask."""
+        if not 0 < temperature < torch.inf:
+            raise UserError(f"temperature must be above 0 to take log-probabilities, not {temperature}.")
+        _require_count("the number of responses", len(responses))
+        self._require_fresh()
+        checked = [_checked_ids("response", response, self._model) for response in responses]
+        _require_positions(self._model, self._span.stop + max(map(len, checked)))
+        return replay(self._span, self._head, checked, temperature)
+
+    def backward(self, progress: Progress = no_progress) -> None:
+        """The sweep: carry the gradient that has reached the prompt's state on to the weights."""
+        self._require_fresh()
+        try:
+            self._span.sweep(progress)
+        except BaseException:
+            self._span.store.close()  # sweeping again would count the finished chunks twice
+            raise
+
+    def _require_fresh(self) -> None:
+        self._span.store.require_open()
+        self._model.require_same_weights()
+
+
+def _require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise UserError(f"{name} must be a whole number, at least 1, not {brief(value)}.")
+
+
+def _checked_ids(name: str, ids: Ids, model: AttachedModel) -> Tensor:
+    """A private copy in host memory, so that the sweep recomputes the tokens that were read."""
+    try:
+        tensor = torch.as_tensor(ids)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"The {name} must be token ids, as a list or a 1-D tensor, not {brief(ids)}.") from None
+    if tensor.ndim != 1 or len(tensor) == 0:
+        raise UserError(f"The {name} must be one non-empty row of token ids; its shape is {list(tensor.shape)}.")
+    if tensor.is_floating_point() or tensor.dtype == torch.bool:
+        raise UserError(f"The {name}'s token ids must be integers, not {tensor.dtype}.")
+    tensor = tensor.to("cpu", torch.long, copy=True)
+    outside = tensor[(tensor < 0) | (tensor >= model.vocab_size)]
+    if len(outside):
+        raise UserError(
+            f"The {name} holds token id {int(outside[0])}, but the model has {model.vocab_size} tokens. "
+            "Is the tokenizer this model's own?"
+        )
+    return tensor
+
+
+def _require_positions(model: AttachedModel, positions: int) -> None:
+    """Rotary positions run on past a model's length, as in stock transformers; learned ones do not exist."""
+    limit = model.config.max_position_embeddings
+    if positions > limit and not getattr(model.config, "rope_parameters", None):
+        raise UserError(f"This needs {positions:,} positions, and the model has embeddings for {limit:,}.")

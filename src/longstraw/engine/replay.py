@@ -1,0 +1,77 @@
+"""The replay phase: log-probabilities of given responses, with a graph that reaches their parent's pages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from longstraw.attention.paged import paged_attention
+from longstraw.engine.sampling import log_softmax
+from longstraw.engine.span import Span
+from longstraw.models.attach import AttachedModel
+
+LOGITS_PER_BLOCK = 2**25  # 128 MiB in fp32
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Each is `[responses, longest]`, padded on the right with zeros."""
+
+    logprobs: Tensor
+    entropy: Tensor  # of the whole next-token distribution; no gradient
+    mask: Tensor  # true at a response's own tokens
+
+
+def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: float) -> Replay:
+    """`head` is the token that follows `parent`, and whose logits give each response's first token."""
+    model = parent.model
+    targets = pad_sequence(list(responses), batch_first=True).to(model.device, torch.long)
+    lengths = torch.tensor([len(response) for response in responses], device=model.device)
+    mask = torch.arange(targets.size(1), device=model.device) < lengths.unsqueeze(1)
+    # Padding comes last, so under causal attention no real token sees it.
+    inputs = torch.cat([torch.full_like(targets[:, :1], head), targets[:, :-1]], dim=1)
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        return paged_attention(q, k, v, partial(parent.past, layer), scale)
+
+    with model.running():
+        hidden = model.hidden_states(inputs, parent.stop, attend)
+        logprobs, entropy = _score_in_blocks(model, hidden[mask], targets[mask], temperature)
+    blank = logprobs.new_zeros(mask.shape)
+    return Replay(blank.masked_scatter(mask, logprobs), blank.masked_scatter(mask, entropy), mask)
+
+
+def blocks(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
+    """Indices of responses to replay together: similar in length, and at most `max_tokens` with padding.
+
+    A longer response makes a block alone.
+    """
+    found: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        longest = lengths[found[-1][0]] if found else 0
+        if found and (len(found[-1]) + 1) * longest <= max_tokens:
+            found[-1].append(index)
+        else:
+            found.append([index])
+    return found
+
+
+def _score_in_blocks(
+    model: AttachedModel, hidden: Tensor, targets: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Only the last block keeps its logits; the backward pass recomputes the others one at a time."""
+
+    def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = log_softmax(model.logits(hidden), temperature)
+        entropy = -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)  # 0 * -inf counts as 0
+        return logprobs.gather(1, targets.unsqueeze(1)).squeeze(1), entropy
+
+    height = max(1, LOGITS_PER_BLOCK // model.vocab_size)
+    *earlier, last = zip(hidden.split(height), targets.split(height), strict=True)
+    scored = [checkpoint(score, *block, use_reentrant=False, preserve_rng_state=False) for block in earlier]
+    logprobs, entropy = zip(*scored, score(*last), strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)

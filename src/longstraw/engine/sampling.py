@@ -1,0 +1,108 @@
+"""How one token is drawn from logits, and when a response ends."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longstraw.errors import UserError
+
+
+def noise_key(*parts: int) -> int:
+    """A seed that depends on every one of `parts` and on nothing else."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float | None = None
+    end_tokens: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    tokenizer: Any = None
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_new_tokens must be at least 1": self.max_new_tokens >= 1,
+            "min_new_tokens must be from 0 to max_new_tokens": 0 <= self.min_new_tokens <= self.max_new_tokens,
+            "temperature must be 0 or more": 0 <= self.temperature < torch.inf,
+            "top_k must be 0 or more": self.top_k >= 0,
+            "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            "min_p must be from 0 to 1": 0 <= (self.min_p or 0) <= 1,
+            "a stop string cannot be empty": all(self.stop_strings),
+            "stop_strings needs tokenizer=": self.tokenizer is not None or not self.stop_strings,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise UserError(f"Cannot sample: {rule}.")
+
+    def draw(self, logits: Tensor, keys: Sequence[int], position: int) -> tuple[Tensor, Tensor]:
+        """A token for each row of `logits`, and its log-probability before any filter, as replay gives it.
+
+        The draw is Gumbel-max, with noise set by the row's key and the position. So a response does not
+        depend on the batch it is decoded in, and rounding changes a draw only where two scores nearly tie.
+        """
+        logprobs = log_softmax(logits, self.temperature or 1.0)
+        scores = logprobs.clone()
+        if position < self.min_new_tokens:
+            scores[:, [token for token in self.end_tokens if token < scores.size(1)]] = -torch.inf
+        if self.temperature:
+            scores = self._filter(scores) + _gumbel_noise(scores, keys, position)
+        tokens = scores.argmax(-1)
+        return tokens, logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1)
+
+    def ends(self, ids: Sequence[int]) -> bool:
+        """Whether the newest of a response's `ids` is an end token or completes a stop string."""
+        if ids[-1] in self.end_tokens:
+            return True
+        if not self.stop_strings or len(ids) < self.min_new_tokens:
+            return False
+        # A token is at least one byte. The margin takes what decoding does to the start of a text.
+        tail = list(ids[-(max(len(stop.encode()) for stop in self.stop_strings) + 4) :])
+        before, after = self.tokenizer.decode(tail[:-1]), self.tokenizer.decode(tail)
+        return any(after.rfind(stop) > before.rfind(stop) for stop in self.stop_strings)
+
+    def _filter(self, scores: Tensor) -> Tensor:
+        """top-k, then top-p, then min-p: the order of transformers' `generate`."""
+        if 0 < self.top_k < scores.size(1):
+            scores = scores.masked_fill(scores < scores.topk(self.top_k).values[:, -1:], -torch.inf)
+        if self.top_p < 1:
+            ranked, order = scores.softmax(-1).sort(descending=True, stable=True)
+            beyond = ranked.cumsum(-1) - ranked >= self.top_p
+            scores = scores.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
+        if self.min_p:
+            relative = (scores - scores.amax(-1, keepdim=True)).exp()
+            scores = scores.masked_fill(relative < self.min_p, -torch.inf)
+        return scores
+
+
+def log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """The policy's log-probabilities, in fp32 or wider. Sampling and replay both take them from here."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
+    """Every end token of the model's generation config, and the tokenizer's."""
+    listed = model.generation_config.eos_token_id
+    tokens = [
+        *(listed if isinstance(listed, list | tuple) else [listed]),
+        getattr(tokenizer, "eos_token_id", None),
+    ]
+    return tuple(sorted({token for token in tokens if token is not None}))
+
+
+def _gumbel_noise(like: Tensor, keys: Sequence[int], position: int) -> Tensor:
+    uniform = torch.empty(like.shape, dtype=torch.float32, device=like.device)
+    generator = torch.Generator(like.device)
+    for row, key in zip(uniform, keys, strict=True):
+        row.uniform_(generator=generator.manual_seed(noise_key(key, position)))
+    # A draw of exactly 0 would give -inf, and rule out even the only token that a filter has left.
+    return uniform.clamp_(min=2.0**-25).log_().neg_().log_().neg_()

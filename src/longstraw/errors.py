@@ -1,0 +1,38 @@
+"""The errors that longstraw raises on purpose, and the wording of their messages."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A mistake the user can mend. The command prints its message alone and exits with 2."""
+
+
+class UnsupportedModelError(UserError):
+    """The engine cannot run this model exactly."""
+
+
+class StalePagesError(RuntimeError):
+    """A prompt was used after it was closed, or after the weights that read it changed."""
+
+
+class UnsweptGradientError(RuntimeError):
+    """A prompt was closed while it held gradient that had not reached the weights."""
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence offering the nearest known word, with its leading space, or nothing."""
+    nearest = get_close_matches(word.lower(), list(known), n=1, cutoff=cutoff)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """`repr(value)`, cut to fit in a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that data cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

@@ -1,0 +1,1 @@
+"""Loading stock transformers models, and running them with the engine's attention."""

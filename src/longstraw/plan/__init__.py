@@ -1,0 +1,1 @@
+"""Memory arithmetic from a model's config alone."""

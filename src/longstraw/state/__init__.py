@@ -1,0 +1,1 @@
+"""What a read keeps of its tokens: pages and gradient pages."""
