@@ -1,0 +1,44 @@
+"""Choosing the command, and turning a user's mistake into one message."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from longstraw import __version__
+from longstraw.cli import needles, train
+from longstraw.config.files import load_environment
+from longstraw.errors import UserError, brief, did_you_mean, printable
+
+COMMANDS = {"train": train, "needles": needles}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(_help())
+        elif command == "--version":
+            print(f"longstraw {__version__}")
+        elif command in COMMANDS:
+            load_environment(Path(".env"))  # before transformers is imported, which is when it reads HF_HOME
+            COMMANDS[command].run(arguments)
+        else:
+            hint = did_you_mean(command, COMMANDS)
+            raise UserError(f"Unknown command {brief(command)}.{hint} The commands are {', '.join(COMMANDS)}.")
+    except UserError as error:
+        print(f"longstraw: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("longstraw: interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _help() -> str:
+    commands = "\n".join(f"  {name:<9}{module.SUMMARY}" for name, module in COMMANDS.items())
+    return (
+        "usage: longstraw COMMAND [...]\n\n"
+        "Train language models on very long prompts with the exact gradient.\n\n"
+        f"commands:\n{commands}\n\n"
+        "`longstraw COMMAND --help` describes one. `longstraw --version` prints the version."
+    )

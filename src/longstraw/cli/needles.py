@@ -1,0 +1,63 @@
+"""`longstraw needles`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from longstraw.cli.parser import Parser
+from longstraw.config.settings import MAX_CONTEXT_LENGTH
+from longstraw.data.needles import Split, needle_rows
+from longstraw.errors import UserError, printable
+
+SUMMARY = "Write the built-in task: find one of several codes hidden in English text."
+
+
+def run(argv: Sequence[str]) -> None:
+    parser = Parser("needles", SUMMARY)
+    parser.add_argument("folder", type=Path, help="Gets train.jsonl and eval.jsonl.")
+    parser.add_argument("--model_name", required=True, help="The model whose tokenizer measures the prompts.")
+    for name, default, meaning in (
+        ("prompt_tokens", 450, "Tokens in each prompt."),
+        ("num_keys", 4, "Codes in each prompt."),
+        ("train_rows", 200, "Rows to train on."),
+        ("eval_rows", 50, "Held-out rows, from other text."),
+        ("seed", 0, "Sets every draw."),
+    ):
+        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{meaning} Default: {default}.")
+    arguments = parser.parse(argv)
+    if min(arguments.train_rows, arguments.eval_rows) < 1:
+        raise UserError("train_rows and eval_rows must be at least 1.")
+    if arguments.prompt_tokens > MAX_CONTEXT_LENGTH:
+        raise UserError(f"prompt_tokens must be at most {MAX_CONTEXT_LENGTH:,}.")
+    counts: dict[Split, int] = {"train": arguments.train_rows, "eval": arguments.eval_rows}
+    paths = {split: arguments.folder / f"{split}.jsonl" for split in counts}
+    for path in paths.values():
+        if path.exists():
+            raise UserError(f"{path} exists. Remove it, or choose another folder.")
+
+    from longstraw.models.loading import load_tokenizer, locate
+
+    tokenizer = load_tokenizer(locate(arguments.model_name), trust_remote_code=False)
+
+    def count_tokens(text: str) -> int:
+        return len(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    tokens = arguments.prompt_tokens - tokenizer.num_special_tokens_to_add()
+    for split, path in paths.items():
+        _write(path, needle_rows(split, counts[split], tokens, arguments.num_keys, arguments.seed, count_tokens))
+        print(printable(f"Wrote {counts[split]:,} rows to {path}"))
+
+
+def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows)
+            partial.rename(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,219 @@
+"""Every setting, in the one flat namespace that Python, YAML and flags share."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from longstraw.errors import UserError, brief, did_you_mean
+
+MAX_CONTEXT_LENGTH = 16_777_216
+MODEL_ALIASES = {"Qwen3.6-27B": "Qwen/Qwen3.6-27B", "GLM-5.2": "zai-org/GLM-5.2"}
+
+# What other trainers call our settings, where the spelling is too far off to guess.
+_KNOWN_ELSEWHERE = {
+    "max_steps": "num_steps",
+    "lr": "learning_rate",
+    "model": "model_name",
+    "model_name_or_path": "model_name",
+    "dataset_name": "train_data",
+    "train_dataset": "train_data",
+    "eval_dataset": "eval_data",
+    "reward_funcs": "reward",
+    "lora_r": "lora_rank",
+    "bf16": "dtype",
+    "fp16": "dtype",
+    "max_prompt_length": "max_context_length",
+    "warmup_ratio": "warmup_steps",
+    "per_device_train_batch_size": "prompts_per_step",
+    "gradient_accumulation_steps": "prompts_per_step",
+}
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
+Text = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
+Numbers = Annotated[list[Number], BeforeValidator(_listed)]
+AnyCase = BeforeValidator(_lower)
+LossType = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default=default, description=description, **limits)
+
+
+class LongStrawConfig(BaseModel):
+    """The settings of a run. A bad name or value raises `UserError`."""
+
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+
+    # Model
+    model_name: Text | None = _setting(None, "Hub id or folder of a transformers causal LM.")
+    trust_remote_code: bool = _setting(False, "Let the tokenizer and config run code from the model's folder.")
+    lora_rank: Whole = _setting(16, "LoRA rank on all linear layers; 0 trains every weight.", ge=0)
+    lora_alpha: Number | None = _setting(None, "LoRA's alpha. Unset: twice the rank.", gt=0)
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = _setting("auto", "Where to compute.")
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = _setting(
+        "auto", "The type to compute in. auto: the fastest that this device has units for."
+    )
+
+    # Data and rewards
+    train_data: Text | None = _setting(None, "A JSON Lines file, or a folder of them.")
+    eval_data: Text | None = _setting(None, "Rows to score, greedily, before and after training.")
+    shuffle_dataset: bool = _setting(True, "Shuffle the rows anew for each pass.")
+    chat_template_kwargs: dict[str, JsonValue] | None = _setting(None, "Passed to the chat template.")
+    max_context_length: Whole | None = _setting(
+        None, "Tokens of prompt plus response. Unset: the model's own.", ge=2, le=MAX_CONTEXT_LENGTH
+    )
+    overlong: Annotated[Literal["error", "skip", "truncate_middle"], AnyCase] = _setting(
+        "error", "What to do with a prompt that is too long."
+    )
+    reward: Texts | None = _setting(
+        None, "Built-in names or file.py:function. Unset: contains, for rows with an answer.", min_length=1
+    )
+    reward_weights: Numbers | None = _setting(None, "One weight for each reward. Unset: all 1.")
+
+    # Run
+    output_dir: Text | None = _setting(None, "The run folder. Unset: a new folder under runs/.")
+    objective: Annotated[Literal["grpo"], AnyCase] = _setting("grpo", "What to train for.")
+    num_steps: Whole | None = _setting(None, "Optimizer steps. Unset: one pass over the data.", ge=1)
+    prompts_per_step: Whole = _setting(1, "Groups in each step.", ge=1)
+    seed: Whole = _setting(0, "Sets LoRA's start, the order of rows and every draw.", ge=0, lt=2**32)
+
+    # Engine
+    gradient: Annotated[Literal["exact", "detached"], AnyCase] = _setting(
+        "exact", "detached skips the sweep: faster, but the prompt's share of the gradient is lost."
+    )
+    chunk_size: Annotated[Whole, Field(ge=1)] | Annotated[Literal["auto"], AnyCase] = _setting(
+        "auto", "Tokens in one graph. auto: from the memory that is free."
+    )
+
+    # Sampling
+    num_generations: Whole = _setting(8, "Responses to each prompt.", ge=2)
+    max_completion_length: Whole = _setting(512, "Most tokens in a response.", ge=1)
+    min_completion_length: Whole = _setting(0, "Tokens before a response may end.", ge=0)
+    temperature: Number = _setting(1.0, "Divides the logits, in sampling and in training.", gt=0)
+    top_p: Number = _setting(1.0, "Sample from the likeliest tokens that add up to this.", gt=0, le=1)
+    top_k: Whole = _setting(0, "Sample from this many tokens; 0 is all.", ge=0)
+    min_p: Number | None = _setting(None, "Leave out tokens under this share of the likeliest.", ge=0, le=1)
+    stop_strings: Texts | None = _setting(None, "Texts that end a response.")
+
+    # Loss
+    loss_type: Annotated[LossType, AnyCase] = _setting("dapo", "The policy loss, by TRL's name.")
+    scale_rewards: Annotated[Literal["group", "batch", "none"], AnyCase] = _setting(
+        "group", "Whose standard deviation divides the advantages."
+    )
+    importance_sampling_level: Annotated[Literal["token", "sequence"], AnyCase] = _setting(
+        "token", "A ratio for each token, or their geometric mean for each response."
+    )
+    num_iterations: Whole = _setting(1, "Optimizer steps on each batch of responses.", ge=1)
+    epsilon: Number = _setting(0.2, "The ratio is clipped below at 1 - epsilon.", ge=0)
+    epsilon_high: Number | None = _setting(
+        None, "And above at 1 + epsilon_high; cispo caps it at epsilon_high. Unset: epsilon.", ge=0
+    )
+    delta: Number | None = _setting(None, "Also cap the ratio of a negative advantage here.", gt=0)
+    beta: Number = _setting(0.0, "Weight of the KL term.", ge=0)
+    use_bias_correction_kl: bool = _setting(True, "Multiply the KL term by the ratio.")
+    mask_truncated_completions: bool = _setting(False, "Leave out responses that hit the length limit.")
+    importance_sampling_correction: bool = _setting(
+        False, "Weight each token by its trainer's probability over its sampler's."
+    )
+    importance_sampling_clip_max: Number = _setting(3.0, "Where that weight is truncated.", gt=0)
+    sapo_temperature_pos: Number = _setting(1.0, "sapo's gate for positive advantages.", gt=0)
+    sapo_temperature_neg: Number = _setting(1.05, "sapo's gate for the others.", gt=0)
+    vespo_k_pos: Number = _setting(2.0, "vespo's power for advantages of 0 or more.", ge=0)
+    vespo_lambda_pos: Number = _setting(3.0, "vespo's decay for advantages of 0 or more.", ge=0)
+    vespo_k_neg: Number = _setting(3.0, "vespo's power for negative advantages.", ge=0)
+    vespo_lambda_neg: Number = _setting(2.0, "vespo's decay for negative advantages.", ge=0)
+
+    # Optimizer
+    learning_rate: Number = _setting(1e-6, "AdamW's peak learning rate.", ge=0)
+    lr_scheduler_type: Annotated[Literal["constant", "constant_with_warmup", "linear", "cosine"], AnyCase] = _setting(
+        "constant", "How the rate falls after warm-up."
+    )
+    warmup_steps: Number = _setting(0.0, "Steps of linear warm-up; under 1, a share of num_steps.", ge=0)
+    weight_decay: Number = _setting(0.0, "AdamW's decay, on matrices only.", ge=0)
+    adam_beta1: Number = _setting(0.9, "AdamW's first-moment decay.", ge=0, lt=1)
+    adam_beta2: Number = _setting(0.999, "AdamW's second-moment decay.", ge=0, lt=1)
+    adam_epsilon: Number = _setting(1e-8, "AdamW's epsilon.", gt=0)
+    max_grad_norm: Number = _setting(1.0, "Clip the gradient to this norm; 0 does not clip.", ge=0)
+    max_skipped_steps: Whole = _setting(5, "Stop after this many non-finite gradients in a row.", ge=1)
+
+    def __init__(self, /, **settings: Any) -> None:
+        for key in settings:
+            require_known_setting(key)
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise UserError(_explain(error, settings)) from None
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        super().__setattr__(key, getattr(self.updated({key: value}), key))
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A validated copy with `changes`. It remembers which settings were given and which are defaults."""
+        return type(self)(**{**{key: getattr(self, key) for key in self.model_fields_set}, **changes})
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _accept_trl_booleans(cls, value: Any) -> Any:
+        return {"true": "group", "false": "none"}.get(str(value).lower(), value)
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.min_completion_length > self.max_completion_length:
+            raise ValueError(
+                f"min_completion_length ({self.min_completion_length}) is above "
+                f"max_completion_length ({self.max_completion_length})"
+            )
+        return self
+
+
+def require_known_setting(key: str) -> None:
+    if key in LongStrawConfig.model_fields:
+        return
+    if key in _KNOWN_ELSEWHERE:
+        hint = f" Did you mean '{_KNOWN_ELSEWHERE[key]}'?"
+    else:
+        hint = did_you_mean(key, LongStrawConfig.model_fields, cutoff=0.3)
+    raise UserError(f"Unknown setting {brief(key)}.{hint} `longstraw train --help` lists them all.")
+
+
+def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
+    reasons: dict[str, list[str]] = {}
+    for problem in error.errors():
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        reasons.setdefault(str(problem["loc"][0]) if problem["loc"] else "", []).append(reason)
+    return " ".join(
+        f"{key} cannot be {brief(settings[key])}: {', or '.join(dict.fromkeys(why))}." if key else f"{why[0]}."
+        for key, why in reasons.items()
+    )

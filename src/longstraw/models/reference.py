@@ -1,0 +1,33 @@
+"""The frozen model that a KL term measures distance from."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from peft import PeftModel
+from torch import nn
+
+
+class Reference:
+    """With an adapter, the same model with it switched off. Otherwise a copy of the weights as they are now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model if isinstance(model, PeftModel) else copy.deepcopy(model).requires_grad_(False)
+
+    @staticmethod
+    def extra_bytes(model: nn.Module) -> int:
+        return 0 if isinstance(model, PeftModel) else sum(p.nbytes for p in model.parameters())
+
+    @contextmanager
+    def model(self) -> Iterator[nn.Module]:
+        if not isinstance(self._model, PeftModel):
+            yield self._model
+            return
+        # Switching an adapter back on makes all of it trainable, even parts that its owner froze.
+        trainable = [(p, p.requires_grad) for p in self._model.parameters()]
+        try:
+            with self._model.disable_adapter():
+                yield self._model
+        finally:
+            for parameter, requires_grad in trainable:
+                parameter.requires_grad_(requires_grad)

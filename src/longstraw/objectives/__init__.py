@@ -1,0 +1,1 @@
+"""What is trained for: examples in, gradients and metrics out."""

@@ -1,0 +1,192 @@
+"""A GRPO step: collect a group for each prompt, and update on it while its pages are still there."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from longstraw.data.examples import Example
+from longstraw.engine.prompt import Prompt, read
+from longstraw.engine.replay import Replay, blocks
+from longstraw.engine.sampling import noise_key
+from longstraw.models.reference import Reference
+from longstraw.objectives.grpo.losses import Block, loss_divisor, summed_loss
+from longstraw.objectives.grpo.metrics import ReplayTotals, batch_metrics, samples
+from longstraw.objectives.grpo.rollouts import Group, advantage_divisor
+from longstraw.objectives.interface import StepResult
+from longstraw.objectives.policy import Policy
+from longstraw.rewards.scoring import Scorer
+
+FLAT_GROUPS_BEFORE_WARNING = 10
+
+
+class Grpo:
+    def __init__(self, policy: Policy, scorer: Scorer) -> None:
+        self._policy, self._scorer = policy, scorer
+        self._config, self._monitor = policy.config, policy.monitor
+        self._reference = Reference(policy.model) if self._config.beta else None
+        self.steps_per_batch = self._config.num_iterations
+        self._batch: list[Group] = []
+        self._flat_groups = 0
+        self._tokens_seen = 0
+
+    def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
+        totals = ReplayTotals()
+        fresh = (step - 1) % self.steps_per_batch == 0
+        # A standard deviation over the batch scales the policy term and not the KL term, so no one factor
+        # can put it in afterwards. That case alone collects every group first, and reads twice.
+        collect_first = self._shares_std(len(examples)) and self._config.beta > 0
+        if fresh and not collect_first:
+            factor = self._collect_and_update(step, examples, loss_scale, totals)
+        else:
+            if fresh:
+                self._collect_batch(step, examples)
+            self._update_batch(loss_scale, totals)
+            factor = 1.0
+        metrics = {
+            **batch_metrics(self._batch, self._config),
+            **totals.metrics(),
+            "loss": totals.loss / loss_scale * factor,
+            "num_tokens": self._tokens_seen,
+        }
+        return StepResult(metrics, samples(self._batch, self._config) if fresh else [], factor)
+
+    def _collect_and_update(
+        self, step: int, examples: Sequence[Example], loss_scale: float, totals: ReplayTotals
+    ) -> float:
+        """One read a prompt. Estimates stand in for divisors that need every group; returns the correction."""
+        shares_std = self._shares_std(len(examples))
+        self._batch = []
+        for example in examples:
+            with self._policy.read(example) as prompt:
+                group = self._collect(step, example, prompt)
+                self._batch.append(group)
+                estimate = self._loss_divisor(self._batch[:1] * len(examples))
+                advantages = group.advantages(1.0 if shares_std else self._advantage_divisor(group))
+                self._update(prompt, group, advantages, loss_scale / estimate, totals)
+        factor = estimate / self._loss_divisor(self._batch)
+        return factor / self._advantage_divisor(group) if shares_std else factor
+
+    def _collect_batch(self, step: int, examples: Sequence[Example]) -> None:
+        self._batch = []
+        for example in examples:
+            with self._policy.read(example) as prompt:
+                self._batch.append(self._collect(step, example, prompt))
+
+    def _update_batch(self, loss_scale: float, totals: ReplayTotals) -> None:
+        weight = loss_scale / self._loss_divisor(self._batch)
+        for group in self._batch:
+            advantages = group.advantages(self._advantage_divisor(group))
+            replayed = len(group.old_logprobs) == len(group.trained)
+            with nullcontext() if replayed and not self._learns(group) else self._policy.read(group.example) as prompt:
+                self._update(prompt, group, advantages, weight, totals)
+
+    def _collect(self, step: int, example: Example, prompt: Prompt) -> Group:
+        config = self._config
+        keys = [noise_key(config.seed, step, example.row.index, i) for i in range(config.num_generations)]
+        responses = self._policy.sample(prompt, keys)
+        with self._monitor.phase("reward", len(responses), "responses"):
+            scores = self._scorer.score(example.row, [r.ids for r in responses], self._policy.tokenizer)
+        trained = [i for i, r in enumerate(responses) if not (r.truncated and config.mask_truncated_completions)]
+        group = Group(example, responses, scores, trained, prompt.state_bytes)
+        self._tokens_seen += sum(len(example.prompt_ids) + len(r.ids) for r in responses)
+        self._watch_for_flat_groups(group)
+        if self._reference and trained:
+            self._score_by_reference(self._reference, group)
+        return group
+
+    @torch.no_grad()
+    def _score_by_reference(self, reference: Reference, group: Group) -> None:
+        ids = group.example.prompt_ids
+        with (
+            self._monitor.phase("reference", len(ids) - 1) as progress,
+            reference.model() as model,
+            read(model, ids, self._policy.chunk_size, progress=progress) as prompt,
+        ):
+            for indices in self._blocks(group):
+                replay = self._replay(prompt, group, indices)
+                group.reference_logprobs |= _unpadded(replay.logprobs, replay.mask, indices)
+
+    def _update(
+        self,
+        prompt: Prompt | None,
+        group: Group,
+        advantages: list[float],
+        weight: float,
+        totals: ReplayTotals,
+    ) -> None:
+        """Replay and sweep. A group with nothing to teach is replayed once, for its metrics, with no graph."""
+        learns = self._learns(group)
+        with self._monitor.phase("replay", group.trained_tokens) as progress, torch.set_grad_enabled(learns):
+            for indices in self._blocks(group):
+                replay = self._replay(prompt, group, indices) if prompt else _recall(group, indices)
+                if indices[0] not in group.old_logprobs:
+                    group.old_logprobs |= _unpadded(replay.logprobs, replay.mask, indices)
+                    group.entropy |= _unpadded(replay.entropy, replay.mask, indices)
+                loss, statistics = summed_loss(_block(group, indices, replay, advantages), self._config)
+                if learns:
+                    (loss * weight).backward()
+                totals.add(loss.item() * weight, {**statistics, "entropy": replay.entropy}, replay.mask)
+                progress(int(replay.mask.sum()))
+        if prompt:
+            self._policy.sweep(prompt, group.example)
+
+    def _replay(self, prompt: Prompt, group: Group, indices: list[int]) -> Replay:
+        return prompt.replay([group.responses[i].ids for i in indices], self._config.temperature)
+
+    def _blocks(self, group: Group) -> list[list[int]]:
+        lengths = [len(group.responses[i].ids) for i in group.trained]
+        return [[group.trained[i] for i in block] for block in blocks(lengths, self._policy.chunk_size)]
+
+    def _learns(self, group: Group) -> bool:
+        return self._config.beta > 0 or group.has_signal
+
+    def _shares_std(self, prompts: int) -> bool:
+        return self._config.scale_rewards == "batch" and prompts > 1
+
+    def _advantage_divisor(self, group: Group) -> float:
+        return advantage_divisor(self._config.scale_rewards, group, self._batch)
+
+    def _loss_divisor(self, batch: Sequence[Group]) -> int:
+        responses = len(batch) * self._config.num_generations
+        return loss_divisor(self._config, responses, sum(group.trained_tokens for group in batch))
+
+    def _watch_for_flat_groups(self, group: Group) -> None:
+        self._flat_groups = 0 if group.has_signal else self._flat_groups + 1
+        if self._flat_groups != FLAT_GROUPS_BEFORE_WARNING:
+            return
+        if group.trained:
+            cause = "equal rewards, so there is nothing to learn from them. Look at samples.jsonl: the task may be "
+            cause += "too hard or solved, or the reward may not tell responses apart"
+        else:
+            cause = "nothing to train on: mask_truncated_completions left out every response. Raise "
+            cause += "max_completion_length"
+        self._monitor.warn(f"The last {self._flat_groups} groups had {cause}.")
+
+
+def _unpadded(values: Tensor, mask: Tensor, indices: list[int]) -> dict[int, Tensor]:
+    return {i: row[own] for i, row, own in zip(indices, values.detach(), mask, strict=True)}
+
+
+def _padded(record: Mapping[int, Tensor], indices: list[int]) -> Tensor:
+    return pad_sequence([record[i] for i in indices], batch_first=True)
+
+
+def _recall(group: Group, indices: list[int]) -> Replay:
+    """The first replay again, from the record."""
+    mask = {i: torch.ones_like(group.entropy[i], dtype=torch.bool) for i in indices}
+    return Replay(_padded(group.old_logprobs, indices), _padded(group.entropy, indices), _padded(mask, indices))
+
+
+def _block(group: Group, indices: list[int], replay: Replay, advantages: list[float]) -> Block:
+    tensor = replay.logprobs.new_tensor
+    return Block(
+        logprobs=replay.logprobs,
+        old_logprobs=_padded(group.old_logprobs, indices),
+        sampler_logprobs=_padded({i: tensor(group.responses[i].logprobs) for i in indices}, indices),
+        reference_logprobs=_padded(group.reference_logprobs, indices) if group.reference_logprobs else None,
+        advantages=tensor([[advantages[i]] for i in indices]),
+        mask=replay.mask,
+    )

@@ -1,0 +1,61 @@
+"""The plain record between collecting responses and updating on them, and its advantages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import mean, stdev
+
+from torch import Tensor
+
+from longstraw.data.examples import Example
+from longstraw.engine.sample import Response
+from longstraw.rewards.scoring import Scores
+
+_STD_FLOOR = 1e-4
+
+
+@dataclass
+class Group:
+    """One prompt's responses. Tensors have one value a token and are keyed by the response's index."""
+
+    example: Example
+    responses: list[Response]
+    scores: Scores
+    trained: list[int]  # the responses that count in the loss
+    state_bytes: int
+    reference_logprobs: dict[int, Tensor] = field(default_factory=dict)
+    # These two come from the first replay, whose weights are the ones that sampled.
+    old_logprobs: dict[int, Tensor] = field(default_factory=dict)
+    entropy: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(len(self.responses[i].ids) for i in self.trained)
+
+    @property
+    def has_signal(self) -> bool:
+        advantages = self.advantages(1.0)
+        return any(advantages[i] for i in self.trained)
+
+    def advantages(self, divisor: float) -> list[float]:
+        """A response that no reward applied to is left out of the mean, and gets 0."""
+        # `mean` is exact, so equal rewards give advantages of exactly 0.
+        baseline = mean(present(self.scores.totals) or [0.0])
+        return [0.0 if reward is None else (reward - baseline) / divisor for reward in self.scores.totals]
+
+
+def advantage_divisor(scale_rewards: str, group: Group, batch: Sequence[Group]) -> float:
+    return 1.0 if scale_rewards == "none" else reward_std(scale_rewards, group, batch) + _STD_FLOOR
+
+
+def reward_std(scale_rewards: str, group: Group, batch: Sequence[Group]) -> float:
+    return deviation([reward for g in (batch if scale_rewards == "batch" else [group]) for reward in g.scores.totals])
+
+
+def present(values: Sequence[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def deviation(values: Sequence[float | None]) -> float:
+    """The Bessel-corrected standard deviation; 0 for fewer than two values."""
+    known = present(values)
+    return stdev(known) if len(known) > 1 else 0.0

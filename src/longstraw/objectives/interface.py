@@ -1,0 +1,33 @@
+"""What the training loop and an objective know of each other."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from longstraw.data.examples import Example
+
+
+class Monitor(Protocol):
+    def phase(self, name: str, total: int, unit: str = "tokens") -> AbstractContextManager[Callable[[int], None]]:
+        """Time a phase and show its progress. Yields a function that takes how many more units are done."""
+        ...
+
+    def warn(self, message: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: dict[str, float | None]
+    samples: list[dict[str, Any]]
+    # The weights' gradient is still to be multiplied by this. A divisor that spans the whole step is known
+    # only at its end, and waiting for it would mean reading every prompt twice.
+    gradient_factor: float = 1.0
+
+
+class Objective(Protocol):
+    steps_per_batch: int
+
+    def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
+        """Add the gradient of `loss_scale` times the loss of step number `step`, from 1, to the weights."""
+        ...

@@ -1,0 +1,1 @@
+"""The training run: loop, optimizer, run folder and terminal."""

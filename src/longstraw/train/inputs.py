@@ -1,0 +1,123 @@
+"""Everything that can be checked before the weights load: data, rewards, the model's config and lengths."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
+from longstraw.data.examples import Examples
+from longstraw.data.order import batches_per_pass
+from longstraw.data.rows import Rows
+from longstraw.errors import UserError
+from longstraw.models.devices import choose_device
+from longstraw.models.loading import load_config, load_tokenizer, locate
+from longstraw.models.support import causal_lm, check_config
+from longstraw.objectives.interface import Monitor
+from longstraw.rewards.loading import RewardFunction, load_rewards
+from longstraw.rewards.scoring import Scorer
+from longstraw.train.run_folder import check_output_dir
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: LongStrawConfig  # with all that these inputs decide filled in
+    tokenizer: Any
+    scorer: Scorer
+    train: Examples
+    eval: Examples | None
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(self.train.longest, self.eval.longest if self.eval else 0)
+
+
+def check_inputs(
+    config: LongStrawConfig,
+    reward_funcs: Sequence[str | RewardFunction],
+    model: Any,
+    tokenizer: Any,
+    monitor: Monitor,
+) -> Inputs:
+    """`model` and `tokenizer` are the caller's own, or None."""
+    if config.train_data is None:
+        raise UserError("train_data is not set. Give a JSON Lines file with --train_data.")
+    check_output_dir(config.output_dir)
+    choose_device(config.device)
+    rows = {name: Rows(path, name) for name in ("train_data", "eval_data") if (path := getattr(config, name))}
+    scorer = _scorer(config, reward_funcs, rows["train_data"])
+    for warning in (warning for checked in rows.values() for warning in scorer.check(checked)):
+        monitor.warn(warning)
+
+    model_name, model_config = _model_config(config, model)
+    if tokenizer is None:
+        if model_name is None:
+            raise UserError("This model has no name to find its tokenizer by. Pass tokenizer= as well.")
+        tokenizer = load_tokenizer(model_name, config.trust_remote_code)
+    config = config.updated({"model_name": model_name, "max_context_length": _context_length(config, model_config)})
+    examples = {name: _examples(rows[name], tokenizer, config, model_config, monitor) for name in rows}
+
+    one_pass = batches_per_pass(len(examples["train_data"]), config.prompts_per_step) * config.num_iterations
+    resolved = {
+        "num_steps": config.num_steps or one_pass,
+        "reward": [reward.setting for reward in scorer.rewards],
+        "reward_weights": scorer.weights,
+        **{name: str(Path(rows[name].location).expanduser().absolute()) for name in rows},
+    }
+    return Inputs(config.updated(resolved), tokenizer, scorer, examples["train_data"], examples.get("eval_data"))
+
+
+def _scorer(config: LongStrawConfig, reward_funcs: Sequence[str | RewardFunction], rows: Rows) -> Scorer:
+    if reward_funcs and config.reward:
+        raise UserError("Both reward_funcs and the setting reward are given. Put names and functions in reward_funcs.")
+    entries = reward_funcs or config.reward
+    if not entries and "answer" not in rows.columns:
+        raise UserError(
+            f"No reward is set, and {rows.location} has no 'answer' column to compare with. "
+            "Add one, or give --reward file.py:function."
+        )
+    return Scorer(load_rewards(entries or ["contains"]), config.reward_weights)
+
+
+def _model_config(config: LongStrawConfig, model: Any) -> tuple[str | None, Any]:
+    if model is not None:
+        lm = causal_lm(model)
+        return config.model_name or lm.name_or_path or None, lm.config
+    if config.model_name is None:
+        raise UserError("model_name is not set. Give a hub id or a folder with --model_name.")
+    name = locate(config.model_name)
+    model_config = load_config(name, config.trust_remote_code)
+    check_config(model_config)
+    return name, model_config
+
+
+def _context_length(config: LongStrawConfig, model_config: Any) -> int:
+    own = min(model_config.max_position_embeddings, MAX_CONTEXT_LENGTH)
+    length = config.max_context_length or own
+    if length > own:
+        raise UserError(
+            f"max_context_length {length:,} is past this model's own {own:,}, and longstraw does not extend "
+            "a model's positions. Lower it, or use a model whose config is made for that length."
+        )
+    if config.max_completion_length >= length:
+        raise UserError(
+            f"max_completion_length {config.max_completion_length:,} leaves no room for a prompt in "
+            f"max_context_length {length:,}. Lower it."
+        )
+    return length
+
+
+def _examples(rows: Rows, tokenizer: Any, config: LongStrawConfig, model_config: Any, monitor: Monitor) -> Examples:
+    with monitor.phase("tokenize", len(rows), "rows") as progress:
+        examples = Examples(rows, tokenizer, config, progress)
+    if examples.largest_id >= model_config.vocab_size:
+        raise UserError(
+            f"The tokenizer gives id {examples.largest_id:,} for {rows.location}, but the model has "
+            f"{model_config.vocab_size:,} tokens. Use the model's own tokenizer."
+        )
+    if examples.overlong:
+        action = "skipped" if config.overlong == "skip" else "cut in the middle"
+        monitor.warn(
+            f"{examples.overlong:,} of {len(rows):,} prompts in {rows.location} are too long and are {action}."
+        )
+    return examples

@@ -1,0 +1,95 @@
+"""AdamW on fp32 weights and gradients, with clipping, loss scaling and a guard against non-finite steps."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.errors import UserError
+
+# A skipped step can cost an hour, so the scale starts lower than torch's default and falls faster.
+_LOSS_SCALING: dict[str, Any] = {"init_scale": 2.0**12, "backoff_factor": 1 / 8, "growth_interval": 200}
+
+
+class Optimizer:
+    """A trained 16-bit weight gets an fp32 master: in bf16, an update at a rate of 1e-6 would round away."""
+
+    def __init__(self, model: nn.Module, config: LongStrawConfig) -> None:
+        self._config = config
+        trained = [p for p in model.parameters() if p.requires_grad]
+        self._masters = {p: nn.Parameter(p.detach().float()) for p in trained if p.element_size() < 4}
+        self._hooks = [
+            p.register_post_accumulate_grad_hook(partial(_move_gradient, m)) for p, m in self._masters.items()
+        ]
+        self._weights = [self._masters.get(p, p) for p in trained]
+        groups = [
+            {"params": [w for w in self._weights if w.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [w for w in self._weights if w.ndim < 2], "weight_decay": 0.0},
+        ]
+        betas = (config.adam_beta1, config.adam_beta2)
+        self._adamw = torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=True)
+        self._device = trained[0].device
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=config.dtype == "float16", **_LOSS_SCALING)
+        self._skipped = self._skipped_in_a_row = 0
+        model.zero_grad()
+
+    @staticmethod
+    def bytes_needed(model: nn.Module) -> int:
+        """A gradient and two moments in fp32 for each trained weight, and a master for a 16-bit one."""
+        return sum(p.numel() * (16 if p.element_size() < 4 else 12) for p in model.parameters() if p.requires_grad)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale(torch.ones((), device=self._device)).item()
+
+    def step(self, learning_rate: float, gradient_factor: float) -> dict[str, float | None]:
+        """Update the weights, unless the gradient is not finite, and clear it."""
+        metrics: dict[str, float | None] = {"loss_scale": self.loss_scale} if self._scaler.is_enabled() else {}
+        for weight in self._weights:
+            # A step with no backward pass has a gradient of zero, and momentum still moves the weights.
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.mul_(gradient_factor)
+        self._scaler.unscale_(self._adamw)
+        norm = nn.utils.clip_grad_norm_(self._weights, self._config.max_grad_norm or math.inf).item()
+        if math.isfinite(norm):
+            self._update(learning_rate)
+            self._skipped_in_a_row = 0
+        else:
+            self._skipped += 1
+            self._skipped_in_a_row += 1
+        self._scaler.update()
+        self._adamw.zero_grad()
+        return {"grad_norm": norm, "learning_rate": learning_rate, "skipped_steps": self._skipped, **metrics}
+
+    def require_progress(self) -> None:
+        if self._skipped_in_a_row >= self._config.max_skipped_steps:
+            raise UserError(
+                f"The gradient was not finite {self._skipped_in_a_row} steps in a row, and none of them was applied. "
+                "Try dtype bfloat16 or float32, a lower learning_rate, or smaller rewards."
+            )
+
+    def full_precision_state(self, model: nn.Module) -> dict[str, Tensor]:
+        """The model's state dict with each master in place of its rounded copy."""
+        state = model.state_dict(keep_vars=True)
+        return {name: self._masters.get(tensor, tensor).detach() for name, tensor in state.items()}
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._adamw.zero_grad()
+
+    @torch.no_grad()
+    def _update(self, learning_rate: float) -> None:
+        for group in self._adamw.param_groups:
+            group["lr"] = learning_rate
+        self._adamw.step()
+        for parameter, master in self._masters.items():
+            parameter.copy_(master)
+
+
+def _move_gradient(master: nn.Parameter, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None

@@ -1,0 +1,117 @@
+"""The folder that a run writes. `docs/run-folder.md` describes the format."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from longstraw.config.files import write_settings
+from longstraw.config.settings import LongStrawConfig
+from longstraw.errors import UserError
+from longstraw.models.loading import without_progress_bars
+
+FORMAT_VERSION = 1
+_RUN_ENTRIES = (
+    "run.json",
+    "metrics.jsonl",
+    "samples.jsonl",
+    "evals.jsonl",
+    "checkpoints",
+    "final",
+    "config.yaml",
+)
+
+
+def check_output_dir(output_dir: str | None) -> None:
+    """Refuse a folder that holds a run or cannot be written, without making anything yet."""
+    path = Path(output_dir or "runs").expanduser().absolute()
+    try:
+        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+        taken = [name for name in _RUN_ENTRIES if output_dir and nearest == path and (path / name).exists()]
+    except OSError as error:
+        raise UserError(f"Cannot use {path} as output_dir: {error.strerror}.") from None
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write a run under {nearest}: it is not a writable folder. Choose another output_dir.")
+    if taken:
+        what = "a run" if "run.json" in taken else f"{taken[0]}, which a run would overwrite"
+        raise UserError(f"output_dir {path} already holds {what}. Choose another output_dir.")
+
+
+class RunFolder:
+    def __init__(self, config: LongStrawConfig, provenance: Mapping[str, Any]) -> None:
+        self.path = Path(config.output_dir or "runs").expanduser().absolute()
+        self._record = {"format_version": FORMAT_VERSION, **provenance, "started": _now(), "ended": None}
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            if config.output_dir is None:
+                self.path = _new_folder(self.path)
+            (self.path / "run.json").touch(exist_ok=False)  # of two runs started together, one gets the folder
+            self._write_record("running")
+            self.config = config.updated({"output_dir": str(self.path)})
+            write_settings(self.config, self.path / "config.yaml")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_details: object) -> None:
+        self._record["ended"] = _now()
+        with self._writing():
+            self._write_record("finished" if kind is None else "interrupted" if kind is KeyboardInterrupt else "failed")
+
+    def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(_finite(line), default=str) + "\n" for line in lines)
+
+    def save_model(self, name: str, model: Any, state: Mapping[str, Tensor], tokenizer: Any) -> Path:
+        """The folder appears under its name only once it is whole."""
+        target = self.path / name
+        partial = target.with_name(f"{target.name}.partial")
+        with self._writing(), without_progress_bars():
+            model.save_pretrained(partial, state_dict=dict(state))
+            tokenizer.save_pretrained(partial)
+            return partial.rename(target)
+
+    def _write_record(self, status: str) -> None:
+        partial = self.path / "run.json.partial"
+        partial.write_text(json.dumps({**self._record, "status": status}, indent=2) + "\n", encoding="utf-8")
+        partial.replace(self.path / "run.json")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot write to the run folder {self.path}: {error}") from error
+
+
+def _new_folder(parent: Path) -> Path:
+    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+    for attempt in count(1):
+        path = parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they are written as null."""
+    if isinstance(value, Mapping):
+        return {str(key): _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

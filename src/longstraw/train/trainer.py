@@ -1,0 +1,86 @@
+"""`LongStrawTrainer`: from settings to a finished run folder."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.errors import UserError
+from longstraw.objectives.policy import Policy
+from longstraw.rewards.loading import RewardFunction
+from longstraw.train.inputs import check_inputs
+from longstraw.train.loop import Loop
+from longstraw.train.provenance import provenance
+from longstraw.train.run_folder import RunFolder
+from longstraw.train.setup import derive_chunk_size, describe, prepare_model
+from longstraw.train.terminal import Terminal
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    output_dir: Path
+    config: LongStrawConfig  # every setting as resolved
+    reward_before: float | None  # on `eval_data`, if there is any
+    reward_after: float | None
+
+
+class LongStrawTrainer:
+    """Trains `model`, or the model that `config.model_name` names.
+
+    A model that is passed in is trained in place, and gets a LoRA adapter unless it has one or `lora_rank`
+    is 0. `reward_funcs` takes functions in TRL's calling convention, and anything the setting `reward` takes.
+    """
+
+    def __init__(
+        self,
+        config: LongStrawConfig | None = None,
+        reward_funcs: str | RewardFunction | Sequence[str | RewardFunction] | None = None,
+        model: Any = None,
+        tokenizer: Any = None,
+    ) -> None:
+        if not isinstance(config, LongStrawConfig | None):
+            raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
+        self.config = config or LongStrawConfig()
+        if isinstance(model, str | os.PathLike):
+            self.config, model = self.config.updated({"model_name": model}), None
+        if isinstance(reward_funcs, str) or not isinstance(reward_funcs, Sequence):
+            reward_funcs = [] if reward_funcs is None else [reward_funcs]
+        self.reward_funcs = list(reward_funcs)
+        self.model = model
+        self.tokenizer = tokenizer
+        self._model_name: str | None = None
+
+    def train(self, train_data: str | os.PathLike[str] | None = None, **settings: Any) -> TrainResult:
+        """One run, in its own folder. Any setting may be overridden for it.
+
+        A second call goes on from the weights that the first one left, with a new optimizer.
+        """
+        config = self.config.updated(settings if train_data is None else {**settings, "train_data": train_data})
+        if self.model is not None and self._model_name not in (None, config.model_name):
+            raise UserError(f"This trainer holds {self._model_name}. Make a new trainer for {config.model_name}.")
+        terminal = Terminal()
+        set_seed(config.seed)
+        inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal)
+        try:
+            self.model, resolved = prepare_model(inputs.config, self.model)
+            self.tokenizer, self._model_name = inputs.tokenizer, config.model_name
+            terminal.device = self.model.device
+            resolved.chunk_size = derive_chunk_size(resolved, self.model, inputs.longest_prompt)
+            with closing(inputs.scorer), RunFolder(resolved, provenance(self.model.device)) as folder:
+                terminal.show_settings(describe(folder.config, self.model, inputs))
+                policy = Policy(self.model, self.tokenizer, folder.config, terminal)
+                before, after = Loop(policy, inputs, folder, terminal).run()
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                "The device ran out of memory. Lower chunk_size, max_completion_length or the length of the "
+                f"prompts, or train with LoRA. torch said: {str(error).splitlines()[0]}"
+            ) from error
+        return TrainResult(
+            folder.path, folder.config, before.reward if before else None, after.reward if after else None
+        )
