@@ -138,7 +138,7 @@ class LongStrawConfig(BaseModel):
     num_iterations: Whole = _setting(1, "Optimizer steps on each batch of responses.", ge=1)
     epsilon: Number = _setting(0.2, "The ratio is clipped below at 1 - epsilon.", ge=0)
     epsilon_high: Number | None = _setting(
-        None, "And above at 1 + epsilon_high; cispo caps it at epsilon_high. Unset: epsilon.", ge=0
+        None, "And above at 1 + this; cispo caps it at this. Unset: epsilon, or 5 for cispo.", ge=0
     )
     delta: Number | None = _setting(None, "Also cap the ratio of a negative advantage here.", gt=0)
     beta: Number = _setting(0.0, "Weight of the KL term.", ge=0)

@@ -3,7 +3,8 @@
 import random
 import re
 from collections.abc import Callable, Iterator
-from itertools import accumulate, cycle, islice, takewhile
+from functools import cache
+from itertools import accumulate, count, cycle, islice, takewhile
 from pydoc_data.topics import topics
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ KEYS = (
     "marble needle ocean piano queen saddle temple valley wagon zebra"
 ).split()
 _HELD_OUT_SHARE = 0.2
+_SLACK_TOKENS = 16
+_TRIES_TO_FILL = 8
 _INTRODUCTION = "Secret codes are hidden in the text below."
 
 
@@ -30,7 +33,7 @@ def needle_rows(
     if not 1 <= num_keys <= len(KEYS):
         raise UserError(f"num_keys must be from 1 to {len(KEYS)}, not {num_keys}.")
     sentences = _sentences(split)
-    costs = {word: count_tokens(f" {word}") for word in {word for s in sentences for word in s.split()}}
+    cost = cache(lambda word: count_tokens(f" {word}"))
     for index in range(rows):
         draw = random.Random(f"{seed}/{split}/{index}")
         codes = dict(zip(draw.sample(KEYS, num_keys), draw.sample(range(1000, 10000), num_keys), strict=True))
@@ -39,12 +42,13 @@ def needle_rows(
         question = f"Question: What is the secret code for {key}?\nAnswer:"
         room = prompt_tokens - count_tokens(_assemble([], needles, question, draw))
         first = draw.randrange(len(sentences))
-        while True:
+        # Words are not always tokenized apart, so the sum of their costs can be off either way.
+        for attempt in count():
             if room < 0:
                 raise UserError(f"{num_keys} keys and the question need more than {prompt_tokens} tokens.")
-            prompt = _assemble(_filler(sentences, first, room, costs), needles, question, draw)
+            prompt = _assemble(_filler(sentences, first, room, cost), needles, question, draw)
             excess = count_tokens(prompt) - prompt_tokens
-            if excess <= 0:  # words are not always tokenized apart, so the sum of their costs can be off
+            if excess <= 0 and (excess >= -_SLACK_TOKENS or attempt >= _TRIES_TO_FILL):
                 break
             room -= excess
         yield {"prompt": prompt, "answer": str(codes[key])}
@@ -59,12 +63,12 @@ def _sentences(split: Split) -> list[str]:
     return prose[:cut] if split == "train" else prose[cut:]
 
 
-def _filler(sentences: list[str], first: int, tokens: int, costs: dict[str, int]) -> list[str]:
+def _filler(sentences: list[str], first: int, tokens: int, cost: Callable[[str], int]) -> list[str]:
     """Sentences from number `first` on, with the last one cut at the word where `tokens` run out."""
     filler = []
     for sentence in islice(cycle(sentences), first, None):
         words = sentence.split()
-        totals = list(takewhile(tokens.__ge__, accumulate(costs[word] for word in words)))
+        totals = list(takewhile(tokens.__ge__, accumulate(map(cost, words))))
         filler.append(" ".join(words[: len(totals)]))
         if len(totals) < len(words):
             break

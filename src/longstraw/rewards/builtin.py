@@ -11,13 +11,14 @@ from longstraw.errors import brief
 
 _ARTICLES = frozenset({"a", "an", "the"})
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han are written without spaces
-_NUMBER = r"(?:(?<![\w.])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)*"
-_WORD = re.compile(rf"(?P<number>{_NUMBER})|[{_UNSPACED}]|[^\s\d{_UNSPACED}.,-]+")
+_NUMBER = r"(?:(?<![\w.])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*"
+_WORD = re.compile(rf"(?P<number>{_NUMBER})|[{_UNSPACED}]|[^\s{_UNSPACED}.,-]+")
 
 # A bare "A" or "I" that runs on into a sentence is a word, not a choice.
-_LETTER = r"(?<![\w'\u2019.])(?![AI] (?!is\b|because\b)[a-z])([A-J])(?![\w'\u2019]|\.\w|-\w)"
+_LETTER = r"(?<![\w'\u2019.])(?![AI] (?!(?:is|because|or|and)\b)[a-z])([A-J])(?![\w'\u2019]|\.\w|-\w)"
+_NO_OTHER = r"(?!\W*(?:or|and|,|/)\W*[A-J]\b(?! [a-z]))"  # "A or B" states no answer
 _LONE_LETTER = re.compile(r"\W*([A-Ja-j])\W*")
-_STATED_LETTER = re.compile(rf"(?i:answer)(?: is| would be)?\W+(?:(?i:option|choice)\W+)?{_LETTER}")
+_STATED_LETTER = re.compile(rf"(?i:answer)(?: is| would be)?\W+(?:(?i:option|choice)\W+)?{_LETTER}{_NO_OTHER}")
 _LEADING_LETTER = re.compile(r"\W*([A-J])[.):](?!\w)")
 
 
@@ -66,7 +67,7 @@ class BuiltinReward:
 
 
 def _plain_number(text: str) -> str:
-    text = text.replace(",", "")
+    text = re.sub(r"(?<!\d)\.", "0.", text.replace(",", ""))
     return text.rstrip("0").removesuffix(".") if text.count(".") == 1 else text
 
 

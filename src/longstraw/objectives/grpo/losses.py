@@ -38,7 +38,9 @@ class Block:
 
 
 def _epsilon_high(config: LongStrawConfig) -> float:
-    return config.epsilon if config.epsilon_high is None else config.epsilon_high
+    if config.epsilon_high is not None:
+        return config.epsilon_high
+    return 5.0 if config.loss_type == "cispo" else config.epsilon  # cispo caps the ratio itself, not its distance to 1
 
 
 def _clipped(block: Block, config: LongStrawConfig) -> tuple[Tensor, Statistics]:
