@@ -1,0 +1,61 @@
+import pytest
+import torch
+from peft import LoraConfig, PrefixTuningConfig, get_peft_model
+from transformers import AutoModel, AutoModelForCausalLM, LlamaForCausalLM
+
+import longstraw
+from longstraw.models import support
+from tests.tiny import random_ids, stock_logprobs, tiny_config, tiny_model
+
+PROMPT = random_ids(9)
+
+
+class Rescaled(LlamaForCausalLM):
+    def forward(self, input_ids, **arguments):
+        return super().forward(input_ids.flip(1), **arguments)
+
+
+def on_meta():
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(tiny_config())
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: tiny_model("gemma2", head_dim=8), "gemma2"),
+        (lambda: tiny_model("mistral", sliding_window=4), "sliding window of 4"),
+        (lambda: tiny_model("qwen2", use_sliding_window=True, max_window_layers=1), "sliding_attention"),
+        (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
+        (lambda: tiny_model(is_causal=False), "bidirectional"),
+        (lambda: tiny_model("gemma", use_bidirectional_attention=True), "bidirectional"),
+        (lambda: tiny_model("gpt2", add_cross_attention=True), "cross-attention"),
+        (lambda: AutoModel.from_config(tiny_config()), "not a stock causal LM"),
+        (lambda: Rescaled(tiny_config()), "not a stock causal LM"),
+        (lambda: torch.nn.Linear(2, 2), "not a transformers or PEFT model"),
+        (
+            lambda: get_peft_model(tiny_model(), PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
+            "PREFIX",
+        ),
+        (lambda: tiny_model(lora=LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5])), "activated LoRA"),
+        (on_meta, "meta"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_with_its_cause(build, cause):
+    model = build()
+    with pytest.raises(longstraw.UnsupportedModelError, match=cause):
+        longstraw.read(model, PROMPT)
+
+
+def test_an_attention_argument_that_the_config_did_not_reveal_is_refused(monkeypatch):
+    monkeypatch.setattr(support, "check_config", lambda config: None)
+    with pytest.raises(longstraw.UnsupportedModelError, match="softcap"):
+        longstraw.read(tiny_model("gemma2", head_dim=8, layer_types=["full_attention"] * 3), PROMPT)
+
+
+def test_a_hook_inside_a_lora_layer_still_runs():
+    model = tiny_model(lora=True)
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    layer.base_layer.register_forward_hook(lambda _, __, output: 3 * output)
+    with longstraw.read(model, PROMPT) as prompt:
+        torch.testing.assert_close(prompt.logprobs(PROMPT), stock_logprobs(model, PROMPT, PROMPT))

@@ -1,0 +1,121 @@
+"""Whole runs beside TRL's `GRPOTrainer`, which is handed the responses that we sampled.
+
+TRL computes its own rewards, advantages, masks, old and reference log-probabilities, loss and update.
+"""
+
+import copy
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import GRPOConfig, GRPOTrainer
+
+from longstraw.objectives.grpo.losses import LOSS_TYPES
+from tests.tiny import read_rows, relative_error, varied
+
+# With Adam's usual epsilon, rounding in a gradient near zero would move the two models apart by a whole step.
+SHARED = {
+    "num_generations": 4,
+    "max_completion_length": 8,
+    "num_iterations": 2,
+    "learning_rate": 0.03,
+    "adam_epsilon": 0.01,
+    "max_grad_norm": 0,
+    "lr_scheduler_type": "constant",
+    "shuffle_dataset": False,
+}
+NOT_COMPARED = {"step", "epoch", "grad_norm"}  # TRL logs no norm when it does not clip
+
+
+def sometimes(completion_ids, **_):
+    return [None if i % 4 == 1 else sum(ids) / 300 for i, ids in enumerate(completion_ids)]
+
+
+def flat_on_row_1(prompts, completion_ids, **_):
+    return [1.0 if "Row 1" in p else score for p, score in zip(prompts, varied(completion_ids), strict=True)]
+
+
+@pytest.fixture
+def compare(train, settings_for_tiny, model_folder, step_gradients, tmp_path):
+    def run(reward_funcs=(varied,), lora=True, prompts=2, steps=4, **settings):
+        settings = {**SHARED, **settings}
+        torch.manual_seed(0)
+        ours = AutoModelForCausalLM.from_pretrained(model_folder)
+        theirs = copy.deepcopy(ours)
+        adapter = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
+        if lora:
+            ours = get_peft_model(ours, copy.deepcopy(adapter))
+        start = copy.deepcopy(ours.state_dict())
+        _, result = train(
+            list(reward_funcs), ours, lora_rank=4 * lora, prompts_per_step=prompts, num_steps=steps, **settings
+        )
+        samples = iter(read_rows(result.output_dir / "samples.jsonl"))
+        tokenizer = AutoTokenizer.from_pretrained(model_folder)
+
+        def our_responses(texts, _trainer):
+            completion_ids = [next(samples)["completion_ids"] for _ in texts]
+            return {"prompt_ids": tokenizer(texts).input_ids, "completion_ids": completion_ids, "logprobs": None}
+
+        arguments = {"use_cpu": True, "bf16": False, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
+        trainer = GRPOTrainer(
+            theirs,
+            list(reward_funcs),
+            GRPOConfig(tmp_path, per_device_train_batch_size=4 * prompts, max_steps=steps, **arguments, **settings),
+            Dataset.from_list(read_rows(tmp_path / "rows.jsonl")),
+            processing_class=tokenizer,
+            peft_config=adapter if lora else None,
+            rollout_func=our_responses,
+        )
+        trainer.model.load_state_dict(start)
+        trainer.train()
+
+        assert len(step_gradients) == 2 * steps
+        for found, wanted in zip(step_gradients[:steps], step_gradients[steps:], strict=True):
+            assert relative_error(found, wanted) < 1e-4
+        metrics = read_rows(result.output_dir / "metrics.jsonl")
+        for found, wanted in zip(metrics, trainer.state.log_history, strict=False):
+            for name in wanted.keys() - NOT_COMPARED - {"step_time"}:
+                assert found[name] == pytest.approx(wanted[name], rel=1e-3, abs=1e-4), name
+        return metrics
+
+    return run
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.3])
+@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+def test_each_loss_type_at_two_iterations_of_two_prompts(compare, loss_type, beta):
+    metrics = compare(loss_type=loss_type, beta=beta, **({"epsilon_high": 1.1} if loss_type == "cispo" else {}))
+    # The comparison means little unless lengths differ, clipping bites and the policy leaves its reference.
+    assert metrics[0]["completions/min_length"] < metrics[0]["completions/max_length"]
+    assert all(0 < metrics[1].get(name, 0.5) < 1 for name in ("clip_ratio/region_mean", "cispo_clip_ratio"))
+    assert not beta or metrics[2]["kl"] > 0.01
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"prompts": 1, "num_iterations": 1},
+        {"scale_rewards": "batch"},
+        {"scale_rewards": "batch", "beta": 0.3},
+        {"scale_rewards": "batch", "loss_type": "sapo", "prompts": 1},
+        {"scale_rewards": "none"},
+        {"importance_sampling_level": "sequence", "epsilon": 0.05, "beta": 0.3},
+        {"importance_sampling_level": "sequence", "loss_type": "luspo"},
+        {"importance_sampling_level": "sequence", "loss_type": "cispo"},
+        {"epsilon": 0.1, "epsilon_high": 0.28, "delta": 1.15},
+        {"temperature": 0.7, "beta": 0.3, "use_bias_correction_kl": False},
+        {"mask_truncated_completions": True},
+        {"mask_truncated_completions": True, "loss_type": "grpo", "beta": 0.3},
+        {"lora": False, "beta": 0.3, "learning_rate": 0.005},
+        {"reward_funcs": [varied, sometimes], "reward_weights": [0.2, 1.5]},
+        {"reward_funcs": [sometimes]},
+        {"reward_funcs": [flat_on_row_1], "epsilon": 0.9},  # at 0.2 the one other group is all clipped
+        {"reward_funcs": [flat_on_row_1], "beta": 0.3},
+        {"max_grad_norm": 0.05, "weight_decay": 0.5, "lr_scheduler_type": "cosine", "warmup_steps": 1},
+    ],
+    ids=lambda settings: ",".join(settings),
+)
+def test_each_setting(compare, settings):
+    compare(**settings)

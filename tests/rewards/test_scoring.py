@@ -1,0 +1,158 @@
+import asyncio
+import sys
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from longstraw import UserError
+from longstraw.data.rows import Rows
+from longstraw.rewards.loading import load_rewards
+from longstraw.rewards.scoring import Scorer
+from tests.tiny import EOS, tiny_tokenizer, write_rows
+
+TOKENIZER = tiny_tokenizer()
+IDS = [
+    [*TOKENIZER("yes", add_special_tokens=False).input_ids, EOS],
+    TOKENIZER("no", add_special_tokens=False).input_ids,
+]
+
+
+@pytest.fixture
+def rows(tmp_path):
+    chat = [{"role": "user", "content": "Well?"}]
+    values = [{"prompt": "Well?", "answer": "yes", "tags": ["x"]}, {"prompt": chat, "answer": "no"}]
+    return Rows(str(write_rows(tmp_path / "rows.jsonl", values)), "train_data")
+
+
+def score(row, *entries, weights=None):
+    with closing(Scorer(load_rewards(entries), weights)) as scorer:
+        return scorer.score(row, IDS, TOKENIZER)
+
+
+def test_functions_are_called_as_trl_calls_them(rows):
+    calls = []
+
+    def spy(prompts, completions, completion_ids, trainer_state, log_metric, log_extra, **columns):
+        calls.append((prompts, completions, completion_ids, columns))
+        log_metric("seen", trainer_state.global_step + 2)
+        log_extra("note", ["first", "second"])
+        return [0, 1]
+
+    scores = [score(row, spy) for row in rows]
+    assert calls[0] == (["Well?"] * 2, ["yes", "no"], IDS, {"answer": ["yes"] * 2, "tags": [["x"]] * 2})
+    replies = [[{"role": "assistant", "content": text}] for text in ("yes", "no")]
+    assert calls[1] == ([rows[1].prompt] * 2, replies, IDS, {"answer": ["no"] * 2, "tags": [None] * 2})
+    assert (scores[0].logged_metrics, scores[0].logged_columns) == ([("seen", 2)], {"note": ["first", "second"]})
+
+
+def test_weights_none_arrays_and_functions_that_take_only_some_arguments(rows):
+    def partly(completions, offset=0):
+        return [None, offset + len(completions[1])]
+
+    entries = ("contains", partial(partly, offset=1), lambda **_: np.array([1, 2]), lambda **_: torch.ones(2))
+    scores = score(rows[0], *entries, weights=[2, 10, 0.5, -1])
+    assert list(scores.by_function) == ["contains", "partly", "<lambda>", "<lambda>_2"]
+    assert scores.totals == [1.5, 30]
+    assert score(rows[0], partly).totals == [None, 2]
+
+
+def test_a_function_cannot_change_what_is_trained_on_or_what_others_see(rows):
+    def vandal(completion_ids, tags, **_):
+        completion_ids[0].clear()
+        tags[0].clear()
+        return [0, 0]
+
+    assert score(rows[0], vandal, lambda completion_ids, tags: [len(completion_ids[0]), len(tags[0])]).totals == [4, 1]
+
+
+def test_async_rewards_run_together_even_inside_a_running_loop(rows):
+    meeting = asyncio.Barrier(2)
+
+    async def judge(**_):
+        await asyncio.wait_for(meeting.wait(), 10)
+        return [1, 2]
+
+    async def notebook_cell():
+        return score(rows[0], judge, judge, "contains")
+
+    assert asyncio.run(notebook_cell()).totals == [3, 4]
+
+
+def raises(**_):
+    return {}["key"]
+
+
+async def raises_later(**_):
+    raise TimeoutError("judge")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda **_: [0, float("nan")], "nan"),
+        (lambda **_: [float("-inf"), 0], "-inf"),
+        (lambda **_: ["1", 0], "finite number"),
+        (lambda **_: [1], "each of the 2"),
+        (lambda **_: 1.0, "must return a list"),
+        (lambda **_: sys.exit(0), "SystemExit"),
+        (raises, r"KeyError: 'key' \(test_scoring.py, line \d+\)"),
+        (raises_later, "TimeoutError: judge"),
+    ],
+)
+def test_a_failure_names_the_function_and_the_row(rows, function, message):
+    with pytest.raises(UserError, match=message) as caught:
+        score(rows[1], function)
+    assert function.__name__ in str(caught.value) and "rows.jsonl, line 2" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("entry", "values", "message"),
+    [
+        (lambda completions, solution: [], {"answer": 1}, "needs 'solution', which is not a column"),
+        ("choice", {"label": "A"}, "needs 'answer'"),
+        ("contains", {"answer": None}, "line 1: .*'answer' must be text"),
+        ("contains", {"answer": "a", "completions": []}, "column 'completions'"),
+    ],
+)
+def test_rows_that_cannot_be_scored_are_refused_beforehand(tmp_path, entry, values, message):
+    rows = Rows(str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "p", **values}])), "train_data")
+    with pytest.raises(UserError, match=message):
+        Scorer(load_rewards([entry]), None).check(rows)
+
+
+def test_answers_that_can_never_score_are_counted(rows):
+    (warning,) = Scorer(load_rewards(["choice", "contains"]), None).check(rows)
+    assert "choice can never score 2 of 2 rows" in warning
+
+
+def test_a_file_is_run_once_can_import_its_neighbours_and_replaces_no_module(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "reward_helper.py").write_text("RUNS = []")
+    (tmp_path / "json.py").write_text(
+        "from reward_helper import RUNS\nRUNS.append(1)\ndef runs(**_): return [len(RUNS)] * 2\nagain = runs"
+    )
+    assert score(rows[0], "json.py:runs", "./json.py:again").totals == [2, 2]
+    assert hasattr(sys.modules["json"], "loads")
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("contain", "Did you mean 'contains'"),
+        ("missing.py:f", "does not exist"),
+        ("broken.py:f", "Cannot import.*ModuleNotFoundError"),
+        ("fine.py:rewrd", "no function 'rewrd'. Did you mean 'reward'"),
+        ("fine.py", "file.py:function"),
+        ("<python>:f", "passed to that run as a Python function"),
+        (torch.nn.Identity(), "must be a function"),
+    ],
+)
+def test_a_reward_that_cannot_be_loaded_is_named(tmp_path, monkeypatch, entry, message):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "broken.py").write_text("import no_such_package")
+    (tmp_path / "fine.py").write_text("def reward(**_): ...")
+    with pytest.raises(UserError, match=message):
+        load_rewards([entry])

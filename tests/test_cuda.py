@@ -1,0 +1,51 @@
+"""The engine on a GPU. `make test-gpu` runs these, and the training tests that are marked `cuda`."""
+
+import copy
+
+import pytest
+import torch
+
+import longstraw
+from longstraw.attention.cuda import CudaEfficient, CudaFlash
+from longstraw.attention.select import select_kernel
+from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_model
+
+pytestmark = pytest.mark.cuda
+
+RESPONSES = [random_ids(33, seed=1), random_ids(1, seed=2)]
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_fused_kernel_is_chosen(dtype, width):
+    ampere = torch.cuda.get_device_capability() >= (8, 0)
+    if dtype == torch.bfloat16 and not ampere:
+        pytest.skip("this GPU has no bf16 attention")
+    wanted = CudaFlash if ampere and dtype != torch.float32 else CudaEfficient
+    assert isinstance(select_kernel(torch.device("cuda"), dtype, width, width), wanted)
+
+
+@pytest.mark.parametrize(("length", "chunk_size"), [(1, 8), (2, 1), (65, 64), (300, 37)])
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_exact_in_fp32(family, lora, length, chunk_size):
+    model, prompt = tiny_model(family, lora).cuda(), random_ids(length)
+    found = engine_gradient(model, prompt, RESPONSES, chunk_size=chunk_size, page_size=128)
+    assert relative_error(found, stock_gradient(model, prompt, RESPONSES)) < 1e-4
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_error_is_within_twice_the_stock_models_own(dtype, lora):
+    narrow, prompt = tiny_model(lora=lora).to("cuda", dtype), random_ids(300)
+    wanted = stock_gradient(copy.deepcopy(narrow).float(), prompt, RESPONSES)
+    own_error = relative_error(stock_gradient(narrow, prompt, RESPONSES), wanted)
+    found = engine_gradient(narrow, prompt, RESPONSES, chunk_size=37, page_size=128)
+    assert relative_error(found, wanted) < 2 * own_error
+
+
+def test_greedy_equals_stock_generate():
+    model, ids = tiny_model(lora=True).cuda(), random_ids(100).cuda()
+    wanted = model.generate(input_ids=ids[None], max_new_tokens=20, do_sample=False)[0, 100:]
+    with longstraw.read(model, ids, 32, page_size=32) as prompt:
+        assert [response.tolist() for response in prompt.sample(3, 20, temperature=0)] == [wanted.tolist()] * 3
