@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside other trainers. `docs/benchmarks.md` holds the results."""

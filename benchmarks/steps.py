@@ -1,0 +1,147 @@
+"""One trainer's GRPO steps on the reference work. Run as a process of its own, it prints a line of JSON."""
+
+import argparse
+import json
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT_TOKENS = 2048
+RESPONSES = 8
+RESPONSE_TOKENS = 32
+LORA_RANK = 16
+
+TRAINERS = {
+    "exact": "longstraw, exact",
+    "detached": "longstraw, detached",
+    "trl": "TRL",
+    "trl-no-checkpointing": "TRL, activation checkpointing off",
+}
+
+
+@dataclass
+class Step:
+    """The last step of a run."""
+
+    seconds: float
+    grad_norm: float
+    prompt_tokens: int
+    trained_weights: int
+    phases: dict[str, float] = field(default_factory=dict)
+
+
+def place_in_group(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Differs within each group, so that no trainer can skip its backward pass."""
+    assert [len(ids) for ids in completion_ids] == [RESPONSE_TOKENS] * RESPONSES
+    return [float(place) for place in range(RESPONSES)]
+
+
+def reference_prompt() -> str:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    return tokenizer.decode(tokenizer(topics["specialnames"][:20000]).input_ids[:PROMPT_TOKENS])
+
+
+def trained_weights(model: Any) -> int:
+    return sum(p.numel() for p in model.parameters() if p.requires_grad)
+
+
+def longstraw_step(gradient: str, device: str, dtype: str, steps: int, folder: Path) -> Step:
+    from longstraw import LongStrawConfig, LongStrawTrainer
+
+    (folder / "rows.jsonl").write_text(json.dumps({"prompt": reference_prompt()}))
+    config = LongStrawConfig(
+        model_name=MODEL,
+        lora_rank=LORA_RANK,
+        num_generations=RESPONSES,
+        min_completion_length=RESPONSE_TOKENS,
+        max_completion_length=RESPONSE_TOKENS,
+        gradient=gradient,
+        device=device,
+        dtype=dtype,
+    )
+    trainer = LongStrawTrainer(config, place_in_group)
+    result = trainer.train(folder / "rows.jsonl", num_steps=steps, output_dir=folder / "run")
+    last = json.loads((result.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
+    phases = {phase: last[f"time/{phase}"] for phase in ("read", "sample", "replay", "sweep")}
+    assert (phases["sweep"] > 0) == (gradient == "exact")
+    return Step(last["time/step"], last["grad_norm"], last["prompt_tokens"], trained_weights(trainer.model), phases)
+
+
+def trl_step(checkpointing: bool, device: str, dtype: str, steps: int, folder: Path) -> Step:
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    marks: list[float] = []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            if device == "cuda":
+                torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+
+        on_step_end = on_step_begin
+
+    config = GRPOConfig(
+        output_dir=str(folder),
+        model_init_kwargs={"dtype": getattr(torch, dtype)},
+        use_cpu=device == "cpu",
+        bf16=dtype == "bfloat16",
+        fp16=dtype == "float16",
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=RESPONSES,
+        num_generations=RESPONSES,
+        max_completion_length=RESPONSE_TOKENS,
+        generation_kwargs={"min_new_tokens": RESPONSE_TOKENS},
+        max_steps=steps,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        **({} if checkpointing else {"activation_checkpointing": False}),
+    )
+    rows = Dataset.from_list([{"prompt": reference_prompt()}] * steps)
+    adapter = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
+    trainer = GRPOTrainer(MODEL, place_in_group, config, rows, peft_config=adapter, callbacks=[Clock()])
+    trainer.train()
+    assert any(getattr(module, "gradient_checkpointing", False) for module in trainer.model.modules()) == checkpointing
+    last = trainer.state.log_history[steps - 1]
+    prompt_tokens = int(last["num_tokens"]) // steps // RESPONSES - RESPONSE_TOKENS
+    return Step(marks[-1] - marks[-2], last["grad_norm"], prompt_tokens, trained_weights(trainer.model))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trainer", choices=TRAINERS)
+    parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("dtype", choices=["auto", "float32", "bfloat16", "float16"])
+    arguments = parser.parse_args()
+
+    import torch
+
+    from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
+
+    device = choose_device(arguments.device)
+    dtype = dtype_name(choose_dtype(arguments.dtype, device))
+    on_gpu = device.type == "cuda"
+    steps = 3 if on_gpu else 1  # a GPU spends its first step loading kernels
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.trainer.startswith("trl"):
+            step = trl_step(arguments.trainer == "trl", device.type, dtype, steps, Path(folder))
+        else:
+            step = longstraw_step(arguments.trainer, device.type, dtype, steps, Path(folder))
+    assert step.prompt_tokens == PROMPT_TOKENS
+    assert 0 < step.grad_norm < torch.inf, "the backward pass did not run"
+    gpu_bytes = torch.cuda.max_memory_allocated() if on_gpu else None
+    print(json.dumps({**asdict(step), "gpu_bytes": gpu_bytes, "setup": f"{device_name(device)}, {dtype}"}))
+
+
+if __name__ == "__main__":
+    main()
