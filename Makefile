@@ -37,3 +37,4 @@ test-gpu: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.reference
+	$(BIN)/python -m benchmarks.sparse

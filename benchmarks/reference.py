@@ -1,19 +1,15 @@
 """Times one whole GRPO step of longstraw and of TRL on the reference work, and checks the targets.
 
-Each run is a new process, and they take turns. This process imports no torch, so that a child's peak resident
-memory, which the operating system reports when it ends, is the child's own.
+Each run is a new process, and they take turns.
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import tempfile
 from importlib.metadata import version
 from statistics import median
 from typing import Any
 
+from benchmarks.process import measure
 from benchmarks.steps import TRAINERS
 
 LEAST_SPEEDUP = {"exact": 8.0, "detached": 18.0}
@@ -21,18 +17,8 @@ MOST_MEMORY_SHARE = 0.6
 
 
 def run_once(trainer: str, device: str, dtype: str) -> dict[str, Any]:
-    with tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, "-m", "benchmarks.steps", trainer, device, dtype]
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        log.seek(0)
-        output = log.read()
-    if process.returncode:
-        raise SystemExit(f"{output}\n{TRAINERS[trainer]} failed with exit code {process.returncode}.")
-    result = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith('{"seconds"')))
-    resident_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {**result, "peak_bytes": result["gpu_bytes"] or resident_bytes}
+    result = measure("benchmarks.steps", trainer, device, dtype)
+    return {**result, "peak_bytes": result["gpu_bytes"] or result["peak_bytes"]}
 
 
 def report(runs: dict[str, list[dict[str, Any]]]) -> list[str]:

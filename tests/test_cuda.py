@@ -7,11 +7,20 @@ import torch
 
 import longstraw
 from longstraw.attention.cuda import CudaEfficient, CudaFlash
+from longstraw.attention.delta_rule import in_fla, select_delta_rule
 from longstraw.attention.select import select_kernel
-from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_model
+from longstraw.cli.main import main
+from tests.tiny import engine_gradient, random_ids, relative_error, saved, stock_gradient, tiny_model
 
 pytestmark = pytest.mark.cuda
 
+
+@pytest.fixture(autouse=True)
+def _without_tf32_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+
+
+LAYER_KINDS = ["qwen3_5_text", "glm_moe_dsa", "deepseek_v3", "gemma2", "gpt_oss"]
 RESPONSES = [random_ids(33, seed=1), random_ids(1, seed=2)]
 
 
@@ -27,7 +36,7 @@ def test_a_fused_kernel_is_chosen(dtype, width):
 
 @pytest.mark.parametrize(("length", "chunk_size"), [(1, 8), (2, 1), (65, 64), (300, 37)])
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", *LAYER_KINDS])
 def test_exact_in_fp32(family, lora, length, chunk_size):
     model, prompt = tiny_model(family, lora).cuda(), random_ids(length)
     found = engine_gradient(model, prompt, RESPONSES, chunk_size=chunk_size, page_size=128)
@@ -44,8 +53,22 @@ def test_16_bit_error_is_within_twice_the_stock_models_own(dtype, lora):
     assert relative_error(found, wanted) < 2 * own_error
 
 
-def test_greedy_equals_stock_generate():
-    model, ids = tiny_model(lora=True).cuda(), random_ids(100).cuda()
+@pytest.mark.parametrize("flags", [[], ["--quantization", "nf4"]], ids=["16 bits", "nf4"])
+@pytest.mark.parametrize("family", LAYER_KINDS)
+def test_verify_passes(family, flags):
+    if flags:
+        pytest.importorskip("bitsandbytes")
+    assert main(["verify", "--model_name", saved(tiny_model(family, hidden_size=64)), "--device", "cuda", *flags]) == 0
+
+
+def test_flash_linear_attention_is_chosen_where_it_is_installed():
+    pytest.importorskip("fla")
+    assert select_delta_rule(torch.device("cuda"), torch.bfloat16, 128, 128) is in_fla
+
+
+@pytest.mark.parametrize("family", ["llama", *LAYER_KINDS])
+def test_greedy_equals_stock_generate(family):
+    model, ids = tiny_model(family, lora=True).cuda(), random_ids(100).cuda()
     wanted = model.generate(input_ids=ids[None], max_new_tokens=20, do_sample=False)[0, 100:]
     with longstraw.read(model, ids, 32, page_size=32) as prompt:
         assert [response.tolist() for response in prompt.sample(3, 20, temperature=0)] == [wanted.tolist()] * 3

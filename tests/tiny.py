@@ -3,11 +3,12 @@
 import json
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import longstraw
+from longstraw.models.targets import add_lora
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS = 0, 1
@@ -19,13 +20,57 @@ CHAT_TEMPLATE = (
 
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 512}
 _GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
+_WINDOWED = {**_GROUPED, "head_dim": 16, "sliding_window": 11}
+_ALTERNATING = {**_WINDOWED, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HYBRID = {
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_LATENT = {
+    "intermediate_size": 48,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "n_group": 1,
+    "topk_group": 1,
+}
+# Enough heads that no two keys tie, which the stock model would settle arbitrarily.
+_INDEXED = {"index_topk": 9, "index_n_heads": 32, "index_head_dim": 16, "num_hidden_layers": 4}
 # Each family's own twist is switched on, so that losing it would show.
 _FAMILY_SETTINGS = {
     "cohere": {**_GROUPED, "logit_scale": 0.5},
+    "deepseek_v3": _LATENT,
+    "gemma2": {
+        **_ALTERNATING,
+        "attn_logit_softcapping": 0.7,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 9,
+    },
+    "gemma3_text": {**_ALTERNATING, "query_pre_attn_scalar": 9},
+    "glm_moe_dsa": {**_LATENT, **_INDEXED, "indexer_types": ["full", "shared", "full", "shared"]},
+    "gpt_oss": {**_ALTERNATING, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "qwen3_5_text": {**_HYBRID, "intermediate_size": 48},
+    "qwen3_moe": {**_GROUPED, **_EXPERTS},
+    "qwen3_next": {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 16},
     "gemma": {**_GROUPED, "head_dim": 16},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "granite": {**_GROUPED, "logits_scaling": 3.0, "attention_multiplier": 0.2},
-    "mistral": {**_GROUPED, "sliding_window": None},
+    "mistral": _WINDOWED,
     "qwen3": {**_GROUPED, "head_dim": 16},
     "smollm3": {**_GROUPED, "no_rope_layer_interval": 2},
 }
@@ -39,17 +84,21 @@ def tiny_config(family="llama", **changes):
 def tiny_model(family="llama", lora=False, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(family, **changes))
+    if family == "gemma2":
+        model.set_attn_implementation("eager")  # the default one ignores the soft-cap
     if lora:
-        config = LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
-        model = get_peft_model(model, config if lora is True else lora)
+        model = add_lora(model, 4, 6, on_experts=False) if lora is True else get_peft_model(model, lora)
     return perturbed(model).eval()
 
 
 @torch.no_grad()
 def perturbed(model, scale=0.15):
-    """At stock initialisation attention is nearly uniform and LoRA's B is 0, and both hide mistakes."""
-    for parameter in model.parameters():
+    """At stock initialisation attention is nearly uniform, LoRA's B is 0, and a recurrent state is forgotten within
+    a few tokens. Each hides mistakes."""
+    for name, parameter in model.named_parameters():
         parameter.add_(scale * torch.randn_like(parameter))
+        if name.endswith("A_log"):
+            parameter.uniform_(0.005, 0.05).log_()
     return model
 
 
@@ -63,6 +112,12 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=CHAT_TEMPLATE
     )
+
+
+def saved(model, folder="model"):
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def random_ids(count, seed=0):

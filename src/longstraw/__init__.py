@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from longstraw.attention.merge import merge_lse
     from longstraw.config.settings import LongStrawConfig
     from longstraw.engine.prompt import Prompt, read
+    from longstraw.models.source import layer_plan
     from longstraw.train.trainer import LongStrawTrainer, TrainResult
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "UnsupportedModelError",
     "UnsweptGradientError",
     "UserError",
+    "layer_plan",
     "merge_lse",
     "read",
 ]
@@ -34,6 +36,7 @@ _HOMES = {
     "LongStrawTrainer": "train.trainer",
     "Prompt": "engine.prompt",
     "TrainResult": "train.trainer",
+    "layer_plan": "models.source",
     "merge_lse": "attention.merge",
     "read": "engine.prompt",
 }

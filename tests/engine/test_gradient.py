@@ -14,8 +14,8 @@ import longstraw
 from longstraw.attention import paged
 from longstraw.attention.tiled import Tiled
 from longstraw.engine import replay
+from longstraw.engine.admission import attach
 from longstraw.engine.span import Span, no_progress
-from longstraw.models.attach import AttachedModel
 from longstraw.models.support import FAMILIES
 from tests.tiny import (
     VOCAB,
@@ -153,7 +153,7 @@ def test_blocks_hold_each_response_once_within_the_limit(lengths, limit):
 
 def test_a_span_under_a_span_is_exact():
     model = tiny_model()
-    attached = AttachedModel(model)
+    attached = attach(model)
     document = Span(attached, PROMPT[:30], 8, 16, keeps_gradient=True)
     question = Span(attached, PROMPT[30:-1], 4, 4, keeps_gradient=True, parent=document)
     document.read(no_progress)

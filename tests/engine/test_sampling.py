@@ -3,7 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import longstraw
-from longstraw.engine import sample
+from longstraw.engine import memory
 from longstraw.engine.sampling import Sampling
 from longstraw.models.support import FAMILIES
 from tests.tiny import EOS, VOCAB, random_ids, stock_logprobs, tiny_model, tiny_tokenizer
@@ -19,7 +19,7 @@ def sampled(model, *arguments, **options):
 @pytest.mark.parametrize("length", [1, 2, 37])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_stock_generate(family, length, monkeypatch):
-    monkeypatch.setattr(sample, "_GROWTH", 8)
+    monkeypatch.setattr(memory, "_GROWTH", 8)
     model, ids = tiny_model(family, lora=True), PROMPT[:length]
     wanted = model.generate(input_ids=ids[None], max_new_tokens=20, do_sample=False)[0, length:]
     with longstraw.read(model, ids, 8, page_size=16) as prompt:

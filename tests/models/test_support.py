@@ -2,9 +2,10 @@ import pytest
 import torch
 from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM, LlamaForCausalLM
+from transformers.masking_utils import chunked_causal_mask_function
 
 import longstraw
-from longstraw.models import support
+from longstraw.models.layers.masks import describe_mask, window_of
 from tests.tiny import random_ids, stock_logprobs, tiny_config, tiny_model
 
 PROMPT = random_ids(9)
@@ -23,9 +24,7 @@ def on_meta():
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: tiny_model("gemma2", head_dim=8), "gemma2"),
-        (lambda: tiny_model("mistral", sliding_window=4), "sliding window of 4"),
-        (lambda: tiny_model("qwen2", use_sliding_window=True, max_window_layers=1), "sliding_attention"),
+        (lambda: tiny_model("qwen3_5_text", LoraConfig(target_modules=["conv1d"], r=80)), "adapter on the convolution"),
         (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
         (lambda: tiny_model(is_causal=False), "bidirectional"),
         (lambda: tiny_model("gemma", use_bidirectional_attention=True), "bidirectional"),
@@ -47,10 +46,27 @@ def test_what_is_not_implemented_is_refused_with_its_cause(build, cause):
         longstraw.read(model, PROMPT)
 
 
-def test_an_attention_argument_that_the_config_did_not_reveal_is_refused(monkeypatch):
-    monkeypatch.setattr(support, "check_config", lambda config: None)
-    with pytest.raises(longstraw.UnsupportedModelError, match="softcap"):
-        longstraw.read(tiny_model("gemma2", head_dim=8, layer_types=["full_attention"] * 3), PROMPT)
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ({"position_bias": torch.zeros(1)}, "position_bias"),
+        ({"sliding_window": 4}, "which its mask does not have"),
+        ({"attention_mask": torch.ones(1, 1, 1, 1)}, "mask or bias"),
+    ],
+)
+def test_an_attention_argument_that_the_config_did_not_reveal_is_refused(argument, cause):
+    model = tiny_model()
+    model.model.layers[2].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {**kwargs, **argument}), with_kwargs=True
+    )
+    with pytest.raises(longstraw.UnsupportedModelError, match=cause):
+        longstraw.read(model, PROMPT)
+
+
+def test_attention_in_separate_blocks_is_not_taken_for_a_window():
+    mask = describe_mask(chunked_causal_mask_function(8, torch.zeros(1, dtype=torch.long)), local_size=8)
+    with pytest.raises(longstraw.UnsupportedModelError, match="neither causal nor"):
+        window_of(mask, None)
 
 
 def test_a_hook_inside_a_lora_layer_still_runs():

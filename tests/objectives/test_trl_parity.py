@@ -39,7 +39,7 @@ def flat_on_row_1(prompts, completion_ids, **_):
 
 @pytest.fixture
 def compare(train, settings_for_tiny, model_folder, step_gradients, tmp_path):
-    def run(reward_funcs=(varied,), lora=True, prompts=2, steps=4, **settings):
+    def run(reward_funcs=(varied,), lora=True, prompts=2, steps=4, skip=(), **settings):
         settings = {**SHARED, **settings}
         torch.manual_seed(0)
         ours = AutoModelForCausalLM.from_pretrained(model_folder)
@@ -76,7 +76,7 @@ def compare(train, settings_for_tiny, model_folder, step_gradients, tmp_path):
             assert relative_error(found, wanted) < 1e-4
         metrics = read_rows(result.output_dir / "metrics.jsonl")
         for found, wanted in zip(metrics, trainer.state.log_history, strict=False):
-            for name in wanted.keys() - NOT_COMPARED - {"step_time"}:
+            for name in wanted.keys() - NOT_COMPARED - {"step_time", *skip}:
                 assert found[name] == pytest.approx(wanted[name], rel=1e-3, abs=1e-4), name
         return metrics
 
@@ -111,7 +111,8 @@ def test_each_loss_type_at_two_iterations_of_two_prompts(compare, loss_type, bet
         {"lora": False, "beta": 0.3, "learning_rate": 0.005},
         {"reward_funcs": [varied, sometimes], "reward_weights": [0.2, 1.5]},
         {"reward_funcs": [sometimes]},
-        {"reward_funcs": [flat_on_row_1], "epsilon": 0.9},  # at 0.2 the one other group is all clipped
+        # At 0.2 the one other group is all clipped. A flat group is not read again only to measure its entropy.
+        {"reward_funcs": [flat_on_row_1], "epsilon": 0.9, "skip": ["entropy"]},
         {"reward_funcs": [flat_on_row_1], "beta": 0.3},
         {"max_grad_norm": 0.05, "weight_decay": 0.5, "lr_scheduler_type": "cosine", "warmup_steps": 1},
     ],

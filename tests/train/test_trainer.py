@@ -10,8 +10,8 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from longstraw import LongStrawConfig, LongStrawTrainer, UnsupportedModelError, UserError
-from longstraw.plan.sizes import ModelSpec
+from longstraw import LongStrawConfig, LongStrawTrainer, UnsupportedModelError, UserError, layer_plan
+from longstraw.models import prepare
 from longstraw.train import setup
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import without_secrets
@@ -78,7 +78,7 @@ def test_the_run_folder(train, settings_for_tiny, tmp_path):
     last = metrics[1]
     assert last["reward"] == sum(sample["reward"] for sample in samples[12:]) / 4
     assert last["prompt_tokens"] == 1 + len(read_rows(tmp_path / "rows.jsonl")[samples[-1]["row"]]["prompt"])
-    per_token = ModelSpec.from_config(tiny_config()).state_bytes_per_token(4)
+    per_token = layer_plan(tiny_config()).state_bytes_per_token(4)
     assert last["memory/state_bytes_per_rank"] == (last["prompt_tokens"] - 1) * per_token
     assert last["memory/peak_bytes"] > 10**8
     assert 0 < sum(last[f"time/{phase}"] for phase in ("read", "sample", "replay", "sweep")) < last["time/step"]
@@ -207,13 +207,13 @@ def test_no_tensor_leaks_from_step_to_step(train):
 
 def test_the_chunk_size_leaves_room_for_the_optimizer_and_the_pages(monkeypatch):
     model, config = tiny_model(), LongStrawConfig()
-    spec = ModelSpec.from_config(model.config)
+    spec = layer_plan(model)
     weights = sum(p.numel() for p in model.parameters())
     assert Optimizer.bytes_needed(model) == 3 * 4 * weights
     just_enough = 3 * 4 * weights + 2 * 1000 * spec.state_bytes_per_token(4) + 2 * 256 * spec.graph_bytes_per_token(4)
     for free, chunk_size in ((just_enough, 256), (just_enough - 1, 128)):
         monkeypatch.setattr(setup, "free_bytes", lambda _, free=free: free)
-        assert setup.derive_chunk_size(config, model, longest_prompt=1000) == chunk_size
+        assert setup.derive_chunk_size(config, model, spec, longest_prompt=1000) == chunk_size
 
 
 def test_overlong_prompts_are_reported(train, capsys):
@@ -236,13 +236,14 @@ def test_overlong_prompts_are_reported(train, capsys):
         ({"model_name": "."}, "no config.json"),
         ({"model_name": "untokenized"}, "tokenizer"),
         ({"max_context_length": 30}, "prompts are over 22 tokens"),
-        ({"max_context_length": 513}, "past this model's own 512"),
+        ({"model_name": "untokenized", "max_context_length": 513}, "only rotary positions can be extended"),
+        ({"quantization": "nf4", "lora_rank": 0}, "4-bit weights cannot be trained"),
         ({"max_completion_length": 512}, "no room for a prompt"),
         ({"output_dir": "bare.jsonl/run"}, "not a writable folder"),
     ],
 )
 def test_mistakes_are_reported_before_the_weights_load(train, tmp_path, monkeypatch, changes, message):
-    monkeypatch.setattr(setup, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(prepare, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
     write_rows(tmp_path / "bare.jsonl", [{"prompt": "a"}])
     tiny_config("gpt2").save_pretrained("untokenized")
     with pytest.raises(UserError, match=message):
@@ -251,9 +252,9 @@ def test_mistakes_are_reported_before_the_weights_load(train, tmp_path, monkeypa
 
 
 def test_an_unsupported_model_is_refused_from_its_config_alone(train):
-    tiny_config("mistral", sliding_window=4).save_pretrained("windowed")
-    with pytest.raises(UnsupportedModelError, match="sliding window"):
-        train(model_name="windowed")
+    tiny_config("mamba").save_pretrained("mamba")
+    with pytest.raises(UnsupportedModelError, match="state-space"):
+        train(model_name="mamba")
 
 
 def test_a_checkpoint_with_weights_missing_is_refused(train, model_folder):

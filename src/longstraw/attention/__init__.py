@@ -1,1 +1,1 @@
-"""Attention over pages: fused kernels and the log-sum-exp merge that joins their results."""
+"""How tokens mix: dense and sparse attention over pages, their kernels and LSE merge, and the delta rule."""

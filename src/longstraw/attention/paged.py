@@ -1,84 +1,157 @@
 """Causal attention of new tokens over themselves and over the pages of the tokens before them.
 
-Pages are visited one at a time and are never joined, masked or saved for the backward pass. Every query
-sees every page whole, so batch rows and grouped heads fold into the query axis: one kernel call a page.
+Pages are visited one at a time and are never joined, masked or saved for the backward pass. Where every query
+sees the same keys, batch rows and grouped heads fold into the query axis: one kernel call a page.
+
+A page holds keys and values, or one tensor that is both.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from longstraw.attention.kernel import Kernel
+from longstraw.attention.kernel import Gradients, Kernel
 from longstraw.attention.merge import merge_lse
+from longstraw.attention.regions import Region, Shape, regions
 from longstraw.attention.select import select_kernel
-from longstraw.state.pages import Page
+from longstraw.attention.tiled import Tiled
+from longstraw.state.memory import Memory
+from longstraw.state.pages import Page, accumulation_dtype
 
-Past = Callable[[], Iterable[Page]]  # called once by the forward pass and once more by the backward pass
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    window: int | None = None  # how many keys a query sees, its own among them
+    softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
+
+    def oldest_key(self, query: int) -> int:
+        return max(0, query - self.window + 1) if self.window else 0
 
 
-def paged_attention(q: Tensor, k: Tensor, v: Tensor, past: Past, scale: float) -> Tensor:
+def paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, memory: Memory, scoring: Scoring, sinks: Tensor | None = None
+) -> Tensor:
     """`q`, `k` and `v` are `[batch, heads, tokens, width]`; the result is `[batch, tokens, heads, width]`.
 
-    Its backward pass adds the pages' gradient to their gradient pages.
+    `k` and `v` are what `memory.keep` returned. `sinks` has, for each head, the score of one more key whose
+    value is zero. The backward pass adds the pages' gradient to their gradient pages.
     """
-    return _PagedAttention.apply(q, k, v, past, scale)
+    if q.size(2) == 1 and not torch.is_grad_enabled():
+        return _decode(q, k, v, sinks, memory, scoring)
+    return _PagedAttention.apply(q, k, v, sinks, memory, scoring)
 
 
-def decode_attention(q: Tensor, k: Tensor, v: Tensor, past: Past, scale: float) -> Tensor:
-    """The same for one query a row, with no gradient. `k` and `v` hold all of that row's own tokens."""
-    kernel = _kernel_for(q, v)
-    batch, heads, _, width = q.shape
-    grouped = q.reshape(batch, k.size(1), -1, width)
-    out, _ = _merge_past(kernel, grouped, *kernel.forward(grouped, k, v, False, scale), k.size(1), past, scale)
-    return out.reshape(batch, 1, heads, -1)
+def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memory, scoring: Scoring) -> Tensor:
+    """One query a row sees no triangle, so it is folded once for all pages."""
+    kernel, oldest = _kernel_for(q, v, scoring), scoring.oldest_key(memory.start)
+    if scoring.window:
+        k, v = k[:, :, -scoring.window :], v[:, :, -scoring.window :]
+    grouped = q.reshape(q.size(0), k.size(1), -1, q.size(3))
+    own = kernel.forward(grouped, k, v, False, scoring.scale)
+    folded, out, lse = (_fold(tensor, k.size(1)) for tensor in (grouped, *own))
+    for page in memory.pages(oldest):
+        keys, values = _keys_and_values(page, slice(max(0, oldest - page.start), None))
+        out, lse = merge_lse(out, lse, *kernel.forward(folded, keys, values, False, scoring.scale))
+    out, _ = _with_sinks(_unfold(out, q.shape), _unfold(lse, q.shape), sinks)
+    return out.to(q.dtype).transpose(1, 2)
 
 
 class _PagedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, past: Past, scale: float) -> Tensor:
-        kernel = _kernel_for(q, v)
-        out, lse = _merge_past(kernel, q, *kernel.forward(q, k, v, True, scale), k.size(1), past, scale)
-        out = out.transpose(1, 2).contiguous()
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.kernel, ctx.past, ctx.scale = kernel, past, scale
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memory, scoring: Scoring
+    ) -> Tensor:
+        kernel, dtype = _kernel_for(q, v, scoring), accumulation_dtype(q.dtype)
+        out = q.new_zeros(*q.shape[:3], v.size(3), dtype=dtype)
+        lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+        for count, (page, region) in enumerate(_parts(Page(memory.start, (k, v), None), memory, scoring)):
+            rows = (slice(None), slice(None), region.queries)
+            part = _forward(kernel, region.shape, scoring.scale, q[rows], *_keys_and_values(page, region.keys))
+            out[rows], lse[rows] = merge_lse(out[rows], lse[rows], *part) if count else part
+        out, lse = _with_sinks(out, lse, sinks)
+        out = out.transpose(1, 2).to(q.dtype, memory_format=torch.contiguous_format, copy=True)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        ctx.kernel, ctx.memory, ctx.scoring = kernel, memory, scoring
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, sinks, out, lse = ctx.saved_tensors
         grad, out = grad.contiguous().transpose(1, 2), out.transpose(1, 2)
+        dq, dk, dv = (torch.zeros_like(tensor, dtype=lse.dtype) for tensor in (q, k, v))
+        own = Page(ctx.memory.start, (k, v), lambda: (dk, dv))
+        # Pages depend on the trained weights exactly when this layer's own keys or values do.
+        keys_need_gradient = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
         with torch.autocast(q.device.type, enabled=False):
-            dq, dk, dv = ctx.kernel.backward(grad, q, k, v, out, lse, True, ctx.scale)
-            shape = q.shape
-            grad, q, out, lse, dq = (_fold(t, k.size(1)) for t in (grad, q, out, lse, dq.to(lse.dtype)))
-            # Pages depend on the trained weights exactly when this layer's own keys or values do.
-            pages_need_gradient = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
-            for page in ctx.past():
-                page_dq, *page_gradients = ctx.kernel.backward(grad, q, *page.tensors, out, lse, False, ctx.scale)
-                dq += page_dq
-                if page.add_gradient and pages_need_gradient:
-                    page.add_gradient(page_gradients)
-        return _unfold(dq, shape), dk, dv, None, None
+            for page, region in _parts(own, ctx.memory, ctx.scoring):
+                rows = (slice(None), slice(None), region.queries)
+                inputs = (grad[rows], q[rows], *_keys_and_values(page, region.keys), out[rows], lse[rows])
+                part_dq, part_dk, part_dv = _backward(ctx.kernel, region.shape, ctx.scoring.scale, *inputs)
+                dq[rows].add_(part_dq)
+                if page.gradients and keys_need_gradient:
+                    totals = page.gradients()
+                    totals[0][:, :, region.keys].add_(part_dk)
+                    totals[-1][:, :, region.keys].add_(part_dv)
+        dsinks = None
+        if ctx.needs_input_grad[3]:  # a key's score has the gradient p * (grad . value - grad . out)
+            weights = (sinks.view(-1, 1) - lse).exp()
+            dsinks = -(weights * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
+        return dq, dk, dv, dsinks, None, None
 
 
-def _kernel_for(q: Tensor, v: Tensor) -> Kernel:
+def _kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
+    if scoring.softcap:  # no fused kernel of torch's has one
+        return Tiled(softcap=scoring.softcap)
     return select_kernel(q.device, q.dtype, q.size(3), v.size(3))
 
 
-def _merge_past(
-    kernel: Kernel, q: Tensor, out: Tensor, lse: Tensor, key_heads: int, past: Past, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Extend `out` and `lse`, which cover the queries' own keys, over every page."""
-    shape = q.shape
-    q, out, lse = _fold(q, key_heads), _fold(out, key_heads), _fold(lse, key_heads)
-    for page in past():
-        keys, values = page.tensors
-        out, lse = merge_lse(out, lse, *kernel.forward(q, keys, values, False, scale))
-    return _unfold(out.to(q.dtype), shape), _unfold(lse, shape)
+def _parts(own: Page, memory: Memory, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
+    yield from ((own, region) for region in regions(own.positions, own.positions, scoring.window))
+    for page in memory.pages(scoring.oldest_key(own.start)):
+        yield from ((page, region) for region in regions(own.positions, page.positions, scoring.window))
+
+
+def _keys_and_values(page: Page, tokens: slice) -> tuple[Tensor, Tensor]:
+    return page.tensors[0][:, :, tokens], page.tensors[-1][:, :, tokens]
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    return (out, lse) if sinks is None else merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, 1))
+
+
+def _forward(kernel: Kernel, shape: Shape, scale: float, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    if shape == "upper":  # with its tokens in reverse order, it is causal
+        q, k, v = _reversed(q.size(0), q, k, v)
+        out, lse = kernel.forward(q, k, v, True, scale)
+        return out.flip(2), lse.flip(2)
+    if shape == "full" and k.size(0) == 1:
+        out, lse = kernel.forward(_fold(q, k.size(1)), k, v, False, scale)
+        return _unfold(out, q.shape), _unfold(lse, q.shape)
+    return kernel.forward(q, k, v, shape == "lower", scale)
+
+
+def _backward(
+    kernel: Kernel, shape: Shape, scale: float, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+) -> Gradients:
+    if shape == "upper":
+        grad, q, keys, values, out, lse = _reversed(q.size(0), grad, q, k, v, out, lse)
+        dq, dk, dv = kernel.backward(grad, q, keys, values, out, lse, True, scale)
+        return dq.flip(2), dk.flip(2).to(lse.dtype).sum_to_size(k.shape), dv.flip(2).to(lse.dtype).sum_to_size(v.shape)
+    if shape == "full" and k.size(0) == 1:
+        grad, folded, out, lse = (_fold(tensor, k.size(1)) for tensor in (grad, q, out, lse))
+        dq, dk, dv = kernel.backward(grad, folded, k, v, out, lse, False, scale)
+        return _unfold(dq, q.shape), dk, dv
+    return kernel.backward(grad, q, k, v, out, lse, shape == "lower", scale)
+
+
+def _reversed(batch: int, *tensors: Tensor) -> list[Tensor]:
+    return [tensor.expand(batch, *tensor.shape[1:]).flip(2).contiguous() for tensor in tensors]
 
 
 def _fold(tensor: Tensor, key_heads: int) -> Tensor:

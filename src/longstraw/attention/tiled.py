@@ -14,8 +14,8 @@ class Tiled:
 
     name = "tiled"
 
-    def __init__(self, scores_per_tile: int = 2**24) -> None:
-        self._scores_per_tile = scores_per_tile
+    def __init__(self, scores_per_tile: int = 2**24, softcap: float | None = None) -> None:
+        self._scores_per_tile, self._softcap = scores_per_tile, softcap
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:3], v.size(3))
@@ -44,9 +44,11 @@ class Tiled:
         expected = (grad * out).sum(-1, keepdim=True)
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for rows, scores in self._tiles(q, k, causal, scale):
+            # The cap's slope is 1 - tanh^2. The clamp keeps it finite at masked scores, whose weight is 0.
+            slope = (1 - (scores / self._softcap).square_()).clamp_(min=0).mul_(scale) if self._softcap else scale
             weights = scores.sub_(lse[:, :, rows, None]).exp_()
             dv += weights.mT @ grad[:, :, rows]
-            dscores = weights.mul_(grad[:, :, rows] @ v.mT - expected[:, :, rows]).mul_(scale)
+            dscores = weights.mul_(grad[:, :, rows] @ v.mT - expected[:, :, rows]).mul_(slope)
             dq[:, :, rows] = dscores @ k
             dk += dscores.mT @ q[:, :, rows]
         return dq, sum_heads(dk, key_heads), sum_heads(dv, key_heads)
@@ -56,6 +58,8 @@ class Tiled:
         for first in range(0, q.size(2), height):
             rows = slice(first, first + height)
             scores = (q[:, :, rows] @ k.mT).mul_(scale)
+            if self._softcap:
+                scores.div_(self._softcap).tanh_().mul_(self._softcap)
             if causal:
                 future = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu_(first + 1)
                 scores.masked_fill_(future, -torch.inf)

@@ -1,15 +1,16 @@
 """Choosing the command, and turning a user's mistake into one message."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from longstraw import __version__
-from longstraw.cli import needles, train
+from longstraw.cli import needles, train, verify
 from longstraw.config.files import load_environment
 from longstraw.errors import UserError, brief, did_you_mean, printable
 
-COMMANDS = {"train": train, "needles": needles}
+COMMANDS = {"train": train, "verify": verify, "needles": needles}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"longstraw {__version__}")
         elif command in COMMANDS:
             load_environment(Path(".env"))  # before transformers is imported, which is when it reads HF_HOME
-            COMMANDS[command].run(arguments)
+            # On import it warns of a CPU kernel that the engine turns off, and advises trusting remote code.
+            logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+            return COMMANDS[command].run(arguments) or 0
         else:
             hint = did_you_mean(command, COMMANDS)
             raise UserError(f"Unknown command {brief(command)}.{hint} The commands are {', '.join(COMMANDS)}.")

@@ -33,6 +33,7 @@ _KNOWN_ELSEWHERE = {
     "lora_r": "lora_rank",
     "bf16": "dtype",
     "fp16": "dtype",
+    "load_in_4bit": "quantization",
     "max_prompt_length": "max_context_length",
     "warmup_ratio": "warmup_steps",
     "per_device_train_batch_size": "prompts_per_step",
@@ -48,6 +49,10 @@ def _not_boolean(value: Any) -> Any:
 
 def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
+
+
+def _lower_or_none(value: Any) -> Any:
+    return None if _lower(value) == "none" else _lower(value)
 
 
 def _listed(value: Any) -> Any:
@@ -79,8 +84,12 @@ class LongStrawConfig(BaseModel):
     # Model
     model_name: Text | None = _setting(None, "Hub id or folder of a transformers causal LM.")
     trust_remote_code: bool = _setting(False, "Let the tokenizer and config run code from the model's folder.")
-    lora_rank: Whole = _setting(16, "LoRA rank on all linear layers; 0 trains every weight.", ge=0)
+    lora_rank: Whole = _setting(16, "LoRA rank on the linear layers; 0 trains every weight.", ge=0)
     lora_alpha: Number | None = _setting(None, "LoRA's alpha. Unset: twice the rank.", gt=0)
+    lora_experts: bool = _setting(False, "Put LoRA on the routed experts too.")
+    quantization: Annotated[Literal["nf4"] | None, BeforeValidator(_lower_or_none)] = _setting(
+        None, "nf4 holds the frozen linear layers in 4 bits (QLoRA)."
+    )
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = _setting("auto", "Where to compute.")
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = _setting(
         "auto", "The type to compute in. auto: the fastest that this device has units for."
@@ -92,7 +101,10 @@ class LongStrawConfig(BaseModel):
     shuffle_dataset: bool = _setting(True, "Shuffle the rows anew for each pass.")
     chat_template_kwargs: dict[str, JsonValue] | None = _setting(None, "Passed to the chat template.")
     max_context_length: Whole | None = _setting(
-        None, "Tokens of prompt plus response. Unset: the model's own.", ge=2, le=MAX_CONTEXT_LENGTH
+        None,
+        "Tokens of prompt plus response. Unset: the model's own. Past that, YaRN extends it.",
+        ge=2,
+        le=MAX_CONTEXT_LENGTH,
     )
     overlong: Annotated[Literal["error", "skip", "truncate_middle"], AnyCase] = _setting(
         "error", "What to do with a prompt that is too long."

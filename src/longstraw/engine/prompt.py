@@ -7,12 +7,14 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from longstraw.engine.admission import attach
 from longstraw.engine.replay import Replay, replay
 from longstraw.engine.sample import Response, sample
 from longstraw.engine.sampling import Sampling, end_tokens, noise_key
 from longstraw.engine.span import Progress, Span, no_progress
 from longstraw.errors import UnsweptGradientError, UserError, brief
 from longstraw.models.attach import AttachedModel
+from longstraw.models.rope import rope_settings
 from longstraw.plan.sizes import PAGE_SIZE
 
 Ids = Sequence[int] | Tensor
@@ -35,7 +37,7 @@ def read(
     """
     if gradient not in ("exact", "detached"):
         raise UserError(f"gradient must be 'exact' or 'detached', not {brief(gradient)}.")
-    attached = AttachedModel(model)
+    attached = attach(model)
     page_size = PAGE_SIZE[attached.device.type == "cuda"] if page_size is None else page_size
     _require_count("chunk_size", chunk_size)
     _require_count("page_size", page_size)
@@ -70,7 +72,7 @@ class Prompt:
 
     @property
     def state_bytes(self) -> int:
-        """The size of the prompt's pages."""
+        """The size of the prompt's pages, and of its recurrent state at chunk boundaries."""
         return self._span.store.state_bytes
 
     @property
@@ -167,6 +169,6 @@ def _checked_ids(name: str, ids: Ids, model: AttachedModel) -> Tensor:
 
 def _require_positions(model: AttachedModel, positions: int) -> None:
     """Rotary positions run on past a model's length, as in stock transformers; learned ones do not exist."""
-    limit = model.config.max_position_embeddings
-    if positions > limit and not getattr(model.config, "rope_parameters", None):
+    limit = getattr(model.config, "max_position_embeddings", None)
+    if limit and positions > limit and not rope_settings(model.config):
         raise UserError(f"This needs {positions:,} positions, and the model has embeddings for {limit:,}.")

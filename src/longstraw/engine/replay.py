@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from longstraw.attention.paged import paged_attention
+from longstraw.engine.memory import SpanMemory
 from longstraw.engine.sampling import log_softmax
 from longstraw.engine.span import Span
 from longstraw.models.attach import AttachedModel
@@ -34,12 +33,8 @@ def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: fl
     mask = torch.arange(targets.size(1), device=model.device) < lengths.unsqueeze(1)
     # Padding comes last, so under causal attention no real token sees it.
     inputs = torch.cat([torch.full_like(targets[:, :1], head), targets[:, :-1]], dim=1)
-
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        return paged_attention(q, k, v, partial(parent.past, layer), scale)
-
     with model.running():
-        hidden = model.hidden_states(inputs, parent.stop, attend)
+        hidden = model.hidden_states(inputs, parent.stop, lambda layer: SpanMemory(parent, layer, parent.stop))
         logprobs, entropy = _score_in_blocks(model, hidden[mask], targets[mask], temperature)
     blank = logprobs.new_zeros(mask.shape)
     return Replay(blank.masked_scatter(mask, logprobs), blank.masked_scatter(mask, entropy), mask)

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from longstraw.attention.paged import decode_attention
+from longstraw.engine.memory import DecodeMemory
 from longstraw.engine.sampling import Sampling
 from longstraw.engine.span import Progress, Span
 from longstraw.errors import UserError
-
-_GROWTH = 128  # tokens by which the responses' own state is extended when full
 
 
 @dataclass
@@ -50,31 +47,29 @@ def sample(parent: Span, head: int, sampling: Sampling, keys: Sequence[int], pro
 
 
 class _Decoder:
-    """Runs one token a row, and holds the keys and values of the rows' own tokens."""
+    """Runs one token a row."""
 
     def __init__(self, parent: Span) -> None:
         self._parent = parent
-        self._length = 0
-        self._own: dict[int, list[Tensor]] = {}  # by layer, each [rows, heads, capacity, width]
+        self._position = parent.stop
+        self._memories: dict[int, DecodeMemory] = {}
 
     def step(self, tokens: Tensor) -> Tensor:
         model = self._parent.model
-        hidden = model.hidden_states(tokens.unsqueeze(1), self._parent.stop + self._length, self._attend)
-        self._length += 1
+        hidden = model.hidden_states(tokens.unsqueeze(1), self._position, self._memory)
+        self._position += 1
         return model.logits(hidden.squeeze(1))
 
     def keep(self, rows: list[int]) -> None:
         index = torch.tensor(rows, device=self._parent.model.device)
-        for layer, tensors in self._own.items():
-            self._own[layer] = [tensor.index_select(0, index) for tensor in tensors]
+        for memory in self._memories.values():
+            memory.keep_rows(index)
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        if self._length % _GROWTH == 0:
-            held = self._own.get(layer, [k[:, :, :0], v[:, :, :0]])
-            self._own[layer] = [torch.nn.functional.pad(tensor, (0, 0, 0, _GROWTH)) for tensor in held]
-        keys, values = (tensor[:, :, : self._length + 1] for tensor in self._own[layer])
-        keys[:, :, -1:], values[:, :, -1:] = k, v
-        return decode_attention(q, keys, values, partial(self._parent.past, layer), scale)
+    def _memory(self, layer: int) -> DecodeMemory:
+        if layer not in self._memories:
+            self._memories[layer] = DecodeMemory(self._parent, layer, self._position)
+        self._memories[layer].start = self._position
+        return self._memories[layer]
 
 
 def _require_finite(logprob: float, dtype: torch.dtype) -> None:

@@ -3,16 +3,15 @@ carries their gradient to the weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from longstraw.attention.paged import paged_attention
 from longstraw.engine.gradient_sums import GradientSums
+from longstraw.engine.memory import LayerState, SpanMemory
 from longstraw.models.attach import AttachedModel
-from longstraw.state.pages import Page, PageStore
+from longstraw.state.pages import Boundary, Page, PageStore
 
 Progress = Callable[[int], None]  # told how many more tokens are done
 
@@ -22,7 +21,7 @@ def no_progress(tokens: int) -> None:
 
 
 class _StateComplete(Exception):
-    """Ends a forward pass at the last layer's keys and values: nothing after them is ever used."""
+    """Ends a forward pass at the last layer's state: nothing after it is ever used."""
 
 
 class Span:
@@ -41,18 +40,25 @@ class Span:
         whole_chunks = -(-page_size // chunk_size) * chunk_size
         self.store = PageStore(self.start, self.stop, whole_chunks, keeps_gradient)
 
-    def past(self, layer: int, before: int | None = None) -> Iterator[Page]:
-        """The pages seen from position `before`, or from a child of this span."""
+    def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
         if self.parent:
-            yield from self.parent.past(layer)
-        yield from self.store.pages(layer, self.stop if before is None else before)
+            yield from self.parent.pages(layer, since, before)
+        yield from self.store.pages(layer, since, before)
+
+    def boundary(self, layer: int, position: int) -> Boundary | None:
+        if position > self.start:
+            return self.store.boundary(layer, position)
+        return self.parent.boundary(layer, position) if self.parent else None
 
     @torch.no_grad()
     def read(self, progress: Progress) -> None:
         with self.model.running():
             for start, stop in self._chunks():
-                for layer, state in enumerate(self._compute_state(start, stop)):
-                    self.store.write(layer, start, state)
+                for state in self._compute_state(start, stop):
+                    if state.paged:
+                        self.store.write(state.layer, start, state.tensors)
+                    else:
+                        self.store.write_boundary(state.layer, start, stop, state.tensors)
                 progress(stop - start)
 
     @torch.enable_grad()
@@ -68,9 +74,12 @@ class Span:
 
     def _sweep_chunk(self, start: int, stop: int) -> None:
         roots, seeds = [], []
-        for layer, state in enumerate(self._compute_state(start, stop)):
-            gradients = self.store.take_gradient(layer, start, stop)
-            for tensor, gradient in zip(state, gradients, strict=True) if gradients else ():
+        for state in self._compute_state(start, stop):
+            if state.paged:
+                gradients = self.store.take_gradient(state.layer, start, stop)
+            else:
+                gradients = self.store.take_boundary_gradient(state.layer, stop)
+            for tensor, gradient in zip(state.tensors, gradients, strict=True) if gradients else ():
                 if tensor.requires_grad:
                     roots.append(tensor)
                     seeds.append(gradient.to(tensor.dtype))
@@ -80,17 +89,17 @@ class Span:
         starts = range(self.start, self.stop, self.chunk_size)
         return [(start, min(start + self.chunk_size, self.stop)) for start in starts]
 
-    def _compute_state(self, start: int, stop: int) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values for one chunk."""
-        state: list[tuple[Tensor, Tensor]] = []
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            state.append((k, v))
-            if len(state) == self.model.num_layers:
-                raise _StateComplete
-            return paged_attention(q, k, v, partial(self.past, layer, start), scale)
-
+    def _compute_state(self, start: int, stop: int) -> list[LayerState]:
+        """Each layer's state for one chunk."""
         ids = self.ids[start - self.start : stop - self.start].to(self.model.device, torch.long)
+        found: list[LayerState] = []
+
+        def record(state: LayerState) -> None:
+            found.append(state)
+            if len(found) == self.model.num_states:
+                raise _StateComplete
+
         with suppress(_StateComplete):
-            self.model.hidden_states(ids.unsqueeze(0), start, attend)
-        return state
+            self.model.hidden_states(ids.unsqueeze(0), start, lambda layer: SpanMemory(self, layer, start, record))
+        states, found = found, []  # the graph holds `record`, which must not hold the graph
+        return states

@@ -1,4 +1,4 @@
-"""Running a stock transformers model with the engine's attention, and leaving it as it was."""
+"""Running a stock transformers model with the engine's memory, and leaving it as it was."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from longstraw.errors import StalePagesError
+from longstraw.models.layers.attention import IMPLEMENTATION
+from longstraw.models.layers.find import find_layers, text_decoder
 from longstraw.models.lora import lean_lora_forward
-from longstraw.models.support import causal_lm, check_attention_arguments, refuse
+from longstraw.models.patching import repeatable, replaced
+from longstraw.models.refusal import refuse
+from longstraw.models.support import causal_lm, require_real_weights
 from longstraw.models.version import WeightsVersion
+from longstraw.state.memory import Memory
 
-# (layer, query, key, value, scale) to the attention's output, [batch, tokens, heads, width].
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-
-_IMPLEMENTATION = "longstraw"  # no mask function has this name, so transformers builds no mask
+Memories = Callable[[int], Memory]  # by a layer's number: its place among the calls of one forward pass
 
 
 class AttachedModel:
@@ -26,12 +27,17 @@ class AttachedModel:
     prompts can be open on it and its owner can call it.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, num_states: int | None = None) -> None:
         self.lm = causal_lm(model)
-        self.config = self.lm.config
-        self.num_layers: int = self.config.num_hidden_layers
+        require_real_weights(self.lm)
+        self.config = self.lm.config.get_text_config()
+        self.layers = find_layers(self.lm)
+        # How many layer calls keep state. Some models run a layer twice, so the first whole pass counts them.
+        self.num_states = num_states
         self.vocab_size: int = self.lm.get_input_embeddings().weight.size(0)
         self.device: torch.device = self.lm.device
+        decoder = text_decoder(self.lm)
+        self._trunk = next(name for name, part in self.lm.named_children() if decoder in set(part.modules()))
         self._modules = list(self.lm.modules())
         self._lean_forwards = [(m, forward) for m in self._modules if (forward := lean_lora_forward(m))]
         self._version = WeightsVersion(self._modules)
@@ -40,6 +46,8 @@ class AttachedModel:
         self._autocast_dtype = torch.get_autocast_dtype(self.device.type)
         self._output_class: Any = None
         self._running = False
+        self._memories: Memories | None = None
+        self._calls = 0
 
     def require_same_weights(self) -> None:
         if not self._version.is_current():
@@ -50,32 +58,27 @@ class AttachedModel:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Swap in our attention. Evaluation mode turns off dropout and the model's own checkpointing."""
         with ExitStack() as undo:
             if not self._running:
-                undo.enter_context(_replaced(vars(self), "_running", True))
-                undo.enter_context(_replaced(vars(self.config), "_attn_implementation_internal", _IMPLEMENTATION))
-                for module in self._modules:
-                    if module.training:
-                        undo.enter_context(_replaced(vars(module), "training", False))
+                undo.enter_context(replaced(vars(self), "_running", True))
+                undo.enter_context(repeatable(self._modules, IMPLEMENTATION))
                 for module, forward in self._lean_forwards:
-                    undo.enter_context(_replaced(vars(module), "forward", forward))
+                    undo.enter_context(replaced(vars(module), "forward", forward))
+                for layer in self.layers:
+                    for name, value in layer.patches(self._next_memory).items():
+                        undo.enter_context(replaced(vars(layer.module), name, value))
             yield
 
-    def hidden_states(self, ids: Tensor, start: int, attend: Attend) -> Tensor:
+    def hidden_states(self, ids: Tensor, start: int, memories: Memories) -> Tensor:
         """The input of the LM head for `ids`, `[batch, tokens]`, whose first column is at position `start`."""
-        layers = _LayerCalls(attend)
-        positions = torch.arange(start, start + ids.size(1), device=self.device).unsqueeze(0)
-        with self.running(), self._precision():
-            output = self.lm.base_model(
-                input_ids=ids,
-                position_ids=positions,
-                use_cache=False,
-                return_dict=True,
-                longstraw_layers=layers,
-            )
-        if layers.count != self.num_layers:
-            refuse(f"{layers.count} of its {self.num_layers} layers use transformers' attention interface")
+        positions = torch.arange(start, start + ids.size(1), device=self.device).expand_as(ids)
+        self._calls = 0
+        with self.running(), self._precision(), replaced(vars(self), "_memories", memories):
+            trunk = self.lm._modules[self._trunk]
+            output = trunk(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True)
+        self.num_states = self.num_states or self._calls
+        if self._calls != self.num_states or not self._calls:
+            refuse(f"one pass called {self._calls} layers that keep state, and another {self.num_states}")
         self._output_class = type(output)
         return output.last_hidden_state
 
@@ -85,74 +88,29 @@ class AttachedModel:
         Some families scale or cap their logits after the LM head. So this runs the model's own forward, with
         a stand-in for the layers that hands it `hidden`.
         """
-        stand_in = _Constant(self._output_class(last_hidden_state=hidden.unsqueeze(0)))
-        with (
-            self.running(),
-            self._precision(),
-            _replaced(self.lm._modules, self.lm.base_model_prefix, stand_in),
-        ):
+        output = self._output_class(last_hidden_state=hidden.unsqueeze(0))
+        stand_in = _StandIn(self.lm._modules[self._trunk], output)
+        with self.running(), self._precision(), replaced(self.lm._modules, self._trunk, stand_in):
             return self.lm(inputs_embeds=hidden.unsqueeze(0), use_cache=False, return_dict=True).logits.squeeze(0)
+
+    def _next_memory(self) -> Memory:
+        assert self._memories is not None
+        self._calls += 1
+        return self._memories(self._calls - 1)
 
     def _precision(self) -> torch.autocast:
         # Autocast's cache would hand a cast made without a graph to a later pass that needs one.
         return torch.autocast(self.device.type, self._autocast_dtype, self._autocast, cache_enabled=False)
 
 
-class _LayerCalls:
-    """Numbers the attention calls of one forward pass."""
+class _StandIn:
+    """Is the trunk in all but its result. Some heads call the trunk's `decoder` in place of the trunk."""
 
-    def __init__(self, attend: Attend) -> None:
-        self._attend = attend
-        self.count = 0
+    def __init__(self, trunk: nn.Module, output: Any) -> None:
+        self._trunk, self._output = trunk, output
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        self.count += 1
-        return self._attend(self.count - 1, q, k, v, scale)
-
-
-class _Constant(nn.Module):
-    def __init__(self, output: Any) -> None:
-        super().__init__()
-        self._output = output
-
-    def forward(self, *_args: Any, **_kwargs: Any) -> Any:
+    def __call__(self, *_args: Any, **_kwargs: Any) -> Any:
         return self._output
 
-
-@contextmanager
-def _replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
-    absent = name not in attributes
-    original = attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if absent:
-            del attributes[name]
-        else:
-            attributes[name] = original
-
-
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None = None,
-    longstraw_layers: _LayerCalls | None = None,
-    **arguments: Any,
-) -> tuple[Tensor, None]:
-    if longstraw_layers is None:
-        refuse(f"{type(module).__name__} does not receive the keyword arguments of the model's forward")
-    check_attention_arguments({"attention_mask": attention_mask, **arguments})
-    scale = query.size(-1) ** -0.5 if scaling is None else scaling
-    device_type = query.device.type
-    if not torch.is_autocast_enabled(device_type):
-        return longstraw_layers(query, key, value, scale), None
-    dtype = torch.get_autocast_dtype(device_type)  # under autocast, RoPE leaves queries and keys in fp32
-    with torch.autocast(device_type, enabled=False):
-        return longstraw_layers(query.to(dtype), key.to(dtype), value.to(dtype), scale), None
-
-
-AttentionInterface.register(_IMPLEMENTATION, _attention)
+    def __getattr__(self, name: str) -> Any:
+        return self if name == "decoder" else getattr(self._trunk, name)

@@ -1,14 +1,13 @@
-"""Loading a model's config, tokenizer and weights, and adding LoRA."""
+"""Loading a model's config, tokenizer and weights."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from longstraw.config.settings import MODEL_ALIASES
@@ -41,32 +40,22 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def load_weights(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+def load_weights(name: str, config: Any, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> Any:
     """Always as transformers' own class: remote model code is never one that the engine supports."""
     with _explained(f"Cannot load the weights of {name}"), without_progress_bars():
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
+            config=copy.deepcopy(config),
             dtype=dtype,
             device_map=device,
             output_loading_info=True,
             trust_remote_code=False,
             weights_only=True,
+            **options,
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}; they would be random.")
     return model
-
-
-def add_lora(model: Any, rank: int, alpha: float) -> Any:
-    """On every linear layer but the LM head. PEFT keeps the adapter in fp32."""
-    config = LoraConfig(
-        r=rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
-        target_modules="all-linear",
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        task_type="CAUSAL_LM",
-    )
-    return get_peft_model(model, config)
 
 
 @contextmanager

@@ -1,19 +1,24 @@
-"""What the engine runs exactly. Everything else is refused with its cause."""
+"""What can be ruled out from a model's config, class and adapters."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from peft import PeftModel
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
+from transformers import PreTrainedModel
 
-from longstraw.errors import UnsupportedModelError
+from longstraw.models.refusal import refuse
+from longstraw.models.rope import check_rope
 
-# The tests compare each of these with plain autograd and stock `generate`.
+# The tests compare each of these with plain autograd and stock `generate`. Any other is checked when it attaches.
 FAMILIES = (
     "cohere",
+    "deepseek_v3",
     "gemma",
+    "gemma2",
+    "gemma3_text",
+    "glm_moe_dsa",
     "gpt2",
+    "gpt_oss",
     "granite",
     "llama",
     "mistral",
@@ -21,63 +26,63 @@ FAMILIES = (
     "phi3",
     "qwen2",
     "qwen3",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+    "qwen3_moe",
     "smollm3",
 )
 ADAPTER_TYPES = ("LORA", "IA3", "LOHA", "LOKR")
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-# Arguments that reach the attention function and say nothing about what it computes.
-_INERT_ARGUMENTS = frozenset({"position_ids", "cache_position", "use_cache", "output_attentions", "return_dict"})
-_NEUTRAL_VALUES = {"dropout": 0.0, "is_causal": True}
-
-
-def refuse(cause: str) -> NoReturn:
-    raise UnsupportedModelError(f"longstraw cannot run this model exactly: {cause}.")
 
 
 def check_config(config: Any) -> None:
     """Refuse what a model's config alone rules out, which needs no weights."""
-    if config.model_type not in FAMILIES:
-        refuse(f"its family, '{config.model_type}', is not one of {', '.join(FAMILIES)}")
-    layer_types = getattr(config, "layer_types", None)
-    if other_layers := set(layer_types or ()) - {"full_attention"}:
-        refuse(f"it has {' and '.join(sorted(other_layers))} layers, and only full attention is implemented")
-    if not layer_types and getattr(config, "sliding_window", None):
-        refuse(f"it has a sliding window of {config.sliding_window}, and only full attention is implemented")
-    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if rope_type not in ROPE_TYPES:
-        refuse(f"its RoPE type is '{rope_type}'; only {', '.join(ROPE_TYPES)} are the same for every chunk")
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+    text = config.get_text_config()
+    # Gemma's "vision" makes only the tokens of images see each other.
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         refuse("its attention is bidirectional")
-    if getattr(config, "add_cross_attention", False):
+    if getattr(text, "add_cross_attention", False) or getattr(text, "cross_attention_layers", None):
         refuse("it has cross-attention")
-    if getattr(config, "quantization_config", None):
-        refuse("its weights are quantized")
+    if getattr(text, "attn_temperature_tuning", False):
+        refuse("it scales queries by the length of its cache")
+    check_rope(text)
+    _check_quantization(getattr(config, "quantization_config", None))
 
 
 def causal_lm(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside `model`, once everything about it is known to be supported."""
+    """The transformers model inside `model`, unless its class, config or adapters rule it out."""
     lm: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     if not isinstance(lm, PreTrainedModel):
         refuse(f"{type(model).__name__} is not a transformers or PEFT model; pass the model that it wraps")
-    check_config(lm.config)
-    stock_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(lm.config), None)
-    if stock_class is None or type(lm).forward is not stock_class.forward:
+    if not type(lm).forward.__module__.startswith("transformers.models.") or not lm.can_generate():
         refuse(f"{type(lm).__name__} is not a stock causal LM; load it with AutoModelForCausalLM")
+    if getattr(lm.config, "is_encoder_decoder", False):
+        refuse("it is an encoder-decoder")
+    check_config(lm.config)
     _check_adapters(model)
-    devices = {str(parameter.device) for parameter in lm.parameters()}
-    if len(devices) > 1 or "meta" in devices:
-        refuse(f"its weights must all be on one real device, and are on {', '.join(sorted(devices))}")
     return lm
 
 
-def check_attention_arguments(arguments: Mapping[str, Any]) -> None:
-    """Refuse any argument that would change attention (a mask, a window, a soft-cap, sinks, dropout)."""
-    for name, value in arguments.items():
-        if value is None or name in _INERT_ARGUMENTS:
-            continue
-        if name not in _NEUTRAL_VALUES or value != _NEUTRAL_VALUES[name]:
-            refuse(f"its attention takes '{name}', which is not implemented")
+def require_real_weights(lm: nn.Module) -> None:
+    devices = {str(parameter.device) for parameter in lm.parameters()}
+    if len(devices) > 1 or "meta" in devices:
+        refuse(f"its weights must all be on one real device, and are on {', '.join(sorted(devices))}")
+    if any(getattr(getattr(p, "quant_state", None), "packing_format_for_cpu", False) for p in lm.parameters()):
+        refuse(
+            "bitsandbytes repacked its weights, for a kernel with no gradient, when it ran on this CPU in "
+            "evaluation mode; load it again"
+        )
+
+
+def _check_quantization(quantization: Any) -> None:
+    if not quantization:
+        return
+    settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
+    if not settings.get("load_in_4bit"):
+        method = getattr(settings.get("quant_method"), "value", settings.get("quant_method"))
+        refuse(
+            f"its weights are quantized by {method}, and only bitsandbytes' 4 bits are implemented; "
+            "use a 16-bit copy, with quantization=nf4 if it must be small"
+        )
 
 
 def _check_adapters(model: nn.Module) -> None:

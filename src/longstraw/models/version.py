@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
@@ -23,7 +24,11 @@ class WeightsVersion:
         return [p for module in self._modules for p in module._parameters.values() if p is not None]
 
     def _take_fingerprint(self) -> tuple[object, ...]:
-        edits = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in self._parameters()]
+        # Each forward pass of PEFT's adapter for fused experts reorders their weights and counts as an edit.
+        wrapped = {id(layer.get_param()) for layer in self._adapted if isinstance(layer, ParamWrapper)}
+        edits = sorted(
+            (p.data_ptr(), 0 if p.is_inference() or id(p) in wrapped else p._version) for p in self._parameters()
+        )
         switches = [
             (
                 layer.disable_adapters,

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
+from longstraw.config.settings import LongStrawConfig
 from longstraw.data.examples import Examples
 from longstraw.data.order import batches_per_pass
 from longstraw.data.rows import Rows
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device
-from longstraw.models.loading import load_config, load_tokenizer, locate
-from longstraw.models.support import causal_lm, check_config
+from longstraw.models.loading import load_tokenizer
+from longstraw.models.source import ModelSource, find_source
 from longstraw.objectives.interface import Monitor
 from longstraw.rewards.loading import RewardFunction, load_rewards
 from longstraw.rewards.scoring import Scorer
@@ -22,6 +22,7 @@ from longstraw.train.run_folder import check_output_dir
 @dataclass(frozen=True)
 class Inputs:
     config: LongStrawConfig  # with all that these inputs decide filled in
+    source: ModelSource
     tokenizer: Any
     scorer: Scorer
     train: Examples
@@ -49,12 +50,18 @@ def check_inputs(
     for warning in (warning for checked in rows.values() for warning in scorer.check(checked)):
         monitor.warn(warning)
 
-    model_name, model_config = _model_config(config, model)
+    source = find_source(config, model)
+    if config.max_completion_length >= source.context_length:
+        raise UserError(
+            f"max_completion_length {config.max_completion_length:,} leaves no room for a prompt in "
+            f"max_context_length {source.context_length:,}. Lower it."
+        )
     if tokenizer is None:
-        if model_name is None:
+        if source.name is None:
             raise UserError("This model has no name to find its tokenizer by. Pass tokenizer= as well.")
-        tokenizer = load_tokenizer(model_name, config.trust_remote_code)
-    config = config.updated({"model_name": model_name, "max_context_length": _context_length(config, model_config)})
+        tokenizer = load_tokenizer(source.name, config.trust_remote_code)
+    config = config.updated({"model_name": source.name, "max_context_length": source.context_length})
+    model_config = source.config.get_text_config()
     examples = {name: _examples(rows[name], tokenizer, config, model_config, monitor) for name in rows}
 
     one_pass = batches_per_pass(len(examples["train_data"]), config.prompts_per_step) * config.num_iterations
@@ -64,7 +71,9 @@ def check_inputs(
         "reward_weights": scorer.weights,
         **{name: str(Path(rows[name].location).expanduser().absolute()) for name in rows},
     }
-    return Inputs(config.updated(resolved), tokenizer, scorer, examples["train_data"], examples.get("eval_data"))
+    return Inputs(
+        config.updated(resolved), source, tokenizer, scorer, examples["train_data"], examples.get("eval_data")
+    )
 
 
 def _scorer(config: LongStrawConfig, reward_funcs: Sequence[str | RewardFunction], rows: Rows) -> Scorer:
@@ -77,34 +86,6 @@ def _scorer(config: LongStrawConfig, reward_funcs: Sequence[str | RewardFunction
             "Add one, or give --reward file.py:function."
         )
     return Scorer(load_rewards(entries or ["contains"]), config.reward_weights)
-
-
-def _model_config(config: LongStrawConfig, model: Any) -> tuple[str | None, Any]:
-    if model is not None:
-        lm = causal_lm(model)
-        return config.model_name or lm.name_or_path or None, lm.config
-    if config.model_name is None:
-        raise UserError("model_name is not set. Give a hub id or a folder with --model_name.")
-    name = locate(config.model_name)
-    model_config = load_config(name, config.trust_remote_code)
-    check_config(model_config)
-    return name, model_config
-
-
-def _context_length(config: LongStrawConfig, model_config: Any) -> int:
-    own = min(model_config.max_position_embeddings, MAX_CONTEXT_LENGTH)
-    length = config.max_context_length or own
-    if length > own:
-        raise UserError(
-            f"max_context_length {length:,} is past this model's own {own:,}, and longstraw does not extend "
-            "a model's positions. Lower it, or use a model whose config is made for that length."
-        )
-    if config.max_completion_length >= length:
-        raise UserError(
-            f"max_completion_length {config.max_completion_length:,} leaves no room for a prompt in "
-            f"max_context_length {length:,}. Lower it."
-        )
-    return length
 
 
 def _examples(rows: Rows, tokenizer: Any, config: LongStrawConfig, model_config: Any, monitor: Monitor) -> Examples:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from longstraw.data.order import batch_indices, batches_per_pass
 from longstraw.evaluate.score import Evaluation, evaluate
 from longstraw.models.devices import host_bytes, peak_bytes
+from longstraw.models.saving import BASE_CONFIG, Saver
 from longstraw.objectives.grpo.objective import Grpo
 from longstraw.objectives.interface import Objective
 from longstraw.objectives.policy import Policy
@@ -19,7 +20,8 @@ PHASES = ("read", "sample", "reward", "reference", "replay", "sweep", "update")
 
 
 class Loop:
-    def __init__(self, policy: Policy, inputs: Inputs, folder: RunFolder, terminal: Terminal) -> None:
+    def __init__(self, policy: Policy, inputs: Inputs, folder: RunFolder, saver: Saver, terminal: Terminal) -> None:
+        self._saver = saver
         self._policy, self._inputs, self._folder, self._terminal = policy, inputs, folder, terminal
         self._config = policy.config
         assert self._config.num_steps is not None
@@ -86,6 +88,9 @@ class Loop:
         return result
 
     def _save(self, name: str) -> None:
-        model = self._policy.model
-        path = self._folder.save_model(name, model, self._optimizer.full_precision_state(model), self._policy.tokenizer)
+        model, tokenizer = self._policy.model, self._policy.tokenizer
+        state = self._optimizer.full_precision_state(model)
+        path = self._folder.save_model(name, lambda folder: self._saver.save(folder, model, state, tokenizer))
         self._terminal.say(f"saved the weights of step {self._steps_done} in {path}")
+        if (path / BASE_CONFIG).exists():
+            self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")

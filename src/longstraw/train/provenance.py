@@ -1,4 +1,4 @@
-"""What `run.json` records of the command, the software and the machine."""
+"""What `run.json` records of the command, the model, the software and the machine."""
 
 import os
 import platform
@@ -10,7 +10,6 @@ from importlib.metadata import version
 from typing import Any
 
 import psutil
-import torch
 
 import longstraw
 from longstraw.models.devices import device_name
@@ -22,14 +21,15 @@ _SHORTEST_SECRET = 8
 _HIDDEN = "<hidden>"
 
 
-def provenance(device: torch.device) -> dict[str, Any]:
+def provenance(model: Any) -> dict[str, Any]:
     packages = {name: version(name) for name in _PACKAGES}
     return {
         "command": without_secrets(sys.orig_argv, os.environ),
         "versions": {"longstraw": longstraw.__version__, "python": platform.python_version(), **packages},
         "git_commit": _git_commit(),
+        "rope_parameters": getattr(model.config.get_text_config(), "rope_parameters", None),
         "hardware": {
-            "device": device_name(device),
+            "device": device_name(model.device),
             "cpu_count": os.cpu_count(),
             "host_memory_bytes": psutil.virtual_memory().total,
             "platform": platform.platform(),

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import count
@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from safetensors import SafetensorError
-from torch import Tensor
 
 from longstraw.config.files import write_settings
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
-from longstraw.models.loading import without_progress_bars
 
 FORMAT_VERSION = 1
 _RUN_ENTRIES = (
@@ -70,13 +68,12 @@ class RunFolder:
         with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(_finite(line), default=str) + "\n" for line in lines)
 
-    def save_model(self, name: str, model: Any, state: Mapping[str, Tensor], tokenizer: Any) -> Path:
+    def save_model(self, name: str, save: Callable[[Path], None]) -> Path:
         """The folder appears under its name only once it is whole."""
         target = self.path / name
         partial = target.with_name(f"{target.name}.partial")
-        with self._writing(), without_progress_bars():
-            model.save_pretrained(partial, state_dict=dict(state))
-            tokenizer.save_pretrained(partial)
+        with self._writing():
+            save(partial)
             return partial.rename(target)
 
     def _write_record(self, status: str) -> None:

@@ -1,96 +1,75 @@
-"""Getting the model ready to train, and deriving the settings that depend on it and on the machine."""
+"""The settings that are derived from the model and the machine, and their description."""
 
 from typing import Any
 
 from peft import PeftModel
 
-from longstraw.attention.select import select_kernel
 from longstraw.config.settings import LongStrawConfig
-from longstraw.errors import UserError
-from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name, free_bytes
-from longstraw.models.loading import add_lora, load_weights
+from longstraw.models.devices import device_name, free_bytes
+from longstraw.models.quantization import is_4_bit, is_widened, stored_format
 from longstraw.models.reference import Reference
-from longstraw.plan.sizes import ModelSpec, choose_chunk_size
+from longstraw.models.source import ModelSource
+from longstraw.models.targets import adapted
+from longstraw.plan.layers import LayerPlan
+from longstraw.plan.sizes import choose_chunk_size, state_bytes
 from longstraw.train.inputs import Inputs
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.terminal import size
 
 
-def prepare_model(config: LongStrawConfig, model: Any) -> tuple[Any, LongStrawConfig]:
-    """Load the model unless it is given, and add LoRA unless it has an adapter."""
-    device = choose_device(config.device)
-    if model is None:
-        assert config.model_name is not None
-        model = load_weights(config.model_name, device, choose_dtype(config.dtype, device))
-    elif dtype_name(model.dtype) not in ("float32", "bfloat16", "float16"):
-        raise UserError(f"The model is in {dtype_name(model.dtype)}. Load it in float32, bfloat16 or float16.")
-    elif config.dtype not in ("auto", dtype_name(model.dtype)):
-        raise UserError(
-            f"dtype is {config.dtype}, but the model is in {dtype_name(model.dtype)}. Load it in that type."
-        )
-    elif model.device.type != device.type:
-        model.to(device)
-
-    if isinstance(model, PeftModel):
-        lora = _own_adapter_settings(config, model.active_peft_config)
-    elif config.lora_rank:
-        lora = {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
-        model = add_lora(model, config.lora_rank, lora["lora_alpha"])
-    else:
-        lora = {}
-    if not any(p.requires_grad for p in model.parameters()):
-        raise UserError("The model has no weight to train. Load an adapter with is_trainable=True.")
-    return model, config.updated({"device": device.type, "dtype": dtype_name(model.dtype), **lora})
-
-
-def derive_chunk_size(config: LongStrawConfig, model: Any, longest_prompt: int) -> int:
+def derive_chunk_size(config: LongStrawConfig, model: Any, plan: LayerPlan, longest_prompt: int) -> int:
     """Sets aside first what only later steps allocate: the optimizer's state, and the longest prompt's."""
     if config.chunk_size != "auto":
         return config.chunk_size
-    spec, item_bytes = ModelSpec.from_config(model.config), model.dtype.itemsize
+    item_bytes, exact = model.dtype.itemsize, config.gradient == "exact"
     # Beside the pages lie their fp32 gradient or, before that, the reference's pages.
-    beside = 4 if config.gradient == "exact" else item_bytes if config.beta else 0
-    state = longest_prompt * spec.state_bytes_per_token(item_bytes + beside)
+    beside = 4 if exact else item_bytes if config.beta else 0
+    pages = longest_prompt * plan.state_bytes_per_token(item_bytes + beside)
     reference = Reference.extra_bytes(model) if config.beta else 0
-    spare = free_bytes(model.device) - Optimizer.bytes_needed(model) - reference - state
-    return choose_chunk_size(spec, item_bytes, spare, on_gpu=model.device.type == "cuda")
+    spare = free_bytes(model.device) - Optimizer.bytes_needed(model) - reference - pages
+    return choose_chunk_size(plan, item_bytes, spare, longest_prompt if exact else 0, model.device.type == "cuda")
 
 
 def describe(config: LongStrawConfig, model: Any, inputs: Inputs) -> dict[str, str]:
     """The settings that were derived, and those that most decide the result."""
-    spec = ModelSpec.from_config(model.config)
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    share = trained / sum(p.numel() for p in model.parameters())
-    adapter = model.active_peft_config if isinstance(model, PeftModel) else None
-    lora = adapter and adapter.peft_type == "LORA"
-    method = (
-        f"LoRA, rank {config.lora_rank}, alpha {config.lora_alpha:g}"
-        if lora
-        else "its adapter"
-        if adapter
-        else "no adapter"
-    )
-    kernel = select_kernel(model.device, model.dtype, spec.head_width, spec.head_width)
-    state = inputs.longest_prompt * spec.state_bytes_per_token(model.dtype.itemsize)
+    assert isinstance(config.chunk_size, int)
+    source, exact = inputs.source, config.gradient == "exact"
+    state = state_bytes(source.plan, model.dtype.itemsize, inputs.longest_prompt, config.chunk_size, exact)
     data = {"train_data": inputs.train, "eval_data": inputs.eval}
+    extension = f" (the model's own {source.own_length:,}, extended with YaRN)" if source.is_extended else ""
     return {
         "model_name": f"{config.model_name} ({model.config.model_type})",
-        "trains": f"{trained:,} weights, {share:.1%} of all ({method})",
+        "layers": str(source.plan),
+        **_what_is_trained(config, model),
         "device": f"{config.device} ({device_name(model.device)})",
-        "dtype": f"{config.dtype}, with {kernel.name} attention",
+        "dtype": config.dtype + _how_weights_are_held(model, source),
         **{name: f"{len(rows):,} rows, of up to {rows.longest:,} tokens" for name, rows in data.items() if rows},
-        "max_context_length": f"{config.max_context_length:,}",
+        "max_context_length": f"{config.max_context_length:,}{extension}",
         "reward": ", ".join(reward.name for reward in inputs.scorer.rewards),
         "num_steps": f"{config.num_steps:,}, each of {config.prompts_per_step} x {config.num_generations} responses",
         "gradient": config.gradient,
-        "chunk_size": f"{config.chunk_size:,} (the longest prompt's pages take {size(state)})",
+        "chunk_size": f"{config.chunk_size:,} (the longest prompt's state takes {size(state)})",
         "output_dir": str(config.output_dir),
     }
 
 
-def _own_adapter_settings(config: LongStrawConfig, adapter: Any) -> dict[str, Any]:
-    own = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha} if adapter.peft_type == "LORA" else {}
-    for name in {"lora_rank", "lora_alpha"} & config.model_fields_set:
-        if getattr(config, name) not in (None, own.get(name)):
-            raise UserError(f"{name} is {getattr(config, name)}, but the model's own adapter differs. Leave it unset.")
-    return own
+def _what_is_trained(config: LongStrawConfig, model: Any) -> dict[str, str]:
+    if not isinstance(model, PeftModel):
+        trained, total = (sum(p.numel() for p in model.parameters() if p.requires_grad or every) for every in (0, 1))
+        return {"trains": f"{trained:,} weights, {trained / total:.1%} of all (no adapter)"}
+    trained, total = model.get_nb_trainable_parameters()
+    is_lora = model.active_peft_config.peft_type == "LORA"
+    method = f"LoRA, rank {config.lora_rank}, alpha {config.lora_alpha:g}" if is_lora else "its adapter"
+    return {
+        "trains": f"{trained:,} weights, {trained / total:.1%} of all ({method})",
+        "adapts": ", ".join(f"{count} {name}" for name, count in adapted(model).items()),
+    }
+
+
+def _how_weights_are_held(model: Any, source: ModelSource) -> str:
+    if is_widened(source.config):
+        return f", widened from the checkpoint's {stored_format(source.config)}"
+    if not is_4_bit(model):
+        return ""
+    fused = any(weight.ndim == 3 and "experts" in name for name, weight in model.named_parameters())
+    return ", with linear layers in 4 bits" + (" (but not the routed experts)" if fused else "")

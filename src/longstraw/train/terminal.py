@@ -105,4 +105,6 @@ def number(value: float | None, spec: str) -> str:
 
 
 def size(count: int) -> str:
+    if count < 2**20:
+        return f"{count / 2**10:,.0f} KiB"
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

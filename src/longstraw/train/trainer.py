@@ -11,14 +11,17 @@ import torch
 from transformers import set_seed
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.engine.admission import attach
 from longstraw.errors import UserError
+from longstraw.models.prepare import prepare_model
+from longstraw.models.saving import Saver
 from longstraw.objectives.policy import Policy
 from longstraw.rewards.loading import RewardFunction
 from longstraw.train.inputs import check_inputs
 from longstraw.train.loop import Loop
 from longstraw.train.provenance import provenance
 from longstraw.train.run_folder import RunFolder
-from longstraw.train.setup import derive_chunk_size, describe, prepare_model
+from longstraw.train.setup import derive_chunk_size, describe
 from longstraw.train.terminal import Terminal
 
 
@@ -55,6 +58,7 @@ class LongStrawTrainer:
         self.model = model
         self.tokenizer = tokenizer
         self._model_name: str | None = None
+        self._saver = Saver()
 
     def train(self, train_data: str | os.PathLike[str] | None = None, **settings: Any) -> TrainResult:
         """One run, in its own folder. Any setting may be overridden for it.
@@ -68,14 +72,16 @@ class LongStrawTrainer:
         set_seed(config.seed)
         inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal)
         try:
-            self.model, resolved = prepare_model(inputs.config, self.model)
+            self.model, resolved = prepare_model(inputs.config, inputs.source, self.model)
             self.tokenizer, self._model_name = inputs.tokenizer, config.model_name
+            self._saver = self._saver.after_loading(inputs.source, self.model)
             terminal.device = self.model.device
-            resolved.chunk_size = derive_chunk_size(resolved, self.model, inputs.longest_prompt)
-            with closing(inputs.scorer), RunFolder(resolved, provenance(self.model.device)) as folder:
+            attach(self.model)  # a refusal comes before there is a run folder
+            resolved.chunk_size = derive_chunk_size(resolved, self.model, inputs.source.plan, inputs.longest_prompt)
+            with closing(inputs.scorer), RunFolder(resolved, provenance(self.model)) as folder:
                 terminal.show_settings(describe(folder.config, self.model, inputs))
                 policy = Policy(self.model, self.tokenizer, folder.config, terminal)
-                before, after = Loop(policy, inputs, folder, terminal).run()
+                before, after = Loop(policy, inputs, folder, self._saver, terminal).run()
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "The device ran out of memory. Lower chunk_size, max_completion_length or the length of the "

@@ -1,0 +1,128 @@
+"""The gated delta rule (arXiv 2412.06464), from a given state.
+
+With S a head's `[key width, value width]` state, and q and k scaled to unit length, each token does
+
+    S = exp(g) S;   S = S + k (beta (v - k S));   out = q S / sqrt(key width)
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from longstraw.state.pages import accumulation_dtype
+
+DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_BLOCK = 64  # tokens solved together
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, shaped like `v`, and the last state.
+
+    `q`, `k` and `v` are `[batch, tokens, heads, width]`, `g` and `beta` are `[batch, tokens, heads]`, and `state` is
+    `[batch, heads, key width, value width]` in fp32 or wider.
+    """
+    rule = in_torch if q.size(1) == 1 else select_delta_rule(v.device, v.dtype, k.size(3), v.size(3))
+    with torch.autocast(q.device.type, enabled=False):
+        return rule(q, k, v, g, beta, state)
+
+
+def in_torch(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = v.dtype
+    q, k, v, g, beta = (t.transpose(1, 2).to(state.dtype) for t in (q, k, v, g.unsqueeze(3), beta.unsqueeze(3)))
+    solve = _one_token if q.size(2) == 1 else _in_blocks
+    out, state = solve(_unit(q) * q.size(3) ** -0.5, _unit(k), v, g, beta, state)
+    return out.transpose(1, 2).to(dtype), state
+
+
+def in_fla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    q, k, v, g, beta, state = (tensor.contiguous() for tensor in (q, k, v, g, beta, state))
+    return chunk_gated_delta_rule(
+        q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
+    )
+
+
+@cache
+def select_delta_rule(device: torch.device, dtype: torch.dtype, key_width: int, value_width: int) -> DeltaRule:
+    """flash-linear-attention's kernel where it is installed, applies, and agrees with the one in torch."""
+    if device.type != "cuda" or dtype.itemsize != 2 or find_spec("fla") is None:
+        return in_torch
+    try:
+        if agrees_with_torch(in_fla, device, dtype, key_width, value_width):
+            return in_fla
+        reason = "its result is wrong"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton's compiler raises classes of its own
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+    warnings.warn(f"flash-linear-attention is not used, so Gated DeltaNet layers are slower: {reason}", stacklevel=2)
+    return in_torch
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def agrees_with_torch(
+    rule: DeltaRule, device: torch.device, dtype: torch.dtype, key_width: int, value_width: int
+) -> bool:
+    """In its results and in every gradient, with one flowing back into the last state too."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(device, accumulation_dtype(dtype))
+
+    shape, state_shape = (2, 70, 2), (2, 2, key_width, value_width)
+    q, k, v, grad = (draw(*shape, width).to(dtype) for width in (key_width, key_width, value_width, value_width))
+    inputs = [q, k, v, draw(*shape).sigmoid() / -20, draw(*shape).sigmoid().to(dtype), draw(*state_shape)]
+    seeds = (grad, draw(*state_shape))
+    results = []
+    for candidate in (rule, in_torch):
+        outputs = candidate(*(tensor.requires_grad_() for tensor in inputs))
+        results.append([tensor.float() for tensor in (*outputs, *torch.autograd.grad(outputs, inputs, seeds))])
+    return all((found - wanted).norm() <= 0.05 * wanted.norm() for found, wanted in zip(*results, strict=True))
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def _one_token(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    state = state * g.exp()
+    state = state.addcmul(k.mT, beta * (v - k @ state))
+    return q @ state, state
+
+
+def _in_blocks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Only the states between blocks are computed in sequence.
+
+    In a block that starts from S, let G be the running sum of g, and D[i, j] = exp(G_i - G_j) for j <= i. What the
+    tokens write, W_i = beta_i (v_i - k_i S_i), solves the triangular system
+
+        W_i + beta_i sum_{j < i} D[i, j] (k_i . k_j) W_j = beta_i (v_i - exp(G_i) k_i S).
+    """
+    tokens = q.size(2)
+    size = min(_BLOCK, tokens)
+    # A padded token has g = 0 and beta = 0, so it leaves the state as it is.
+    q, k, v, g, beta = (pad(t, (0, 0, 0, -tokens % size)).unflatten(2, (-1, size)) for t in (q, k, v, g, beta))
+    g = g.cumsum(3)
+    later = torch.ones(size, size, dtype=torch.bool, device=q.device).triu_(1)
+    decay, from_start = (g - g.mT).masked_fill(later, -torch.inf).exp(), g.exp()
+    system, known = (beta * k) @ k.mT * decay, beta * torch.cat([v, k * from_start], dim=4)
+    solved = torch.linalg.solve_triangular(system, known, upper=False, unitriangular=True)
+    from_values, from_state = solved.split([v.size(4), k.size(4)], dim=4)
+    keys_at_end = (k * (g[..., -1:, :] - g).exp()).mT
+
+    states, written = [], []
+    blocks = (t.unbind(2) for t in (from_values, from_state, keys_at_end, from_start[..., -1:, :]))
+    for values, readers, keys, fade in zip(*blocks, strict=True):
+        states.append(state)
+        written.append(values - readers @ state)
+        state = (keys @ written[-1]).addcmul(state, fade)
+    out = (q * from_start) @ torch.stack(states, 2) + (q @ k.mT * decay) @ torch.stack(written, 2)
+    return out.flatten(2, 3)[:, :, :tokens], state

@@ -1,0 +1,43 @@
+"""Cutting causal attention under a sliding window into regions that a fused kernel takes without a mask."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+# "lower" is causal: query i sees keys up to i. "upper" is a window's edge: query i sees keys from i on.
+Shape = Literal["full", "lower", "upper"]
+
+
+@dataclass(frozen=True)
+class Region:
+    queries: slice  # both count from the first of their range
+    keys: slice
+    shape: Shape  # a triangle is always square
+
+
+def regions(queries: range, keys: range, window: int | None) -> Iterator[Region]:
+    """Each visible pair of positions, once. A query sees itself and the `window - 1` keys before it.
+
+    `keys` are the queries' own positions, or all come before them.
+    """
+    window = window or queries.stop
+
+    def region(rows: range, columns: range, shape: Shape) -> Iterator[Region]:
+        if rows and columns:
+            yield Region(_within(rows, queries), _within(columns, keys), shape)
+
+    for first in queries[::window]:
+        tile = range(first, min(first + window, queries.stop))
+        if keys == queries:
+            yield from region(tile, tile, "lower")
+        earlier = min(keys.stop, tile.start)
+        yield from region(tile, range(max(keys.start, tile.stop - window), earlier), "full")
+        # The keys that leave the window during this tile. Key j is last seen by query j + window - 1.
+        edge = range(max(keys.start, tile.start - window + 1), min(earlier, tile.stop - window))
+        leaving = range(edge.start + window - 1, edge.stop + window - 1)
+        yield from region(range(tile.start, leaving.start), edge, "full")
+        yield from region(leaving, edge, "upper")
+
+
+def _within(part: range, whole: range) -> slice:
+    return slice(part.start - whole.start, part.stop - whole.start)

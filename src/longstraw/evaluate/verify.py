@@ -1,0 +1,107 @@
+"""Comparing the engine with plain autograd on a user's own model."""
+
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import set_seed
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.engine.admission import attach
+from longstraw.engine.comparison import (
+    ATTEMPTS,
+    FLOAT32_TOLERANCE,
+    Difference,
+    Text,
+    by_autograd,
+    by_engine,
+    draw_text,
+    float32_tolerance,
+)
+from longstraw.errors import UserError
+from longstraw.models.attach import AttachedModel
+from longstraw.models.loading import load_tokenizer
+from longstraw.models.prepare import prepare_model
+from longstraw.models.source import ModelSource, find_source
+from longstraw.models.stock import in_float32, selecting_at_most
+
+RESPONSES, RESPONSE_TOKENS = 2, 16
+_ADAPTER_NOISE = 0.002
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Each difference is from the stock model in fp32."""
+
+    config: LongStrawConfig  # as resolved
+    layers: str
+    text: str  # what the tokens are
+    prompt_tokens: int
+    index_topk: int | None  # if it was lowered
+    attempt: int  # from 1
+    exact: Difference
+    detached: Difference
+    stock: Difference | None  # the stock model's own, in a 16-bit type
+    tolerance: float  # of the gradient's relative error
+
+    @property
+    def passed(self) -> bool:
+        logprob_tolerance = max(FLOAT32_TOLERANCE, 2 * self.stock.logprob_error) if self.stock else self.tolerance
+        return self.exact.relative_error <= self.tolerance and self.exact.logprob_error <= logprob_tolerance
+
+
+def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
+    source = find_source(config, None)
+    tokens = prompt_tokens + RESPONSES * RESPONSE_TOKENS
+    if prompt_tokens + RESPONSE_TOKENS > source.context_length:
+        raise UserError(f"prompt_tokens must be at most {source.context_length - RESPONSE_TOKENS:,} for this model.")
+    set_seed(config.seed)
+    ids, kind_of_text = _tokens(source, config, ATTEMPTS * tokens)
+    model, config = prepare_model(config, source, None)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # it starts at zero, which would leave half of the adapter with no gradient
+            torch.nn.init.normal_(parameter, std=_ADAPTER_NOISE)
+    several_chunks = max(1, prompt_tokens // 4 - 1)
+    config.chunk_size = several_chunks if config.chunk_size == "auto" else min(config.chunk_size, several_chunks)
+
+    attached = attach(model)
+    with selecting_at_most(attached.lm, max(1, prompt_tokens // 2)) as index_topk:
+        for attempt, part in enumerate(ids.view(ATTEMPTS, -1), start=1):
+            differences = _compare(attached, draw_text(part, RESPONSES, RESPONSE_TOKENS), config.chunk_size)
+            found = Verification(
+                config, str(source.plan), kind_of_text, prompt_tokens, index_topk, attempt, *differences
+            )
+            if found.passed:
+                break
+    return found
+
+
+def _compare(
+    model: AttachedModel, text: Text, chunk_size: int
+) -> tuple[Difference, Difference, Difference | None, float]:
+    trained = [parameter for parameter in model.lm.parameters() if parameter.requires_grad]
+    with in_float32(model.lm):
+        wanted = by_autograd(model, text, trained)
+    exact = Difference.between(by_engine(model, text, trained, chunk_size, exact=True), wanted)
+    detached = Difference.between(by_engine(model, text, trained, chunk_size, exact=False), wanted)
+    if model.lm.dtype.itemsize < 4:
+        stock = Difference.between(by_autograd(model, text, trained), wanted)
+        return exact, detached, stock, 2 * stock.relative_error
+    usual = exact.is_within(FLOAT32_TOLERANCE)
+    return exact, detached, None, FLOAT32_TOLERANCE if usual else float32_tolerance(model, text, trained, wanted)
+
+
+def _tokens(source: ModelSource, config: LongStrawConfig, count: int) -> tuple[Tensor, str]:
+    assert source.name is not None
+    vocabulary = source.config.get_text_config().vocab_size
+    try:
+        tokenizer: Any = load_tokenizer(source.name, config.trust_remote_code)
+    except UserError:
+        return torch.randint(vocabulary, (count,)), "random tokens (no tokenizer was found)"
+    english = "\n".join(topics.values())[: 16 * count]
+    ids = torch.tensor(tokenizer(english, add_special_tokens=False, verbose=False).input_ids)
+    if ids.max() >= vocabulary:
+        raise UserError(f"The tokenizer gives id {int(ids.max()):,}, but the model has {vocabulary:,} tokens.")
+    return ids[torch.arange(count) % len(ids)], "English text"

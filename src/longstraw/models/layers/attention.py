@@ -1,0 +1,104 @@
+"""Softmax attention through transformers' attention interface: full or windowed, with a soft-cap or sinks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from longstraw.attention.paged import Scoring, paged_attention
+from longstraw.models.layers.kind import Layer, names_in_forward
+from longstraw.models.layers.masks import describe_mask, window_of
+from longstraw.models.refusal import refuse
+from longstraw.plan.layers import LayerSpec
+from longstraw.state.memory import Memory
+
+IMPLEMENTATION = "longstraw"
+ATTEND = "_longstraw_attend"  # the attribute that a module's attention calls are handed to
+
+# Arguments that reach the attention function and say nothing about what it computes.
+_INERT = frozenset(
+    "position_ids cache_position use_cache return_dict output_attentions output_hidden_states "
+    "output_router_logits".split()
+)
+_NEUTRAL = {"dropout": 0.0, "is_causal": True}
+
+
+class Attention(Layer):
+    @staticmethod
+    def matches(module: Any) -> bool:
+        return "ALL_ATTENTION_FUNCTIONS" in names_in_forward(module)
+
+    def spec(self) -> LayerSpec:
+        config = getattr(self.module, "config", self.config)
+        heads = config.num_attention_heads
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        width = getattr(self.module, "head_dim", None) or config.hidden_size // heads
+        types, index = getattr(config, "layer_types", None), getattr(self.module, "layer_idx", None)
+        windowed = getattr(config, "sliding_window", None)
+        if types and index is not None and index < len(types):
+            windowed = types[index] == "sliding_attention"
+        kind = "sliding attention" if windowed else "attention"
+        return LayerSpec(kind, paged_per_token=2 * key_heads * width, graph_per_token=2 * (heads + key_heads) * width)
+
+    def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
+        return {ATTEND: partial(_attend, next_memory)}
+
+
+def require_plain(arguments: dict[str, Any]) -> None:
+    """Refuse every argument that is left over and would change attention."""
+    for name, value in arguments.items():
+        if value is not None and name not in _INERT and (name not in _NEUTRAL or value != _NEUTRAL[name]):
+            refuse("its attention is bidirectional" if name == "is_causal" else f"its attention takes '{name}'")
+
+
+def _attend(
+    next_memory: Callable[[], Memory],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **arguments: Any,
+) -> Tensor:
+    require_plain(arguments)
+    scoring = Scoring(scaling, window_of(mask, sliding_window), softcap)
+    if k.size(2) != q.size(2):
+        refuse("its attention has keys that are not those of its tokens")
+    value_width, width = v.size(3), max(k.size(3), v.size(3))
+    if k.size(3) != value_width:  # fused kernels want one width, and zeros change no product
+        q, k, v = (pad(tensor, (0, width - tensor.size(3))) for tensor in (q, k, v))
+    memory = next_memory()
+    k, v = memory.keep(k, v)
+    out = paged_attention(q, k, v, memory, scoring, s_aux)
+    return out if width == value_width else out[..., :value_width].contiguous()
+
+
+def _attention_function(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    scaling: float | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, None]:
+    if ATTEND not in vars(module):
+        refuse(f"{type(module).__name__} calls attention in a way that was not recognised")
+    attend = partial(vars(module)[ATTEND], scaling=query.size(-1) ** -0.5 if scaling is None else scaling, **arguments)
+    device_type = query.device.type
+    if not torch.is_autocast_enabled(device_type):
+        return attend(query, key, value, attention_mask), None
+    dtype = torch.get_autocast_dtype(device_type)  # under autocast, RoPE leaves queries and keys in fp32
+    with torch.autocast(device_type, enabled=False):
+        return attend(query.to(dtype), key.to(dtype), value.to(dtype), attention_mask), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention_function)
+AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)

@@ -1,0 +1,109 @@
+"""Gated DeltaNet (Qwen3.5, Qwen3.6, Qwen3-Next): a short convolution, then the gated delta rule."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+from transformers.activations import ACT2FN
+
+from longstraw.attention.delta_rule import delta_rule
+from longstraw.models.layers.kind import Layer, has_parts
+from longstraw.models.refusal import refuse
+from longstraw.plan.layers import LayerSpec
+from longstraw.state.memory import Memory
+from longstraw.state.pages import accumulation_dtype
+
+# Each [batch, tokens, ...]: queries, keys and values side by side; the output's gate; beta's logits; the decay's.
+Projections = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def _joined(module: Any, x: Tensor) -> Projections:
+    return module.in_proj_qkv(x), module.in_proj_z(x), module.in_proj_b(x), module.in_proj_a(x)
+
+
+def _grouped_by_head(module: Any, x: Tensor) -> Projections:
+    *qkv, gate, b, a = module.fix_query_key_value_ordering(module.in_proj_qkvz(x), module.in_proj_ba(x))
+    return torch.cat([part.flatten(2) for part in qkv], dim=2), gate, b, a
+
+
+def _apart(module: Any, x: Tensor) -> Projections:
+    qkv = torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], dim=2)
+    return qkv, module.g_proj(x), module.b_proj(x), module.a_proj(x)
+
+
+# How checkpoints lay the layer out: a part that marks the layout, its projections, and its last two parts.
+_LAYOUTS = (
+    ("in_proj_qkv", _joined, "norm", "out_proj"),
+    ("in_proj_qkvz", _grouped_by_head, "norm", "out_proj"),
+    ("a_proj", _apart, "o_norm", "o_proj"),
+)
+
+
+class GatedDeltaNet(Layer):
+    """Carries the convolution's last inputs and each head's state."""
+
+    def __init__(self, module: Any, config: Any) -> None:
+        super().__init__(module, config)
+        layout = next((row for row in _LAYOUTS if has_parts(module, row[0], *row[2:])), None)
+        if layout is None:
+            refuse(f"the projections of {type(module).__name__} are laid out in a way that is not implemented")
+        if type(module.conv1d) is not nn.Conv1d:  # the stock layer would ignore it too
+            refuse("it has an adapter on the convolution of a Gated DeltaNet layer")
+        _, self._project, self._norm, self._output = layout
+        self._activation = ACT2FN[module.activation]
+
+    @staticmethod
+    def matches(module: Any) -> bool:
+        parts = ("conv1d", "A_log", "dt_bias", "num_v_heads", "head_k_dim", "head_v_dim", "key_dim", "value_dim")
+        return has_parts(module, *parts)
+
+    def spec(self) -> LayerSpec:
+        module = self.module
+        channels, _, taps = module.conv1d.weight.shape
+        state = module.num_v_heads * module.head_k_dim * module.head_v_dim
+        # The rule saves about eight key-sized and six value-sized tensors, and a state for every 64 tokens.
+        rule = module.num_v_heads * (8 * module.head_k_dim + 6 * module.head_v_dim + 6 * 64) + 2 * state // 64
+        return LayerSpec(
+            "recurrent",
+            carried=channels * (taps - 1),
+            carried_fp32=state,
+            graph_per_token=2 * channels + 2 * module.value_dim,
+            graph_fp32_per_token=rule,
+        )
+
+    def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
+        return {"forward": partial(self._forward, next_memory)}
+
+    def _forward(self, next_memory: Callable[[], Memory], hidden_states: Tensor, *_cache: Any, **_named: Any) -> Tensor:
+        module, memory = self.module, next_memory()
+        batch, tokens, _ = hidden_states.shape
+        qkv, gate, b, a = self._project(module, hidden_states)
+        wide = accumulation_dtype(qkv.dtype)
+        beta = b.sigmoid() * 2 if getattr(module, "allow_neg_eigval", False) else b.sigmoid()
+        g = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)
+
+        tail, state = memory.recall(qkv, beta, g, *module.conv1d.parameters()) or (
+            qkv.new_zeros(batch, module.conv1d.weight.size(2) - 1, qkv.size(2)),
+            qkv.new_zeros(batch, module.num_v_heads, module.head_k_dim, module.head_v_dim, dtype=wide),
+        )
+        qkv = torch.cat([tail, qkv], dim=1)
+        mixed = self._activation(_convolve(module.conv1d, qkv)).to(qkv.dtype)
+        q, k, v = mixed.split([module.key_dim, module.key_dim, module.value_dim], dim=2)
+        v = v.unflatten(2, (-1, module.head_v_dim))
+        q, k = (t.unflatten(2, (-1, module.head_k_dim)) for t in (q, k))
+        q, k = (t.repeat_interleave(v.size(2) // t.size(2), dim=2) for t in (q, k))
+        out, state = delta_rule(q, k, v, g, beta, state)
+        memory.carry(qkv[:, tokens:], state)
+
+        out = getattr(module, self._norm)(out.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
+        return getattr(module, self._output)(out.view(batch, tokens, -1))
+
+
+def _convolve(conv: nn.Conv1d, inputs: Tensor) -> Tensor:
+    """Each channel alone and with no padding. As an image with channels last, `inputs` needs no copy."""
+    image = inputs.unsqueeze(1).permute(0, 3, 1, 2)
+    out = torch.conv2d(image, conv.weight.unsqueeze(2), conv.bias, groups=inputs.size(2))
+    return out.squeeze(2).transpose(1, 2)

@@ -1,0 +1,90 @@
+"""Latent attention (MLA, of DeepSeek and GLM), dense or over an indexer's selection. Only latents are kept.
+
+The stock layer expands each latent c to a key Wk c and a value Wv c for every head. But q . (Wk c) is (q Wk) . c,
+and a weighted sum of Wv c is Wv times that sum of c. So the queries and the outputs take the two matrices, and all
+heads attend over the latents themselves.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longstraw.attention.paged import Scoring, paged_attention
+from longstraw.attention.sparse import sparse_attention
+from longstraw.models.layers.attention import ATTEND, Attention, require_plain
+from longstraw.models.layers.indexer import selection_of
+from longstraw.models.layers.kind import Layer, has_parts
+from longstraw.models.layers.masks import window_of
+from longstraw.models.refusal import refuse
+from longstraw.plan.layers import LayerSpec
+from longstraw.state.memory import Memory
+
+
+class LatentAttention(Layer):
+    def __init__(self, module: Any, config: Any) -> None:
+        super().__init__(module, config)
+        if getattr(module.kv_b_proj, "bias", None) is not None:
+            refuse("the expansion of its latents has a bias")
+
+    @staticmethod
+    def matches(module: Any) -> bool:
+        parts = ("expand_kv", "kv_b_proj", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        return Attention.matches(module) and has_parts(module, *parts)
+
+    def spec(self) -> LayerSpec:
+        module = self.module
+        width = module.kv_lora_rank + module.qk_rope_head_dim
+        by_head = 2 * width + module.qk_nope_head_dim + module.v_head_dim
+        return LayerSpec("latent", paged_per_token=width, graph_per_token=self.config.num_attention_heads * by_head)
+
+    def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
+        return {"expand_kv": _unexpanded, ATTEND: partial(self._attend, next_memory, cache(self._expansion))}
+
+    def _attend(
+        self,
+        next_memory: Callable[[], Memory],
+        constant_expansion: Callable[[torch.dtype, torch.device], Tensor],
+        q: Tensor,
+        latents: Tensor,
+        _values: Tensor,
+        mask: Any,
+        scaling: float,
+        sliding_window: int | None = None,
+        indices: Tensor | None = None,
+        s_aux: Tensor | None = None,
+        **arguments: Any,
+    ) -> Tensor:
+        require_plain(arguments)
+        rank, plain_width = self.module.kv_lora_rank, self.module.qk_nope_head_dim
+        selection = None if indices is None else selection_of(indices)
+        # Beside a selection, the mask only repeats it.
+        scoring = Scoring(scaling, window_of(mask if indices is None else None, sliding_window))
+        if indices is not None and s_aux is not None:
+            refuse("its sparse attention has sinks")
+        memory = next_memory()
+        (latents,) = memory.keep(latents)
+
+        expansion = (self._expansion if torch.is_grad_enabled() else constant_expansion)(q.dtype, q.device)
+        to_keys, to_values = expansion.unflatten(0, (q.size(1), -1)).tensor_split([plain_width], dim=1)
+        absorbed = torch.einsum("bhtd,hdc->bhtc", q[..., :plain_width], to_keys)
+        q = torch.cat([absorbed, q[..., plain_width:]], dim=3)
+        if selection is None:
+            out = paged_attention(q, latents, latents, memory, scoring, s_aux)
+        else:
+            out = sparse_attention(q, latents, selection, memory, scaling)
+        return torch.einsum("bthc,hdc->bthd", out[..., :rank], to_values).contiguous()
+
+    def _expansion(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """`kv_b_proj` as one matrix. Its image of the identity includes any adapter and undoes any quantization."""
+        projection = self.module.kv_b_proj
+        if type(projection) is nn.Linear:
+            return projection.weight.to(dtype)
+        identity = torch.eye(self.module.kv_lora_rank, dtype=self.module.kv_a_layernorm.weight.dtype, device=device)
+        return projection(identity).t().to(dtype)
+
+
+def _unexpanded(latents: Tensor, rotary_keys: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.cat([latents, rotary_keys], dim=3), latents

@@ -1,0 +1,51 @@
+"""Learning which mask a model asks transformers for, without building it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longstraw.models.refusal import refuse
+
+_WINDOW = "longstraw_window"
+_FAR = 2**24 + 5  # past any context, and on no round border
+
+
+def describe_mask(
+    mask_function: Callable[..., Tensor],
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
+    device: Any = None,
+    **_sizes: Any,
+) -> Tensor | None:
+    """Stands in for transformers' mask builders. Some families state their window nowhere but in their mask.
+
+    The result is None or an empty tensor that bears the window, which it loses if the model computes with it.
+    """
+    is_known = local_size != 0 and _is_causal_window(mask_function, local_size or _FAR + 1)
+    if is_known and local_size is None and allow_is_causal_skip:
+        return None
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
+    if is_known:  # any other is refused only once it is used: models also ask for masks that no layer takes
+        setattr(mask, _WINDOW, local_size)
+    return mask
+
+
+def window_of(mask: Any, argument: int | None) -> int | None:
+    """The window of an attention call, from its mask and its argument `sliding_window`."""
+    if mask is not None and not hasattr(mask, _WINDOW):
+        refuse("its attention has a mask or bias that is neither causal nor a causal sliding window")
+    window = getattr(mask, _WINDOW, None)
+    if argument is not None and argument != window:
+        refuse(f"its attention is given a sliding window of {argument}, which its mask does not have")
+    return window
+
+
+def _is_causal_window(mask_function: Callable[..., Tensor], window: int) -> bool:
+    keys = torch.tensor([0, max(0, _FAR - window), _FAR - window + 1, _FAR - 1, _FAR, _FAR + 1], device="cpu")
+    try:
+        seen = mask_function(0, 0, torch.tensor(_FAR, device="cpu"), keys)
+    except (IndexError, RuntimeError):  # it looks tokens up in a table of its own
+        return False
+    return torch.equal(seen, (keys <= _FAR) & (keys > _FAR - window))

@@ -1,0 +1,59 @@
+"""From settings to a model that is ready to train."""
+
+from typing import Any
+
+from peft import PeftModel
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.errors import UserError
+from longstraw.models.devices import choose_device, choose_dtype, dtype_name
+from longstraw.models.loading import load_weights
+from longstraw.models.quantization import loading_options
+from longstraw.models.rope import extend_in_place
+from longstraw.models.source import ModelSource, skeleton
+from longstraw.models.support import causal_lm
+from longstraw.models.targets import add_lora
+
+
+def prepare_model(config: LongStrawConfig, source: ModelSource, model: Any) -> tuple[Any, LongStrawConfig]:
+    """Load the model unless it is given, and add LoRA unless it has an adapter."""
+    device = choose_device(config.device)
+    if model is None:
+        assert source.name is not None
+        dtype = choose_dtype(config.dtype, device)
+        options = loading_options(source.config, skeleton(source.config), config.quantization == "nf4", dtype)
+        model = load_weights(source.name, source.config, device, dtype, options)
+    else:
+        _require_dtype(config, dtype_name(model.dtype))
+        if model.device.type != device.type:
+            model.to(device)
+        if source.is_extended:
+            extend_in_place(causal_lm(model), source.config)
+
+    if isinstance(model, PeftModel):
+        lora = _own_adapter_settings(config, model.active_peft_config)
+    elif config.lora_rank:
+        lora = {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
+        model = add_lora(model, config.lora_rank, lora["lora_alpha"], config.lora_experts)
+    else:
+        lora = {}
+    if not any(p.requires_grad for p in model.parameters()):
+        raise UserError("The model has no weight to train. Load an adapter with is_trainable=True.")
+    return model, config.updated({"device": device.type, "dtype": dtype_name(model.dtype), **lora})
+
+
+def _require_dtype(config: LongStrawConfig, own: str) -> None:
+    if own not in ("float32", "bfloat16", "float16"):
+        raise UserError(f"The model is in {own}. Load it in float32, bfloat16 or float16.")
+    if config.dtype not in ("auto", own):
+        raise UserError(f"dtype is {config.dtype}, but the model is in {own}. Load it in that type.")
+
+
+def _own_adapter_settings(config: LongStrawConfig, adapter: Any) -> dict[str, Any]:
+    own = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha} if adapter.peft_type == "LORA" else {}
+    targets = [*(getattr(adapter, "target_parameters", None) or ()), *(adapter.target_modules or ())]
+    own["lora_experts"] = any("experts" in target.split(".") for target in targets)
+    for name in {"lora_rank", "lora_alpha", "lora_experts"} & config.model_fields_set:
+        if getattr(config, name) not in (None, own.get(name)):
+            raise UserError(f"{name} is {getattr(config, name)}, but the model's own adapter differs. Leave it unset.")
+    return own

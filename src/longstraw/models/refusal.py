@@ -1,0 +1,27 @@
+"""How a model is refused."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import torch
+
+from longstraw.errors import UnsupportedModelError, UserError
+
+PREFIX = "longstraw cannot run this model exactly: "
+
+
+def refuse(cause: str) -> NoReturn:
+    raise UnsupportedModelError(f"{PREFIX}{cause}.")
+
+
+@contextmanager
+def refusing_failures(what: str) -> Iterator[None]:
+    """For a first contact with a model's code, where any exception means that it is not what was expected."""
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        detail = next((line.strip().rstrip(".") for line in str(error).splitlines() if line.strip()), "")
+        raise UnsupportedModelError(f"{PREFIX}{what} fails with {type(error).__name__}: {detail}.") from error

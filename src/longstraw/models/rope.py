@@ -1,0 +1,112 @@
+"""Rotary positions: which kinds are the same for every chunk, and extending them with YaRN (arXiv 2309.00071)."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from longstraw.errors import UserError
+from longstraw.models.refusal import refuse
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+
+
+def rope_settings(config: Any) -> dict[str | None, dict[str, Any]]:
+    """By layer type, or under None where all layers share them. Empty for a model without rotary positions."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_type: dict[str | None, Any] = {name: value for name, value in parameters.items() if isinstance(value, dict)}
+    return by_type or ({None: parameters} if parameters.get("rope_theta") else {})
+
+
+def check_rope(config: Any) -> None:
+    for settings in rope_settings(config).values():
+        kind = settings.get("rope_type", "default")
+        fixed_longrope = kind == "longrope" and settings["short_factor"] == settings["long_factor"]
+        if kind not in ROPE_TYPES and not (fixed_longrope and "long_mscale" not in settings):
+            refuse(f"its RoPE type, '{kind}', changes with the length of the text, and so from chunk to chunk")
+
+
+def with_longer_context(config: Any, length: int) -> Any:
+    """A copy of `config` for `length` positions. Sliding layers see no longer distances, and stay as they are."""
+    own = config.get_text_config()
+    cause = "only rotary positions can be extended"
+    for extend in (_as_yarn, _as_longrope) if rope_settings(own) else ():
+        extended = copy.deepcopy(config)
+        text = extended.get_text_config()
+        try:
+            for layer_type, settings in rope_settings(text).items():
+                if layer_type != "sliding_attention":
+                    settings.clear()
+                    settings.update(extend(own, layer_type, length))
+                    if hasattr(text, "original_max_position_embeddings"):  # Phi-3's overrides the one in `settings`
+                        text.original_max_position_embeddings = settings["original_max_position_embeddings"]
+            text.max_position_embeddings = length
+            text.validate_rope()
+            return extended
+        except (ValueError, KeyError) as error:
+            cause = f"its positions cannot be extended ({error})"
+    raise UserError(
+        f"max_context_length {length:,} is past this model's own {own.max_position_embeddings:,}, and {cause}. "
+        "Lower it."
+    )
+
+
+def extend_in_place(lm: Any, config: Any) -> None:
+    """Give a loaded model the positions of `config`, as if it had been loaded with it."""
+    own, wanted = lm.config.get_text_config(), config.get_text_config()
+    for name in ("rope_parameters", "max_position_embeddings", "original_max_position_embeddings"):
+        if hasattr(wanted, name):
+            setattr(own, name, copy.deepcopy(getattr(wanted, name)))
+    for module in list(lm.modules()):
+        if getattr(module, "config", None) is not own:
+            continue
+        if hasattr(module, "rope_type"):
+            vars(module).update(vars(type(module)(own).to(lm.device)))
+        elif hasattr(module, "kv_lora_rank"):  # latent attention folds YaRN's temperature into its scale
+            with torch.device("meta"):
+                module.scaling = type(module)(own, module.layer_idx).scaling
+
+
+def _as_yarn(config: Any, layer_type: str | None, length: int) -> dict[str, Any]:
+    settings, own = rope_settings(config)[layer_type], config.max_position_embeddings
+    kind, common = settings.get("rope_type", "default"), {k: v for k, v in settings.items() if k != "type"}
+    if kind == "default":
+        return {**common, "rope_type": "yarn", "factor": length / own, "original_max_position_embeddings": own}
+    if kind == "yarn":
+        factor = length / settings["original_max_position_embeddings"]
+        return {**common, "factor": max(factor, settings.get("factor") or 1.0)}
+    raise ValueError(f"they are of the type '{kind}'")
+
+
+def _as_longrope(config: Any, layer_type: str | None, length: int) -> dict[str, Any]:
+    """YaRN as a divisor for each frequency, the same at every length.
+
+    Only so can transformers state YaRN on top of the scaling that a model was trained with, or for Phi-3 at all.
+    """
+    settings, own = rope_settings(config)[layer_type], config.max_position_embeddings
+    kind = settings.get("rope_type", "default")
+    if kind not in ("default", "linear", "llama3"):
+        raise ValueError(f"they are of the type '{kind}'")
+
+    def frequencies(rope: dict[str, Any]) -> tuple[torch.Tensor, float]:
+        variant = copy.deepcopy(config)
+        variant.rope_parameters = {**variant.rope_parameters, layer_type: rope} if layer_type else rope
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](variant, layer_type=layer_type)
+
+    base = {name: value for name, value in settings.items() if name.startswith(("rope_theta", "partial_rotary"))}
+    plain, _ = frequencies({**base, "rope_type": "linear", "factor": 1.0})
+    trained = plain if kind == "default" else frequencies(dict(settings))[0]
+    # YaRN stretches the frequencies that turn less than once in the model's length, as they are after its scaling.
+    turning = {"original_max_position_embeddings": round(own / settings.get("factor", 1.0))}
+    stretched, temperature = frequencies({**base, **turning, "rope_type": "yarn", "factor": length / own})
+    divisors = (plain / trained * plain / stretched).tolist()
+    return {
+        **base,
+        "rope_type": "longrope",
+        "factor": length / own,
+        "original_max_position_embeddings": own,
+        "attention_factor": temperature,
+        "short_factor": divisors,
+        "long_factor": divisors,
+    }

@@ -1,0 +1,120 @@
+"""Families outside the tested list: exact with no code of their own, or refused."""
+
+import pytest
+import torch
+
+import longstraw
+from benchmarks.families import try_family
+from longstraw.engine import admission
+from longstraw.models.layers import indexer
+from longstraw.models.support import FAMILIES
+from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_model
+
+PROMPT, RESPONSES = random_ids(30), [random_ids(5, seed=1)]
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [
+        ("qwen3_next", "attention, recurrent"),  # another layout of Gated DeltaNet
+        ("olmo_hybrid", "attention, recurrent"),
+        ("deepseek_v32", "indexer, latent"),  # another rotation in the indexer
+        ("diffllama", "attention"),  # two attention calls a layer
+        ("mimo_v2_flash", "attention, sliding attention"),  # values narrower than keys
+        ("opt", "attention"),  # its head calls the decoder
+        ("gemma3", "attention, sliding attention"),  # with an image encoder
+    ],
+)
+def test_a_family_made_of_known_kinds_is_exact(family, layers):
+    assert family not in FAMILIES
+    assert try_family(family) == ("exact", layers)
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [
+        ("jamba", "state-space"),
+        ("bloom", "none of its layers"),
+        ("minimax", "linear_attention"),
+        ("doge", "mask or bias"),
+        ("llama4_text", "length of its cache"),
+        ("roberta", "counts positions"),
+        ("deepseek_v4", "selects keys"),
+    ],
+)
+def test_any_other_is_refused_with_its_cause(family, cause):
+    verdict, detail = try_family(family)
+    assert verdict == "refused" and cause in detail
+
+
+def test_a_window_that_only_the_mask_states_is_kept_though_the_check_is_too_short_to_see_it():
+    model, prompt = tiny_model("phimoe", sliding_window=60, num_local_experts=4), random_ids(150)
+    found = engine_gradient(model, prompt, RESPONSES, chunk_size=32)
+    assert relative_error(found, stock_gradient(model, prompt, RESPONSES)) < 1e-4
+
+
+def leaking(model, forward=True):
+    """Each token takes a little of the one before, or only sends gradient to it, past the engine's state."""
+
+    def leak(_module, _inputs, output):
+        earlier = torch.nn.functional.pad(output, (0, 0, 1, -1))
+        return output + 0.01 * (earlier if forward else earlier - earlier.detach())
+
+    model.model.layers[1].mlp.register_forward_hook(leak)
+    return model
+
+
+@pytest.mark.parametrize("forward", [True, False], ids=["values", "gradient alone"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fault_smaller_than_16_bit_rounding_is_refused(dtype, forward):
+    longstraw.read(tiny_model("starcoder2").to(dtype), PROMPT)
+    with pytest.raises(longstraw.UnsupportedModelError, match="gradient is off by"):
+        longstraw.read(leaking(tiny_model("starcoder2").to(dtype), forward), PROMPT)
+
+
+def test_a_wrong_selection_is_refused_though_index_topk_is_long(monkeypatch):
+    monkeypatch.setattr(admission, "FAMILIES", ())
+    longstraw.read(tiny_model("glm_moe_dsa", index_topk=2048), PROMPT)
+    select_keys = indexer.select_keys
+    monkeypatch.setattr(indexer, "select_keys", lambda q, *rest: select_keys(-q, *rest))
+    with pytest.raises(longstraw.UnsupportedModelError, match="gradient is off by"):
+        longstraw.read(tiny_model("glm_moe_dsa", index_topk=2048), PROMPT)
+
+
+def test_an_exception_in_the_models_code_becomes_a_refusal():
+    model = tiny_model("starcoder2")
+    model.model.norm.register_forward_hook(lambda *_: {}["lost"])
+    with pytest.raises(longstraw.UnsupportedModelError, match="KeyError: 'lost'"):
+        longstraw.read(model, PROMPT)
+
+
+def test_the_check_runs_once_and_leaves_no_trace():
+    model = tiny_model("starcoder2", lora=True).bfloat16().train()
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight) if weight.requires_grad else None
+
+    def snapshot():
+        weights = [(w.data_ptr(), w.dtype, w.requires_grad, id(w.grad)) for w in model.parameters()]
+        modules = [(sorted(vars(m)), m.training, len(m._forward_hooks)) for m in model.modules()]
+        return weights, modules, model.config._attn_implementation, torch.get_rng_state().tolist()
+
+    model(PROMPT[None])  # transformers marks a model on its first call
+    before = snapshot()
+    with torch.no_grad():
+        longstraw.read(model, PROMPT)
+    assert snapshot() == before
+    assert all(w.grad.eq(1).all() for w in model.parameters() if w.requires_grad)
+
+    passes = []
+    model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    longstraw.read(model, PROMPT)
+    assert len(passes) == 1
+
+
+def test_a_model_that_gains_a_layer_is_counted_again():
+    model = tiny_model()
+    last = model.model.layers.pop(2)
+    longstraw.read(model, PROMPT)
+    model.model.layers.append(last)
+    found = engine_gradient(model, PROMPT, RESPONSES, chunk_size=8)
+    assert relative_error(found, stock_gradient(model, PROMPT, RESPONSES)) < 1e-4
