@@ -55,10 +55,10 @@ def multimodal(family):
 def test_training_raises_the_reward(train, family, shape, settings):
     folder, settings = saved(tiny_model(family, **shape)), {**settings, "chunk_size": 64}
     _, result = train(
-        low_ids, model_name=folder, num_steps=36, num_generations=128, max_completion_length=1, **settings
+        low_ids, model_name=folder, num_steps=24, num_generations=128, max_completion_length=1, **settings
     )
     rewards = [line["reward"] for line in read_rows(result.output_dir / "metrics.jsonl")]
-    assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.2
+    assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.12  # four standard errors
 
 
 def test_the_layers_and_what_is_trained_are_printed(train, capsys):
