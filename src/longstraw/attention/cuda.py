@@ -17,15 +17,7 @@ class CudaFlash:
         return out, lse
 
     def backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        causal: bool,
-        scale: float,
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
     ) -> Gradients:
         seed = torch.empty(2, dtype=torch.uint64, device=q.device)  # read only under dropout
         lengths = (None, None, q.size(2), k.size(2))  # no ragged batch: every row has these lengths
@@ -48,15 +40,7 @@ class CudaEfficient:
         return out, lse[..., : q.size(2)]
 
     def backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        causal: bool,
-        scale: float,
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
     ) -> Gradients:
         key_heads = k.size(1)
         k, v = repeat_heads(k, q.size(1)), repeat_heads(v, q.size(1))
