@@ -21,13 +21,13 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import longstraw
-from benchmarks.small_configs import VOCABULARY, small_settings
+from benchmarks.small_configs import VOCABULARY, default_config, small_settings
 from longstraw.models.refusal import PREFIX
 from longstraw.models.stock import as_reference
 from longstraw.models.support import FAMILIES
 from longstraw.models.targets import add_lora
 
-MOST_WEIGHTS = 100_000_000
+MOST_WEIGHTS = 60_000_000
 WORKERS, MOST_BYTES = 2, 10 * 2**30  # for each
 PROMPT_TOKENS, RESPONSE_TOKENS, CHUNK_SIZE = 70, 6, 13
 TOLERANCE = 1e-4
@@ -106,7 +106,7 @@ def stock_gradient(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 def is_exact(model: Any, ids: torch.Tensor) -> bool:
     with longstraw.read(model, ids[:PROMPT_TOKENS], CHUNK_SIZE, page_size=2 * CHUNK_SIZE) as prompt:
-        (greedy,) = prompt.sample(1, RESPONSE_TOKENS, temperature=0)
+        greedy, _ = prompt.sample(2, RESPONSE_TOKENS, temperature=0)
         prompt.logprobs(ids[PROMPT_TOKENS:]).sum().backward()
         prompt.backward()
     error = relative_error(take_gradient(model), stock_gradient(model, ids))
@@ -146,7 +146,9 @@ def _prepare_worker() -> None:
 def _from_default_config(family: str, failure: Exception) -> tuple[str, str]:
     """A family that cannot be built small may yet be refused from its full-size layers."""
     try:
-        longstraw.layer_plan(CONFIG_MAPPING[family]())
+        default = default_config(family)
+        default.is_decoder = True
+        longstraw.layer_plan(default)
     except longstraw.UnsupportedModelError as refusal:
         if " fails with " not in str(refusal):
             return "refused", _cause(refusal)
@@ -161,7 +163,8 @@ def _cause(refusal: Exception) -> str:
 
 def _without_names(detail: str) -> str:
     """A cause without its figure or class name, so that families share a row."""
-    return re.sub(r"^[A-Z]\w+ (is a|selects)", r"one of its layers \1", detail.split(": read in chunks")[0])
+    cause = re.split(": read in chunks| with \\w+Error", detail)[0]
+    return re.sub(r"^[A-Z]\w+ (is a|selects)", r"one of its layers \1", cause)
 
 
 def page(results: dict[str, tuple[str, str]]) -> str:
@@ -199,6 +202,7 @@ follows the stock model. Families in bold are in the test suite too.
 ## Not built: {count["not built"]}
 
 The script finds no small config with which transformers' own model runs: {", ".join(groups["not built"][""])}.
+Where the family has a text decoder, that is listed above with the ending `_text`.
 """
 
 

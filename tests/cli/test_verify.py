@@ -3,9 +3,10 @@ import json
 
 import pytest
 import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from longstraw.cli.main import main
-from longstraw.models.stock import in_float32
+from longstraw.models.stock import as_reference, in_float32
 from longstraw.state.pages import PageStore
 from tests.tiny import random_ids, relative_error, saved, stock_gradient, tiny_config, tiny_model
 
@@ -80,3 +81,11 @@ def test_the_float32_reference_equals_a_float32_copy_and_is_undone(family, lora)
     with in_float32(narrow):
         assert relative_error(stock_gradient(narrow, prompt, responses), wanted) < 1e-5
     assert {weight.dtype for weight in narrow.parameters()} == {torch.bfloat16}
+
+
+def test_the_reference_takes_no_kernel_from_another_package():
+    wrapped = modeling_qwen3_5.torch_chunk_gated_delta_rule
+    with as_reference(tiny_model("qwen3_5_text")):
+        for function in (modeling_qwen3_5.torch_chunk_gated_delta_rule, modeling_qwen3_5.causal_conv1d_fn):
+            assert function.__code__.co_filename == modeling_qwen3_5.__file__
+    assert modeling_qwen3_5.torch_chunk_gated_delta_rule is wrapped

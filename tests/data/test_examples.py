@@ -72,6 +72,7 @@ def test_an_overlong_prompt_is_an_error_or_is_skipped_and_counted(examples):
             f"<s>[system]{QUESTION}\n[user]STAR",
             "NISH\n[assistant]",
         ),
+        ({"prompt": f"{DOCUMENT}\n\n{QUESTION}"}, "<s>START", f"\n\n{QUESTION}"),
         ({"prompt": f"Q1? {DOCUMENT} Q2?"}, "<s>Q1? START", "FINISH Q2?"),
     ],
 )

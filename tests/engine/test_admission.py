@@ -21,7 +21,9 @@ PROMPT, RESPONSES = random_ids(30), [random_ids(5, seed=1)]
         ("deepseek_v32", "indexer, latent"),  # another rotation in the indexer
         ("diffllama", "attention"),  # two attention calls a layer
         ("mimo_v2_flash", "attention, sliding attention"),  # values narrower than keys
+        ("jetmoe", "attention"),  # it takes a view of the attention's output
         ("opt", "attention"),  # its head calls the decoder
+        ("gemma4_unified", "attention, sliding attention"),  # outside its decoder it makes masks for images
         ("gemma3", "attention, sliding attention"),  # with an image encoder
     ],
 )

@@ -137,3 +137,11 @@ def test_learned_positions_are_not_overrun():
         for use in (lambda: prompt.logprobs(random_ids(6)), lambda: prompt.sample(1, 6)):
             with pytest.raises(longstraw.UserError, match="25 positions"):
                 use()
+
+
+def test_autograd_grad_is_refused_and_spoils_nothing():
+    model, ids = tiny_model(), random_ids(20)
+    with longstraw.read(model, ids, 8) as prompt:
+        with pytest.raises(longstraw.UserError, match="prompt's share"):
+            torch.autograd.grad(prompt.logprobs(ids).sum(), list(model.parameters()))
+        assert not prompt.needs_sweep

@@ -9,6 +9,7 @@ from longstraw.models.layers.masks import describe_mask, window_of
 from tests.tiny import random_ids, stock_logprobs, tiny_config, tiny_model
 
 PROMPT = random_ids(9)
+TWO_SCALES = {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0, "short_mscale": 1.0, "long_mscale": 1.3}
 
 
 class Rescaled(LlamaForCausalLM):
@@ -26,6 +27,9 @@ def on_meta():
     [
         (lambda: tiny_model("qwen3_5_text", LoraConfig(target_modules=["conv1d"], r=80)), "adapter on the convolution"),
         (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
+        (lambda: tiny_model("deepseek_v3", LoraConfig(target_modules=["kv_b_proj"], lora_bias=True)), "not one matrix"),
+        (lambda: tiny_model("phimoe", rope_parameters=TWO_SCALES), "changes with the length"),
+        (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "alpha": 9.0}), "dynamic"),
         (lambda: tiny_model(is_causal=False), "bidirectional"),
         (lambda: tiny_model("gemma", use_bidirectional_attention=True), "bidirectional"),
         (lambda: tiny_model("gpt2", add_cross_attention=True), "cross-attention"),

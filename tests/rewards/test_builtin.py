@@ -44,6 +44,12 @@ from longstraw.rewards.builtin import BUILTIN_REWARDS
         ("choice", "A, B, C, D", "A", 0),
         ("choice", "The answer is A or B", "A", 0),
         ("choice", "A. one\nB. two", "A", 0),
+        ("choice", "A. one B. two", "A", 0),
+        ("choice", "B. Vitamin C.", "B", 1),
+        ("choice", "B. John F. Kennedy", "B", 1),
+        ("choice", "D. Both A and B.", "D", 1),
+        ("choice", "The answer is A since it", "A", 1),
+        ("choice", "The answer is not A", "A", 0),
         ("choice", "", "?", 0),
     ],
 )

@@ -85,6 +85,10 @@ def raises(**_):
     return {}["key"]
 
 
+async def is_cancelled(**_):
+    raise asyncio.CancelledError
+
+
 async def raises_later(**_):
     raise TimeoutError("judge")
 
@@ -99,6 +103,7 @@ async def raises_later(**_):
         (lambda **_: 1.0, "must return a list"),
         (lambda **_: sys.exit(0), "SystemExit"),
         (raises, r"KeyError: 'key' \(test_scoring.py, line \d+\)"),
+        (is_cancelled, "CancelledError"),
         (raises_later, "TimeoutError: judge"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 import longstraw
 from longstraw.models.quantization import is_4_bit
@@ -82,6 +82,18 @@ def test_the_adapter_of_a_multimodal_checkpoint_loads_onto_it_as_either_class(tr
         torch.testing.assert_close(logits(loaded), wanted)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_so_does_that_of_either_class_passed_in(train, order):
+    folder = saved(multimodal("qwen3_5"))
+    trained, other = (
+        kind.from_pretrained(folder) for kind in (AutoModelForCausalLM, AutoModelForImageTextToText)[::order]
+    )
+    trainer, result = train(model=trained, model_name=None)
+    torch.testing.assert_close(
+        logits(PeftModel.from_pretrained(other, result.output_dir / "final")), logits(trainer.model)
+    )
+
+
 def test_all_weights_of_a_multimodal_checkpoint_train_and_load(train):
     trainer, result = train(model_name=saved(multimodal("qwen3_5")), lora_rank=0)
     loaded = AutoModelForCausalLM.from_pretrained(result.output_dir / "final")
@@ -115,13 +127,29 @@ def test_yarn_is_printed_recorded_and_saved(train, tmp_path, capsys, lora_rank, 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "glm_moe_dsa"])
 def test_nf4_is_exact_for_the_quantized_model(train, family):
-    trainer, _ = train(model_name=saved(tiny_model(family, **WIDE)), quantization="NF4", beta=0.1)
+    trainer, result = train(model_name=saved(tiny_model(family, **WIDE)), quantization="NF4", beta=0.1)
     model, responses = trainer.model, [random_ids(4, seed=1)]
     quantized = {name for name, weight in model.named_parameters() if weight.dtype == torch.uint8}
     assert quantized and not any("indexer" in name or "lm_head" in name for name in quantized)
     with as_reference(model):
         wanted = stock_gradient(model, IDS, responses)
     assert relative_error(engine_gradient(model, IDS, responses, chunk_size=8), wanted) < 1e-4
+
+    final = result.output_dir / "final"
+    quantization = BitsAndBytesConfig.from_dict(json.loads((final / "quantization.json").read_text()))
+    loaded = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained("model", quantization_config=quantization), final
+    )
+    with as_reference(model), as_reference(loaded):
+        torch.testing.assert_close(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("starcoder2", {"quantization": "nf4"}), ("qwen3_next", {"lora_experts": True})]
+)
+def test_an_untested_family_trains_in_16_bits(train, family, settings):
+    trainer, _ = train(model_name=saved(tiny_model(family, **WIDE)), dtype="bfloat16", **settings)
+    assert torch.float32 not in {weight.dtype for weight in trainer.model.parameters() if not weight.requires_grad}
 
 
 def test_4_bit_weights_that_were_repacked_without_a_gradient_are_refused(train):

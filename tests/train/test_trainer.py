@@ -110,7 +110,7 @@ def test_stock_transformers_loads_final_with_its_tied_weights_and_scaled_rope(tr
     tiny_model(tie_word_embeddings=True, rope_parameters=rope).save_pretrained("yarn")
     tiny_tokenizer().save_pretrained("yarn")
     trainer, result = train(model_name="yarn", lora_rank=0, dtype=dtype)
-    loaded = AutoModelForCausalLM.from_pretrained(result.output_dir / "final")
+    loaded = AutoModelForCausalLM.from_pretrained(result.output_dir / "final", dtype=dtype)
     assert torch.equal(logits(loaded), logits(trainer.model))
     assert loaded.config.rope_parameters["rope_type"] == "yarn"
     assert {tensor.dtype for tensor in load_file(result.output_dir / "final/model.safetensors").values()} == {
@@ -281,3 +281,53 @@ def test_the_recorded_command_holds_no_secret():
         without_secrets([*command, "hf_" + "a" * 30], {"JUDGE_KEY": "exported-value", "HOME": "run.py"})
         == wanted.split()
     )
+
+
+@pytest.mark.parametrize("lora_rank", [4, 0])
+def test_a_model_left_with_bare_adapter_layers_is_refused(train, lora_rank):
+    model = tiny_model()
+    train(model=model)
+    with pytest.raises(UserError, match="not a PeftModel"):
+        train(model=model, lora_rank=lora_rank)
+
+
+def test_a_model_that_could_not_be_saved_is_refused_before_training(train, tmp_path):
+    model = tiny_model()
+    model.generation_config.temperature = 0.6
+    with pytest.raises(UserError, match="generation_config"):
+        train(model=model, lora_rank=0)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_updates_below_16_bit_rounding_survive_loading_saving_and_a_second_run(train, model_folder):
+    def moved(folder):
+        weights = [AutoModelForCausalLM.from_pretrained(path).lm_head.weight for path in (folder, model_folder)]
+        return (weights[0] - weights[1]).abs().median().item()
+
+    trainer, first = train(lora_rank=0, dtype="bfloat16", learning_rate=1e-6, num_steps=1)
+    assert moved(first.output_dir / "final") == pytest.approx(1e-6, rel=0.05)
+    assert moved(trainer.train().output_dir / "final") == pytest.approx(2e-6, rel=0.05)
+
+
+def test_doubtful_data_gets_a_warning(train, tmp_path, capsys):
+    (tmp_path / "data").mkdir()
+    rows = write_rows(tmp_path / "data/eval.jsonl", [{"prompt": "Why?", "context": "Because."}])
+    train(train_data=tmp_path / "data", eval_data=rows, num_steps=1)
+    printed = capsys.readouterr().err
+    assert "not held out" in printed and "The model never sees it" in printed
+
+
+def test_a_run_with_no_finite_gradient_fails(train):
+    with pytest.raises(UserError, match="not finite 2 steps in a row"):
+        train(lambda completions: [1e40 * i for i in range(len(completions))], scale_rewards="none")
+
+
+def test_running_out_of_host_memory_is_one_message(train):
+    with pytest.raises(UserError, match="ran out of memory"):
+        train(lora_rank=10**14)
+
+
+def test_the_tokenizer_may_be_a_folder(settings_for_tiny, model_folder):
+    trainer = LongStrawTrainer(LongStrawConfig(**settings_for_tiny), varied, tokenizer=model_folder)
+    trainer.train(num_steps=1)
+    assert trainer.tokenizer.bos_token == "<s>"

@@ -58,7 +58,7 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memor
         keys, values = _keys_and_values(page, slice(max(0, oldest - page.start), None))
         out, lse = merge_lse(out, lse, *kernel.forward(folded, keys, values, False, scoring.scale))
     out, _ = _with_sinks(_unfold(out, q.shape), _unfold(lse, q.shape), sinks)
-    return out.to(q.dtype).transpose(1, 2)
+    return out.to(q.dtype).transpose(1, 2).contiguous()
 
 
 class _PagedAttention(torch.autograd.Function):

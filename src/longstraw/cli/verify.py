@@ -29,14 +29,11 @@ def run(argv: Sequence[str]) -> int:
         raise UserError(f"prompt_tokens must be from 1 to {MOST_PROMPT_TOKENS:,}.")
     print("Loading the model, and running it with the engine and without.", file=sys.stderr)
 
-    import torch
-
     from longstraw.evaluate.verify import verify
+    from longstraw.models.devices import explaining_memory
 
-    try:
+    with explaining_memory("Lower prompt_tokens, or set quantization to nf4."):
         found = verify(config, arguments.prompt_tokens)
-    except torch.OutOfMemoryError as error:
-        raise UserError("The device ran out of memory. Lower prompt_tokens, or set quantization to nf4.") from error
     print(json.dumps(_as_object(found)) if arguments.json else printable(_as_text(found)))
     return 0 if found.passed else 1
 

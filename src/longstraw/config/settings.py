@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -199,6 +200,26 @@ class LongStrawConfig(BaseModel):
     @classmethod
     def _accept_trl_booleans(cls, value: Any) -> Any:
         return {"true": "group", "false": "none"}.get(str(value).lower(), value)
+
+    @field_validator("model_name", "train_data", "eval_data", "output_dir", "reward")
+    @classmethod
+    def _check_paths(cls, value: str | list[str] | None) -> Any:
+        for text in _listed(value) or ():
+            try:
+                Path(text).expanduser().exists()
+            except RuntimeError:
+                raise ValueError("no such user has a home folder; for your own, write ~/") from None
+            except OSError as error:
+                raise ValueError(str(error.strerror).lower()) from None
+        return value
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _check_keywords(cls, value: dict[str, JsonValue] | None) -> Any:
+        for key in value or ():
+            if not key.isidentifier():
+                raise ValueError(f"{brief(key)} is not a name; in YAML a space must follow the colon")
+        return value
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:

@@ -101,4 +101,7 @@ class Examples:
                 f"{row.source}: cannot cut the prompt to {self._limit:,} tokens: {cause}. "
                 "Raise max_context_length, or set overlong to skip."
             )
-        return ids[: head + room // 2] + ids[-(tail + room - room // 2) :]
+        # A prompt's question is often its last paragraph. One that cannot fit at all is more of the document.
+        paragraph = len(self._tokenizer.tokenize(found.rpartition("\n\n")[2]))
+        back = max(room - room // 2, min(paragraph + _MIN_KEPT_TOKENS, room) if paragraph <= room else 0)
+        return ids[: head + room - back] + ids[-(tail + back) :]

@@ -28,7 +28,8 @@ class Rows:
         self.location = location
         self._lines: list[Line] = []
         self._blank: dict[str, None] = {}  # a column that only some rows have is None in the others
-        for path in find_files(location, setting):
+        self.files = find_files(location, setting)
+        for path in self.files:
             for line, values in JsonLinesFile(path).rows():
                 self._blank |= dict.fromkeys(_to_row(len(self._lines), str(line), values).columns)
                 self._lines.append(line)

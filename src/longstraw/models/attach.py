@@ -36,15 +36,14 @@ class AttachedModel:
         self.num_states = num_states
         self.vocab_size: int = self.lm.get_input_embeddings().weight.size(0)
         self.device: torch.device = self.lm.device
-        decoder = text_decoder(self.lm)
-        self._trunk = next(name for name, part in self.lm.named_children() if decoder in set(part.modules()))
+        self._decoder = text_decoder(self.lm)
+        self._trunk = next(name for name, part in self.lm.named_children() if self._decoder in set(part.modules()))
         self._modules = list(self.lm.modules())
         self._lean_forwards = [(m, forward) for m in self._modules if (forward := lean_lora_forward(m))]
         self._version = WeightsVersion(self._modules)
         # The sweep must recompute what the read computed, whatever autocast says by then.
         self._autocast = torch.is_autocast_enabled(self.device.type)
         self._autocast_dtype = torch.get_autocast_dtype(self.device.type)
-        self._output_class: Any = None
         self._running = False
         self._memories: Memories | None = None
         self._calls = 0
@@ -74,12 +73,10 @@ class AttachedModel:
         positions = torch.arange(start, start + ids.size(1), device=self.device).expand_as(ids)
         self._calls = 0
         with self.running(), self._precision(), replaced(vars(self), "_memories", memories):
-            trunk = self.lm._modules[self._trunk]
-            output = trunk(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True)
+            output = self._decoder(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True)
         self.num_states = self.num_states or self._calls
         if self._calls != self.num_states or not self._calls:
             refuse(f"one pass called {self._calls} layers that keep state, and another {self.num_states}")
-        self._output_class = type(output)
         return output.last_hidden_state
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -88,8 +85,7 @@ class AttachedModel:
         Some families scale or cap their logits after the LM head. So this runs the model's own forward, with
         a stand-in for the layers that hands it `hidden`.
         """
-        output = self._output_class(last_hidden_state=hidden.unsqueeze(0))
-        stand_in = _StandIn(self.lm._modules[self._trunk], output)
+        stand_in = _StandIn(self.lm._modules[self._trunk], _Output(hidden.unsqueeze(0)))
         with self.running(), self._precision(), replaced(self.lm._modules, self._trunk, stand_in):
             return self.lm(inputs_embeds=hidden.unsqueeze(0), use_cache=False, return_dict=True).logits.squeeze(0)
 
@@ -114,3 +110,16 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> Any:
         return self if name == "decoder" else getattr(self._trunk, name)
+
+
+class _Output:
+    """A trunk's output, whatever fields its family has."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None

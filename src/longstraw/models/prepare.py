@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from peft import PeftModel
+from torch import Tensor
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
@@ -37,9 +39,26 @@ def prepare_model(config: LongStrawConfig, source: ModelSource, model: Any) -> t
         model = add_lora(model, config.lora_rank, lora["lora_alpha"], config.lora_experts)
     else:
         lora = {}
+        _require_valid_generation_config(model)
     if not any(p.requires_grad for p in model.parameters()):
         raise UserError("The model has no weight to train. Load an adapter with is_trainable=True.")
     return model, config.updated({"device": device.type, "dtype": dtype_name(model.dtype), **lora})
+
+
+def unrounded_weights(source: ModelSource, model: Any) -> dict[str, Tensor]:
+    """The weights of an fp32 checkpoint that was loaded in 16 bits to train them all, in host memory."""
+    if isinstance(model, PeftModel) or model.dtype.itemsize >= 4 or source.config.dtype != torch.float32:
+        return {}
+    assert source.name is not None
+    return load_weights(source.name, source.config, torch.device("cpu"), torch.float32, {}).state_dict()
+
+
+def _require_valid_generation_config(model: Any) -> None:
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError as error:
+        detail = " ".join(str(error).split())
+        raise UserError(f"transformers would refuse to save this model. Mend its generation_config: {detail}") from None
 
 
 def _require_dtype(config: LongStrawConfig, own: str) -> None:

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-import torch
-
 from longstraw.errors import UnsupportedModelError, UserError
+from longstraw.models.devices import is_out_of_memory
 
 PREFIX = "longstraw cannot run this model exactly: "
 
@@ -20,8 +19,8 @@ def refusing_failures(what: str) -> Iterator[None]:
     """For a first contact with a model's code, where any exception means that it is not what was expected."""
     try:
         yield
-    except (UserError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
         detail = next((line.strip().rstrip(".") for line in str(error).splitlines() if line.strip()), "")
         raise UnsupportedModelError(f"{PREFIX}{what} fails with {type(error).__name__}: {detail}.") from error

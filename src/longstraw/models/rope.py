@@ -23,7 +23,9 @@ def check_rope(config: Any) -> None:
     for settings in rope_settings(config).values():
         kind = settings.get("rope_type", "default")
         fixed_longrope = kind == "longrope" and settings["short_factor"] == settings["long_factor"]
-        if kind not in ROPE_TYPES and not (fixed_longrope and "long_mscale" not in settings):
+        fixed_dynamic = kind == "dynamic" and settings.get("alpha")  # Hunyuan's; `find_layers` makes sure
+        two_scales = kind != "default" and settings.get("short_mscale") != settings.get("long_mscale")
+        if two_scales or not (kind in ROPE_TYPES or fixed_longrope or fixed_dynamic):
             refuse(f"its RoPE type, '{kind}', changes with the length of the text, and so from chunk to chunk")
 
 
@@ -44,7 +46,7 @@ def with_longer_context(config: Any, length: int) -> Any:
             text.max_position_embeddings = length
             text.validate_rope()
             return extended
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             cause = f"its positions cannot be extended ({error})"
     raise UserError(
         f"max_context_length {length:,} is past this model's own {own.max_position_embeddings:,}, and {cause}. "

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
@@ -58,6 +60,7 @@ def find_source(config: LongStrawConfig, model: Any) -> ModelSource:
     """`model` is the caller's own, or None."""
     if model is not None:
         lm = causal_lm(model)
+        _require_savable(model)
         name, model_config = config.model_name or lm.name_or_path or None, lm.config
     elif config.model_name is None:
         raise UserError("model_name is not set. Give a hub id or a folder with --model_name.")
@@ -72,6 +75,16 @@ def find_source(config: LongStrawConfig, model: Any) -> ModelSource:
     return ModelSource(
         name, with_longer_context(model_config, length) if length > own else model_config, plan, own, length
     )
+
+
+def _require_savable(model: Any) -> None:
+    if isinstance(model, PeftModel):
+        return
+    if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        raise UserError(
+            "The model has adapter layers but is not a PeftModel, so it could not be saved. If an earlier trainer "
+            "added them, pass its `trainer.model`. Load a saved adapter with PeftModel.from_pretrained."
+        )
 
 
 def _check_quantization(config: LongStrawConfig, model_config: Any, model: Any) -> None:

@@ -36,6 +36,12 @@ ADAPTER_TYPES = ("LORA", "IA3", "LOHA", "LOKR")
 
 def check_config(config: Any) -> None:
     """Refuse what a model's config alone rules out, which needs no weights."""
+    if config.model_type.startswith("musicgen"):
+        refuse("it writes audio, not text")
+    if config.model_type.endswith("_assistant"):
+        refuse("it is a draft model, which reads another model's state")
+    if config.model_type == "blt":
+        refuse("it groups bytes into patches")
     text = config.get_text_config()
     # Gemma's "vision" makes only the tokens of images see each other.
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):

@@ -15,7 +15,7 @@ _NUMBER = r"(?:(?<![\w.])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(
 _WORD = re.compile(rf"(?P<number>{_NUMBER})|[{_UNSPACED}]|[^\s{_UNSPACED}.,-]+")
 
 # A bare "A" or "I" that runs on into a sentence is a word, not a choice.
-_LETTER = r"(?<![\w'\u2019.])(?![AI] (?!(?:is|because|or|and)\b)[a-z])([A-J])(?![\w'\u2019]|\.\w|-\w)"
+_LETTER = r"(?<![\w'\u2019.])(?![AI] (?!(?:is|because|since|as|or|and)\b)[a-z])([A-J])(?![\w'\u2019]|\.\w|-\w)"
 _NO_OTHER = r"(?!\W*(?:or|and|,|/)\W*[A-J]\b(?! [a-z]))"  # "A or B" states no answer
 _LONE_LETTER = re.compile(r"\W*([A-Ja-j])\W*")
 _STATED_LETTER = re.compile(rf"(?i:answer)(?: is| would be)?\W+(?:(?i:option|choice)\W+)?{_LETTER}{_NO_OTHER}")
@@ -23,7 +23,7 @@ _LEADING_LETTER = re.compile(r"\W*([A-J])[.):](?!\w)")
 
 
 def words(text: str) -> list[str]:
-    """`text` without case, punctuation or articles. A number stays whole, so 3.5, 35 and -35 all differ."""
+    """`text` without case, punctuation, symbols or articles. A number stays whole, so 3.5, 35 and -35 all differ."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
     spaced = "".join(" " if unicodedata.category(c)[0] in "PSC" and c not in ".,-" else c for c in text)
     found = (_plain_number(match[0]) if match["number"] else match[0] for match in _WORD.finditer(spaced))
@@ -36,10 +36,10 @@ def chosen_letter(text: str) -> str | None:
         return lone[1].upper()
     if stated := _STATED_LETTER.findall(text):
         return stated[-1]
-    letters = set(re.findall(_LETTER, text))
     if leading := _LEADING_LETTER.match(text):
-        listed = set(re.findall(r"(?<![\w.])([A-J])[.)](?!\w)", text))
-        return leading[1] if listed <= {leading[1]} else None  # copying out the options chooses none
+        goes_on = re.search(rf"(?<![\w.]){chr(ord(leading[1]) + 1)}[.)]\s+\S", text)
+        return None if goes_on else leading[1]  # copying out the options chooses none
+    letters = set(re.findall(rf"(?<!not ){_LETTER}", text))
     return letters.pop() if len(letters) == 1 else None
 
 

@@ -112,7 +112,7 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
 async def _await(reward: Reward, row: Row, result: Awaitable[Any]) -> Any:
     try:
         return await result
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         raise _failure(reward, row, error) from error
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longstraw.errors import StalePagesError
+from longstraw.errors import StalePagesError, UserError
 
 Tensors = tuple[Tensor, ...]
 _Table = dict[tuple[int, int], Tensors]  # by layer and position
@@ -125,6 +125,11 @@ class PageStore:
 
     def _gradients(self, state: _Table, gradients: _Table, key: tuple[int, int]) -> Tensors:
         self.require_open()
+        if not torch.autograd._is_checkpoint_valid():  # false in a pass that computes only some gradients
+            raise UserError(
+                "torch.autograd.grad and backward(inputs=...) cannot include the prompt's share of the gradient. "
+                "Call loss.backward() and then prompt.backward(), and read each weight's .grad."
+            )
         if key not in gradients:
             gradients[key] = tuple(torch.zeros_like(t, dtype=accumulation_dtype(t.dtype)) for t in state[key])
         return gradients[key]

@@ -1,6 +1,7 @@
 """Everything that can be checked before the weights load: data, rewards, the model's config and lengths."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def check_inputs(
     choose_device(config.device)
     rows = {name: Rows(path, name) for name in ("train_data", "eval_data") if (path := getattr(config, name))}
     scorer = _scorer(config, reward_funcs, rows["train_data"])
-    for warning in (warning for checked in rows.values() for warning in scorer.check(checked)):
+    for warning in (*_data_warnings(rows), *(found for checked in rows.values() for found in scorer.check(checked))):
         monitor.warn(warning)
 
     source = find_source(config, model)
@@ -56,7 +57,9 @@ def check_inputs(
             f"max_completion_length {config.max_completion_length:,} leaves no room for a prompt in "
             f"max_context_length {source.context_length:,}. Lower it."
         )
-    if tokenizer is None:
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(os.fspath(tokenizer), config.trust_remote_code)
+    elif tokenizer is None:
         if source.name is None:
             raise UserError("This model has no name to find its tokenizer by. Pass tokenizer= as well.")
         tokenizer = load_tokenizer(source.name, config.trust_remote_code)
@@ -74,6 +77,18 @@ def check_inputs(
     return Inputs(
         config.updated(resolved), source, tokenizer, scorer, examples["train_data"], examples.get("eval_data")
     )
+
+
+def _data_warnings(rows: dict[str, Rows]) -> Iterator[str]:
+    trained = {path.resolve() for path in rows["train_data"].files}
+    for path in rows["eval_data"].files if "eval_data" in rows else ():
+        if path.resolve() in trained:
+            yield f"{path} is in both train_data and eval_data, so the score on it is not held out."
+    first = rows["train_data"][0]
+    if isinstance(context := first.columns.get("context"), str):
+        texts = [first.prompt] if isinstance(first.prompt, str) else [m.get("content") or "" for m in first.prompt]
+        if not any(context.strip() in text for text in texts):
+            yield f"{first.source} has a 'prompt', so its 'context' goes to the rewards only. The model never sees it."
 
 
 def _scorer(config: LongStrawConfig, reward_funcs: Sequence[str | RewardFunction], rows: Rows) -> Scorer:

@@ -20,25 +20,23 @@ PHASES = ("read", "sample", "reward", "reference", "replay", "sweep", "update")
 
 
 class Loop:
-    def __init__(self, policy: Policy, inputs: Inputs, folder: RunFolder, saver: Saver, terminal: Terminal) -> None:
-        self._saver = saver
+    def __init__(
+        self, policy: Policy, inputs: Inputs, optimizer: Optimizer, folder: RunFolder, saver: Saver, terminal: Terminal
+    ) -> None:
+        self._optimizer, self._saver = optimizer, saver
         self._policy, self._inputs, self._folder, self._terminal = policy, inputs, folder, terminal
         self._config = policy.config
         assert self._config.num_steps is not None
         self._num_steps = inputs.scorer.state.max_steps = self._config.num_steps
         self._objective: Objective = Grpo(policy, inputs.scorer)
-        self._optimizer = Optimizer(policy.model, self._config)
         self._steps_done = 0
 
     def run(self) -> tuple[Evaluation | None, Evaluation | None]:
         """Train, and return the scores on `eval_data` before and after."""
-        try:
-            before = self._evaluate("before")
-            self._train()
-            self._save("final")
-            return before, self._evaluate("after")
-        finally:
-            self._optimizer.close()
+        before = self._evaluate("before")
+        self._train()
+        self._save("final")
+        return before, self._evaluate("after")
 
     def _train(self) -> None:
         try:

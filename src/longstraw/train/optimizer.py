@@ -17,10 +17,12 @@ _LOSS_SCALING: dict[str, Any] = {"init_scale": 2.0**12, "backoff_factor": 1 / 8,
 class Optimizer:
     """A trained 16-bit weight gets an fp32 master: in bf16, an update at a rate of 1e-6 would round away."""
 
-    def __init__(self, model: nn.Module, config: LongStrawConfig) -> None:
-        self._config = config
+    def __init__(self, model: nn.Module, config: LongStrawConfig, unrounded: dict[str, Tensor] | None = None) -> None:
+        """`unrounded` has fp32 values for masters to start from, by name, and gets their last values on `close`."""
+        self._config, self._unrounded = config, {} if unrounded is None else unrounded
+        self._names = {p: name for name, p in model.named_parameters()}
         trained = [p for p in model.parameters() if p.requires_grad]
-        self._masters = {p: nn.Parameter(p.detach().float()) for p in trained if p.element_size() < 4}
+        self._masters = {p: nn.Parameter(self._first_value(p)) for p in trained if p.element_size() < 4}
         self._hooks = [
             p.register_post_accumulate_grad_hook(partial(_move_gradient, m)) for p, m in self._masters.items()
         ]
@@ -64,7 +66,7 @@ class Optimizer:
         return {"grad_norm": norm, "learning_rate": learning_rate, "skipped_steps": self._skipped, **metrics}
 
     def require_progress(self) -> None:
-        if self._skipped_in_a_row >= self._config.max_skipped_steps:
+        if self._skipped_in_a_row >= min(self._config.max_skipped_steps, self._config.num_steps or math.inf):
             raise UserError(
                 f"The gradient was not finite {self._skipped_in_a_row} steps in a row, and none of them was applied. "
                 "Try dtype bfloat16 or float32, a lower learning_rate, or smaller rewards."
@@ -79,6 +81,13 @@ class Optimizer:
         for hook in self._hooks:
             hook.remove()
         self._adamw.zero_grad()
+        self._unrounded |= {self._names[p]: master.detach().cpu() for p, master in self._masters.items()}
+
+    def _first_value(self, parameter: nn.Parameter) -> Tensor:
+        known = self._unrounded.pop(self._names[parameter], None)
+        if known is not None and known.to(parameter).equal(parameter):  # its owner may have changed it since
+            return known.to(parameter.device, copy=True)
+        return parameter.detach().float()
 
     @torch.no_grad()
     def _update(self, learning_rate: float) -> None:

@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 from transformers import set_seed
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.engine.admission import attach
 from longstraw.errors import UserError
-from longstraw.models.prepare import prepare_model
+from longstraw.models.devices import explaining_memory
+from longstraw.models.prepare import prepare_model, unrounded_weights
 from longstraw.models.saving import Saver
 from longstraw.objectives.policy import Policy
 from longstraw.rewards.loading import RewardFunction
-from longstraw.train.inputs import check_inputs
+from longstraw.train.inputs import Inputs, check_inputs
 from longstraw.train.loop import Loop
+from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import provenance
 from longstraw.train.run_folder import RunFolder
 from longstraw.train.setup import derive_chunk_size, describe
@@ -59,6 +61,7 @@ class LongStrawTrainer:
         self.tokenizer = tokenizer
         self._model_name: str | None = None
         self._saver = Saver()
+        self._unrounded: dict[str, Tensor] = {}  # the fp32 values of trained 16-bit weights, between runs
 
     def train(self, train_data: str | os.PathLike[str] | None = None, **settings: Any) -> TrainResult:
         """One run, in its own folder. Any setting may be overridden for it.
@@ -71,22 +74,29 @@ class LongStrawTrainer:
         terminal = Terminal()
         set_seed(config.seed)
         inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal)
-        try:
-            self.model, resolved = prepare_model(inputs.config, inputs.source, self.model)
-            self.tokenizer, self._model_name = inputs.tokenizer, config.model_name
-            self._saver = self._saver.after_loading(inputs.source, self.model)
-            terminal.device = self.model.device
-            attach(self.model)  # a refusal comes before there is a run folder
-            resolved.chunk_size = derive_chunk_size(resolved, self.model, inputs.source.plan, inputs.longest_prompt)
-            with closing(inputs.scorer), RunFolder(resolved, provenance(self.model)) as folder:
+        with explaining_memory("Lower chunk_size, max_completion_length or the length of the prompts, or use LoRA."):
+            resolved = self._prepare(inputs)
+            self._model_name, terminal.device = config.model_name, self.model.device
+            with (
+                closing(inputs.scorer),
+                closing(Optimizer(self.model, resolved, self._unrounded)) as optimizer,
+                RunFolder(resolved, provenance(self.model)) as folder,
+            ):
                 terminal.show_settings(describe(folder.config, self.model, inputs))
                 policy = Policy(self.model, self.tokenizer, folder.config, terminal)
-                before, after = Loop(policy, inputs, folder, self._saver, terminal).run()
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                "The device ran out of memory. Lower chunk_size, max_completion_length or the length of the "
-                f"prompts, or train with LoRA. torch said: {str(error).splitlines()[0]}"
-            ) from error
+                before, after = Loop(policy, inputs, optimizer, folder, self._saver, terminal).run()
         return TrainResult(
             folder.path, folder.config, before.reward if before else None, after.reward if after else None
         )
+
+    def _prepare(self, inputs: Inputs) -> LongStrawConfig:
+        """Get the model, and return the settings with all that it decides filled in."""
+        loads = self.model is None
+        self.model, resolved = prepare_model(inputs.config, inputs.source, self.model)
+        self.tokenizer = inputs.tokenizer
+        self._saver = self._saver.after_loading(inputs.source)
+        attach(self.model)  # a refusal comes before there is a run folder
+        if loads:
+            self._unrounded = unrounded_weights(inputs.source, self.model)
+        resolved.chunk_size = derive_chunk_size(resolved, self.model, inputs.source.plan, inputs.longest_prompt)
+        return resolved

@@ -35,6 +35,8 @@ def find_layers(lm: Any) -> list[Layer]:
     for module, kind in kinds.items():
         if kind is not GatedDeltaNet and any(isinstance(child, nn.Conv1d) for child in module.children()):
             refuse(f"{type(module).__name__} is a convolution or state-space layer, which is not implemented")
+        if "dynamic" in str(getattr(module, "rope_type", "")):
+            refuse("its RoPE type, 'dynamic', changes with the length of the text, and so from chunk to chunk")
         if kind is None and "Indexer" in type(module).__name__ and next(module.children(), None):
             refuse(f"{type(module).__name__} selects keys in a way that is not implemented")
     types = set(getattr(config, "layer_types", None) or ())

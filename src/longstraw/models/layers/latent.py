@@ -26,8 +26,11 @@ from longstraw.state.memory import Memory
 class LatentAttention(Layer):
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
-        if getattr(module.kv_b_proj, "bias", None) is not None:
-            refuse("the expansion of its latents has a bias")
+        for part in module.kv_b_proj.modules():
+            variants = {type(variant).__name__ for variant in getattr(part, "lora_variant", {}).values()}
+            hooked = part._forward_hooks or part._forward_pre_hooks
+            if part._parameters.get("bias") is not None or variants - {"DoraLinearVariant"} or hooked:
+                refuse("its kv_b_proj is not one matrix: it has a bias, a hook, or a variant of LoRA other than DoRA")
 
     @staticmethod
     def matches(module: Any) -> bool:
@@ -37,8 +40,11 @@ class LatentAttention(Layer):
     def spec(self) -> LayerSpec:
         module = self.module
         width = module.kv_lora_rank + module.qk_rope_head_dim
-        by_head = 2 * width + module.qk_nope_head_dim + module.v_head_dim
-        return LayerSpec("latent", paged_per_token=width, graph_per_token=self.config.num_attention_heads * by_head)
+        expanded = module.qk_nope_head_dim + module.v_head_dim
+        heads = (
+            next(part.out_features for part in module.kv_b_proj.modules() if isinstance(part, nn.Linear)) // expanded
+        )
+        return LayerSpec("latent", paged_per_token=width, graph_per_token=heads * (2 * width + expanded))
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"expand_kv": _unexpanded, ATTEND: partial(self._attend, next_memory, cache(self._expansion))}
