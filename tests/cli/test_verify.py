@@ -7,7 +7,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from longstraw.cli.main import main
 from longstraw.models.stock import as_reference, in_float32
-from longstraw.state.pages import PageStore
+from longstraw.state.store import PageStore
 from tests.tiny import random_ids, relative_error, saved, stock_gradient, tiny_config, tiny_model
 
 

@@ -32,7 +32,7 @@ def examples(tmp_path):
 )
 def test_a_prompt_has_exactly_one_bos(examples, row, text):
     ids = examples([row])[0].prompt_ids
-    assert (TOKENIZER.decode(ids), ids.count(BOS)) == (text, 1)
+    assert (TOKENIZER.decode(ids), list(ids).count(BOS)) == (text, 1)
 
 
 def test_chat_template_kwargs_reach_the_template(examples):

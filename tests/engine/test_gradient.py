@@ -1,6 +1,7 @@
 """The engine against plain autograd over prompt plus response."""
 
 import copy
+import weakref
 from functools import cache
 
 import pytest
@@ -202,7 +203,7 @@ def test_the_sweep_sums_16_bit_gradients_in_fp32():
     weight, shares = model.model.layers[0].self_attn.v_proj.weight, []
     weight.register_hook(lambda gradient: shares.append(gradient.float()))
     with longstraw.read(model, random_ids(200), 1) as prompt:
-        prompt.logprobs(RESPONSES[0]).sum().backward()
+        prompt.logprobs(RESPONSES[1]).sum().backward()
         prompt.backward()
     assert len(shares) == 200
     assert torch.equal(weight.grad, sum(shares).bfloat16())
@@ -222,3 +223,35 @@ def test_the_sweep_keeps_the_autocast_of_the_read():
         loss.backward()
         prompt.backward()
     assert 1e-4 < relative_error(take_gradient(model), wanted) < 2 * own_error
+
+
+def test_a_long_responses_graph_holds_one_chunk():
+    def most_saved(length):
+        model, live, most = tiny_model(lora=True), weakref.WeakSet(), 0
+
+        class Saved:
+            def __init__(self, tensor):
+                nonlocal most
+                self.tensor = tensor.detach()
+                live.add(self)
+                most = max(most, sum(saved.tensor.nbytes for saved in live))
+
+        watching = torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor)
+        with longstraw.read(model, PROMPT, 8, "detached") as prompt, watching:
+            prompt.logprobs(random_ids(length)).sum().backward()
+        return most
+
+    assert most_saved(200) < 1.1 * most_saved(8)
+
+
+def test_a_long_responses_pages_go_with_its_backward_pass_and_it_checks_the_weights():
+    model, response = tiny_model(), random_ids(30)
+    with longstraw.read(model, PROMPT, 8, "detached") as prompt:
+        swept, late = prompt.logprobs(response).sum(), prompt.logprobs(response).sum()
+        swept.backward(retain_graph=True)
+        assert prompt.usage.held_bytes["device"] == prompt.state_bytes * (44 + 30) // 44
+        with pytest.raises(longstraw.UserError, match="one backward pass"):
+            swept.backward()
+        model.lm_head.weight.data += 1
+        with pytest.raises(longstraw.StalePagesError):
+            late.backward()

@@ -21,7 +21,7 @@ from longstraw.engine.span import Span, no_progress
 from longstraw.models.layers import indexer
 from longstraw.models.stock import as_reference
 from longstraw.models.targets import add_lora
-from longstraw.state.pages import PageStore
+from longstraw.state.store import PageStore
 from tests.tiny import (
     engine_gradient,
     perturbed,
@@ -62,11 +62,12 @@ def test_exact_at_every_length_and_chunk_size(family, length, chunk_size, page_s
     assert error_of(shared_model(family, False), random_ids(length), chunk_size=chunk_size, page_size=page_size) < 1e-4
 
 
+@pytest.mark.parametrize("chunk_size", [16, 4], ids=["in one graph", "as spans"])
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
-def test_each_weight_alone_has_the_right_gradient_in_a_padded_batch(family):
+def test_each_weight_alone_has_the_right_gradient_in_a_padded_batch(family, chunk_size):
     """A norm over all weights would hide a fault in a small one, such as the sinks."""
     model = shared_model(family, False)
-    with longstraw.read(model, PROMPT, 8, page_size=16) as prompt:
+    with longstraw.read(model, PROMPT, chunk_size, page_size=16) as prompt:
         logprobs = prompt.replay(RESPONSES).logprobs
         sum(weighted_loss(row, index) for index, row in enumerate(logprobs)).backward()
         prompt.backward()

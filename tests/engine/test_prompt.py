@@ -139,9 +139,10 @@ def test_learned_positions_are_not_overrun():
                 use()
 
 
-def test_autograd_grad_is_refused_and_spoils_nothing():
+@pytest.mark.parametrize("tokens", [5, 20])
+def test_autograd_grad_is_refused_and_spoils_nothing(tokens):
     model, ids = tiny_model(), random_ids(20)
     with longstraw.read(model, ids, 8) as prompt:
         with pytest.raises(longstraw.UserError, match="prompt's share"):
-            torch.autograd.grad(prompt.logprobs(ids).sum(), list(model.parameters()))
+            torch.autograd.grad(prompt.logprobs(ids[:tokens]).sum(), list(model.parameters()))
         assert not prompt.needs_sweep

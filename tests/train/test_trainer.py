@@ -15,7 +15,16 @@ from longstraw.models import prepare
 from longstraw.train import setup
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import without_secrets
-from tests.tiny import random_ids, read_rows, tiny_config, tiny_model, tiny_tokenizer, varied, write_rows
+from tests.tiny import (
+    random_ids,
+    read_rows,
+    relative_error,
+    tiny_config,
+    tiny_model,
+    tiny_tokenizer,
+    varied,
+    write_rows,
+)
 
 IDS = random_ids(12)[None]
 
@@ -205,15 +214,21 @@ def test_no_tensor_leaks_from_step_to_step(train):
     assert held[1] == held[4]
 
 
-def test_the_chunk_size_leaves_room_for_the_optimizer_and_the_pages(monkeypatch):
+def test_the_chunk_and_the_capsule_share_what_the_optimizer_leaves(monkeypatch):
     model, config = tiny_model(), LongStrawConfig()
-    spec = layer_plan(model)
-    weights = sum(p.numel() for p in model.parameters())
-    assert Optimizer.bytes_needed(model) == 3 * 4 * weights
-    just_enough = 3 * 4 * weights + 2 * 1000 * spec.state_bytes_per_token(4) + 2 * 256 * spec.graph_bytes_per_token(4)
-    for free, chunk_size in ((just_enough, 256), (just_enough - 1, 128)):
-        monkeypatch.setattr(setup, "free_bytes", lambda _, free=free: free)
-        assert setup.derive_chunk_size(config, model, spec, longest_prompt=1000) == chunk_size
+    plan, optimizer = layer_plan(model), 3 * 4 * sum(p.numel() for p in model.parameters())
+    assert Optimizer.bytes_needed(model) == optimizer
+
+    def sizes(spare, tokens):
+        monkeypatch.setattr(setup, "free_bytes", lambda _: optimizer + spare)
+        return setup.derive_sizes(config, model, plan, tokens)
+
+    graph, pages = 2 * 256 * plan.graph_bytes_per_token(4), 2 * 1000 * plan.state_bytes_per_token(4)
+    roomy, tight, long = sizes(graph + pages, 1000), sizes(graph + pages - 1, 1000), sizes(2 * graph, 10**6)
+    assert (roomy.shape.chunk_size, roomy.storage.capsule_bytes, roomy.placement.disk_bytes) == (256, pages, 0)
+    assert (tight.shape.chunk_size, tight.placement.disk_bytes) == (128, 0)
+    assert (long.shape.chunk_size, long.storage.capsule_bytes) == (256, graph)
+    assert long.placement.disk_bytes > 0.99 * 1000 * pages
 
 
 def test_overlong_prompts_are_reported(train, capsys):
@@ -307,6 +322,12 @@ def test_updates_below_16_bit_rounding_survive_loading_saving_and_a_second_run(t
     trainer, first = train(lora_rank=0, dtype="bfloat16", learning_rate=1e-6, num_steps=1)
     assert moved(first.output_dir / "final") == pytest.approx(1e-6, rel=0.05)
     assert moved(trainer.train().output_dir / "final") == pytest.approx(2e-6, rel=0.05)
+
+
+def test_responses_longer_than_a_chunk_train_as_in_one_graph(train, step_gradients):
+    for chunk_size in (64, 3):
+        train(chunk_size=chunk_size, num_steps=1, lora_rank=0, dtype="float16", beta=0.1)
+    assert relative_error(*step_gradients) < 0.02
 
 
 def test_doubtful_data_gets_a_warning(train, tmp_path, capsys):

@@ -20,7 +20,7 @@ from longstraw.attention.regions import Region, Shape, regions
 from longstraw.attention.select import select_kernel
 from longstraw.attention.tiled import Tiled
 from longstraw.state.memory import Memory
-from longstraw.state.pages import Page, accumulation_dtype
+from longstraw.state.pages import OwnPage, Page, accumulation_dtype
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memor
     own = kernel.forward(grouped, k, v, False, scoring.scale)
     folded, out, lse = (_fold(tensor, k.size(1)) for tensor in (grouped, *own))
     for page in memory.pages(oldest):
-        keys, values = _keys_and_values(page, slice(max(0, oldest - page.start), None))
+        keys, values = _keys_and_values(page, slice(max(0, oldest - page.positions.start), None))
         out, lse = merge_lse(out, lse, *kernel.forward(folded, keys, values, False, scoring.scale))
     out, _ = _with_sinks(_unfold(out, q.shape), _unfold(lse, q.shape), sinks)
     return out.to(q.dtype).transpose(1, 2).contiguous()
@@ -69,7 +69,7 @@ class _PagedAttention(torch.autograd.Function):
         kernel, dtype = _kernel_for(q, v, scoring), accumulation_dtype(q.dtype)
         out = q.new_zeros(*q.shape[:3], v.size(3), dtype=dtype)
         lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
-        for count, (page, region) in enumerate(_parts(Page(memory.start, (k, v), None), memory, scoring)):
+        for count, (page, region) in enumerate(_parts(OwnPage(memory.start, (k, v)), memory, scoring)):
             rows = (slice(None), slice(None), region.queries)
             part = _forward(kernel, region.shape, scoring.scale, q[rows], *_keys_and_values(page, region.keys))
             out[rows], lse[rows] = merge_lse(out[rows], lse[rows], *part) if count else part
@@ -85,7 +85,7 @@ class _PagedAttention(torch.autograd.Function):
         q, k, v, sinks, out, lse = ctx.saved_tensors
         grad, out = grad.contiguous().transpose(1, 2), out.transpose(1, 2)
         dq, dk, dv = (torch.zeros_like(tensor, dtype=lse.dtype) for tensor in (q, k, v))
-        own = Page(ctx.memory.start, (k, v), lambda: (dk, dv))
+        own = OwnPage(ctx.memory.start, (k, v), (dk, dv))
         # Pages depend on the trained weights exactly when this layer's own keys or values do.
         keys_need_gradient = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
         with torch.autocast(q.device.type, enabled=False):
@@ -94,10 +94,10 @@ class _PagedAttention(torch.autograd.Function):
                 inputs = (grad[rows], q[rows], *_keys_and_values(page, region.keys), out[rows], lse[rows])
                 part_dq, part_dk, part_dv = _backward(ctx.kernel, region.shape, ctx.scoring.scale, *inputs)
                 dq[rows].add_(part_dq)
-                if page.gradients and keys_need_gradient:
-                    totals = page.gradients()
-                    totals[0][:, :, region.keys].add_(part_dk)
-                    totals[-1][:, :, region.keys].add_(part_dv)
+                if keys_need_gradient and len(page.tensors) == 1:
+                    page.add_gradient(region.keys, part_dk.to(lse.dtype) + part_dv)
+                elif keys_need_gradient:
+                    page.add_gradient(region.keys, part_dk, part_dv)
         dsinks = None
         if ctx.needs_input_grad[3]:  # a key's score has the gradient p * (grad . value - grad . out)
             weights = (sinks.view(-1, 1) - lse).exp()
@@ -113,7 +113,7 @@ def _kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
 
 def _parts(own: Page, memory: Memory, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
     yield from ((own, region) for region in regions(own.positions, own.positions, scoring.window))
-    for page in memory.pages(scoring.oldest_key(own.start)):
+    for page in memory.pages(scoring.oldest_key(own.positions.start)):
         yield from ((page, region) for region in regions(own.positions, page.positions, scoring.window))
 
 

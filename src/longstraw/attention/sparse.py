@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from longstraw.attention.topk import NO_KEY
 from longstraw.state.memory import Memory
-from longstraw.state.pages import Page, accumulation_dtype
+from longstraw.state.pages import OwnPage, Page, accumulation_dtype
 
 GATHERED_PER_TILE = {False: 2**22, True: 2**27}  # numbers, by "on a GPU"
 
@@ -65,18 +65,17 @@ class _Gather:
         self._shares = [(page, slice(first, end)) for page, first, end in shares if first < end]
 
     def latents(self) -> Tensor:
-        found = [
-            page.tensors[0][0, 0].index_select(0, self._distinct[share] - page.start) for page, share in self._shares
-        ]
-        table = torch.cat(found)
+        table = torch.cat([page.gather(self._tokens(page, share))[0][0, 0] for page, share in self._shares])
         return torch.embedding(table.to(accumulation_dtype(table.dtype)), self._places)
 
     def add_gradient(self, gradient: Tensor) -> None:
         table = gradient.new_zeros(len(self._distinct), gradient.size(-1))
         table.index_add_(0, self._places.flatten(), gradient.flatten(0, 1))
         for page, share in self._shares:
-            if page.gradients:
-                page.gradients()[0][0, 0].index_add_(0, self._distinct[share] - page.start, table[share])
+            page.add_gradient(self._tokens(page, share), table[None, None, share])
+
+    def _tokens(self, page: Page, share: slice) -> Tensor:
+        return self._distinct[share] - page.positions.start
 
 
 def _tiles(
@@ -87,8 +86,8 @@ def _tiles(
     own_tokens = latents.size(2)
     own_start = memory.start + tokens - own_tokens
     # The rows' own latents, laid end to end, make one more page.
-    own_gradient = None if dlatents is None else lambda: (dlatents.view(1, 1, -1, width),)
-    pages = [*memory.pages(), Page(own_start, (latents.reshape(1, 1, -1, width),), own_gradient)]
+    own_gradient = () if dlatents is None else (dlatents.view(1, 1, -1, width),)
+    pages: list[Page] = [*memory.pages(), OwnPage(own_start, (latents.reshape(1, 1, -1, width),), own_gradient)]
 
     selection, q = selection.flatten(0, 1), q.flatten(0, 1)
     shifts = torch.arange(batch, device=q.device).repeat_interleave(tokens).unsqueeze(1) * own_tokens

@@ -39,7 +39,7 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, memory: Memory, co
 
 
 def _key_runs(own_keys: Tensor, tokens: int, memory: Memory) -> Iterator[tuple[int, Tensor]]:
-    yield from ((page.start, page.tensors[0].squeeze(1)) for page in memory.pages())
+    yield from ((page.positions.start, page.tensors[0].squeeze(1)) for page in memory.pages())
     yield memory.start + tokens - own_keys.size(2), own_keys.squeeze(1)
 
 

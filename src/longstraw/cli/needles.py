@@ -36,12 +36,13 @@ def run(argv: Sequence[str]) -> None:
         if path.exists():
             raise UserError(f"{path} exists. Remove it, or choose another folder.")
 
+    from longstraw.data.tokens import tokenize
     from longstraw.models.loading import load_tokenizer, locate
 
     tokenizer = load_tokenizer(locate(arguments.model_name), trust_remote_code=False)
 
     def count_tokens(text: str) -> int:
-        return len(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+        return len(tokenize(tokenizer, text, add_special_tokens=False))
 
     tokens = arguments.prompt_tokens - tokenizer.num_special_tokens_to_add()
     for split, path in paths.items():

@@ -129,6 +129,11 @@ class LongStrawConfig(BaseModel):
     chunk_size: Annotated[Whole, Field(ge=1)] | Annotated[Literal["auto"], AnyCase] = _setting(
         "auto", "Tokens in one graph. auto: from the memory that is free."
     )
+    capsule_ratio: Number | None = _setting(
+        None, "The most of a prompt's state that stays on the device. Unset: what fits.", ge=0, le=1
+    )
+    cpu_offload: bool = _setting(True, "Behind a GPU, put the rest in pinned host memory before any goes to disk.")
+    offload_dir: Text | None = _setting(None, "The folder for state on disk. Unset: the temporary folder.")
 
     # Sampling
     num_generations: Whole = _setting(8, "Responses to each prompt.", ge=2)
@@ -201,7 +206,7 @@ class LongStrawConfig(BaseModel):
     def _accept_trl_booleans(cls, value: Any) -> Any:
         return {"true": "group", "false": "none"}.get(str(value).lower(), value)
 
-    @field_validator("model_name", "train_data", "eval_data", "output_dir", "reward")
+    @field_validator("model_name", "train_data", "eval_data", "output_dir", "offload_dir", "reward")
     @classmethod
     def _check_paths(cls, value: str | list[str] | None) -> Any:
         for text in _listed(value) or ():

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from longstraw.state.pages import Boundary, Page, Tensors
+from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
 
 _GROWTH = 128  # tokens by which the responses' own state is extended when full
 
@@ -89,14 +89,13 @@ class _Fork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, boundary: Boundary, *sources: Tensor) -> Tensors:
         forks = tuple(tensor.expand(sources[0].size(0), *tensor.shape[1:]) for tensor in boundary.tensors)
-        ctx.gradients, ctx.sources = boundary.gradients, len(sources)
-        if boundary.gradients is None:
+        ctx.add_gradient, ctx.sources = boundary.add_gradient, len(sources)
+        if boundary.add_gradient is None:
             ctx.mark_non_differentiable(*forks)
         return forks
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
-        for total, gradient in zip(ctx.gradients(), gradients, strict=True):
-            total += gradient.sum(0, keepdim=True, dtype=total.dtype)
+        ctx.add_gradient([rows.sum(0, keepdim=True, dtype=accumulation_dtype(rows.dtype)) for rows in gradients])
         return (None,) * (1 + ctx.sources)

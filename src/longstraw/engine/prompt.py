@@ -1,9 +1,11 @@
 """The engine's public face: `read`, and the prompt that it returns."""
 
+import os
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,8 +18,10 @@ from longstraw.errors import UnsweptGradientError, UserError, brief
 from longstraw.models.attach import AttachedModel
 from longstraw.models.rope import rope_settings
 from longstraw.plan.sizes import PAGE_SIZE
+from longstraw.state.tier import Usage
+from longstraw.state.tiers import Storage
 
-Ids = Sequence[int] | Tensor
+Ids = Sequence[int] | np.ndarray | Tensor
 
 
 def read(
@@ -27,6 +31,10 @@ def read(
     gradient: Literal["exact", "detached"] = "exact",
     *,
     page_size: int | None = None,
+    capsule_ratio: float | None = None,
+    capsule_bytes: int | None = None,
+    cpu_offload: bool = True,
+    offload_dir: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> "Prompt":
     """Read a prompt, `chunk_size` tokens at a time and with no graph. Use the result in a `with` block.
@@ -34,9 +42,14 @@ def read(
     `model` is a stock transformers or PEFT causal LM, and is left as it was found. With `gradient="detached"`
     the prompt's state is a constant, and `backward()` has nothing to do. `page_size`, rounded up to whole
     chunks, is how many past tokens one attention call covers.
+
+    At most `capsule_ratio` of the state, and `capsule_bytes` of it and its gradient, stay on the device. The rest
+    goes to pinned host memory, behind a GPU and with `cpu_offload`, and then to a nameless file in `offload_dir`.
     """
     if gradient not in ("exact", "detached"):
         raise UserError(f"gradient must be 'exact' or 'detached', not {brief(gradient)}.")
+    if capsule_ratio is not None and not 0 <= capsule_ratio <= 1:
+        raise UserError(f"capsule_ratio must be from 0 to 1, not {brief(capsule_ratio)}.")
     attached = attach(model)
     page_size = PAGE_SIZE[attached.device.type == "cuda"] if page_size is None else page_size
     _require_count("chunk_size", chunk_size)
@@ -44,8 +57,13 @@ def read(
     ids = _checked_ids("prompt", prompt_ids, attached)
     _require_positions(attached, len(ids))
     # The last token starts every response, so the first response token is scored like all the others.
-    span = Span(attached, ids[:-1], chunk_size, page_size, keeps_gradient=gradient == "exact")
-    span.read(progress)
+    storage = Storage(capsule_ratio, capsule_bytes, cpu_offload, offload_dir)
+    span = Span(attached, ids[:-1], chunk_size, page_size, keeps_gradient=gradient == "exact", storage=storage)
+    try:
+        span.read(progress)
+    except BaseException:
+        span.close()
+        raise
     return Prompt(span, head=int(ids[-1]))
 
 
@@ -63,7 +81,7 @@ class Prompt:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         unswept = self.needs_sweep
-        self._span.store.close()
+        self._span.close()
         if unswept and error is None:
             raise UnsweptGradientError(
                 "Gradient reached the prompt and was never swept, so the weights' gradient is incomplete. "
@@ -74,6 +92,11 @@ class Prompt:
     def state_bytes(self) -> int:
         """The size of the prompt's pages, and of its recurrent state at chunk boundaries."""
         return self._span.store.state_bytes
+
+    @property
+    def usage(self) -> Usage:
+        """The most that each tier has held of the state and its gradient, and the bytes moved."""
+        return self._span.storage.usage
 
     @property
     def needs_sweep(self) -> bool:
@@ -134,7 +157,7 @@ class Prompt:
         try:
             self._span.sweep(progress)
         except BaseException:
-            self._span.store.close()  # sweeping again would count the finished chunks twice
+            self._span.close()  # sweeping again would count the finished chunks twice
             raise
 
     def _require_fresh(self) -> None:
@@ -157,14 +180,14 @@ def _checked_ids(name: str, ids: Ids, model: AttachedModel) -> Tensor:
         raise UserError(f"The {name} must be one non-empty row of token ids; its shape is {list(tensor.shape)}.")
     if tensor.is_floating_point() or tensor.dtype == torch.bool:
         raise UserError(f"The {name}'s token ids must be integers, not {tensor.dtype}.")
-    tensor = tensor.to("cpu", torch.long, copy=True)
+    tensor = tensor.to("cpu", torch.int32 if tensor.dtype == torch.int32 else torch.long)
     outside = tensor[(tensor < 0) | (tensor >= model.vocab_size)]
     if len(outside):
         raise UserError(
             f"The {name} holds token id {int(outside[0])}, but the model has {model.vocab_size} tokens. "
             "Is the tokenizer this model's own?"
         )
-    return tensor
+    return tensor.to(torch.int32, copy=True)
 
 
 def _require_positions(model: AttachedModel, positions: int) -> None:

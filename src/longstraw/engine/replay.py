@@ -1,17 +1,21 @@
 """The replay phase: log-probabilities of given responses, with a graph that reaches their parent's pages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from longstraw.engine.memory import SpanMemory
 from longstraw.engine.sampling import log_softmax
-from longstraw.engine.span import Span
+from longstraw.engine.span import Span, no_progress
+from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
+from longstraw.state.store import require_whole_backward
 
 LOGITS_PER_BLOCK = 2**25  # 128 MiB in fp32
 
@@ -33,9 +37,14 @@ def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: fl
     mask = torch.arange(targets.size(1), device=model.device) < lengths.unsqueeze(1)
     # Padding comes last, so under causal attention no real token sees it.
     inputs = torch.cat([torch.full_like(targets[:, :1], head), targets[:, :-1]], dim=1)
-    with model.running():
-        hidden = model.hidden_states(inputs, parent.stop, lambda layer: SpanMemory(parent, layer, parent.stop))
-        logprobs, entropy = _score_in_blocks(model, hidden[mask], targets[mask], temperature)
+    if inputs.size(1) > parent.chunk_size:
+        rows = zip(inputs, targets, mask, strict=True)
+        scored = [_score_as_span(parent, ids[own], wanted[own], temperature) for ids, wanted, own in rows]
+        logprobs, entropy = (torch.cat(parts) for parts in zip(*scored, strict=True))
+    else:
+        with model.running():
+            hidden = model.hidden_states(inputs, parent.stop, lambda layer: SpanMemory(parent, layer, parent.stop))
+            logprobs, entropy = _score_in_blocks(model, hidden[mask], targets[mask], temperature)
     blank = logprobs.new_zeros(mask.shape)
     return Replay(blank.masked_scatter(mask, logprobs), blank.masked_scatter(mask, entropy), mask)
 
@@ -53,6 +62,47 @@ def blocks(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
         else:
             found.append([index])
     return found
+
+
+def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """For a response too long for one graph: it is read like a prompt, and its backward pass is a sweep."""
+    trained = [weight for weight in parent.model.lm.parameters() if weight.requires_grad]
+    learns = torch.is_grad_enabled() and bool(trained)
+    span = Span(parent.model, ids, parent.chunk_size, parent.page_size, keeps_gradient=learns, parent=parent)
+    scored: list[tuple[Tensor, Tensor]] = []
+
+    def score(tokens: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return _score_in_blocks(span.model, hidden, targets[tokens], temperature)
+
+    def sweep(gradient: Tensor) -> None:
+        span.store.require_open()
+        span.model.require_same_weights()
+        span.sweep(no_progress, lambda tokens, hidden: score(tokens, hidden)[0] @ gradient[tokens])
+
+    span.read(no_progress, lambda tokens, hidden: scored.append(score(tokens, hidden)))
+    logprobs, entropy = (torch.cat(parts) for parts in zip(*scored, strict=True))
+    if not learns:
+        span.close()
+    return _Swept.apply(logprobs, sweep, *trained) if learns else logprobs, entropy
+
+
+class _Swept(torch.autograd.Function):
+    """Gives values that were computed with no graph a backward pass, which adds to `weights` by itself."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, sweep: Callable[[Tensor], None], *weights: Tensor) -> Tensor:
+        ctx.sweep = sweep
+        return values.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        require_whole_backward()
+        sweep, ctx.sweep = ctx.sweep, None  # the response's pages go now, though its graph may be held
+        if sweep is None:
+            raise UserError("A response longer than chunk_size takes one backward pass. Add up its losses first.")
+        sweep(gradient)
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def _score_in_blocks(

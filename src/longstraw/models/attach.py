@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from longstraw.errors import StalePagesError
 from longstraw.models.layers.attention import IMPLEMENTATION
-from longstraw.models.layers.find import find_layers, text_decoder
+from longstraw.models.layers.find import find_layers, plan_of, text_decoder
 from longstraw.models.lora import lean_lora_forward
 from longstraw.models.patching import repeatable, replaced
 from longstraw.models.refusal import refuse
@@ -32,6 +32,7 @@ class AttachedModel:
         require_real_weights(self.lm)
         self.config = self.lm.config.get_text_config()
         self.layers = find_layers(self.lm)
+        self.plan = plan_of(self.layers)
         # How many layer calls keep state. Some models run a layer twice, so the first whole pass counts them.
         self.num_states = num_states
         self.vocab_size: int = self.lm.get_input_embeddings().weight.size(0)

@@ -1,7 +1,7 @@
 """A model with the run's settings: the engine's phases, timed and shown."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,7 @@ from longstraw.engine.prompt import Prompt, read
 from longstraw.engine.sample import Response
 from longstraw.engine.sampling import Sampling, end_tokens
 from longstraw.objectives.interface import Monitor
+from longstraw.state.tier import Usage
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Policy:
     tokenizer: Any
     config: LongStrawConfig
     monitor: Monitor
+    capsule_bytes: int | None = None
+    usages: list[Usage] = field(default_factory=list)  # of the prompts read since it was last cleared
 
     @property
     def chunk_size(self) -> int:
@@ -27,8 +30,28 @@ class Policy:
         return self.config.chunk_size
 
     def read(self, example: Example) -> Prompt:
-        with self.monitor.phase("read", len(example.prompt_ids) - 1) as progress:
-            return read(self.model, example.prompt_ids, self.chunk_size, self.config.gradient, progress=progress)
+        return self._read("read", self.model, example, self.config.gradient, self.capsule_bytes)
+
+    def read_by_reference(self, model: nn.Module, example: Example) -> Prompt:
+        """It is open beside the policy's own prompt, before that has a gradient."""
+        return self._read("reference", model, example, "detached", self.capsule_bytes and self.capsule_bytes // 2)
+
+    def _read(self, phase: str, model: nn.Module, example: Example, gradient: Any, room: int | None) -> Prompt:
+        config = self.config
+        with self.monitor.phase(phase, len(example.prompt_ids) - 1) as progress:
+            prompt = read(
+                model,
+                example.prompt_ids,
+                self.chunk_size,
+                gradient,
+                capsule_ratio=config.capsule_ratio,
+                capsule_bytes=room,
+                cpu_offload=config.cpu_offload,
+                offload_dir=config.offload_dir,
+                progress=progress,
+            )
+        self.usages.append(prompt.usage)
+        return prompt
 
     def sample(self, prompt: Prompt, keys: Sequence[int], greedy: bool = False) -> list[Response]:
         config = self.config

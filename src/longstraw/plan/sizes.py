@@ -9,12 +9,6 @@ PAGE_SIZE = {False: 4096, True: 32768}
 SMALLEST_CHUNK = 64
 
 
-def state_bytes(plan: LayerPlan, item_bytes: int, tokens: int, chunk_size: int, exact: bool) -> int:
-    """A prompt's pages and boundaries. Without a sweep, only the last boundary is kept."""
-    boundaries = -(-tokens // chunk_size) if exact else 1
-    return tokens * plan.state_bytes_per_token(item_bytes) + boundaries * plan.boundary_bytes(item_bytes)
-
-
 def choose_chunk_size(plan: LayerPlan, item_bytes: int, spare_bytes: int, swept_tokens: int, on_gpu: bool) -> int:
     """The largest power of two that fits `spare_bytes`, or else the one that needs least.
 

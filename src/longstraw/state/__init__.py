@@ -1,1 +1,1 @@
-"""What a read keeps of its tokens: pages and gradient pages."""
+"""What a read keeps of its tokens: pages, boundaries and their gradients, in tiers."""

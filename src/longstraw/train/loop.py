@@ -10,6 +10,7 @@ from longstraw.models.saving import BASE_CONFIG, Saver
 from longstraw.objectives.grpo.objective import Grpo
 from longstraw.objectives.interface import Objective
 from longstraw.objectives.policy import Policy
+from longstraw.state.tier import Usage
 from longstraw.train.inputs import Inputs
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.run_folder import RunFolder
@@ -50,6 +51,7 @@ class Loop:
     def _step(self, step: int) -> None:
         config, examples, terminal = self._config, self._inputs.train, self._terminal
         terminal.take_seconds()
+        self._policy.usages.clear()
         started = time.perf_counter()
         batch = (step - 1) // self._objective.steps_per_batch
         indices = batch_indices(batch, config.prompts_per_step, len(examples), config.seed, config.shuffle_dataset)
@@ -69,6 +71,7 @@ class Loop:
             "epoch": state.epoch,
             "time/step": time.perf_counter() - started,
             **{f"time/{phase}": seconds.get(phase, 0.0) for phase in PHASES},
+            **_tier_metrics(self._policy.usages),
             "memory/host_bytes": host_bytes(),
             "memory/peak_bytes": peak_bytes(terminal.device),
         }
@@ -92,3 +95,9 @@ class Loop:
         self._terminal.say(f"saved the weights of step {self._steps_done} in {path}")
         if (path / BASE_CONFIG).exists():
             self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")
+
+
+def _tier_metrics(usages: list[Usage]) -> dict[str, int]:
+    held = {tier: max((usage.peak_bytes[tier] for usage in usages), default=0) for tier in ("device", "host", "disk")}
+    moved = sum(usage.moved_bytes for usage in usages)
+    return {**{f"memory/tier/{tier}_bytes": count for tier, count in held.items()}, "memory/moved_bytes": moved}

@@ -99,6 +99,7 @@ class Optimizer:
 
 
 def _move_gradient(master: nn.Parameter, parameter: Tensor) -> None:
-    assert parameter.grad is not None
+    if parameter.grad is None:  # a long response's sweep has moved it already
+        return
     master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     parameter.grad = None

@@ -1,5 +1,6 @@
 """The settings that are derived from the model and the machine, and their description."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from peft import PeftModel
@@ -11,30 +12,58 @@ from longstraw.models.reference import Reference
 from longstraw.models.source import ModelSource
 from longstraw.models.targets import adapted
 from longstraw.plan.layers import LayerPlan
-from longstraw.plan.sizes import choose_chunk_size, state_bytes
+from longstraw.plan.placement import Placement, StateShape, whole_chunks
+from longstraw.plan.sizes import PAGE_SIZE, choose_chunk_size
+from longstraw.state.disk import open_scratch_file
+from longstraw.state.tiers import Storage
 from longstraw.train.inputs import Inputs
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.terminal import size
 
 
-def derive_chunk_size(config: LongStrawConfig, model: Any, plan: LayerPlan, longest_prompt: int) -> int:
-    """Sets aside first what only later steps allocate: the optimizer's state, and the longest prompt's."""
-    if config.chunk_size != "auto":
-        return config.chunk_size
-    item_bytes, exact = model.dtype.itemsize, config.gradient == "exact"
-    # Beside the pages lie their fp32 gradient or, before that, the reference's pages.
-    beside = 4 if exact else item_bytes if config.beta else 0
-    pages = longest_prompt * plan.state_bytes_per_token(item_bytes + beside)
+@dataclass(frozen=True)
+class Sizes:
+    """How the device's free memory is divided. The last two are for the longest prompt."""
+
+    storage: Storage
+    shape: StateShape
+    placement: Placement
+
+
+def derive_sizes(config: LongStrawConfig, model: Any, plan: LayerPlan, longest_prompt: int) -> Sizes:
+    """Sets aside first what only later steps allocate. Then one chunk's graph gets at least half of the rest."""
+    item_bytes, exact, on_gpu = model.dtype.itemsize, config.gradient == "exact", model.device.type == "cuda"
     reference = Reference.extra_bytes(model) if config.beta else 0
-    spare = free_bytes(model.device) - Optimizer.bytes_needed(model) - reference - pages
-    return choose_chunk_size(plan, item_bytes, spare, longest_prompt if exact else 0, model.device.type == "cuda")
+    spare = free_bytes(model.device) - Optimizer.bytes_needed(model) - reference
+    # Beside the pages lie their fp32 gradient or, before that, the reference's pages.
+    two_prompts = config.beta > 0 and not exact
+    pages = longest_prompt * plan.state_bytes_per_token(item_bytes + (4 if exact else item_bytes * two_prompts))
+    chunk_size = config.chunk_size
+    if chunk_size == "auto":
+        chunk_size = max(
+            choose_chunk_size(plan, item_bytes, spare - pages, longest_prompt if exact else 0, on_gpu),
+            choose_chunk_size(plan, item_bytes, spare // 2, 0, on_gpu),
+        )
+    graph = (
+        2
+        * min(chunk_size, max(longest_prompt, config.num_generations * config.max_completion_length))
+        * plan.graph_bytes_per_token(item_bytes)
+    )
+    capsule_bytes = max(0, spare - graph) * (2 if two_prompts else 3) // 3
+    page_size = whole_chunks(PAGE_SIZE[on_gpu], chunk_size)
+    shape = StateShape(plan, item_bytes, longest_prompt - 1, chunk_size, page_size, exact)
+    storage = Storage(config.capsule_ratio, capsule_bytes, config.cpu_offload, config.offload_dir)
+    return Sizes(storage, shape, storage.place(shape, model.device))
 
 
-def describe(config: LongStrawConfig, model: Any, inputs: Inputs) -> dict[str, str]:
+def require_disk_room(sizes: Sizes) -> None:
+    if sizes.placement.disk_bytes:
+        open_scratch_file(sizes.storage.folder, sizes.placement.disk_bytes).close()
+
+
+def describe(config: LongStrawConfig, model: Any, inputs: Inputs, sizes: Sizes) -> dict[str, str]:
     """The settings that were derived, and those that most decide the result."""
-    assert isinstance(config.chunk_size, int)
-    source, exact = inputs.source, config.gradient == "exact"
-    state = state_bytes(source.plan, model.dtype.itemsize, inputs.longest_prompt, config.chunk_size, exact)
+    source = inputs.source
     data = {"train_data": inputs.train, "eval_data": inputs.eval}
     extension = f" (the model's own {source.own_length:,}, extended with YaRN)" if source.is_extended else ""
     return {
@@ -48,9 +77,24 @@ def describe(config: LongStrawConfig, model: Any, inputs: Inputs) -> dict[str, s
         "reward": ", ".join(reward.name for reward in inputs.scorer.rewards),
         "num_steps": f"{config.num_steps:,}, each of {config.prompts_per_step} x {config.num_generations} responses",
         "gradient": config.gradient,
-        "chunk_size": f"{config.chunk_size:,} (the longest prompt's state takes {size(state)})",
+        "chunk_size": f"{config.chunk_size:,}",
+        "state": _where_state_lies(config, sizes),
         "output_dir": str(config.output_dir),
     }
+
+
+def _where_state_lies(config: LongStrawConfig, sizes: Sizes) -> str:
+    starts = (0, sizes.placement.host_start, sizes.placement.device_start)
+    whole, in_memory, on_device = map(sizes.shape.state_bytes, starts)
+    shares = {
+        "on the device": on_device,
+        "in host memory": in_memory - on_device,
+        f"in {sizes.storage.folder}": whole - in_memory,
+    }
+    text = ", ".join(f"{size(count)} {where}" for where, count in shares.items() if count) or "none"
+    if config.capsule_ratio is not None and on_device > config.capsule_ratio * whole:
+        return f"{text}, for the longest prompt. That is over capsule_ratio, and is the least that works."
+    return f"{text}, for the longest prompt"
 
 
 def _what_is_trained(config: LongStrawConfig, model: Any) -> dict[str, str]:

@@ -23,7 +23,7 @@ from longstraw.train.loop import Loop
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import provenance
 from longstraw.train.run_folder import RunFolder
-from longstraw.train.setup import derive_chunk_size, describe
+from longstraw.train.setup import derive_sizes, describe, require_disk_room
 from longstraw.train.terminal import Terminal
 
 
@@ -74,16 +74,19 @@ class LongStrawTrainer:
         terminal = Terminal()
         set_seed(config.seed)
         inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal)
-        with explaining_memory("Lower chunk_size, max_completion_length or the length of the prompts, or use LoRA."):
+        with explaining_memory("Lower chunk_size, capsule_ratio or max_completion_length, or use LoRA."):
             resolved = self._prepare(inputs)
+            sizes = derive_sizes(resolved, self.model, inputs.source.plan, inputs.longest_prompt)
+            resolved.chunk_size = sizes.shape.chunk_size
+            require_disk_room(sizes)
             self._model_name, terminal.device = config.model_name, self.model.device
             with (
                 closing(inputs.scorer),
                 closing(Optimizer(self.model, resolved, self._unrounded)) as optimizer,
                 RunFolder(resolved, provenance(self.model)) as folder,
             ):
-                terminal.show_settings(describe(folder.config, self.model, inputs))
-                policy = Policy(self.model, self.tokenizer, folder.config, terminal)
+                terminal.show_settings(describe(folder.config, self.model, inputs, sizes))
+                policy = Policy(self.model, self.tokenizer, folder.config, terminal, sizes.storage.capsule_bytes)
                 before, after = Loop(policy, inputs, optimizer, folder, self._saver, terminal).run()
         return TrainResult(
             folder.path, folder.config, before.reward if before else None, after.reward if after else None
@@ -98,5 +101,4 @@ class LongStrawTrainer:
         attach(self.model)  # a refusal comes before there is a run folder
         if loads:
             self._unrounded = unrounded_weights(inputs.source, self.model)
-        resolved.chunk_size = derive_chunk_size(resolved, self.model, inputs.source.plan, inputs.longest_prompt)
         return resolved

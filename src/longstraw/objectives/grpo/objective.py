@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from longstraw.data.examples import Example
-from longstraw.engine.prompt import Prompt, read
+from longstraw.engine.prompt import Prompt
 from longstraw.engine.replay import Replay, blocks
 from longstraw.engine.sampling import noise_key
 from longstraw.models.reference import Reference
@@ -99,15 +99,15 @@ class Grpo:
 
     @torch.no_grad()
     def _score_by_reference(self, reference: Reference, group: Group) -> None:
-        ids = group.example.prompt_ids
         with (
-            self._monitor.phase("reference", len(ids) - 1) as progress,
             reference.model() as model,
-            read(model, ids, self._policy.chunk_size, progress=progress) as prompt,
+            self._policy.read_by_reference(model, group.example) as prompt,
+            self._monitor.phase("reference", group.trained_tokens) as progress,
         ):
             for indices in self._blocks(group):
                 replay = self._replay(prompt, group, indices)
                 group.reference_logprobs |= _unpadded(replay.logprobs, replay.mask, indices)
+                progress(int(replay.mask.sum()))
 
     def _update(
         self,

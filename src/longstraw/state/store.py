@@ -1,0 +1,185 @@
+"""The store of one span's pages, boundaries and their gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from longstraw.errors import StalePagesError, UserError
+from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
+from longstraw.state.tier import Fetch, Rows, Slab
+from longstraw.state.tiers import Tiers
+
+_ALL = slice(None)
+
+
+def require_whole_backward() -> None:
+    if not torch.autograd._is_checkpoint_valid():  # false in a pass that computes only some gradients
+        raise UserError(
+            "torch.autograd.grad and backward(inputs=...) cannot include the prompt's share of the gradient. "
+            "Call loss.backward() and then prompt.backward(), and read each weight's .grad."
+        )
+
+
+class _Entry:
+    """The tensors of one page or boundary. Their gradient, once there is one, lies in the same tier."""
+
+    def __init__(self, tiers: Tiers, position: int | None, rows: int, like: Sequence[Tensor]) -> None:
+        self._allocate = partial(tiers.allocate, position)
+        self._forms = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
+        self.bytes = sum(rows * tensor[0].nbytes for tensor in like)
+        self.slabs = [self._allocate(shape, dtype) for shape, dtype in self._forms]
+        self.gradients: list[Slab] = []
+
+    def write(self, rows: slice, tensors: Sequence[Tensor]) -> None:
+        for slab, tensor in zip(self.slabs, tensors, strict=True):
+            slab.write(rows, tensor)
+
+    def add_gradient(self, rows: Rows, gradients: Sequence[Tensor]) -> None:
+        if not self.gradients:
+            self.gradients = [self._allocate(shape, accumulation_dtype(dtype), True) for shape, dtype in self._forms]
+        for slab, gradient in zip(self.gradients, gradients, strict=True):
+            slab.add(rows, gradient)
+
+
+class PageStore:
+    """Holds positions `start` to `stop` of every layer: pages of `page_size` tokens, and boundaries.
+
+    A page is larger than a chunk, so that attention makes few kernel calls. Writes and gradient reads
+    must not straddle pages.
+    """
+
+    def __init__(self, start: int, stop: int, page_size: int, keeps_gradient: bool, tiers: Tiers) -> None:
+        self._start, self._stop, self._page_size = start, stop, page_size
+        self._keeps_gradient, self._tiers = keeps_gradient, tiers
+        # Both are keyed by layer and position.
+        self._pages: dict[tuple[int, int], _Entry] = {}
+        self._boundaries: dict[tuple[int, int], _Entry] = {}
+        self._closed = False
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(entry.bytes for entry in self._entries())
+
+    @property
+    def has_gradient(self) -> bool:
+        return any(entry.gradients for entry in self._entries())
+
+    def write(self, layer: int, start: int, tensors: Sequence[Tensor]) -> None:
+        first, offset = self._locate(start)
+        rows = [_by_token(tensor) for tensor in tensors]
+        if (layer, first) not in self._pages:
+            tokens = min(self._page_size, self._stop - first)
+            self._pages[layer, first] = _Entry(self._tiers, first - self._start, tokens, rows)
+        self._pages[layer, first].write(slice(offset, offset + len(rows[0])), rows)
+
+    def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
+        """The pages that hold any of the positions from `since` and under `before`, oldest first."""
+        self.require_open()
+        since, before = max(since, self._start), min(before, self._stop)
+        firsts = range(self._locate(since)[0], before, self._page_size) if since < before else range(0)
+        under_way: dict[int, list[Fetch]] = {}
+
+        def start_reading(first: int) -> list[Fetch]:
+            return [slab.read(slice(0, before - first)) for slab in self._pages[layer, first].slabs]
+
+        def load(first: int) -> Tensors:
+            fetches = under_way.pop(first, None) or start_reading(first)
+            if (following := first + self._page_size) in firsts:
+                under_way[following] = start_reading(following)
+            return tuple(_by_head(fetch()) for fetch in fetches)
+
+        for first in firsts:
+            entry, positions = self._pages[layer, first], range(first, min(first + self._page_size, before))
+            yield _StoredPage(positions, entry, partial(load, first), self._gradient_taker(entry))
+
+    def take_gradient(self, layer: int, start: int, stop: int) -> Tensors | None:
+        """The gradient of one chunk. Chunks are taken last to first, so a page's first one frees it."""
+        first, offset = self._locate(start)
+        entry = self._pages[layer, first]
+        gradients = _read(entry.gradients, slice(offset, offset + stop - start))
+        if offset == 0:
+            entry.gradients = []
+        return tuple(map(_by_head, gradients)) or None
+
+    def write_boundary(self, layer: int, start: int, stop: int, tensors: Sequence[Tensor]) -> None:
+        """The state after the chunk from `start` to `stop`. Only a sweep needs the one before it."""
+        if not self._keeps_gradient:
+            self._boundaries.pop((layer, start), None)
+        stays = stop == self._stop or not self._keeps_gradient
+        entry = self._boundaries[layer, stop] = _Entry(self._tiers, None if stays else start - self._start, 1, tensors)
+        entry.write(_ALL, tensors)
+
+    def boundary(self, layer: int, position: int) -> Boundary:
+        self.require_open()
+        entry = self._boundaries[layer, position]
+        taker = self._gradient_taker(entry)
+        return Boundary(_read(entry.slabs, _ALL), partial(taker, _ALL) if taker else None)
+
+    def take_boundary_gradient(self, layer: int, position: int) -> Tensors | None:
+        entry = self._boundaries[layer, position]
+        gradients, entry.gradients = _read(entry.gradients, _ALL), []
+        return gradients or None
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise StalePagesError(
+                "This prompt is closed and its pages are gone. Sample, replay and call backward() inside "
+                "the `with longstraw.read(...)` block."
+            )
+
+    def close(self) -> None:
+        self._closed = True
+        self._tiers.close()
+        self._pages.clear()
+        self._boundaries.clear()
+
+    def _entries(self) -> list[_Entry]:
+        return [*self._pages.values(), *self._boundaries.values()]
+
+    def _locate(self, position: int) -> tuple[int, int]:
+        offset = (position - self._start) % self._page_size
+        return position - offset, offset
+
+    def _gradient_taker(self, entry: _Entry) -> Callable[[Rows, Sequence[Tensor]], None] | None:
+        return partial(self._add_gradient, entry) if self._keeps_gradient else None
+
+    def _add_gradient(self, entry: _Entry, rows: Rows, gradients: Sequence[Tensor]) -> None:
+        self.require_open()
+        require_whole_backward()
+        entry.add_gradient(rows, gradients)
+
+
+@dataclass(frozen=True)
+class _StoredPage:
+    positions: range
+    entry: _Entry
+    load: Callable[[], Tensors]
+    take_gradient: Callable[[Rows, Sequence[Tensor]], None] | None
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        return self.load()
+
+    def gather(self, tokens: Tensor) -> Tensors:
+        return tuple(map(_by_head, _read(self.entry.slabs, tokens)))
+
+    def add_gradient(self, tokens: Rows, *gradients: Tensor) -> None:
+        if self.take_gradient:
+            self.take_gradient(tokens, [_by_token(gradient) for gradient in gradients])
+
+
+def _read(slabs: Sequence[Slab], rows: Rows) -> Tensors:
+    fetches = [slab.read(rows) for slab in slabs]
+    return tuple(fetch() for fetch in fetches)
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    """`[1, heads, tokens, width]` to `[tokens, heads, width]`, in which a run of tokens is one piece of a tier."""
+    return tensor[0].transpose(0, 1)
+
+
+def _by_head(rows: Tensor) -> Tensor:
+    return rows.transpose(0, 1).unsqueeze(0)

@@ -1,0 +1,82 @@
+"""What a tier does, and the simplest one: the compute device."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+Rows = slice | Tensor  # along the first axis; a tensor holds distinct indices
+Fetch = Callable[[], Tensor]  # waits for a read that is under way
+
+
+@dataclass
+class Usage:
+    """What one prompt's state and its gradient took."""
+
+    held_bytes: Counter[str] = field(default_factory=Counter)  # by tier, as is the next
+    peak_bytes: Counter[str] = field(default_factory=Counter)
+    moved_bytes: int = 0  # to and from the device
+
+
+class Slab(Protocol):
+    """One stored tensor. Operations take effect in the order they are called, maybe after they return.
+
+    Every tensor that is given or returned is on the compute device.
+    """
+
+    def write(self, rows: slice, tensor: Tensor) -> None: ...
+
+    def add(self, rows: Rows, tensor: Tensor) -> None: ...
+
+    def read(self, rows: Rows) -> Fetch: ...
+
+
+class Tier(Protocol):
+    name: str
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool) -> Slab:
+        """The slab's room is given back when nothing refers to it."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class DeviceTier:
+    name = "device"
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool) -> Slab:
+        # A page's first two axes are tokens and heads, and kernels are fastest with each head's tokens together.
+        swapped = (shape[1], shape[0], *shape[2:])
+        tensor = (torch.zeros if zeroed else torch.empty)(swapped, dtype=dtype, device=self._device)
+        return _DeviceSlab(tensor.transpose(0, 1))
+
+    def close(self) -> None:
+        """Its slabs are plain tensors."""
+
+
+def add_to_rows(total: Tensor, rows: Rows, tensor: Tensor) -> None:
+    if isinstance(rows, slice):
+        total[rows].add_(tensor)
+    else:
+        total.index_add_(0, rows, tensor.to(total.dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class _DeviceSlab:
+    tensor: Tensor
+
+    def write(self, rows: slice, tensor: Tensor) -> None:
+        self.tensor[rows] = tensor
+
+    def add(self, rows: Rows, tensor: Tensor) -> None:
+        add_to_rows(self.tensor, rows, tensor)
+
+    def read(self, rows: Rows) -> Fetch:
+        found = self.tensor[rows]
+        return lambda: found
