@@ -38,3 +38,4 @@ test-gpu: $(VENV)/.installed-dev
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.reference
 	$(BIN)/python -m benchmarks.sparse
+	$(BIN)/python -m benchmarks.long
