@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.process import measure
+from benchmarks.steps import MODEL
 
 BUDGET = 2 * 2**30
 RESPONSE_TOKENS = 8
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_HYBRID = {
     "vocab_size": 49152,
     "tie_word_embeddings": True,
@@ -44,7 +44,7 @@ def prepare(folder: Path, tokens: int) -> None:
 
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **SMALL_HYBRID)).save_pretrained(folder)
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.save_pretrained(folder)
     english = "\n".join(topics.values())
     copies = tokens // len(tokenizer(english, verbose=False).input_ids) + 2  # the command cuts it to length

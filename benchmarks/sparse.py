@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 
 from benchmarks.process import measure
+from benchmarks.steps import MODEL
 
 BUDGET = 3 * 2**30
 PROMPT_TOKENS, RESPONSES, RESPONSE_TOKENS = 32_768, 8, 32
 STOCK_STEP = 256  # the search for the stock model's longest prompt goes up by this
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_GLM = {
     "vocab_size": 49152,
     "tie_word_embeddings": True,
@@ -59,7 +59,7 @@ def longstraw_step(tokens: int, folder: Path) -> dict:
 
     from longstraw import LongStrawConfig, LongStrawTrainer
 
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.decode(tokenizer("\n".join(topics.values()), verbose=False).input_ids[:tokens])
     (folder / "rows.jsonl").write_text(json.dumps({"prompt": prompt}))
     lengths = {"min_completion_length": RESPONSE_TOKENS, "max_completion_length": RESPONSE_TOKENS}

@@ -163,6 +163,12 @@ def relative_error(found, wanted):
     return ((found - wanted).norm() / wanted.norm()).item()
 
 
+def engine_error(model, prompt, responses, **options):
+    """Against plain autograd, by default in several chunks and pages."""
+    found = engine_gradient(model, prompt, responses, **{"chunk_size": 8, "page_size": 16, **options})
+    return relative_error(found, stock_gradient(model, prompt, responses))
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -20,6 +20,7 @@ from longstraw.engine.span import Span, no_progress
 from longstraw.models.support import FAMILIES
 from tests.tiny import (
     VOCAB,
+    engine_error,
     engine_gradient,
     random_ids,
     relative_error,
@@ -36,8 +37,7 @@ shared_model = cache(tiny_model)
 
 
 def error_of(model, prompt=PROMPT, **options):
-    found = engine_gradient(model, prompt, RESPONSES, **{"chunk_size": 8, "page_size": 16, **options})
-    return relative_error(found, stock_gradient(model, prompt, RESPONSES))
+    return engine_error(model, prompt, RESPONSES, **options)
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])

@@ -23,6 +23,7 @@ from longstraw.models.stock import as_reference
 from longstraw.models.targets import add_lora
 from longstraw.state.store import PageStore
 from tests.tiny import (
+    engine_error,
     engine_gradient,
     perturbed,
     random_ids,
@@ -43,8 +44,7 @@ shared_model = cache(tiny_model)
 
 
 def error_of(model, prompt=PROMPT, **options):
-    found = engine_gradient(model, prompt, RESPONSES, **{"chunk_size": 8, "page_size": 16, **options})
-    return relative_error(found, stock_gradient(model, prompt, RESPONSES))
+    return engine_error(model, prompt, RESPONSES, **options)
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])

@@ -56,8 +56,8 @@ def read(
     _require_count("page_size", page_size)
     ids = _checked_ids("prompt", prompt_ids, attached)
     _require_positions(attached, len(ids))
-    # The last token starts every response, so the first response token is scored like all the others.
     storage = Storage(capsule_ratio, capsule_bytes, cpu_offload, offload_dir)
+    # The last token starts every response, so the first response token is scored like all the others.
     span = Span(attached, ids[:-1], chunk_size, page_size, keeps_gradient=gradient == "exact", storage=storage)
     try:
         span.read(progress)

@@ -10,7 +10,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype, dtype_name
 from longstraw.models.loading import load_weights
-from longstraw.models.quantization import loading_options
+from longstraw.models.quantization import nf4_options, stored_format, widening_options
 from longstraw.models.rope import extend_in_place
 from longstraw.models.source import ModelSource, skeleton
 from longstraw.models.support import causal_lm
@@ -23,7 +23,9 @@ def prepare_model(config: LongStrawConfig, source: ModelSource, model: Any) -> t
     if model is None:
         assert source.name is not None
         dtype = choose_dtype(config.dtype, device)
-        options = loading_options(source.config, skeleton(source.config), config.quantization == "nf4", dtype)
+        options = widening_options(source.config)
+        if config.quantization and not stored_format(source.config):
+            options = nf4_options(skeleton(source.config), dtype)
         model = load_weights(source.name, source.config, device, dtype, options)
     else:
         _require_dtype(config, dtype_name(model.dtype))

@@ -36,12 +36,15 @@ def require_bitsandbytes() -> None:
         raise UserError("4-bit weights need bitsandbytes. Install it with `pip install bitsandbytes`.")
 
 
-def loading_options(model_config: Any, skeleton: Any, nf4: bool, dtype: torch.dtype) -> dict[str, Any]:
-    """Arguments for `from_pretrained`."""
+def widening_options(model_config: Any) -> dict[str, Any]:
+    """Arguments for `from_pretrained`; none unless the checkpoint is one to widen."""
     if (stored := stored_format(model_config)) in _WIDENED:
         return {"quantization_config": _WIDENED[stored](dequantize=True)}
-    if stored or not nf4:
-        return {}
+    return {}
+
+
+def nf4_options(skeleton: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """Arguments for `from_pretrained` that quantize a 16- or 32-bit checkpoint."""
     exact = choosers(skeleton) | {skeleton.get_output_embeddings()}
     settings = BitsAndBytesConfig(
         load_in_4bit=True,

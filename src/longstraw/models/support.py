@@ -6,6 +6,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
+from longstraw.models.quantization import stored_format
 from longstraw.models.refusal import refuse
 from longstraw.models.rope import check_rope
 
@@ -51,7 +52,7 @@ def check_config(config: Any) -> None:
     if getattr(text, "attn_temperature_tuning", False):
         refuse("it scales queries by the length of its cache")
     check_rope(text)
-    _check_quantization(getattr(config, "quantization_config", None))
+    _check_quantization(config)
 
 
 def causal_lm(model: nn.Module) -> PreTrainedModel:
@@ -79,14 +80,14 @@ def require_real_weights(lm: nn.Module) -> None:
         )
 
 
-def _check_quantization(quantization: Any) -> None:
+def _check_quantization(config: Any) -> None:
+    quantization = getattr(config, "quantization_config", None)
     if not quantization:
         return
     settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
     if not settings.get("load_in_4bit"):
-        method = getattr(settings.get("quant_method"), "value", settings.get("quant_method"))
         refuse(
-            f"its weights are quantized by {method}, and only bitsandbytes' 4 bits are implemented; "
+            f"its weights are quantized by {stored_format(config)}, and only bitsandbytes' 4 bits are implemented; "
             "use a 16-bit copy, with quantization=nf4 if it must be small"
         )
 

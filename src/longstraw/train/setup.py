@@ -44,12 +44,10 @@ def derive_sizes(config: LongStrawConfig, model: Any, plan: LayerPlan, longest_p
             choose_chunk_size(plan, item_bytes, spare - pages, longest_prompt if exact else 0, on_gpu),
             choose_chunk_size(plan, item_bytes, spare // 2, 0, on_gpu),
         )
-    graph = (
-        2
-        * min(chunk_size, max(longest_prompt, config.num_generations * config.max_completion_length))
-        * plan.graph_bytes_per_token(item_bytes)
-    )
-    capsule_bytes = max(0, spare - graph) * (2 if two_prompts else 3) // 3
+    graph_tokens = min(chunk_size, max(longest_prompt, config.num_generations * config.max_completion_length))
+    capsule_bytes = max(0, spare - 2 * graph_tokens * plan.graph_bytes_per_token(item_bytes))
+    if two_prompts:  # the reference's prompt gets half as much again
+        capsule_bytes = capsule_bytes * 2 // 3
     page_size = whole_chunks(PAGE_SIZE[on_gpu], chunk_size)
     shape = StateShape(plan, item_bytes, longest_prompt - 1, chunk_size, page_size, exact)
     storage = Storage(config.capsule_ratio, capsule_bytes, config.cpu_offload, config.offload_dir)
@@ -99,7 +97,8 @@ def _where_state_lies(config: LongStrawConfig, sizes: Sizes) -> str:
 
 def _what_is_trained(config: LongStrawConfig, model: Any) -> dict[str, str]:
     if not isinstance(model, PeftModel):
-        trained, total = (sum(p.numel() for p in model.parameters() if p.requires_grad or every) for every in (0, 1))
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        total = sum(p.numel() for p in model.parameters())
         return {"trains": f"{trained:,} weights, {trained / total:.1%} of all (no adapter)"}
     trained, total = model.get_nb_trainable_parameters()
     is_lora = model.active_peft_config.peft_type == "LORA"
