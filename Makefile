@@ -39,3 +39,7 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.reference
 	$(BIN)/python -m benchmarks.sparse
 	$(BIN)/python -m benchmarks.long
+	$(BIN)/python -m benchmarks.exactness
+	$(BIN)/python -m benchmarks.steady
+	$(BIN)/python -m benchmarks.predictions
+	$(BIN)/python -m benchmarks.lengths

@@ -1,103 +1,51 @@
-"""One whole exact GRPO step of a small hybrid on 2,097,152 tokens, through the command, in under 2 GiB.
-
-Peak resident memory is measured from outside the process.
-"""
+"""One whole exact step on millions of tokens, and on the longest prompts of two quadratic models, in 2 GiB."""
 
 import argparse
-import json
-import tempfile
-from pathlib import Path
 
-from benchmarks.process import measure
-from benchmarks.steps import MODEL
+from benchmarks.command import GIB, PHASES, Case, gib, print_row, require
 
-BUDGET = 2 * 2**30
-RESPONSE_TOKENS = 8
-SMALL_HYBRID = {
-    "vocab_size": 49152,
-    "tie_word_embeddings": True,
-    "max_position_embeddings": 2**23,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 4,  # three recurrent layers, and then one of attention
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
-    "eos_token_id": 2,
+BUDGET = {"memory_budget": "2GiB"}
+CAPSULE = {**BUDGET, "capsule_ratio": 0.003, "dtype": "float32"}
+CASES = {
+    "linear": [Case("hybrid-4", 2_097_152, 8, CAPSULE), Case("hybrid-4", 4_456_448, 8, CAPSULE)],
+    "quadratic": [Case("hybrid-8", 131_072, 8, CAPSULE), Case("SmolLM2-135M", 16_384, 32, BUDGET)],
 }
-
-
-def place_in_group(completions: list[str]) -> list[int]:
-    return list(range(len(completions)))
-
-
-def prepare(folder: Path, tokens: int) -> None:
-    from pydoc_data.topics import topics
-
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **SMALL_HYBRID)).save_pretrained(folder)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.save_pretrained(folder)
-    english = "\n".join(topics.values())
-    copies = tokens // len(tokenizer(english, verbose=False).input_ids) + 2  # the command cuts it to length
-    (folder / "rows.jsonl").write_text(json.dumps({"prompt": english * copies}))
-    print(json.dumps({"seconds": 0}))
-
-
-def step(folder: Path, tokens: int) -> None:
-    from longstraw.cli.main import main
-
-    settings = {
-        "model_name": folder,
-        "train_data": folder / "rows.jsonl",
-        "output_dir": folder / "run",
-        "reward": f"{__file__}:place_in_group",
-        "max_context_length": tokens + RESPONSE_TOKENS,
-        "overlong": "truncate_middle",
-        "min_completion_length": RESPONSE_TOKENS,
-        "max_completion_length": RESPONSE_TOKENS,
-        "capsule_ratio": 0.003,
-        "device": "cpu",
-        "dtype": "float32",
-    }
-    assert main(["train", *(f"--{name}={value}" for name, value in settings.items())]) == 0
-    metrics = json.loads((folder / "run/metrics.jsonl").read_text())
-    assert metrics["prompt_tokens"] == tokens and metrics["time/sweep"] > 0 and metrics["grad_norm"] > 0
-    print(json.dumps({"seconds": metrics["time/step"], **metrics}))
+MOST_GROWTH = 0.15  # of the time for each token, between the linear cases
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[2**21])
-    parser.add_argument("--part", nargs=2, metavar=("prepare|step", "FOLDER"), help="Do one part, in this process.")
-    arguments = parser.parse_args()
-    if arguments.part:
-        return {"prepare": prepare, "step": step}[arguments.part[0]](Path(arguments.part[1]), arguments.tokens[0])
-
-    print("| Prompt tokens | Peak memory | State and gradient: device, disk | Step | Read, sample, replay, sweep |")
-    print("|---|---|---|---|---|")
-    peaks = []
-    for tokens in arguments.tokens:
-        with tempfile.TemporaryDirectory() as folder:
-            measure("benchmarks.long", f"--tokens={tokens}", "--part", "prepare", folder)
-            run = measure("benchmarks.long", f"--tokens={tokens}", "--part", "step", folder)
-        peaks.append(run["peak_bytes"])
-        tiers = ", ".join(f"{run[f'memory/tier/{tier}_bytes'] / 2**20:,.0f} MiB" for tier in ("device", "disk"))
-        phases = ", ".join(f"{run[f'time/{phase}']:.0f}" for phase in ("read", "sample", "replay", "sweep"))
-        print(
-            f"| {tokens:,} | {peaks[-1] / 2**30:.2f} GiB | {tiers} | {run['seconds']:.0f} s | {phases} s |", flush=True
-        )
-    if max(peaks) >= BUDGET:
-        raise SystemExit("Missed: a step takes over 2 GiB.")
-    return None
+    parser.add_argument("--only", choices=CASES)
+    only = parser.parse_args().only
+    columns = (
+        "Peak (predicted)",
+        "State and gradient: device, disk",
+        "Step (predicted)",
+        "Read, sample, replay, sweep",
+    )
+    print_row("Model", "Prompt tokens", *columns, header=True)
+    targets, seconds_per_token = {}, []
+    for kind in [only] if only else CASES:
+        for case in CASES[kind]:
+            plan, run = case.plan(), case.train()
+            (step,) = run.steps
+            print_row(
+                case.model,
+                f"{case.tokens:,}",
+                f"{gib(run.peak_bytes)} ({plan['peak_device_bytes'] / GIB:.2f})",
+                ", ".join(f"{step[f'memory/tier/{tier}_bytes'] / 2**20:,.0f}" for tier in ("device", "disk")) + " MiB",
+                f"{run.seconds:.0f} s ({plan['step_seconds']:.0f})",
+                ", ".join(f"{step[f'time/{phase}']:.0f}" for phase in PHASES) + " s",
+            )
+            targets[f"{case.model} at {case.tokens:,} tokens fits at once"] = (
+                run.peak_bytes < 2 * GIB and not step["memory/redone"]
+            )
+            seconds_per_token.append(run.seconds / case.tokens)
+    if only != "quadratic":
+        growth = seconds_per_token[1] / seconds_per_token[0] - 1
+        print(f"\nThe time for each token changes by {growth:+.1%} between the first two.")
+        targets[f"the time for each token grows by at most {MOST_GROWTH:.0%}"] = growth <= MOST_GROWTH
+    require(targets)
 
 
 if __name__ == "__main__":

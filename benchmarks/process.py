@@ -11,15 +11,25 @@ import tempfile
 from typing import Any
 
 
-def measure(module: str, *arguments: str) -> dict[str, Any]:
-    """The last line of JSON that the module prints, which starts with `seconds`, and its peak resident memory."""
+def run(module: str, *arguments: str) -> tuple[int, str, int]:
+    """The exit code, all that was printed, and the peak resident memory."""
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([sys.executable, "-m", module, *arguments], stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)
-        output = log.read()
-    if process.returncode:
-        raise SystemExit(f"{output}\n{module} {' '.join(arguments)} failed with exit code {process.returncode}.")
-    result = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith('{"seconds"')))
-    return {**result, "peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
+        return process.returncode, log.read(), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def run_to_the_end(module: str, *arguments: str) -> tuple[str, int]:
+    code, output, peak_bytes = run(module, *arguments)
+    if code:
+        raise SystemExit(f"{output}\n{module} {' '.join(arguments)} failed with exit code {code}.")
+    return output, peak_bytes
+
+
+def measure(module: str, *arguments: str, first_key: str = "seconds") -> dict[str, Any]:
+    """The last line of JSON that the module prints, which starts with `first_key`, and its peak resident memory."""
+    output, peak_bytes = run_to_the_end(module, *arguments)
+    result = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith(f'{{"{first_key}"')))
+    return {**result, "peak_bytes": peak_bytes}

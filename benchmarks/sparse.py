@@ -10,46 +10,19 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.models import SMALL_GLM, random_model
 from benchmarks.process import measure
 from benchmarks.steps import MODEL
 
 BUDGET = 3 * 2**30
 PROMPT_TOKENS, RESPONSES, RESPONSE_TOKENS = 32_768, 8, 32
 STOCK_STEP = 256  # the search for the stock model's longest prompt goes up by this
-SMALL_GLM = {
-    "vocab_size": 49152,
-    "tie_word_embeddings": True,
-    "max_position_embeddings": 2**20,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "q_lora_rank": 64,
-    "kv_lora_rank": 32,
-    "qk_nope_head_dim": 24,
-    "qk_rope_head_dim": 8,
-    "v_head_dim": 32,
-    "indexer_types": ["full", "shared"] * 2,
-    "index_topk": 64,
-    "index_n_heads": 16,
-    "index_head_dim": 16,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 12,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-    "eos_token_id": 2,
-}
 
 
 def small_glm():
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     from longstraw.models.targets import add_lora
 
-    torch.manual_seed(0)
-    return add_lora(AutoModelForCausalLM.from_config(AutoConfig.for_model("glm_moe_dsa", **SMALL_GLM)), 16, 32, False)
+    return add_lora(random_model("small GLM"), 16, 32, False)
 
 
 def longstraw_step(tokens: int, folder: Path) -> dict:

@@ -73,7 +73,7 @@ def longstraw_step(gradient: str, device: str, dtype: str, steps: int, folder: P
     return Step(last["time/step"], last["grad_norm"], last["prompt_tokens"], trained_weights(trainer.model), phases)
 
 
-def trl_step(checkpointing: bool, device: str, dtype: str, steps: int, folder: Path) -> Step:
+def trl_step(model: str, prompt: str, checkpointing: bool, device: str, dtype: str, steps: int, folder: Path) -> Step:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -107,9 +107,9 @@ def trl_step(checkpointing: bool, device: str, dtype: str, steps: int, folder: P
         report_to="none",
         **({} if checkpointing else {"activation_checkpointing": False}),
     )
-    rows = Dataset.from_list([{"prompt": reference_prompt()}] * steps)
+    rows = Dataset.from_list([{"prompt": prompt}] * steps)
     adapter = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
-    trainer = GRPOTrainer(MODEL, place_in_group, config, rows, peft_config=adapter, callbacks=[Clock()])
+    trainer = GRPOTrainer(model, place_in_group, config, rows, peft_config=adapter, callbacks=[Clock()])
     trainer.train()
     assert any(getattr(module, "gradient_checkpointing", False) for module in trainer.model.modules()) == checkpointing
     last = trainer.state.log_history[steps - 1]
@@ -134,7 +134,9 @@ def main() -> None:
     steps = 3 if on_gpu else 1  # a GPU spends its first step loading kernels
     with tempfile.TemporaryDirectory() as folder:
         if arguments.trainer.startswith("trl"):
-            step = trl_step(arguments.trainer == "trl", device.type, dtype, steps, Path(folder))
+            step = trl_step(
+                MODEL, reference_prompt(), arguments.trainer == "trl", device.type, dtype, steps, Path(folder)
+            )
         else:
             step = longstraw_step(arguments.trainer, device.type, dtype, steps, Path(folder))
     assert step.prompt_tokens == PROMPT_TOKENS

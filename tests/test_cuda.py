@@ -10,7 +10,7 @@ from longstraw.attention.cuda import CudaEfficient, CudaFlash
 from longstraw.attention.delta_rule import in_fla, select_delta_rule
 from longstraw.attention.select import select_kernel
 from longstraw.cli.main import main
-from tests.tiny import engine_gradient, random_ids, relative_error, saved, stock_gradient, tiny_model
+from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, stock_gradient, tiny_model
 
 pytestmark = pytest.mark.cuda
 
@@ -72,3 +72,26 @@ def test_greedy_equals_stock_generate(family):
     wanted = model.generate(input_ids=ids[None], max_new_tokens=20, do_sample=False)[0, 100:]
     with longstraw.read(model, ids, 32, page_size=32) as prompt:
         assert [response.tolist() for response in prompt.sample(3, 20, temperature=0)] == [wanted.tolist()] * 3
+
+
+def test_a_run_on_the_gpu_stays_inside_its_budget(train):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.get_per_process_memory_fraction()
+    _, result = train(device="cuda", memory_budget="512MiB", capsule_ratio=0)
+    step = read_rows(result.output_dir / "metrics.jsonl")[-1]
+    assert step["memory/peak_bytes"] < 2**29 and step["memory/tier/host_bytes"] > 0 == step["memory/redone"]
+    assert torch.cuda.get_per_process_memory_fraction() == before
+
+
+def test_the_gpus_allocator_enforces_the_budget_and_the_step_is_redone(train):
+    model = tiny_model().cuda()
+    model.model.embed_tokens.register_forward_hook(
+        lambda _, ids, out: out + torch.zeros(2**30 * (ids[0].size(1) > 8) + 1, dtype=torch.uint8, device="cuda")[0]
+    )
+    _, result = train(model=model, device="cuda", memory_budget="512MiB")
+    assert read_rows(result.output_dir / "metrics.jsonl")[-1]["chunk_size"] == 8
+
+
+def test_plan_measures_the_gpu():
+    found = longstraw.plan_run(model_name=saved(tiny_model()), device="cuda", max_completion_length=8)
+    assert found.fits and 0 < found.step_seconds < 60

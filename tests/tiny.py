@@ -81,6 +81,25 @@ def tiny_config(family="llama", **changes):
     return AutoConfig.for_model(family, **{**_SHAPE, **tokens, **_FAMILY_SETTINGS.get(family, _GROUPED), **changes})
 
 
+def qwen_27b():
+    text = {
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+    }
+    return AutoConfig.for_model("qwen3_5", text_config=text)
+
+
+def glm():
+    indexers = ["full" if layer < 3 or layer % 4 == 2 else "shared" for layer in range(78)]
+    return AutoConfig.for_model("glm_moe_dsa", num_hidden_layers=78, indexer_types=indexers)
+
+
 def tiny_model(family="llama", lora=False, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(family, **changes))

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from longstraw.config.settings import LongStrawConfig
     from longstraw.engine.prompt import Prompt, read
     from longstraw.models.source import layer_plan
+    from longstraw.plan.report import Plan
+    from longstraw.train.planning import plan_run
     from longstraw.train.trainer import LongStrawTrainer, TrainResult
 
 __version__ = "0.1.0"
@@ -20,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LongStrawConfig",
     "LongStrawTrainer",
+    "Plan",
     "Prompt",
     "StalePagesError",
     "TrainResult",
@@ -28,16 +31,19 @@ __all__ = [
     "UserError",
     "layer_plan",
     "merge_lse",
+    "plan_run",
     "read",
 ]
 
 _HOMES = {
     "LongStrawConfig": "config.settings",
     "LongStrawTrainer": "train.trainer",
+    "Plan": "plan.report",
     "Prompt": "engine.prompt",
     "TrainResult": "train.trainer",
     "layer_plan": "models.source",
     "merge_lse": "attention.merge",
+    "plan_run": "train.planning",
     "read": "engine.prompt",
 }
 

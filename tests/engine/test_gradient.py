@@ -14,7 +14,7 @@ from transformers import DynamicCache
 import longstraw
 from longstraw.attention import paged
 from longstraw.attention.tiled import Tiled
-from longstraw.engine import replay
+from longstraw.engine import logprobs, replay
 from longstraw.engine.admission import attach
 from longstraw.engine.span import Span, no_progress
 from longstraw.models.support import FAMILIES
@@ -124,7 +124,8 @@ def test_detached_equals_autograd_from_a_constant_cache_and_is_not_exact():
 
 @pytest.mark.parametrize("family", ["llama", "granite"])
 def test_a_padded_batch_with_logits_in_blocks_is_exact(family, monkeypatch):
-    monkeypatch.setattr(replay, "LOGITS_PER_BLOCK", 5 * VOCAB)
+    monkeypatch.setattr(logprobs, "LOGITS_PER_BLOCK", 5 * VOCAB)
+    monkeypatch.setitem(logprobs.LOGITS_PER_TILE, False, 2 * VOCAB)
     model = tiny_model(family)
     heights = []
     hook = model.lm_head.register_forward_hook(lambda _, __, logits: heights.append(logits.size(1)))
@@ -145,9 +146,10 @@ def test_a_padded_batch_with_logits_in_blocks_is_exact(family, monkeypatch):
     torch.testing.assert_close(found.entropy[0, 0], first.entropy(), atol=1e-4, rtol=0)
 
 
-@given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=12), limit=st.integers(1, 80))
-def test_blocks_hold_each_response_once_within_the_limit(lengths, limit):
-    blocks = replay.blocks(lengths, limit)
+@given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=12), limit=st.integers(1, 80), most=st.integers(1, 9))
+def test_blocks_hold_each_response_once_within_the_limit(lengths, limit, most):
+    blocks = replay.blocks(lengths, limit, most)
+    assert max(map(len, blocks)) <= most
     assert sorted(index for block in blocks for index in block) == list(range(len(lengths)))
     assert all(len(block) == 1 or len(block) * max(lengths[i] for i in block) <= limit for block in blocks)
 

@@ -169,7 +169,7 @@ def test_dora_on_the_expansion_of_latents_is_exact():
 
 
 def test_sparse_attention_in_small_tiles_is_exact(monkeypatch):
-    monkeypatch.setitem(topk.SCORES_PER_TILE, False, 1500)
+    monkeypatch.setitem(topk.INDEX_SCORES_PER_TILE, False, 1500)
     monkeypatch.setitem(sparse.GATHERED_PER_TILE, False, 700)
     assert error_of(shared_model("glm_moe_dsa", False)) < 1e-4
 

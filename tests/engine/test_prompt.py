@@ -146,3 +146,8 @@ def test_autograd_grad_is_refused_and_spoils_nothing(tokens):
         with pytest.raises(longstraw.UserError, match="prompt's share"):
             torch.autograd.grad(prompt.logprobs(ids[:tokens]).sum(), list(model.parameters()))
         assert not prompt.needs_sweep
+
+
+def test_a_prompt_past_the_limit_is_refused_before_it_is_looked_at():
+    with pytest.raises(longstraw.UserError, match="16,777,217 tokens, and the most is 16,777,216"):
+        longstraw.read(tiny_model(), range(2**24 + 1))

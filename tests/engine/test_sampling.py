@@ -19,7 +19,7 @@ def sampled(model, *arguments, **options):
 @pytest.mark.parametrize("length", [1, 2, 37])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_stock_generate(family, length, monkeypatch):
-    monkeypatch.setattr(memory, "_GROWTH", 8)
+    monkeypatch.setattr(memory, "DECODE_GROWTH", 8)
     model, ids = tiny_model(family, lora=True), PROMPT[:length]
     wanted = model.generate(input_ids=ids[None], max_new_tokens=20, do_sample=False)[0, length:]
     with longstraw.read(model, ids, 8, page_size=16) as prompt:
@@ -127,3 +127,13 @@ def test_logits_that_are_not_finite_stop_sampling():
     model.lm_head.weight.data[5] = torch.nan
     with pytest.raises(longstraw.UserError, match="not finite"):
         sampled(model, 2, 3)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_waves_draw_the_same_responses(batch_size):
+    model, rows = tiny_model("qwen3_5_text"), []
+    with longstraw.read(model, random_ids(30), 8) as prompt:
+        wanted = prompt.sample(7, 6, seed=1)
+        found = prompt.sample(7, 6, seed=1, batch_size=batch_size, progress=rows.append)
+    assert [ids.tolist() for ids in found] == [ids.tolist() for ids in wanted]
+    assert max(rows) == batch_size

@@ -3,27 +3,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import longstraw
-from longstraw.plan.sizes import choose_chunk_size
-from tests.tiny import tiny_config
-
-
-def qwen_27b():
-    text = {
-        "hidden_size": 5120,
-        "intermediate_size": 17408,
-        "num_hidden_layers": 64,
-        "num_attention_heads": 24,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 48,
-    }
-    return AutoConfig.for_model("qwen3_5", text_config=text)
-
-
-def glm():
-    indexers = ["full" if layer < 3 or layer % 4 == 2 else "shared" for layer in range(78)]
-    return AutoConfig.for_model("glm_moe_dsa", num_hidden_layers=78, indexer_types=indexers)
+from longstraw.models.prepare import prepare_model
+from longstraw.models.source import find_source
+from longstraw.models.weights import count_weights
+from longstraw.train.fitting import fit_job
+from tests.tiny import glm, qwen_27b, random_ids, saved, tiny_config, tiny_model
 
 
 def test_qwen_27b_on_the_meta_device():
@@ -48,7 +32,38 @@ def test_a_family_with_no_causal_lm_is_refused():
         longstraw.layer_plan(AutoConfig.for_model("t5"))
 
 
-def test_a_chunk_does_not_shrink_until_its_boundaries_take_more_than_its_graph():
-    plan = longstraw.layer_plan(qwen_27b())
-    assert choose_chunk_size(plan, 2, 0, swept_tokens=0, on_gpu=True) == 64
-    assert choose_chunk_size(plan, 2, 0, swept_tokens=2**21, on_gpu=True) >= 1024
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 0}, {"lora_experts": True}, {"quantization": "nf4"}], ids=str)
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "glm_moe_dsa"])
+def test_weights_are_counted_as_they_turn_out(family, settings):
+    folder = saved(tiny_model(family, hidden_size=64))
+    config = longstraw.LongStrawConfig(model_name=folder, device="cpu", dtype="bfloat16", **settings)
+    source = find_source(config, None)
+    before = count_weights(config, source, None, torch.bfloat16)
+    model, _ = prepare_model(config, source, None)
+    after = count_weights(config, source, model, torch.bfloat16)
+    assert before.trained == after.trained == sum(p.numel() for p in model.parameters() if p.requires_grad)
+    assert (before.total, before.per_token) == (after.total, after.per_token)
+    assert before.per_token < before.in_layers < before.total
+    assert before.held_bytes == pytest.approx(sum(p.nbytes for p in model.parameters()), rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("lora_rank", [4, 0])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "qwen3_5_text", "deepseek_v3", "glm_moe_dsa"])
+def test_the_graph_is_as_large_as_planned(family, lora_rank, dtype):
+    model = tiny_model(family, lora=bool(lora_rank), hidden_size=64).to(dtype)
+    config = longstraw.LongStrawConfig(lora_rank=lora_rank, max_completion_length=8, device="cpu")
+    planned = fit_job(config, find_source(config, model), model, 100).job.graph_bytes_per_token()
+
+    def saved_bytes(tokens):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor.detach()
+
+        with longstraw.read(model, random_ids(20), 256) as prompt, torch.autograd.graph.saved_tensors_hooks(note, id):
+            prompt.logprobs(random_ids(tokens))
+        return sum(storage.nbytes() for storage in storages.values()) - tokens * 258 * dtype.itemsize  # less the logits
+
+    assert planned == pytest.approx((saved_bytes(192) - saved_bytes(64)) / 128, rel=0.2)

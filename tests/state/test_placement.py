@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longstraw.plan.layers import LayerPlan, LayerSpec
-from longstraw.plan.placement import StateShape, place
+from longstraw.plan.placement import Room, StateShape
 
 PLAN = LayerPlan((LayerSpec("attention", paged_per_token=5), LayerSpec("recurrent", carried_fp32=3)), 2, 8, 8)
 
@@ -15,7 +15,7 @@ PLAN = LayerPlan((LayerSpec("attention", paged_per_token=5), LayerSpec("recurren
     host_bytes=st.integers(0, 8000),
 )
 def test_each_tier_is_filled_to_its_limit_and_no_further(tokens, exact, ratio, capsule_bytes, host_bytes):
-    found = place(StateShape(PLAN, 2, tokens, 4, 8, exact), ratio, capsule_bytes, host_bytes)
+    found = Room(ratio, capsule_bytes, host_bytes).place(StateShape(PLAN, 2, tokens, 4, 8, exact))
 
     def held(start, stop=tokens, gradient=True):
         positions = range(start, stop)
@@ -33,4 +33,4 @@ def test_each_tier_is_filled_to_its_limit_and_no_further(tokens, exact, ratio, c
     assert found.device_start == 0 or not fits_device(page_before(found.device_start))
     assert held(found.host_start, found.device_start) <= host_bytes
     assert found.host_start == 0 or held(page_before(found.host_start), found.device_start) > host_bytes
-    assert found.disk_bytes == held(0, found.host_start)
+    assert found.bytes_with_gradient["disk"] == held(0, found.host_start)

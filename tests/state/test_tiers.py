@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longstraw
+from longstraw.plan.placement import Room, StateShape
 from longstraw.state.disk import DiskTier
 from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, tiny_model
 
@@ -185,3 +186,17 @@ def test_a_run_on_disk_equals_one_in_memory_and_says_where_its_state_lay(train, 
     assert wanted["memory/tier/disk_bytes"] == wanted["memory/moved_bytes"] == 0
     assert 0 < found["memory/tier/disk_bytes"] < found["memory/moved_bytes"]
     assert 0 < found["memory/tier/device_bytes"] < wanted["memory/tier/device_bytes"]
+
+
+@pytest.mark.parametrize("capsule_ratio", [None, 0.3, 0])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text", "glm_moe_dsa"])
+def test_each_tier_holds_what_was_planned(family, capsule_ratio):
+    model, ids = shared_model(family), random_ids(200)
+    with longstraw.read(model, ids, capsule_ratio=capsule_ratio, **SIZES) as prompt:
+        prompt.logprobs(RESPONSES[0][:3]).sum().backward()
+        prompt.backward()
+    model.zero_grad()
+    shape = StateShape(longstraw.layer_plan(model), 4, len(ids) - 1, *SIZES.values(), exact=True)
+    passing = 2 * shape.plan.boundary_bytes(4)  # the gradients of a chunk's two boundaries
+    for tier, planned in Room(capsule_ratio).place(shape).bytes_with_gradient.items():
+        assert 0.7 * planned <= prompt.usage.peak_bytes[tier] <= planned + passing

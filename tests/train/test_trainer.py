@@ -12,8 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UnsupportedModelError, UserError, layer_plan
 from longstraw.models import prepare
-from longstraw.train import setup
-from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import without_secrets
 from tests.tiny import (
     random_ids,
@@ -214,23 +212,6 @@ def test_no_tensor_leaks_from_step_to_step(train):
     assert held[1] == held[4]
 
 
-def test_the_chunk_and_the_capsule_share_what_the_optimizer_leaves(monkeypatch):
-    model, config = tiny_model(), LongStrawConfig()
-    plan, optimizer = layer_plan(model), 3 * 4 * sum(p.numel() for p in model.parameters())
-    assert Optimizer.bytes_needed(model) == optimizer
-
-    def sizes(spare, tokens):
-        monkeypatch.setattr(setup, "free_bytes", lambda _: optimizer + spare)
-        return setup.derive_sizes(config, model, plan, tokens)
-
-    graph, pages = 2 * 256 * plan.graph_bytes_per_token(4), 2 * 1000 * plan.state_bytes_per_token(4)
-    roomy, tight, long = sizes(graph + pages, 1000), sizes(graph + pages - 1, 1000), sizes(2 * graph, 10**6)
-    assert (roomy.shape.chunk_size, roomy.storage.capsule_bytes, roomy.placement.disk_bytes) == (256, pages, 0)
-    assert (tight.shape.chunk_size, tight.placement.disk_bytes) == (128, 0)
-    assert (long.shape.chunk_size, long.storage.capsule_bytes) == (256, graph)
-    assert long.placement.disk_bytes > 0.99 * 1000 * pages
-
-
 def test_overlong_prompts_are_reported(train, capsys):
     train(max_context_length=48, overlong="skip")
     assert "2 of 4 prompts" in capsys.readouterr().err
@@ -341,11 +322,6 @@ def test_doubtful_data_gets_a_warning(train, tmp_path, capsys):
 def test_a_run_with_no_finite_gradient_fails(train):
     with pytest.raises(UserError, match="not finite 2 steps in a row"):
         train(lambda completions: [1e40 * i for i in range(len(completions))], scale_rewards="none")
-
-
-def test_running_out_of_host_memory_is_one_message(train):
-    with pytest.raises(UserError, match="ran out of memory"):
-        train(lora_rank=10**14)
 
 
 def test_the_tokenizer_may_be_a_folder(settings_for_tiny, model_folder):

@@ -18,7 +18,7 @@ from longstraw.state.pages import accumulation_dtype
 
 DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
-_BLOCK = 64  # tokens solved together
+BLOCK = 64  # tokens solved together
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,7 +107,7 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
         W_i + beta_i sum_{j < i} D[i, j] (k_i . k_j) W_j = beta_i (v_i - exp(G_i) k_i S).
     """
     tokens = q.size(2)
-    size = min(_BLOCK, tokens)
+    size = min(BLOCK, tokens)
     # A padded token has g = 0 and beta = 0, so it leaves the state as it is.
     q, k, v, g, beta = (pad(t, (0, 0, 0, -tokens % size)).unflatten(2, (-1, size)) for t in (q, k, v, g, beta))
     g = g.cumsum(3)

@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from longstraw.attention.topk import NO_KEY
+from longstraw.plan.tiles import GATHERED_PER_TILE
 from longstraw.state.memory import Memory
 from longstraw.state.pages import OwnPage, Page, accumulation_dtype
-
-GATHERED_PER_TILE = {False: 2**22, True: 2**27}  # numbers, by "on a GPU"
 
 
 def sparse_attention(q: Tensor, latents: Tensor, selection: Tensor, memory: Memory, scale: float) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longstraw.attention.kernel import Gradients, repeat_heads, sum_heads
+from longstraw.plan.tiles import UNFUSED_SCORES_PER_TILE
 from longstraw.state.pages import accumulation_dtype
 
 
@@ -14,7 +15,7 @@ class Tiled:
 
     name = "tiled"
 
-    def __init__(self, scores_per_tile: int = 2**24, softcap: float | None = None) -> None:
+    def __init__(self, scores_per_tile: int = UNFUSED_SCORES_PER_TILE, softcap: float | None = None) -> None:
         self._scores_per_tile, self._softcap = scores_per_tile, softcap
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from longstraw.plan.tiles import INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Memory
 
-SCORES_PER_TILE = {False: 2**21, True: 2**27}  # by "on a GPU"; a CPU wants a tile in its cache
 NO_KEY = -1
 
 _LAST_POSITION = 2**32 - 1
@@ -27,7 +27,7 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, memory: Memory, co
     for start, keys in _key_runs(own_keys, tokens, memory):
         keys = keys.float().mT  # [1 or batch, width, keys]
         positions = torch.arange(start, start + keys.size(2), device=q.device)
-        height = max(1, SCORES_PER_TILE[q.is_cuda] // (batch * q.size(2) * keys.size(2)))
+        height = max(1, INDEX_SCORES_PER_TILE[q.is_cuda] // (batch * q.size(2) * keys.size(2)))
         for first in range(0, tokens, height):
             rows = slice(first, first + height)
             by_head = (q[:, rows].flatten(1, 2) @ keys).relu_().unflatten(1, (-1, q.size(2)))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from longstraw import __version__
-from longstraw.cli import needles, train, verify
+from longstraw.cli import needles, plan, train, verify
 from longstraw.config.files import load_environment
 from longstraw.errors import UserError, brief, did_you_mean, printable
 
-COMMANDS = {"train": train, "verify": verify, "needles": needles}
+COMMANDS = {"train": train, "plan": plan, "verify": verify, "needles": needles}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from longstraw.config.units import parse_size
 from longstraw.errors import UserError, brief, did_you_mean
 
 MAX_CONTEXT_LENGTH = 16_777_216
@@ -56,6 +57,14 @@ def _lower_or_none(value: Any) -> Any:
     return None if _lower(value) == "none" else _lower(value)
 
 
+def _size_text(value: Any) -> Any:
+    if value is None or _lower(value) == "auto":
+        return None
+    text = f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value)
+    parse_size(text)
+    return text
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
@@ -70,6 +79,8 @@ Text = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Numbers = Annotated[list[Number], BeforeValidator(_listed)]
 AnyCase = BeforeValidator(_lower)
+Count = Annotated[Whole, Field(ge=1)] | Annotated[Literal["auto"], AnyCase]
+Device = Literal["auto", "cpu", "cuda", "p4", "t4", "rtx4090", "a100", "h100", "h20", "h200"]
 LossType = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
 
 
@@ -91,7 +102,8 @@ class LongStrawConfig(BaseModel):
     quantization: Annotated[Literal["nf4"] | None, BeforeValidator(_lower_or_none)] = _setting(
         None, "nf4 holds the frozen linear layers in 4 bits (QLoRA)."
     )
-    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = _setting("auto", "Where to compute.")
+    device: Annotated[Device, AnyCase] = _setting("auto", "Where to compute. The names of GPUs are for plan.")
+    num_gpus: Whole = _setting(1, "Ranks that share each prompt. More than 1 is for plan.", ge=1, le=2**16)
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = _setting(
         "auto", "The type to compute in. auto: the fastest that this device has units for."
     )
@@ -126,9 +138,16 @@ class LongStrawConfig(BaseModel):
     gradient: Annotated[Literal["exact", "detached"], AnyCase] = _setting(
         "exact", "detached skips the sweep: faster, but the prompt's share of the gradient is lost."
     )
-    chunk_size: Annotated[Whole, Field(ge=1)] | Annotated[Literal["auto"], AnyCase] = _setting(
-        "auto", "Tokens in one graph. auto: from the memory that is free."
+
+    # Memory
+    memory_budget: Annotated[str | None, BeforeValidator(_size_text)] = _setting(
+        None, "The peak on the device, such as 2GiB; on a CPU, resident memory. Unset: what is free."
     )
+    memory_warn_threshold: Number = _setting(0.9, "Warn when this share of the memory is in use.", gt=0, le=1)
+    memory_critical_threshold: Number = _setting(0.95, "At this share, shrink and redo the step.", gt=0, le=1)
+    chunk_size: Count = _setting("auto", "Tokens in one graph. auto: from the budget.")
+    replay_batch_size: Count = _setting("auto", "The most responses in one graph. auto: from the budget.")
+    sample_batch_size: Count = _setting("auto", "Responses sampled in one wave. auto: from the budget.")
     capsule_ratio: Number | None = _setting(
         None, "The most of a prompt's state that stays on the device. Unset: what fits.", ge=0, le=1
     )
@@ -201,6 +220,10 @@ class LongStrawConfig(BaseModel):
         """A validated copy with `changes`. It remembers which settings were given and which are defaults."""
         return type(self)(**{**{key: getattr(self, key) for key in self.model_fields_set}, **changes})
 
+    @property
+    def budget_bytes(self) -> int | None:
+        return None if self.memory_budget is None else parse_size(self.memory_budget)
+
     @field_validator("scale_rewards", mode="before")
     @classmethod
     def _accept_trl_booleans(cls, value: Any) -> Any:
@@ -232,6 +255,15 @@ class LongStrawConfig(BaseModel):
             raise ValueError(
                 f"min_completion_length ({self.min_completion_length}) is above "
                 f"max_completion_length ({self.max_completion_length})"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_thresholds(self) -> Self:
+        if self.memory_warn_threshold > self.memory_critical_threshold:
+            raise ValueError(
+                f"memory_warn_threshold ({self.memory_warn_threshold}) is above memory_critical_threshold "
+                f"({self.memory_critical_threshold}), so it could never warn. Set both"
             )
         return self
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from longstraw.plan.tiles import DECODE_GROWTH
 from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
-
-_GROWTH = 128  # tokens by which the responses' own state is extended when full
 
 
 class History(Protocol):
@@ -63,8 +62,9 @@ class DecodeMemory(SpanMemory):
 
     def keep(self, *tensors: Tensor) -> Tensors:
         length = self.start - self._span.stop
-        if length % _GROWTH == 0:
-            self._own = tuple(pad(held, (0, 0, 0, _GROWTH)) for held in self._own or [t[:, :, :0] for t in tensors])
+        if length % DECODE_GROWTH == 0:
+            full = self._own or [tensor[:, :, :0] for tensor in tensors]
+            self._own = tuple(pad(held, (0, 0, 0, DECODE_GROWTH)) for held in full)
         own = tuple(held[:, :, : length + 1] for held in self._own)
         for held, tensor in zip(own, tensors, strict=True):
             held[:, :, -1:] = tensor

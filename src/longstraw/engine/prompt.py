@@ -1,7 +1,7 @@
 """The engine's public face: `read`, and the prompt that it returns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from longstraw.config.settings import MAX_CONTEXT_LENGTH
 from longstraw.engine.admission import attach
 from longstraw.engine.replay import Replay, replay
 from longstraw.engine.sample import Response, sample
@@ -17,7 +18,10 @@ from longstraw.engine.span import Progress, Span, no_progress
 from longstraw.errors import UnsweptGradientError, UserError, brief
 from longstraw.models.attach import AttachedModel
 from longstraw.models.rope import rope_settings
+from longstraw.plan.budget import pinnable_bytes
+from longstraw.plan.placement import Room
 from longstraw.plan.sizes import PAGE_SIZE
+from longstraw.state.gauges import HOST, free_bytes
 from longstraw.state.tier import Usage
 from longstraw.state.tiers import Storage
 
@@ -54,11 +58,25 @@ def read(
     page_size = PAGE_SIZE[attached.device.type == "cuda"] if page_size is None else page_size
     _require_count("chunk_size", chunk_size)
     _require_count("page_size", page_size)
-    ids = _checked_ids("prompt", prompt_ids, attached)
-    _require_positions(attached, len(ids))
-    storage = Storage(capsule_ratio, capsule_bytes, cpu_offload, offload_dir)
+    host_bytes = pinnable_bytes(free_bytes(HOST), cpu_offload) if attached.device.type == "cuda" else 0
+    storage = Storage(Room(capsule_ratio, capsule_bytes, host_bytes), offload_dir)
+    return read_into(storage, attached, prompt_ids, chunk_size, page_size, gradient == "exact", progress)
+
+
+def read_into(
+    storage: Storage,
+    model: AttachedModel,
+    prompt_ids: Ids,
+    chunk_size: int,
+    page_size: int,
+    exact: bool,
+    progress: Progress,
+) -> "Prompt":
+    """`read` for the trainer, which has divided the memory itself."""
+    ids = _checked_ids("prompt", prompt_ids, model)
+    _require_positions(model, len(ids))
     # The last token starts every response, so the first response token is scored like all the others.
-    span = Span(attached, ids[:-1], chunk_size, page_size, keeps_gradient=gradient == "exact", storage=storage)
+    span = Span(model, ids[:-1], chunk_size, page_size, keeps_gradient=exact, storage=storage)
     try:
         span.read(progress)
     except BaseException:
@@ -116,9 +134,10 @@ class Prompt:
         stop_strings: str | Sequence[str] | None = None,
         tokenizer: Any = None,
         seed: int | None = None,
+        batch_size: int | None = None,
         progress: Progress = no_progress,
     ) -> list[Tensor]:
-        """Decode responses as one batch. Each is a 1-D tensor of ids, with the token that ended it.
+        """Decode responses, in waves of `batch_size` if it is given. Each is a 1-D tensor with the id that ended it.
 
         A response ends at an end token of the model's generation config or of `tokenizer`, or at a stop
         string, which needs `tokenizer`. Temperature 0 is greedy. Without `seed`, torch's generator picks one.
@@ -128,14 +147,19 @@ class Prompt:
         ends = end_tokens(self._model.lm, tokenizer)
         sampling = Sampling(max_new_tokens, min_new_tokens, temperature, top_k, top_p, min_p, ends, stops, tokenizer)
         seed = int(torch.randint(2**62, ())) if seed is None else seed
-        responses = self.decode(sampling, [noise_key(seed, i) for i in range(num_responses)], progress)
+        responses = self.decode(sampling, [noise_key(seed, i) for i in range(num_responses)], progress, batch_size)
         return [torch.tensor(response.ids, device=self._model.device) for response in responses]
 
-    def decode(self, sampling: Sampling, keys: Sequence[int], progress: Progress = no_progress) -> list[Response]:
+    def decode(
+        self, sampling: Sampling, keys: Sequence[int], progress: Progress = no_progress, batch_size: int | None = None
+    ) -> list[Response]:
         """`sample` for the trainer: one response for each noise key, with the sampler's log-probabilities."""
         self._require_fresh()
         _require_positions(self._model, self._span.stop + sampling.max_new_tokens)
-        return sample(self._span, self._head, sampling, keys, progress)
+        batch_size = len(keys) if batch_size is None else batch_size
+        _require_count("batch_size", batch_size)
+        waves = (keys[first : first + batch_size] for first in range(0, len(keys), batch_size))
+        return [response for wave in waves for response in sample(self._span, self._head, sampling, wave, progress)]
 
     def logprobs(self, response: Ids, temperature: float = 1.0) -> Tensor:
         """The log-probability of each token of `response`, with a graph."""
@@ -172,6 +196,8 @@ def _require_count(name: str, value: object) -> None:
 
 def _checked_ids(name: str, ids: Ids, model: AttachedModel) -> Tensor:
     """A private copy in host memory, so that the sweep recomputes the tokens that were read."""
+    if isinstance(ids, Sized) and getattr(ids, "ndim", None) != 0 and len(ids) > MAX_CONTEXT_LENGTH:
+        raise UserError(f"The {name} has {len(ids):,} tokens, and the most is {MAX_CONTEXT_LENGTH:,}.")
     try:
         tensor = torch.as_tensor(ids)
     except (TypeError, ValueError, RuntimeError):

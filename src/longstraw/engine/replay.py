@@ -8,16 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
+from longstraw.engine.logprobs import score_tokens
 from longstraw.engine.memory import SpanMemory
-from longstraw.engine.sampling import log_softmax
 from longstraw.engine.span import Span, no_progress
 from longstraw.errors import UserError
-from longstraw.models.attach import AttachedModel
 from longstraw.state.store import require_whole_backward
-
-LOGITS_PER_BLOCK = 2**25  # 128 MiB in fp32
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,12 @@ def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: fl
     else:
         with model.running():
             hidden = model.hidden_states(inputs, parent.stop, lambda layer: SpanMemory(parent, layer, parent.stop))
-            logprobs, entropy = _score_in_blocks(model, hidden[mask], targets[mask], temperature)
+            logprobs, entropy = score_tokens(model, hidden[mask], targets[mask], temperature)
     blank = logprobs.new_zeros(mask.shape)
     return Replay(blank.masked_scatter(mask, logprobs), blank.masked_scatter(mask, entropy), mask)
 
 
-def blocks(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
+def blocks(lengths: Sequence[int], max_tokens: int, max_responses: int) -> list[list[int]]:
     """Indices of responses to replay together: similar in length, and at most `max_tokens` with padding.
 
     A longer response makes a block alone.
@@ -57,7 +53,7 @@ def blocks(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
     found: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         longest = lengths[found[-1][0]] if found else 0
-        if found and (len(found[-1]) + 1) * longest <= max_tokens:
+        if found and len(found[-1]) < min(max_responses, max_tokens // longest):
             found[-1].append(index)
         else:
             found.append([index])
@@ -72,7 +68,7 @@ def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: floa
     scored: list[tuple[Tensor, Tensor]] = []
 
     def score(tokens: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        return _score_in_blocks(span.model, hidden, targets[tokens], temperature)
+        return score_tokens(span.model, hidden, targets[tokens], temperature)
 
     def sweep(gradient: Tensor) -> None:
         span.store.require_open()
@@ -103,20 +99,3 @@ class _Swept(torch.autograd.Function):
             raise UserError("A response longer than chunk_size takes one backward pass. Add up its losses first.")
         sweep(gradient)
         return (None,) * len(ctx.needs_input_grad)
-
-
-def _score_in_blocks(
-    model: AttachedModel, hidden: Tensor, targets: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """Only the last block keeps its logits; the backward pass recomputes the others one at a time."""
-
-    def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = log_softmax(model.logits(hidden), temperature)
-        entropy = -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)  # 0 * -inf counts as 0
-        return logprobs.gather(1, targets.unsqueeze(1)).squeeze(1), entropy
-
-    height = max(1, LOGITS_PER_BLOCK // model.vocab_size)
-    *earlier, last = zip(hidden.split(height), targets.split(height), strict=True)
-    scored = [checkpoint(score, *block, use_reentrant=False, preserve_rng_state=False) for block in earlier]
-    logprobs, entropy = zip(*scored, score(*last), strict=True)
-    return torch.cat(logprobs), torch.cat(entropy)

@@ -1,19 +1,21 @@
-"""The compute device: which one, in what type, and how much of its memory is used."""
+"""The compute device: which one, in what type, and how it says that its memory has run out."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-import psutil
 import torch
 
 from longstraw.errors import UserError
+from longstraw.plan.machines import PRESETS
 
 _CPU_BF16_UNITS = ("avx512_bf16", "amx_bf16", "bf16")
+# torch has a class only for its own allocator on a GPU. These are the CPU's, pinned memory's and the libraries'.
+_OUT_OF_MEMORY_WORDS = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 
 
 def choose_device(setting: str) -> torch.device:
+    if setting in PRESETS:
+        raise UserError(f"device {PRESETS[setting].name} is for `longstraw plan`. To compute, use auto, cpu or cuda.")
     if setting == "cuda" and not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
         raise UserError(f"device is cuda, but {cause}. Use --device cpu, or mend the installation.")
@@ -49,8 +51,8 @@ def synchronize(device: torch.device) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on a GPU, and only a message on a CPU."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+    named = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY_WORDS)
+    return named or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @contextmanager
@@ -62,29 +64,3 @@ def explaining_memory(remedy: str) -> Iterator[None]:
             raise
         detail = next(iter(str(error).splitlines()), type(error).__name__)
         raise UserError(f"The device ran out of memory. {remedy} ({detail})") from error
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
-
-
-def peak_bytes(device: torch.device) -> int:
-    """The most that this process has held on the device so far; on a CPU, its resident memory."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    if sys.platform == "linux":  # getrusage would count the peak of the process that started this one
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * 1024
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def host_bytes() -> int:
-    return psutil.Process().memory_info().rss

@@ -12,6 +12,7 @@ from transformers.utils import logging as transformers_logging
 
 from longstraw.config.settings import MODEL_ALIASES
 from longstraw.errors import UserError
+from longstraw.models.devices import is_out_of_memory
 
 
 def locate(model_name: str) -> str:
@@ -74,8 +75,8 @@ def without_progress_bars() -> Iterator[None]:
 def _explained(problem: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # the hub, tokenizers and safetensors each raise classes of their own
+        if is_out_of_memory(error):
+            raise
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise UserError(f"{problem}: {cause}") from error

@@ -52,7 +52,8 @@ def unrounded_weights(source: ModelSource, model: Any) -> dict[str, Tensor]:
     if isinstance(model, PeftModel) or model.dtype.itemsize >= 4 or source.config.dtype != torch.float32:
         return {}
     assert source.name is not None
-    return load_weights(source.name, source.config, torch.device("cpu"), torch.float32, {}).state_dict()
+    unrounded = load_weights(source.name, source.config, torch.device("cpu"), torch.float32, {})
+    return {name: weight.detach() for name, weight in unrounded.named_parameters()}
 
 
 def _require_valid_generation_config(model: Any) -> None:

@@ -13,6 +13,8 @@ from longstraw.models.targets import choosers
 # Their kernels have no backward pass, but transformers can widen them as it loads.
 _WIDENED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
+NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a weight, a byte of scale for each 64, and a float for each 256 scales
+
 
 def stored_format(model_config: Any) -> str | None:
     """How the checkpoint's weights are quantized, if they are."""
@@ -43,9 +45,13 @@ def widening_options(model_config: Any) -> dict[str, Any]:
     return {}
 
 
+def kept_in_16_bits(lm: Any) -> set[nn.Module]:
+    return choosers(lm) | {lm.get_output_embeddings()}
+
+
 def nf4_options(skeleton: Any, dtype: torch.dtype) -> dict[str, Any]:
     """Arguments for `from_pretrained` that quantize a 16- or 32-bit checkpoint."""
-    exact = choosers(skeleton) | {skeleton.get_output_embeddings()}
+    exact = kept_in_16_bits(skeleton)
     settings = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

@@ -14,10 +14,6 @@ class Reference:
     def __init__(self, model: nn.Module) -> None:
         self._model = model if isinstance(model, PeftModel) else copy.deepcopy(model).requires_grad_(False)
 
-    @staticmethod
-    def extra_bytes(model: nn.Module) -> int:
-        return 0 if isinstance(model, PeftModel) else sum(p.nbytes for p in model.parameters())
-
     @contextmanager
     def model(self) -> Iterator[nn.Module]:
         if not isinstance(self._model, PeftModel):

@@ -34,6 +34,15 @@ class ModelSource:
     def is_extended(self) -> bool:
         return self.context_length > self.own_length
 
+    def prompt_limit(self, config: LongStrawConfig) -> int:
+        """The most tokens that a prompt may have. Raises if that is none."""
+        if config.max_completion_length >= self.context_length:
+            raise UserError(
+                f"max_completion_length {config.max_completion_length:,} leaves no room for a prompt in "
+                f"max_context_length {self.context_length:,}. Lower it."
+            )
+        return self.context_length - config.max_completion_length
+
 
 def layer_plan(model: nn.Module | PreTrainedConfig | str | os.PathLike[str]) -> LayerPlan:
     """The layers that keep state in a model, which may be on the meta device, or in the one that a config, a hub id

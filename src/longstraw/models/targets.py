@@ -27,8 +27,8 @@ def choosers(lm: nn.Module) -> set[nn.Module]:
     return found
 
 
-def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool) -> Any:
-    """On the text decoder's linear layers, but for routers and indexers. PEFT keeps the adapter in fp32."""
+def lora_targets(lm: Any, on_experts: bool) -> tuple[set[str], set[str]]:
+    """The names of the text decoder's linear layers, but for routers and indexers, and of its fused experts."""
     candidates = set(text_decoder(lm).modules()) - choosers(lm) - {lm.get_output_embeddings()}
     linear, fused = set(), set()
     for name, module in lm.named_modules():
@@ -40,7 +40,12 @@ def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool) -> Any:
             fused |= {f"{name}.{own}" for own, weight in module.named_parameters(recurse=False) if weight.ndim == 3}
     if on_experts and not any("experts" in name.split(".") for name in linear | fused):
         raise UserError("lora_experts is true, but this model has no routed experts. Leave it unset.")
+    return linear, fused
 
+
+def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool) -> Any:
+    """PEFT keeps the adapter in fp32."""
+    linear, fused = lora_targets(lm, on_experts)
     others = {name for name, _ in (*lm.named_modules(), *lm.named_parameters())} - linear - fused
     # PEFT takes a bare `gate_proj` to mean the fused experts too, so beside experts no name is bare.
     shortest = 2 if any("experts" in name.split(".") for name in others | fused) else 1
@@ -49,7 +54,7 @@ def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool) -> Any:
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=_endings(linear, others, shortest),
         target_parameters=_endings(fused, others, shortest) or None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in candidates),
+        fan_in_fan_out=any(isinstance(lm.get_submodule(name), Conv1D) for name in linear),
         task_type="CAUSAL_LM",
     )
     return get_peft_model(lm, config)

@@ -29,5 +29,8 @@ class Objective(Protocol):
     steps_per_batch: int
 
     def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
-        """Add the gradient of `loss_scale` times the loss of step number `step`, from 1, to the weights."""
+        """Add the gradient of `loss_scale` times the loss of step number `step`, from 1, to the weights.
+
+        If it runs out of memory, it is called again for the same step, with the gradient cleared.
+        """
         ...

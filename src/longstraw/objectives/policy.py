@@ -8,50 +8,38 @@ from torch import nn
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.examples import Example
-from longstraw.engine.prompt import Prompt, read
+from longstraw.engine.admission import attach
+from longstraw.engine.prompt import Prompt, read_into
 from longstraw.engine.sample import Response
 from longstraw.engine.sampling import Sampling, end_tokens
 from longstraw.objectives.interface import Monitor
+from longstraw.plan.placement import Room
+from longstraw.plan.sizes import Sizes
 from longstraw.state.tier import Usage
+from longstraw.state.tiers import Storage
 
 
-@dataclass(frozen=True)
+@dataclass
 class Policy:
     model: nn.Module
     tokenizer: Any
     config: LongStrawConfig
     monitor: Monitor
-    capsule_bytes: int | None = None
+    sizes: Sizes  # they shrink if memory runs out
     usages: list[Usage] = field(default_factory=list)  # of the prompts read since it was last cleared
 
-    @property
-    def chunk_size(self) -> int:
-        assert isinstance(self.config.chunk_size, int), "settings are resolved before a policy is made"
-        return self.config.chunk_size
-
     def read(self, example: Example) -> Prompt:
-        return self._read("read", self.model, example, self.config.gradient, self.capsule_bytes)
+        return self._read("read", self.model, example, self.config.gradient == "exact", self.sizes.room)
 
-    def read_by_reference(self, model: nn.Module, example: Example) -> Prompt:
-        """It is open beside the policy's own prompt, before that has a gradient."""
-        return self._read("reference", model, example, "detached", self.capsule_bytes and self.capsule_bytes // 2)
+    def read_by_reference(self, model: nn.Module, example: Example, beside: Prompt) -> Prompt:
+        """It is open beside the policy's own prompt, and closed before that has a gradient."""
+        return self._read("reference", model, example, False, self.sizes.room.less(beside.usage.held_bytes))
 
-    def _read(self, phase: str, model: nn.Module, example: Example, gradient: Any, room: int | None) -> Prompt:
-        config = self.config
-        with self.monitor.phase(phase, len(example.prompt_ids) - 1) as progress:
-            prompt = read(
-                model,
-                example.prompt_ids,
-                self.chunk_size,
-                gradient,
-                capsule_ratio=config.capsule_ratio,
-                capsule_bytes=room,
-                cpu_offload=config.cpu_offload,
-                offload_dir=config.offload_dir,
-                progress=progress,
-            )
-        self.usages.append(prompt.usage)
-        return prompt
+    def _read(self, phase: str, model: nn.Module, example: Example, exact: bool, room: Room) -> Prompt:
+        storage, sizes, ids = Storage(room, self.config.offload_dir), self.sizes, example.prompt_ids
+        self.usages.append(storage.usage)
+        with self.monitor.phase(phase, len(ids) - 1) as progress:
+            return read_into(storage, attach(model), ids, sizes.chunk_size, sizes.page_size, exact, progress)
 
     def sample(self, prompt: Prompt, keys: Sequence[int], greedy: bool = False) -> list[Response]:
         config = self.config
@@ -67,7 +55,7 @@ class Policy:
             tokenizer=self.tokenizer,
         )
         with self.monitor.phase("sample", len(keys) * sampling.max_new_tokens) as progress:
-            return prompt.decode(sampling, keys, progress)
+            return prompt.decode(sampling, keys, progress, self.sizes.sample_batch_size)
 
     def sweep(self, prompt: Prompt, example: Example) -> None:
         if prompt.needs_sweep:

@@ -1,1 +1,1 @@
-"""Memory arithmetic from a model's config alone."""
+"""The arithmetic of memory and time, from a model's config alone."""

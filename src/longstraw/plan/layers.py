@@ -1,7 +1,21 @@
-"""What a model's layers keep of a prompt, as plain numbers."""
+"""What a model's layers keep of a prompt and what they compute, as plain numbers."""
 
 from collections import Counter
 from dataclasses import dataclass
+
+WIDE_BYTES = 4  # of a number in fp32
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """What a layer does for one query and one key, in a forward pass."""
+
+    flops: int
+    reach: int | None = None  # the most keys that a query sees
+    scattered: bool = False  # each query's keys are its own, and are fetched one by one
+    # With no fused kernel: the fp32 numbers that it makes, and the most that are in a tile on a CPU and on a GPU.
+    unfused: int = 0
+    tile: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -12,8 +26,15 @@ class LayerSpec:
     paged_per_token: int = 0
     carried: int = 0  # at each chunk boundary, as is the next
     carried_fp32: int = 0
-    graph_per_token: int = 0  # an estimate of what autograd saves, as is the next
+    graph_per_token: int = 0  # what autograd saves, as is the next
     graph_fp32_per_token: int = 0
+    fp32_flops_per_token: int = 0  # besides those of its linear layers
+    pairs: Pairs | None = None
+    operations: int = 0  # about how many ops one call launches
+    has_gradient: bool = True
+
+    def graph_bytes_per_token(self, item_bytes: int) -> int:
+        return self.graph_per_token * item_bytes + self.graph_fp32_per_token * WIDE_BYTES
 
 
 @dataclass(frozen=True)
@@ -24,6 +45,8 @@ class LayerPlan:
     blocks: int
     hidden: int
     mlp: int  # for experts, the summed width of those that a token visits
+    vocabulary: int = 0
+    experts_per_token: int = 0
 
     @property
     def counts(self) -> dict[str, int]:
@@ -37,13 +60,14 @@ class LayerPlan:
         return item_bytes * sum(layer.paged_per_token for layer in self.layers)
 
     def boundary_bytes(self, item_bytes: int) -> int:
-        return sum(layer.carried * item_bytes + layer.carried_fp32 * 4 for layer in self.layers)
+        return sum(layer.carried * item_bytes + layer.carried_fp32 * WIDE_BYTES for layer in self.layers)
 
     def graph_bytes_per_token(self, item_bytes: int) -> int:
-        """An estimate for when every weight is trained.
+        """What autograd saves with LoRA on every linear layer.
 
-        A block saves an fp32 input and two outputs for each of its two norms, and four tensors of its gated MLP.
+        A block saves an fp32 input and an output for each of its two norms, four tensors of its gated MLP, and
+        each visited expert's input and output.
         """
-        block = 2 * self.hidden * 4 + 4 * (self.hidden + self.mlp) * item_bytes
-        mixing = sum(layer.graph_per_token * item_bytes + layer.graph_fp32_per_token * 4 for layer in self.layers)
-        return self.blocks * block + mixing
+        narrow = 4 * self.mlp + (2 + 2 * self.experts_per_token) * self.hidden
+        block = 2 * self.hidden * WIDE_BYTES + narrow * item_bytes
+        return self.blocks * block + sum(layer.graph_bytes_per_token(item_bytes) for layer in self.layers)

@@ -1,23 +1,47 @@
-"""Choosing the chunk size from a model's layers and the memory that is free."""
+"""The sizes that set a step's memory. They change its result only by rounding."""
 
-from longstraw.plan.layers import LayerPlan
+from dataclasses import dataclass, replace
+from typing import Self
+
+from longstraw.plan.placement import Room, whole_chunks
 
 # Both are indexed by "on a GPU". A CPU is fastest while a chunk's tensors stay in its cache; a GPU needs
 # thousands of tokens to hide the launch of each kernel.
 LARGEST_CHUNK = {False: 512, True: 8192}
 PAGE_SIZE = {False: 4096, True: 32768}
-SMALLEST_CHUNK = 64
+SMALLEST_CHUNK = 64  # that is planned
+_SMALLEST_SHRUNK_CHUNK = 8
+_MOST_CHUNKS_PER_PAGE = 16  # so that the pages in transit shrink with the chunk
 
 
-def choose_chunk_size(plan: LayerPlan, item_bytes: int, spare_bytes: int, swept_tokens: int, on_gpu: bool) -> int:
-    """The largest power of two that fits `spare_bytes`, or else the one that needs least.
+@dataclass(frozen=True)
+class Sizes:
+    chunk_size: int
+    replay_batch_size: int
+    sample_batch_size: int
+    room: Room
+    on_gpu: bool
 
-    A chunk needs twice its graph, for logits and temporaries. A smaller one leaves more boundaries to keep.
-    """
+    @property
+    def page_size(self) -> int:
+        return min(whole_chunks(PAGE_SIZE[self.on_gpu], self.chunk_size), _MOST_CHUNKS_PER_PAGE * self.chunk_size)
 
-    def needed(chunk: int) -> int:
-        boundaries = swept_tokens // chunk * plan.boundary_bytes(item_bytes)
-        return 2 * chunk * plan.graph_bytes_per_token(item_bytes) + boundaries
+    @property
+    def settings(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("chunk_size", "replay_batch_size", "sample_batch_size")}
 
-    sizes = [2**power for power in range(SMALLEST_CHUNK.bit_length() - 1, LARGEST_CHUNK[on_gpu].bit_length())]
-    return max((size for size in sizes if needed(size) <= spare_bytes), default=min(sizes, key=needed))
+    def with_less_on_device(self) -> Self:
+        """Everything halved, and in the end no capsule at all. The least sizes return themselves."""
+        chunk_size = max(self.chunk_size // 2, min(self.chunk_size, _SMALLEST_SHRUNK_CHUNK))
+        capsule_bytes = (self.room.capsule_bytes or 0) // 2 if chunk_size < self.chunk_size else 0
+        return replace(
+            self,
+            chunk_size=chunk_size,
+            replay_batch_size=-(-self.replay_batch_size // 2),
+            sample_batch_size=-(-self.sample_batch_size // 2),
+            room=replace(self.room, capsule_bytes=capsule_bytes),
+        )
+
+    def with_less_on_host(self, held_bytes: int) -> Self:
+        """For a GPU's host, whose tier held `held_bytes` when memory ran short."""
+        return replace(self, room=replace(self.room, host_bytes=held_bytes // 2)) if held_bytes else self

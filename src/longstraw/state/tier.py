@@ -1,6 +1,6 @@
 """What a tier does, and the simplest one: the compute device."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,9 +16,25 @@ Fetch = Callable[[], Tensor]  # waits for a read that is under way
 class Usage:
     """What one prompt's state and its gradient took."""
 
-    held_bytes: Counter[str] = field(default_factory=Counter)  # by tier, as is the next
-    peak_bytes: Counter[str] = field(default_factory=Counter)
+    peak_bytes: Counter[str] = field(default_factory=Counter)  # by tier
     moved_bytes: int = 0  # to and from the device
+    _held: Counter[str] = field(default_factory=Counter, repr=False)
+    _given_back: deque[tuple[str, int]] = field(default_factory=deque, repr=False)
+
+    @property
+    def held_bytes(self) -> Counter[str]:
+        while self._given_back:
+            tier, size = self._given_back.popleft()
+            self._held[tier] -= size
+        return self._held
+
+    def take(self, tier: str, size: int) -> None:
+        self.held_bytes[tier] += size
+        self.peak_bytes[tier] = max(self.peak_bytes[tier], self._held[tier])
+
+    def give_back(self, tier: str, size: int) -> None:
+        """Any thread may call this, so it only leaves a note."""
+        self._given_back.append((tier, size))
 
 
 class Slab(Protocol):

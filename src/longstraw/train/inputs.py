@@ -46,17 +46,15 @@ def check_inputs(
         raise UserError("train_data is not set. Give a JSON Lines file with --train_data.")
     check_output_dir(config.output_dir)
     choose_device(config.device)
+    if config.num_gpus > 1:
+        raise UserError("Training runs on one device; num_gpus above 1 is for `longstraw plan`. Leave it unset.")
     rows = {name: Rows(path, name) for name in ("train_data", "eval_data") if (path := getattr(config, name))}
     scorer = _scorer(config, reward_funcs, rows["train_data"])
     for warning in (*_data_warnings(rows), *(found for checked in rows.values() for found in scorer.check(checked))):
         monitor.warn(warning)
 
     source = find_source(config, model)
-    if config.max_completion_length >= source.context_length:
-        raise UserError(
-            f"max_completion_length {config.max_completion_length:,} leaves no room for a prompt in "
-            f"max_context_length {source.context_length:,}. Lower it."
-        )
+    source.prompt_limit(config)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(os.fspath(tokenizer), config.trust_remote_code)
     elif tokenizer is None:

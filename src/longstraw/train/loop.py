@@ -2,15 +2,18 @@
 
 import time
 from dataclasses import asdict
+from functools import partial
 
 from longstraw.data.order import batch_indices, batches_per_pass
 from longstraw.evaluate.score import Evaluation, evaluate
-from longstraw.models.devices import host_bytes, peak_bytes
 from longstraw.models.saving import BASE_CONFIG, Saver
 from longstraw.objectives.grpo.objective import Grpo
 from longstraw.objectives.interface import Objective
 from longstraw.objectives.policy import Policy
+from longstraw.plan.placement import TIERS
+from longstraw.state.gauges import HOST, peak_bytes, used_bytes
 from longstraw.state.tier import Usage
+from longstraw.train.guard import Guard
 from longstraw.train.inputs import Inputs
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.run_folder import RunFolder
@@ -22,9 +25,16 @@ PHASES = ("read", "sample", "reward", "reference", "replay", "sweep", "update")
 
 class Loop:
     def __init__(
-        self, policy: Policy, inputs: Inputs, optimizer: Optimizer, folder: RunFolder, saver: Saver, terminal: Terminal
+        self,
+        policy: Policy,
+        inputs: Inputs,
+        optimizer: Optimizer,
+        folder: RunFolder,
+        saver: Saver,
+        terminal: Terminal,
+        guard: Guard,
     ) -> None:
-        self._optimizer, self._saver = optimizer, saver
+        self._optimizer, self._saver, self._guard = optimizer, saver, guard
         self._policy, self._inputs, self._folder, self._terminal = policy, inputs, folder, terminal
         self._config = policy.config
         assert self._config.num_steps is not None
@@ -56,7 +66,8 @@ class Loop:
         batch = (step - 1) // self._objective.steps_per_batch
         indices = batch_indices(batch, config.prompts_per_step, len(examples), config.seed, config.shuffle_dataset)
 
-        result = self._objective.backward(step, [examples[i] for i in indices], self._optimizer.loss_scale)
+        backward = partial(self._objective.backward, step, [examples[i] for i in indices], self._optimizer.loss_scale)
+        result = self._guard.redoing(self._policy, backward, undo=self._optimizer.clear_gradient)
         with terminal.phase("update", 1, "updates"):
             update = self._optimizer.step(learning_rate(config, step), result.gradient_factor)
 
@@ -72,7 +83,10 @@ class Loop:
             "time/step": time.perf_counter() - started,
             **{f"time/{phase}": seconds.get(phase, 0.0) for phase in PHASES},
             **_tier_metrics(self._policy.usages),
-            "memory/host_bytes": host_bytes(),
+            "memory/host_bytes": used_bytes(HOST),
+            "memory/predicted_peak_bytes": self._guard.predicted_bytes,
+            "memory/redone": self._guard.redone,
+            **self._policy.sizes.settings,
             "memory/peak_bytes": peak_bytes(terminal.device),
         }
         self._folder.append("samples.jsonl", ({"step": step, **sample} for sample in result.samples))
@@ -83,7 +97,9 @@ class Loop:
     def _evaluate(self, when: str) -> Evaluation | None:
         if self._inputs.eval is None:
             return None
-        result = evaluate(self._policy, self._inputs.eval, self._inputs.scorer)
+        result = self._guard.redoing(
+            self._policy, partial(evaluate, self._policy, self._inputs.eval, self._inputs.scorer)
+        )
         self._folder.append("evals.jsonl", [{"step": self._steps_done, **asdict(result)}])
         self._terminal.say(f"eval {when} training  reward {number(result.reward, '.3f')} on {result.examples:,} rows")
         return result
@@ -98,6 +114,6 @@ class Loop:
 
 
 def _tier_metrics(usages: list[Usage]) -> dict[str, int]:
-    held = {tier: max((usage.peak_bytes[tier] for usage in usages), default=0) for tier in ("device", "host", "disk")}
+    held = {tier: max((usage.peak_bytes[tier] for usage in usages), default=0) for tier in TIERS}
     moved = sum(usage.moved_bytes for usage in usages)
     return {**{f"memory/tier/{tier}_bytes": count for tier, count in held.items()}, "memory/moved_bytes": moved}

@@ -37,11 +37,11 @@ class Optimizer:
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=config.dtype == "float16", **_LOSS_SCALING)
         self._skipped = self._skipped_in_a_row = 0
         model.zero_grad()
-
-    @staticmethod
-    def bytes_needed(model: nn.Module) -> int:
-        """A gradient and two moments in fp32 for each trained weight, and a master for a 16-bit one."""
-        return sum(p.numel() * (16 if p.element_size() < 4 else 12) for p in model.parameters() if p.requires_grad)
+        # All that later steps need is taken now: what fits in the first step fits in every one.
+        for weight in self._weights:
+            weight.grad = torch.zeros_like(weight)
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
 
     @property
     def loss_scale(self) -> float:
@@ -62,8 +62,13 @@ class Optimizer:
             self._skipped += 1
             self._skipped_in_a_row += 1
         self._scaler.update()
-        self._adamw.zero_grad()
+        self.clear_gradient()
         return {"grad_norm": norm, "learning_rate": learning_rate, "skipped_steps": self._skipped, **metrics}
+
+    def clear_gradient(self) -> None:
+        self._adamw.zero_grad(set_to_none=False)
+        for parameter in self._masters:
+            parameter.grad = None
 
     def require_progress(self) -> None:
         if self._skipped_in_a_row >= min(self._config.max_skipped_steps, self._config.num_steps or math.inf):

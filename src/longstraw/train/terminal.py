@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from longstraw.config.units import size
 from longstraw.errors import printable
 from longstraw.models.devices import synchronize
 
@@ -87,7 +88,8 @@ class Terminal:
         self.say(
             f"step {metrics['step']}/{num_steps}  reward {number(metrics['reward'], '.3f')}  "
             f"loss {metrics['loss']:z.4f}  grad_norm {metrics['grad_norm']:.3g}  {metrics['time/step']:.1f} s  "
-            f"device {size(metrics['memory/peak_bytes'])} peak  host {size(metrics['memory/host_bytes'])}"
+            f"device {size(metrics['memory/peak_bytes'])} peak ({size(metrics['memory/predicted_peak_bytes'])} "
+            f"predicted)  host {size(metrics['memory/host_bytes'])}"
         )
         if not math.isfinite(metrics["grad_norm"]):
             self.warn(f"The gradient was not finite, so this step was skipped ({metrics['skipped_steps']} so far).")
@@ -102,9 +104,3 @@ class _CountAndRate(ProgressColumn):
 
 def number(value: float | None, spec: str) -> str:
     return "none" if value is None else format(value, spec)
-
-
-def size(count: int) -> str:
-    if count < 2**20:
-        return f"{count / 2**10:,.0f} KiB"
-    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

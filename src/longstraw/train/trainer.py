@@ -18,12 +18,14 @@ from longstraw.models.prepare import prepare_model, unrounded_weights
 from longstraw.models.saving import Saver
 from longstraw.objectives.policy import Policy
 from longstraw.rewards.loading import RewardFunction
+from longstraw.train.description import describe
+from longstraw.train.fitting import fit_job, memory_warnings, require_room
+from longstraw.train.guard import Guard
 from longstraw.train.inputs import Inputs, check_inputs
 from longstraw.train.loop import Loop
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import provenance
 from longstraw.train.run_folder import RunFolder
-from longstraw.train.setup import derive_sizes, describe, require_disk_room
 from longstraw.train.terminal import Terminal
 
 
@@ -74,20 +76,22 @@ class LongStrawTrainer:
         terminal = Terminal()
         set_seed(config.seed)
         inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal)
-        with explaining_memory("Lower chunk_size, capsule_ratio or max_completion_length, or use LoRA."):
-            resolved = self._prepare(inputs)
-            sizes = derive_sizes(resolved, self.model, inputs.source.plan, inputs.longest_prompt)
-            resolved.chunk_size = sizes.shape.chunk_size
-            require_disk_room(sizes)
+        fit = fit_job(inputs.config, inputs.source, self.model, inputs.longest_prompt)
+        require_room(fit)
+        for warning in memory_warnings(fit):
+            terminal.warn(warning)
+        with explaining_memory("Use LoRA, or set quantization to nf4."):
+            resolved = self._prepare(inputs).updated(fit.sizes.settings)
             self._model_name, terminal.device = config.model_name, self.model.device
             with (
                 closing(inputs.scorer),
                 closing(Optimizer(self.model, resolved, self._unrounded)) as optimizer,
                 RunFolder(resolved, provenance(self.model)) as folder,
             ):
-                terminal.show_settings(describe(folder.config, self.model, inputs, sizes))
-                policy = Policy(self.model, self.tokenizer, folder.config, terminal, sizes.storage.capsule_bytes)
-                before, after = Loop(policy, inputs, optimizer, folder, self._saver, terminal).run()
+                terminal.show_settings(describe(folder.config, self.model, inputs, fit))
+                guard = Guard(terminal, folder.config, self.model.device, fit.footprint.peak_bytes)
+                policy = Policy(self.model, self.tokenizer, folder.config, guard, fit.sizes)
+                before, after = Loop(policy, inputs, optimizer, folder, self._saver, terminal, guard).run()
         return TrainResult(
             folder.path, folder.config, before.reward if before else None, after.reward if after else None
         )

@@ -1,6 +1,7 @@
 """Softmax attention through transformers' attention interface: full or windowed, with a soft-cap or sinks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from longstraw.attention.paged import Scoring, paged_attention
-from longstraw.models.layers.kind import Layer, names_in_forward
+from longstraw.models.layers.kind import Layer, has_parts, names_in_forward
 from longstraw.models.layers.masks import describe_mask, window_of
 from longstraw.models.refusal import refuse
-from longstraw.plan.layers import LayerSpec
+from longstraw.plan.layers import LayerSpec, Pairs
+from longstraw.plan.tiles import UNFUSED_SCORES_PER_TILE
 from longstraw.state.memory import Memory
 
 IMPLEMENTATION = "longstraw"
@@ -42,7 +44,20 @@ class Attention(Layer):
         if types and index is not None and index < len(types):
             windowed = types[index] == "sliding_attention"
         kind = "sliding attention" if windowed else "attention"
-        return LayerSpec(kind, paged_per_token=2 * key_heads * width, graph_per_token=2 * (heads + key_heads) * width)
+        pairs = Pairs(4 * heads * width, config.sliding_window if windowed else None)
+        if getattr(config, "attn_logit_softcapping", None):
+            pairs = replace(pairs, unfused=heads, tile=(UNFUSED_SCORES_PER_TILE,) * 2)
+        normed = (heads + key_heads) * width if has_parts(self.module, "q_norm") else 0
+        # A query projection of twice the width holds a gate: it, its sigmoid and the gated output are saved.
+        gated = getattr(getattr(self.module, "q_proj", None), "out_features", 0) == 2 * heads * width
+        return LayerSpec(
+            kind,
+            paged_per_token=2 * key_heads * width,
+            graph_per_token=(2 * (heads + key_heads) + 2 * heads * gated) * width,
+            graph_fp32_per_token=normed,
+            pairs=pairs,
+            operations=90 if normed else 70,
+        )
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {ATTEND: partial(_attend, next_memory)}

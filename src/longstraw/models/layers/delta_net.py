@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
-from longstraw.attention.delta_rule import delta_rule
+from longstraw.attention.delta_rule import BLOCK, delta_rule
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.refusal import refuse
 from longstraw.plan.layers import LayerSpec
@@ -64,14 +64,17 @@ class GatedDeltaNet(Layer):
         module = self.module
         channels, _, taps = module.conv1d.weight.shape
         state = module.num_v_heads * module.head_k_dim * module.head_v_dim
-        # The rule saves about eight key-sized and six value-sized tensors, and a state for every 64 tokens.
-        rule = module.num_v_heads * (8 * module.head_k_dim + 6 * module.head_v_dim + 6 * 64) + 2 * state // 64
+        key, value = module.head_k_dim, module.head_v_dim
+        # The rule saves about eight key-sized and six value-sized tensors, and a state for each block.
+        rule = module.num_v_heads * (8 * key + 6 * value + 6 * BLOCK) + 2 * state // BLOCK
         return LayerSpec(
             "recurrent",
             carried=channels * (taps - 1),
             carried_fp32=state,
             graph_per_token=2 * channels + 2 * module.value_dim,
             graph_fp32_per_token=rule,
+            fp32_flops_per_token=module.num_v_heads * BLOCK * (5 * key + 3 * value) + 6 * state,
+            operations=200,
         )
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:

@@ -55,6 +55,8 @@ def plan_of(layers: list[Layer]) -> LayerPlan:
         return max(found) if isinstance(found, list | tuple) else found
 
     hidden, dense = width("hidden_size", "d_model"), width("intermediate_size", "n_inner", "ffn_dim")
-    routed = width("num_experts_per_tok") * (width("moe_intermediate_size") or dense)
+    visited, expert = width("num_experts_per_tok"), width("moe_intermediate_size") or dense
+    shared = width("shared_expert_intermediate_size") or width("n_shared_experts") * expert
+    mlp = visited * expert + shared or dense or 4 * hidden
     specs = tuple(layer.spec() for layer in layers)
-    return LayerPlan(specs, width("num_hidden_layers") or len(layers), hidden, max(dense, routed) or 4 * hidden)
+    return LayerPlan(specs, width("num_hidden_layers") or len(layers), hidden, mlp, width("vocab_size"), visited)

@@ -11,7 +11,8 @@ from torch import Tensor
 from longstraw.attention.topk import select_keys
 from longstraw.models.layers.kind import Layer, has_parts, names_in_forward
 from longstraw.models.refusal import refuse
-from longstraw.plan.layers import LayerSpec
+from longstraw.plan.layers import LayerSpec, Pairs
+from longstraw.plan.tiles import INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Memory
 
 _SELECTION = "longstraw_selection"
@@ -30,7 +31,16 @@ class Indexer(Layer):
         return has_parts(module, "wq_b", "wk", "k_norm", "weights_proj", "index_topk", "qk_rope_head_dim", "head_dim")
 
     def spec(self) -> LayerSpec:
-        return LayerSpec("indexer", paged_per_token=self.module.head_dim, graph_fp32_per_token=self.module.index_topk)
+        module, heads = self.module, self.module.weights_proj.out_features
+        tile = (INDEX_SCORES_PER_TILE[False], INDEX_SCORES_PER_TILE[True])
+        return LayerSpec(
+            "indexer",
+            paged_per_token=module.head_dim,
+            graph_fp32_per_token=module.index_topk,
+            pairs=Pairs(2 * heads * (module.head_dim + 1), unfused=heads, tile=tile),
+            operations=60,
+            has_gradient=False,
+        )
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"forward": partial(self._forward, next_memory)}

@@ -19,7 +19,8 @@ from longstraw.models.layers.indexer import selection_of
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.layers.masks import window_of
 from longstraw.models.refusal import refuse
-from longstraw.plan.layers import LayerSpec
+from longstraw.plan.layers import LayerSpec, Pairs
+from longstraw.plan.tiles import GATHERED_PER_TILE
 from longstraw.state.memory import Memory
 
 
@@ -44,7 +45,19 @@ class LatentAttention(Layer):
         heads = (
             next(part.out_features for part in module.kv_b_proj.modules() if isinstance(part, nn.Linear)) // expanded
         )
-        return LayerSpec("latent", paged_per_token=width, graph_per_token=heads * (2 * width + expanded))
+        pairs = Pairs(4 * heads * width)
+        if selected := getattr(self.config, "index_topk", None):
+            tile = (GATHERED_PER_TILE[False], GATHERED_PER_TILE[True])
+            pairs = Pairs(pairs.flops, selected, scattered=True, unfused=width, tile=tile)
+        low_rank = (getattr(module, "q_lora_rank", None) or 0) + module.kv_lora_rank  # each passes through a norm
+        return LayerSpec(
+            "latent",
+            paged_per_token=width,
+            graph_per_token=heads * (2 * width + expanded) + low_rank + width,
+            graph_fp32_per_token=low_rank,
+            pairs=pairs,
+            operations=130,
+        )
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"expand_kv": _unexpanded, ATTEND: partial(self._attend, next_memory, cache(self._expansion))}

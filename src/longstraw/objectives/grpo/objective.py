@@ -29,12 +29,15 @@ class Grpo:
         self._reference = Reference(policy.model) if self._config.beta else None
         self.steps_per_batch = self._config.num_iterations
         self._batch: list[Group] = []
+        self._batch_step = 0  # the one that collects it
         self._flat_groups = 0
         self._tokens_seen = 0
 
     def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
         totals = ReplayTotals()
         fresh = (step - 1) % self.steps_per_batch == 0
+        if fresh:
+            self._begin_batch(step)
         # A standard deviation over the batch scales the policy term and not the KL term, so no one factor
         # can put it in afterwards. That case alone collects every group first, and reads twice.
         collect_first = self._shares_std(len(examples)) and self._config.beta > 0
@@ -53,16 +56,22 @@ class Grpo:
         }
         return StepResult(metrics, samples(self._batch, self._config) if fresh else [], factor)
 
+    def _begin_batch(self, step: int) -> None:
+        """A step that is redone keeps the groups that it has, so that no reward is asked twice."""
+        if step != self._batch_step:
+            self._batch, self._batch_step = [], step
+        for group in self._batch:  # replayed in other blocks, they would differ by rounding
+            group.old_logprobs.clear()
+            group.entropy.clear()
+
     def _collect_and_update(
         self, step: int, examples: Sequence[Example], loss_scale: float, totals: ReplayTotals
     ) -> float:
         """One read a prompt. Estimates stand in for divisors that need every group; returns the correction."""
         shares_std = self._shares_std(len(examples))
-        self._batch = []
-        for example in examples:
+        for place, example in enumerate(examples):
             with self._policy.read(example) as prompt:
-                group = self._collect(step, example, prompt)
-                self._batch.append(group)
+                group = self._group(step, place, example, prompt)
                 estimate = self._loss_divisor(self._batch[:1] * len(examples))
                 advantages = group.advantages(1.0 if shares_std else self._advantage_divisor(group))
                 self._update(prompt, group, advantages, loss_scale / estimate, totals)
@@ -70,10 +79,9 @@ class Grpo:
         return factor / self._advantage_divisor(group) if shares_std else factor
 
     def _collect_batch(self, step: int, examples: Sequence[Example]) -> None:
-        self._batch = []
-        for example in examples:
+        for place, example in enumerate(examples):
             with self._policy.read(example) as prompt:
-                self._batch.append(self._collect(step, example, prompt))
+                self._group(step, place, example, prompt)
 
     def _update_batch(self, loss_scale: float, totals: ReplayTotals) -> None:
         weight = loss_scale / self._loss_divisor(self._batch)
@@ -82,6 +90,14 @@ class Grpo:
             replayed = len(group.old_logprobs) == len(group.trained)
             with nullcontext() if replayed and not self._learns(group) else self._policy.read(group.example) as prompt:
                 self._update(prompt, group, advantages, weight, totals)
+
+    def _group(self, step: int, place: int, example: Example, prompt: Prompt) -> Group:
+        if place == len(self._batch):
+            self._batch.append(self._collect(step, example, prompt))
+        group = self._batch[place]
+        if self._reference and len(group.reference_logprobs) < len(group.trained):
+            self._score_by_reference(self._reference, group, prompt)
+        return group
 
     def _collect(self, step: int, example: Example, prompt: Prompt) -> Group:
         config = self._config
@@ -93,15 +109,13 @@ class Grpo:
         group = Group(example, responses, scores, trained, prompt.state_bytes)
         self._tokens_seen += sum(len(example.prompt_ids) + len(r.ids) for r in responses)
         self._watch_for_flat_groups(group)
-        if self._reference and trained:
-            self._score_by_reference(self._reference, group)
         return group
 
     @torch.no_grad()
-    def _score_by_reference(self, reference: Reference, group: Group) -> None:
+    def _score_by_reference(self, reference: Reference, group: Group, beside: Prompt) -> None:
         with (
             reference.model() as model,
-            self._policy.read_by_reference(model, group.example) as prompt,
+            self._policy.read_by_reference(model, group.example, beside) as prompt,
             self._monitor.phase("reference", group.trained_tokens) as progress,
         ):
             for indices in self._blocks(group):
@@ -138,7 +152,8 @@ class Grpo:
 
     def _blocks(self, group: Group) -> list[list[int]]:
         lengths = [len(group.responses[i].ids) for i in group.trained]
-        return [[group.trained[i] for i in block] for block in blocks(lengths, self._policy.chunk_size)]
+        found = blocks(lengths, self._policy.sizes.chunk_size, self._policy.sizes.replay_batch_size)
+        return [[group.trained[i] for i in block] for block in found]
 
     def _learns(self, group: Group) -> bool:
         return self._config.beta > 0 or group.has_signal

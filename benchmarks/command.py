@@ -1,0 +1,100 @@
+"""Running `longstraw train` and `longstraw plan` as a user would, on English text of a given length."""
+
+import json
+import tempfile
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+from benchmarks.models import TRAINED_MODELS
+from benchmarks.process import measure, run_to_the_end
+
+GIB = 2**30
+PHASES = ("read", "sample", "replay", "sweep")
+
+_MOST_CHARACTERS_PER_TOKEN = 4.5
+_scratch = tempfile.TemporaryDirectory(prefix="longstraw-benchmark-")
+
+
+def place_in_group(completions: list[str]) -> list[int]:
+    """Differs within each group, so that no backward pass is skipped."""
+    return list(range(len(completions)))
+
+
+def english(tokens: int) -> str:
+    """At least so many tokens."""
+    text, length = "\n".join(topics.values()), int(tokens * _MOST_CHARACTERS_PER_TOKEN) + 1000
+    return (text * (length // len(text) + 1))[:length]
+
+
+@cache
+def model_name(name: str) -> str:
+    if name in TRAINED_MODELS:
+        return TRAINED_MODELS[name]
+    folder = tempfile.mkdtemp(dir=_scratch.name)
+    run_to_the_end("benchmarks.models", name, folder)
+    return folder
+
+
+@dataclass(frozen=True)
+class Run:
+    steps: list[dict[str, Any]]  # the lines of metrics.jsonl
+    peak_bytes: int  # measured from outside
+
+    @property
+    def seconds(self) -> float:
+        return self.steps[-1]["time/step"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A step on one prompt of exactly `tokens`, with responses of exactly `response_tokens`."""
+
+    model: str
+    tokens: int
+    response_tokens: int = 32
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def plan(self) -> dict[str, Any]:
+        return measure("longstraw", "plan", "--json", *self._flags(), first_key="model_name")
+
+    def train(self) -> Run:
+        with tempfile.TemporaryDirectory(dir=_scratch.name) as name:
+            folder = Path(name)
+            (folder / "rows.jsonl").write_text(json.dumps({"prompt": english(self.tokens)}))
+            paths = (f"--train_data={folder / 'rows.jsonl'}", f"--output_dir={folder / 'run'}")
+            _, peak_bytes = run_to_the_end("longstraw", "train", *paths, *self._flags())
+            steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+        for step in steps:
+            assert step["prompt_tokens"] == self.tokens and step["grad_norm"] > 0
+            assert (step["time/sweep"] > 0) == (self.settings.get("gradient") != "detached")
+        return Run(steps, peak_bytes)
+
+    def _flags(self) -> list[str]:
+        settings = {
+            "model_name": model_name(self.model),
+            "reward": f"{__file__}:place_in_group",
+            "max_context_length": self.tokens + self.response_tokens,
+            "overlong": "truncate_middle",
+            "min_completion_length": self.response_tokens,
+            "max_completion_length": self.response_tokens,
+            "device": "cpu",
+            **self.settings,
+        }
+        return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def gib(count: float) -> str:
+    return f"{count / GIB:.2f} GiB"
+
+
+def print_row(*cells: object, header: bool = False) -> None:
+    print("|", " | ".join(map(str, cells)), "|" + (f"\n{'|---' * len(cells)}|" if header else ""), flush=True)
+
+
+def require(targets: dict[str, bool]) -> None:
+    if missed := [target for target, is_met in targets.items() if not is_met]:
+        raise SystemExit(f"Missed: {'; '.join(missed)}.")
+    print("\nEvery target is met.")

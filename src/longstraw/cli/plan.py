@@ -1,0 +1,21 @@
+"""`longstraw plan`."""
+
+import json
+from collections.abc import Sequence
+
+from longstraw.cli.settings import SettingsParser, settings_from
+from longstraw.errors import printable
+
+SUMMARY = "Predict a run's memory and time, without loading weights."
+
+
+def run(argv: Sequence[str]) -> None:
+    parser = SettingsParser("plan", SUMMARY)
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    arguments = parser.parse(argv)
+    config = settings_from(arguments)
+
+    from longstraw.train.planning import plan_run
+
+    plan = plan_run(config)
+    print(json.dumps(plan.as_dict()) if arguments.json else printable(str(plan)))

@@ -1,0 +1,149 @@
+"""Fitting a job into a memory budget. The trainer and `plan` both take their sizes from here."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from longstraw.config.units import size, size_setting
+from longstraw.plan.footprint import Footprint, footprint
+from longstraw.plan.job import Job
+from longstraw.plan.machines import Machine
+from longstraw.plan.placement import Room
+from longstraw.plan.sizes import LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
+
+_PLANNED_SHARE = 0.9  # of the critical threshold. The rest is for the error of the prediction.
+_DERIVED = ("chunk_size", "replay_batch_size", "sample_batch_size")
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The sizes for a job on a machine. Where nothing fits, they are those that need least."""
+
+    job: Job
+    machine: Machine
+
+    @property
+    def budget_bytes(self) -> int:
+        return min(self.job.config.budget_bytes or self.machine.device_bytes, self.machine.device_bytes)
+
+    @property
+    def usable_bytes(self) -> int:
+        return int(self.budget_bytes * self._usable_share)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return footprint(self.job, self.sizes, self.machine)
+
+    @property
+    def excess_bytes(self) -> int:
+        return max(0, self.footprint.peak_bytes - self.usable_bytes)
+
+    @property
+    def disk_excess_bytes(self) -> int:
+        free = self.machine.disk_bytes
+        return 0 if free is None else max(0, self.footprint.tier_bytes("disk") - free)
+
+    @property
+    def fits(self) -> bool:
+        return not self.excess_bytes and not self.disk_excess_bytes
+
+    @property
+    def offloads(self) -> bool:
+        return self._offloads(self.sizes)
+
+    @property
+    def smallest_budget_bytes(self) -> int:
+        return math.ceil((self._peak(self._least) + 1) / self._usable_share)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        """The chunk comes first, then the two batches, and the state gets what is left.
+
+        Pages off the device are fetched once for each chunk, so a large chunk is worth more than a large capsule.
+        The chunk gives way only where one halving keeps all of the state on the device.
+        """
+        fitting = [sizes for sizes in self._candidates if self._peak(sizes) <= self.usable_bytes]
+        if not fitting:
+            return self._least
+        filled = [self._filled(sizes) for sizes in fitting[:2]]
+        return next((sizes for sizes in filled if not self._offloads(sizes)), filled[0])
+
+    def why_not(self) -> str:
+        """The cause and the remedy, where the device has an excess."""
+        config, least = self.job.config, footprint(self.job, self._least, self.machine)
+        limited = config.budget_bytes is not None and config.budget_bytes <= self.machine.device_bytes
+        where = f"memory_budget {config.memory_budget}" if limited else f"the {size(self.budget_bytes)} that are free"
+        largest = sorted(least.parts.items(), key=lambda part: -part[1])[:3]
+        remedies = {
+            **{f"{name} auto": getattr(config, name) != "auto" for name in _DERIVED},
+            "LoRA": not self.job.weights.adapter,
+            "a 16-bit dtype": self.job.item_bytes > 2,
+            "quantization nf4": not config.quantization and largest[0][0] == "weights",
+        }
+        less = " or ".join(remedy for remedy, applies in remedies.items() if applies)
+        return (
+            f"This does not fit in {where}. The smallest memory_budget that would is "
+            f"{size_setting(self.smallest_budget_bytes)}, for a peak of {size(least.peak_bytes)} "
+            f"({', '.join(f'{name} {size(count)}' for name, count in largest)})."
+            + (f" It may need less with {less}." if less else "")
+        )
+
+    def longest_prompt(self, most: int, accepts: Callable[["Fit"], bool] = lambda fit: True) -> int:
+        """The most tokens, up to `most`, whose fit `accepts`; 0 if there is none."""
+
+        def fails(tokens: int) -> bool:
+            fit = Fit(replace(self.job, prompt_tokens=tokens), self.machine)
+            return not (fit.fits and accepts(fit))
+
+        return bisect_left(range(1, most + 1), True, key=fails)
+
+    @property
+    def _usable_share(self) -> float:
+        return _PLANNED_SHARE * self.job.config.memory_critical_threshold
+
+    @cached_property
+    def _candidates(self) -> list[Sizes]:
+        """Largest chunk first, each with the least of all else."""
+        config, on_gpu = self.job.config, self.machine.on_gpu
+        powers = range((LARGEST_CHUNK[on_gpu] * self.job.ranks).bit_length() - 1, SMALLEST_CHUNK.bit_length() - 2, -1)
+        chunks = [2**power for power in powers] if config.chunk_size == "auto" else [config.chunk_size]
+        replayed, sampled = (
+            1 if given == "auto" else given for given in (config.replay_batch_size, config.sample_batch_size)
+        )
+        room = Room(config.capsule_ratio, 0, pinnable_bytes(self.machine.host_bytes, config.cpu_offload))
+        return [Sizes(chunk, replayed, sampled, room, on_gpu) for chunk in chunks]
+
+    @property
+    def _least(self) -> Sizes:
+        return min(self._candidates, key=self._peak)
+
+    def _filled(self, sizes: Sizes) -> Sizes:
+        for name in ("sample_batch_size", "replay_batch_size"):
+            if getattr(self.job.config, name) == "auto":
+                sizes = self._with_most(name, sizes)
+        return self._with_capsule(sizes)
+
+    def _with_most(self, name: str, sizes: Sizes) -> Sizes:
+        def batched(count: int) -> Sizes:
+            return replace(sizes, **{name: count})  # type: ignore[arg-type]
+
+        counts = range(1, self.job.config.num_generations + 1)
+        return batched(bisect_left(counts, True, key=lambda count: self._peak(batched(count)) > self.usable_bytes))
+
+    def _with_capsule(self, sizes: Sizes) -> Sizes:
+        without = footprint(self.job, sizes, self.machine)
+        spare = self.usable_bytes - without.peak_bytes + without.parts["loading"]
+        return replace(sizes, room=replace(sizes.room, capsule_bytes=spare))
+
+    def _offloads(self, sizes: Sizes) -> bool:
+        return any(placement.device_start for placement in self.job.placements(sizes))
+
+    def _peak(self, sizes: Sizes) -> int:
+        return footprint(self.job, sizes, self.machine).peak_bytes
+
+
+def pinnable_bytes(free_host_bytes: int, cpu_offload: bool) -> int:
+    """Pinned memory cannot be swapped out, and torch rounds each piece up to a power of two."""
+    return free_host_bytes // 2 if cpu_offload else 0

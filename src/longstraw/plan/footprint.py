@@ -1,0 +1,152 @@
+"""The memory that one rank holds at a step's peak, and what an ordinary trainer would."""
+
+from dataclasses import dataclass
+
+from longstraw.config.units import MIB
+from longstraw.plan.job import Job
+from longstraw.plan.layers import WIDE_BYTES
+from longstraw.plan.machines import Machine
+from longstraw.plan.placement import TIERS, Placement
+from longstraw.plan.sizes import Sizes
+from longstraw.plan.tiles import DECODE_GROWTH, LOGITS_PER_BLOCK, LOGITS_PER_TILE
+
+# Measured on Linux with torch's CPU build.
+_LIBRARY_BYTES = 400 * MIB  # Python with torch and transformers imported
+_TOKENIZER_BYTES_PER_ENTRY = 900
+_TEXT_BYTES_PER_TOKEN = 12  # a row's text and its ids
+_BYTES_PER_STORED_TENSOR = 1000  # Python's own record of it
+_KERNEL_BYTES = {2: 64 * MIB, 4: 32 * MIB}  # their code and caches, by the size of the model's type
+_ALLOCATOR_SLACK = {False: 1.55, True: 1.0}  # by "on a GPU": glibc's holes among a graph's tensors stay resident
+_GPU_WORKSPACE_BYTES = 64 * MIB  # cuBLAS's, for the forward and the backward thread
+
+
+@dataclass(frozen=True)
+class Footprint:
+    parts: dict[str, int]  # on the device
+    state: dict[str, int]  # by tier, as is the next
+    gradient: dict[str, int]
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    def tier_bytes(self, tier: str) -> int:
+        return self.state[tier] + self.gradient[tier]
+
+
+def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
+    placements, weights = job.placements(sizes), job.weights
+    state = {tier: sum(placement.state_bytes[tier] for placement in placements) for tier in TIERS}
+    gradient = {tier: sum(placement.gradient_bytes[tier] for placement in placements) for tier in TIERS}
+    reference = weights.held_bytes if job.config.beta and not weights.adapter else 0
+    parts = {
+        "runtime": _runtime_bytes(job, machine) + (0 if machine.on_gpu else _record_bytes(job, placements)),
+        "weights": weights.held_bytes + reference,
+        "optimizer": weights.optimizer_bytes,
+        "activations": int(max(_sample_bytes(job, sizes), _ALLOCATOR_SLACK[sizes.on_gpu] * _graph_bytes(job, sizes))),
+        "logits": _logit_bytes(job, sizes),
+        "state": state["device"],
+        "gradient": gradient["device"],
+        "transit": transit_bytes(job, sizes) if any(placement.device_start for placement in placements) else 0,
+    }
+    while_loading = 0 if machine.on_gpu else parts["runtime"] + weights.held_bytes + weights.loading_bytes
+    parts["loading"] = max(0, while_loading - sum(parts.values()))
+    return Footprint(parts, state, gradient)
+
+
+def transit_bytes(job: Job, sizes: Sizes) -> int:
+    """One layer's page in use and the next on its way, and the writes that wait: four tensors of gradient."""
+    widest = max(layer.paged_per_token for layer in job.layers.layers)
+    page = min(sizes.page_size, max(job.prompt_tokens, job.response_tokens)) * widest
+    return page * (2 * job.item_bytes + 3 * WIDE_BYTES) + job.layers.boundary_bytes(job.item_bytes)
+
+
+def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
+    """A floor for a data-parallel trainer that checkpoints each block and takes one sequence at a time.
+
+    It samples with a copy of the prompt for each response, all read in one pass. This is the larger of the two stages.
+    """
+    layers, tokens = job.layers, job.prompt_tokens + job.response_tokens
+    rows, one_block = -(-job.config.num_generations // job.ranks), job.graph_bytes_per_token() // layers.blocks
+    state = tokens * layers.state_bytes_per_token(job.item_bytes) + layers.boundary_bytes(job.item_bytes)
+    sampling = {"state": rows * state, "activations": rows * tokens * one_block // 2}
+    training = {
+        "activations": tokens * (layers.blocks * layers.hidden * job.item_bytes + one_block),
+        "logits": job.response_tokens * layers.vocabulary * 2 * WIDE_BYTES,
+    }
+    return {
+        "runtime": _runtime_bytes(job, machine),
+        "weights": job.weights.held_bytes,
+        "optimizer": job.weights.optimizer_bytes,
+        **max(sampling, training, key=lambda parts: sum(parts.values())),
+    }
+
+
+def _runtime_bytes(job: Job, machine: Machine) -> int:
+    if machine.on_gpu:
+        return machine.taken_bytes + _GPU_WORKSPACE_BYTES
+    # The usual figure is a floor, so that the same settings give the same sizes from run to run.
+    usual = _LIBRARY_BYTES + job.layers.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+    text = job.config.prompts_per_step * job.prompt_tokens * _TEXT_BYTES_PER_TOKEN
+    return max(usual, machine.taken_bytes) + _KERNEL_BYTES.get(job.item_bytes, 0) + text
+
+
+def _record_bytes(job: Job, placements: list[Placement]) -> int:
+    paged = sum(layer.paged_per_token > 0 for layer in job.layers.layers)
+    carried = len(job.layers.layers) - paged
+    shapes = [placement.shape for placement in placements]
+    pages = sum(shape.tokens // shape.page_size for shape in shapes)
+    boundaries = sum(shape.tokens // shape.chunk_size for shape in shapes if shape.exact)
+    return (4 * paged * pages + 2 * carried * boundaries) * _BYTES_PER_STORED_TENSOR // job.ranks
+
+
+def _sample_bytes(job: Job, sizes: Sizes) -> int:
+    """Each row holds its own tokens' state, its recurrent state twice, and several copies of its scores."""
+    layers = job.layers
+    own = -(-job.response_tokens // DECODE_GROWTH) * DECODE_GROWTH * layers.state_bytes_per_token(job.item_bytes)
+    moved = own // max(1, sum(layer.paged_per_token > 0 for layer in layers.layers))  # one layer's, as it grows
+    scores = layers.vocabulary * WIDE_BYTES * (12 if job.config.top_p < 1 else 6)
+    row = _ALLOCATOR_SLACK[sizes.on_gpu] * (own + moved + 2 * layers.boundary_bytes(job.item_bytes) + scores)
+    return int(min(sizes.sample_batch_size, job.config.num_generations) * row)
+
+
+def _graph_bytes(job: Job, sizes: Sizes) -> int:
+    """The larger of one chunk of the prompt and one block of responses."""
+    layers, per_token = job.layers, job.graph_bytes_per_token()
+    one_block = per_token // layers.blocks
+    boundary = layers.boundary_bytes(job.item_bytes)
+
+    def one_pass(tokens: int, rows: int, saved_per_token: int) -> int:
+        return tokens * (saved_per_token + one_block) + _scratch_bytes(job, sizes, tokens) + 3 * rows * boundary
+
+    chunk = -(-min(sizes.chunk_size, job.prompt_tokens) // job.ranks)
+    # A chunk's last block ends at its state. With no graph, a chunk's state alone is held to its end.
+    saved = per_token - one_block * 2 // 3 if job.exact else layers.state_bytes_per_token(job.item_bytes)
+    replay = one_pass(_replayed_tokens(job, sizes), _replayed_rows(job, sizes), per_token)
+    one_gradient = 2 * job.weights.largest_trained * job.item_bytes  # as it is made, and added to its sum
+    return max(one_pass(chunk, 1, saved), replay) + job.weights.graph_bytes + one_gradient
+
+
+def _scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
+    """What the most demanding layer takes while it visits one page."""
+    keys, most = min(sizes.page_size, job.prompt_tokens + job.response_tokens), 0
+    for layer in job.layers.layers:
+        if pairs := layer.pairs:
+            page_gradient = 0 if pairs.scattered else 2 * keys * layer.paged_per_token
+            tile = min(tokens * min(keys, pairs.reach or keys) * pairs.unfused, pairs.tile[sizes.on_gpu])
+            most = max(most, (page_gradient + 3 * tile) * WIDE_BYTES)
+    return most
+
+
+def _replayed_rows(job: Job, sizes: Sizes) -> int:
+    return min(sizes.replay_batch_size, job.config.num_generations, sizes.chunk_size)
+
+
+def _replayed_tokens(job: Job, sizes: Sizes) -> int:
+    return -(-min(sizes.chunk_size, _replayed_rows(job, sizes) * job.response_tokens) // job.ranks)
+
+
+def _logit_bytes(job: Job, sizes: Sizes) -> int:
+    """One block and its gradient, and the tiles in fp32."""
+    block = min(_replayed_tokens(job, sizes) * job.layers.vocabulary, LOGITS_PER_BLOCK)
+    return 2 * block * job.item_bytes + 3 * min(block, LOGITS_PER_TILE[sizes.on_gpu]) * WIDE_BYTES

@@ -1,0 +1,170 @@
+"""A plan: what a job would take of a machine, as figures and as a page of text."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from longstraw.config.units import size
+from longstraw.plan.budget import Fit
+from longstraw.plan.footprint import ordinary_footprint
+from longstraw.plan.machines import Rates
+from longstraw.plan.placement import TIERS
+from longstraw.plan.work import step_work
+
+_PART_NAMES = {
+    "runtime": "Libraries and text",
+    "state": "State",
+    "gradient": "State's gradient",
+    "transit": "Pages in transit",
+    "loading": "More while loading",
+}
+_TIME_UNITS = (("days", 86400), ("h", 3600), ("min", 60))
+
+
+@dataclass(frozen=True)
+class Phase:
+    flops: float
+    moved_bytes: float  # to and from the device; these two are for all ranks together
+    transfer_seconds: float
+    seconds: float  # with the transfers
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All are predictions, and for one rank unless they say otherwise. `docs/plan.md` describes each."""
+
+    model_name: str | None
+    layers: str
+    device: str
+    num_gpus: int
+    dtype: str
+    prompt_tokens: int
+    state_bytes_per_token: int
+    state_bytes: int
+    state_bytes_per_rank: int
+    sizes: dict[str, int]
+    parts: dict[str, int]
+    tiers: dict[str, dict[str, int]]
+    peak_device_bytes: int
+    budget_bytes: int
+    available_bytes: int
+    excess_bytes: int
+    disk_excess_bytes: int
+    smallest_budget_bytes: int
+    fits: bool
+    ordinary_parts: dict[str, int]
+    ordinary_bytes: int
+    longest_prompt: int
+    longest_prompt_on_device: int
+    phases: dict[str, Phase]
+    step_seconds: float
+    notes: list[str]
+
+    @classmethod
+    def of(cls, fit: Fit, rates: Rates, longest_possible: int, notes: Sequence[str]) -> Self:
+        """`fit`'s config has its dtype and context length resolved."""
+        job, config, footprint = fit.job, fit.job.config, fit.footprint
+        per_token, ordinary = job.layers.state_bytes_per_token(job.item_bytes), ordinary_footprint(job, fit.machine)
+        state_bytes = per_token * (job.prompt_tokens + job.response_tokens)
+        phases = {
+            name: Phase(
+                work.flops,
+                work.moved_bytes,
+                work.transfer_seconds(rates) / job.ranks,
+                work.seconds(rates, job.ranks, fit.machine.on_gpu),
+            )
+            for name, work in step_work(job, fit.sizes).items()
+        }
+        return cls(
+            model_name=config.model_name,
+            layers=str(job.layers),
+            device=fit.machine.name,
+            num_gpus=job.ranks,
+            dtype=config.dtype,
+            prompt_tokens=job.prompt_tokens,
+            state_bytes_per_token=per_token,
+            state_bytes=state_bytes,
+            state_bytes_per_rank=-(-state_bytes // job.ranks),
+            sizes=fit.sizes.settings,
+            parts=footprint.parts,
+            tiers={"state": footprint.state, "gradient": footprint.gradient},
+            peak_device_bytes=footprint.peak_bytes,
+            budget_bytes=fit.budget_bytes,
+            available_bytes=fit.usable_bytes,
+            excess_bytes=fit.excess_bytes,
+            disk_excess_bytes=fit.disk_excess_bytes,
+            smallest_budget_bytes=fit.smallest_budget_bytes,
+            fits=fit.fits,
+            ordinary_parts=ordinary,
+            ordinary_bytes=sum(ordinary.values()),
+            longest_prompt=fit.longest_prompt(longest_possible),
+            longest_prompt_on_device=fit.longest_prompt(longest_possible, lambda other: not other.offloads),
+            phases=phases,
+            step_seconds=sum(phase.seconds for phase in phases.values()),
+            notes=list(notes),
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        ranks = f", {size(self.state_bytes_per_rank)} on each of {self.num_gpus} ranks" if self.num_gpus > 1 else ""
+        heading = [
+            f"{self.model_name} ({self.layers}) in {self.dtype} on {self.device}, for a prompt of "
+            f"{self.prompt_tokens:,} tokens",
+            f"Pages: {self.state_bytes_per_token:,} bytes a token, {size(self.state_bytes)} in all{ranks}",
+            ", ".join(f"{name} {value:,}" for name, value in self.sizes.items()),
+        ]
+        verdict = [
+            "It fits." if self.fits else "It does not fit.",
+            f"The longest prompt that fits has {self.longest_prompt:,} tokens; with all of its state on the device, "
+            f"{self.longest_prompt_on_device:,}.",
+        ]
+        tables = map(_table, (self._memory_rows(), self._tier_rows(), self._phase_rows()))
+        return "\n\n".join("\n".join(lines) for lines in (heading, *tables, [*verdict, *self.notes]))
+
+    def _memory_rows(self) -> list[list[str]]:
+        rows = [
+            [
+                "Predicted peak, a rank" if self.num_gpus > 1 else "Predicted peak",
+                "longstraw",
+                "Share",
+                "Ordinary trainer",
+            ]
+        ]
+        for part, count in self.parts.items():
+            if count or part not in ("transit", "loading"):
+                theirs = size(self.ordinary_parts[part]) if part in self.ordinary_parts else ""
+                share = f"{count / self.peak_device_bytes:.0%}"
+                rows.append([_PART_NAMES.get(part, part.capitalize()), size(count), share, theirs])
+        return [
+            *rows,
+            ["Total", size(self.peak_device_bytes), "100%", f"at least {size(self.ordinary_bytes)}"],
+            ["Budget", size(self.budget_bytes), "", size(self.budget_bytes)],
+            ["Available, less a margin", size(self.available_bytes), "", ""],
+            ["Excess", size(self.excess_bytes), "", size(max(0, self.ordinary_bytes - self.budget_bytes))],
+        ]
+
+    def _tier_rows(self) -> list[list[str]]:
+        header = ["By tier, a rank" if self.num_gpus > 1 else "By tier", *map(str.capitalize, TIERS)]
+        return [header, *([_PART_NAMES[part], *map(size, tiers.values())] for part, tiers in self.tiers.items())]
+
+    def _phase_rows(self) -> list[list[str]]:
+        step = Phase(*map(sum, zip(*(asdict(phase).values() for phase in self.phases.values()), strict=True)))
+        rows = [["Predicted time", "FLOPs", "Moved", "Transfers", "In all"]]
+        for name, phase in {**self.phases, "step": step}.items():
+            times = map(_duration, (phase.transfer_seconds, phase.seconds))
+            rows.append(
+                [name.capitalize(), f"{phase.flops:.2e}" if phase.flops else "", size(phase.moved_bytes), *times]
+            )
+        return rows
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
+
+
+def _duration(seconds: float) -> str:
+    unit, length = next(((unit, length) for unit, length in _TIME_UNITS if seconds >= 2 * length), ("s", 1))
+    return f"{seconds / length:,.1f} {unit}"

@@ -1,0 +1,172 @@
+"""What each phase of a step computes and moves, and how long that takes."""
+
+import math
+from dataclasses import astuple, dataclass
+from typing import Self
+
+from longstraw.plan.job import Job
+from longstraw.plan.layers import WIDE_BYTES, LayerSpec
+from longstraw.plan.machines import Rates
+from longstraw.plan.placement import Placement
+from longstraw.plan.sizes import Sizes
+
+_OPERATIONS_PER_BLOCK, _OPERATIONS_PER_EXPERT_BLOCK, _OPERATIONS_PER_PAGE = 40, 80, 20
+_TRAFFIC_PER_GRAPH_BYTE = 12  # bytes that a forward pass reads and writes for each that it would save
+_TRAFFIC_PER_UNFUSED_NUMBER = 64
+_TRAFFIC_PER_LOGIT = 40
+_TRAFFIC_PER_DRAWN_LOGIT = 200
+_TRAFFIC_PER_TRAINED_WEIGHT = 60
+_FUSED_BACKWARD, _BACKWARD = 2.5, 1.5  # times the forward pass, for attention and for all but matrices
+
+
+@dataclass(frozen=True)
+class Work:
+    """Its fields are those of `Rates`."""
+
+    matmul_flops: float = 0
+    fp32_flops: float = 0
+    attention_flops: float = 0
+    activation_bytes: float = 0
+    weight_bytes: float = 0
+    operations: float = 0
+    host_bytes: float = 0
+    disk_bytes: float = 0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __mul__(self, factor: float) -> Self:
+        return type(self)(*(factor * amount for amount in astuple(self)))
+
+    @property
+    def flops(self) -> float:
+        return self.matmul_flops + self.fp32_flops + self.attention_flops
+
+    @property
+    def moved_bytes(self) -> float:
+        return self.host_bytes + self.disk_bytes
+
+    def transfer_seconds(self, rates: Rates) -> float:
+        return self.host_bytes / rates.host_bytes + self.disk_bytes / rates.disk_bytes
+
+    def seconds(self, rates: Rates, ranks: int, on_gpu: bool) -> float:
+        """Ranks divide all but the weights to read and the ops to launch. A GPU computes while those go on."""
+        work = self.matmul_flops / rates.matmul_flops + self.fp32_flops / rates.fp32_flops
+        work += self.attention_flops / rates.attention_flops + self.activation_bytes / rates.activation_bytes
+        compute = work / ranks + self.weight_bytes / rates.weight_bytes
+        times = (compute, self.operations / rates.operations, self.transfer_seconds(rates) / ranks)
+        return max(times) if on_gpu else sum(times)
+
+
+def step_work(job: Job, sizes: Sizes) -> dict[str, Work]:
+    """By phase, for a step whose prompts and responses are all as long as they may be."""
+    config, passes = job.config, _Passes(job, sizes)
+    batch = {
+        "read": passes.over_prompt(backward=False),
+        # Later iterations read again, and use the same responses.
+        "sample": passes.decoding() * (1 / config.num_iterations),
+        "reference": (passes.over_prompt(False) + passes.over_responses(False)) * (1 / config.num_iterations),
+        "replay": passes.over_responses(backward=True),
+        "sweep": passes.over_prompt(backward=True),
+    }
+    skipped = {"reference": not config.beta, "sweep": not job.exact}
+    phases = {phase: work * config.prompts_per_step for phase, work in batch.items() if not skipped.get(phase)}
+    return {**phases, "update": Work(activation_bytes=job.ranks * job.weights.trained * _TRAFFIC_PER_TRAINED_WEIGHT)}
+
+
+class _Passes:
+    def __init__(self, job: Job, sizes: Sizes) -> None:
+        self._job, self._sizes = job, sizes
+        self._placement: Placement = job.placements(sizes)[0]
+
+    def over_prompt(self, backward: bool) -> Work:
+        """It ends at the last layer's state."""
+        job, tokens = self._job, self._job.prompt_tokens - 1
+        chunks = math.ceil(tokens / self._sizes.chunk_size)
+        last = max(index for index, layer in enumerate(job.layers.layers) if layer.has_gradient)
+        work = self._dense(tokens, chunks, backward) * (1 - 0.75 / job.layers.blocks)
+        for layer in (layer for index, layer in enumerate(job.layers.layers) if index != last):
+            work += self._mixing(layer, tokens, chunks, range(tokens), backward)
+        # The read stores the state. The sweep fetches the boundaries, and the gradient of the pages.
+        stored = self._placement.bytes_with_gradient if backward else self._placement.state_bytes
+        return work + Work(host_bytes=stored["host"], disk_bytes=stored["disk"]) * job.ranks
+
+    def over_responses(self, backward: bool) -> Work:
+        job, sizes, length = self._job, self._sizes, self._job.response_tokens
+        rows = max(1, min(sizes.replay_batch_size, sizes.chunk_size // length))
+        calls = math.ceil(job.config.num_generations / rows) * math.ceil(length / sizes.chunk_size)
+        work = self._after_prompt(calls, backward, _TRAFFIC_PER_LOGIT)
+        return work + self.over_responses(False) if backward and length > sizes.chunk_size else work
+
+    def decoding(self) -> Work:
+        job, rows = self._job, min(self._sizes.sample_batch_size, self._job.config.num_generations)
+        calls = math.ceil(job.config.num_generations / rows) * job.response_tokens
+        pages = job.prompt_tokens * job.layers.state_bytes_per_token(job.item_bytes) / job.ranks
+        recurrent = 6 * job.config.num_generations * job.response_tokens * job.layers.boundary_bytes(job.item_bytes)
+        streamed = Work(activation_bytes=recurrent, weight_bytes=calls * pages)
+        return self._after_prompt(calls, False, _TRAFFIC_PER_DRAWN_LOGIT) + streamed
+
+    def _after_prompt(self, calls: int, backward: bool, traffic_per_logit: int) -> Work:
+        job, layers = self._job, self._job.layers
+        tokens, head = job.config.num_generations * job.response_tokens, layers.vocabulary * layers.hidden
+        work = self._dense(tokens, calls, backward)
+        for layer in layers.layers:
+            positions = range(job.prompt_tokens, job.prompt_tokens + job.response_tokens)
+            work += self._mixing(layer, tokens, calls, positions, backward)
+        logits = Work(
+            matmul_flops=2 * tokens * head,
+            activation_bytes=tokens * layers.vocabulary * traffic_per_logit,
+            weight_bytes=calls * head * job.item_bytes,
+        )
+        return work + logits * (1 + backward + (backward and not job.weights.adapter))
+
+    def _dense(self, tokens: int, calls: int, backward: bool) -> Work:
+        """All that acts on each token alone. A matrix's backward pass is one product, and one more if it is trained."""
+        job, layers, weights = self._job, self._job.layers, self._job.weights
+        visited = min(weights.in_layers, weights.per_token * tokens / max(1, calls))
+        frozen_passes, trained_passes = (2, 3) if backward else (1, 1)
+        passes = frozen_passes if weights.adapter else trained_passes
+        per_block = _OPERATIONS_PER_EXPERT_BLOCK if layers.experts_per_token else _OPERATIONS_PER_BLOCK
+        operations = layers.blocks * per_block + sum(layer.operations for layer in layers.layers)
+        matrices = Work(
+            matmul_flops=2 * tokens * (weights.per_token * passes + weights.adapter * trained_passes),
+            weight_bytes=calls * (visited * job.item_bytes * passes + weights.trained * WIDE_BYTES * backward * 3),
+        )
+        others = Work(
+            fp32_flops=tokens * sum(layer.fp32_flops_per_token for layer in layers.layers),
+            activation_bytes=tokens * job.graph_bytes_per_token() * _TRAFFIC_PER_GRAPH_BYTE,
+            operations=calls * operations,
+        )
+        return matrices + others * (1 + _BACKWARD * backward)
+
+    def _mixing(self, layer: LayerSpec, tokens: int, calls: int, positions: range, backward: bool) -> Work:
+        """One layer's visits to earlier tokens, for `tokens` queries that are spread evenly over `positions`."""
+        pairs = layer.pairs
+        if pairs is None or not positions:
+            return Work()
+        backward = backward and layer.has_gradient
+        seen = _mean_keys(positions, pairs.reach or math.inf)
+        if pairs.unfused:
+            traffic = pairs.unfused * _TRAFFIC_PER_UNFUSED_NUMBER
+            work = Work(fp32_flops=pairs.flops, activation_bytes=traffic) * (tokens * seen)
+        else:
+            work = Work(attention_flops=pairs.flops * tokens * seen)
+        visited = _mean_keys(positions, math.inf) if pairs.scattered else seen
+        work += Work(operations=calls * visited / self._sizes.page_size / self._job.ranks * _OPERATIONS_PER_PAGE)
+
+        # A call fetches each of its keys once, and its backward pass fetches them again and adds to their gradient.
+        fetched = calls * min(visited, seen * tokens / calls) / _mean_keys(positions, math.inf)
+        adds = 2 * WIDE_BYTES if self._job.exact else 0
+        per_key = layer.paged_per_token * (self._job.item_bytes + (self._job.item_bytes + adds) * backward)
+        disk, off_device = (
+            _mean_keys(positions, start) for start in (self._placement.host_start, self._placement.device_start)
+        )
+        moved = Work(host_bytes=off_device - disk, disk_bytes=disk) * (fetched * per_key)
+        return work * (1 + _FUSED_BACKWARD * backward) + moved
+
+
+def _mean_keys(positions: range, most: float) -> float:
+    """The mean of min(position, most)."""
+    first, stop = positions.start, positions.stop
+    turn = min(max(most, first), stop)
+    return ((turn**2 - first**2) / 2 + (stop - turn) * min(most, stop)) / (stop - first)

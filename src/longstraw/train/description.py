@@ -1,0 +1,76 @@
+"""What a run says of its settings as it starts."""
+
+from typing import Any
+
+from peft import PeftModel
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.config.units import size
+from longstraw.models.devices import device_name
+from longstraw.models.quantization import is_4_bit, is_widened, stored_format
+from longstraw.models.source import ModelSource
+from longstraw.models.targets import adapted
+from longstraw.plan.budget import Fit
+from longstraw.plan.footprint import transit_bytes
+from longstraw.state.tiers import scratch_folder
+from longstraw.train.inputs import Inputs
+
+
+def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> dict[str, str]:
+    """The settings that were derived, and those that most decide the result."""
+    source = inputs.source
+    data = {"train_data": inputs.train, "eval_data": inputs.eval}
+    extension = f" (the model's own {source.own_length:,}, extended with YaRN)" if source.is_extended else ""
+    return {
+        "model_name": f"{config.model_name} ({model.config.model_type})",
+        "layers": str(source.plan),
+        **_what_is_trained(config, model),
+        "device": f"{config.device} ({device_name(model.device)})",
+        "dtype": config.dtype + _how_weights_are_held(model, source),
+        **{name: f"{len(rows):,} rows, of up to {rows.longest:,} tokens" for name, rows in data.items() if rows},
+        "max_context_length": f"{config.max_context_length:,}{extension}",
+        "reward": ", ".join(reward.name for reward in inputs.scorer.rewards),
+        "num_steps": f"{config.num_steps:,}, each of {config.prompts_per_step} x {config.num_generations} responses",
+        "gradient": config.gradient,
+        "memory_budget": f"{size(fit.budget_bytes)}{'' if config.memory_budget else ' (what is free)'}, "
+        f"for a predicted peak of {size(fit.footprint.peak_bytes)}",
+        **{name: f"{value:,}" for name, value in fit.sizes.settings.items()},
+        "state": where_state_lies(fit),
+        "output_dir": str(config.output_dir),
+    }
+
+
+def where_state_lies(fit: Fit) -> str:
+    config, prompt = fit.job.config, fit.job.placements(fit.sizes)[0]
+    places = {"device": "on the device", "host": "in host memory", "disk": f"in {scratch_folder(config.offload_dir)}"}
+    shares = ", ".join(f"{size(count)} {places[tier]}" for tier, count in prompt.state_bytes.items() if count)
+    text = f"{shares or 'none'}, for the longest prompt"
+    if config.capsule_ratio is None or not prompt.device_start:
+        return text
+    least = transit_bytes(fit.job, fit.sizes)
+    if least <= config.capsule_ratio * prompt.shape.state_bytes():
+        return text
+    return f"{text}. The {size(least)} in use on the device is over capsule_ratio, and is the least that works."
+
+
+def _what_is_trained(config: LongStrawConfig, model: Any) -> dict[str, str]:
+    if not isinstance(model, PeftModel):
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        total = sum(p.numel() for p in model.parameters())
+        return {"trains": f"{trained:,} weights, {trained / total:.1%} of all (no adapter)"}
+    trained, total = model.get_nb_trainable_parameters()
+    is_lora = model.active_peft_config.peft_type == "LORA"
+    method = f"LoRA, rank {config.lora_rank}, alpha {config.lora_alpha:g}" if is_lora else "its adapter"
+    return {
+        "trains": f"{trained:,} weights, {trained / total:.1%} of all ({method})",
+        "adapts": ", ".join(f"{count} {name}" for name, count in adapted(model).items()),
+    }
+
+
+def _how_weights_are_held(model: Any, source: ModelSource) -> str:
+    if is_widened(source.config):
+        return f", widened from the checkpoint's {stored_format(source.config)}"
+    if not is_4_bit(model):
+        return ""
+    fused = any(weight.ndim == 3 and "experts" in name for name, weight in model.named_parameters())
+    return ", with linear layers in 4 bits" + (" (but not the routed experts)" if fused else "")

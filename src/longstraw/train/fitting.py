@@ -1,0 +1,85 @@
+"""From settings, a model's config and the present machine to the sizes that fit."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.config.units import size
+from longstraw.errors import UserError
+from longstraw.models.devices import choose_device, choose_dtype, device_name
+from longstraw.models.source import ModelSource
+from longstraw.models.weights import count_weights
+from longstraw.plan.budget import Fit
+from longstraw.plan.job import Job
+from longstraw.plan.machines import PRESETS, Machine
+from longstraw.state import gauges
+from longstraw.state.disk import open_scratch_file
+from longstraw.state.tiers import scratch_folder
+
+
+def planned_dtype(config: LongStrawConfig, model: Any) -> torch.dtype:
+    if model is not None:
+        return model.dtype
+    if config.device in PRESETS:
+        return getattr(torch, PRESETS[config.device].dtype if config.dtype == "auto" else config.dtype)
+    return choose_dtype(config.dtype, choose_device(config.device))
+
+
+def fit_job(config: LongStrawConfig, source: ModelSource, model: Any, prompt_tokens: int) -> Fit:
+    """`model` is the caller's own, or None."""
+    dtype = planned_dtype(config, model)
+    job = Job(config, source.plan, count_weights(config, source, model, dtype), dtype.itemsize, prompt_tokens)
+    disk_bytes = _free_on_disk(scratch_folder(config.offload_dir))
+    if config.device in PRESETS:
+        return Fit(job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None))
+    return Fit(job, _present_machine(choose_device(config.device), model, disk_bytes))
+
+
+def require_room(fit: Fit) -> None:
+    if fit.excess_bytes:
+        raise UserError(fit.why_not())
+    if needed := fit.footprint.tier_bytes("disk"):
+        open_scratch_file(scratch_folder(fit.job.config.offload_dir), needed).close()
+
+
+def memory_warnings(fit: Fit) -> Iterator[str]:
+    config = fit.job.config
+    if (config.budget_bytes or 0) > fit.machine.device_bytes:
+        yield f"memory_budget is {config.memory_budget}, but only {size(fit.budget_bytes)} is free. That is the limit."
+    needed, folder = fit.footprint.tier_bytes("disk"), scratch_folder(config.offload_dir)
+    if needed and config.device not in PRESETS and _is_in_memory(folder):
+        yield f"{folder} is in memory, so {size(needed)} of state will be too. Set offload_dir to a folder on a disk."
+
+
+def _present_machine(device: torch.device, model: Any, disk_bytes: int | None) -> Machine:
+    gauges.trim()
+    used, on_gpu = gauges.used_bytes(device), device.type == "cuda"
+    loaded = sum(p.nbytes for p in model.parameters() if p.device.type == device.type) if model else 0
+    return Machine(
+        name=device_name(device),
+        on_gpu=on_gpu,
+        device_bytes=used + gauges.free_bytes(device),
+        host_bytes=gauges.free_bytes(gauges.HOST) if on_gpu else 0,
+        disk_bytes=disk_bytes,
+        taken_bytes=max(0, used - loaded),
+    )
+
+
+def _free_on_disk(folder: Path) -> int | None:
+    """Where it is, or would be made."""
+    try:
+        return shutil.disk_usage(
+            next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        ).free
+    except OSError:
+        return None
+
+
+def _is_in_memory(folder: Path) -> bool:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")

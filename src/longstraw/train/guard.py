@@ -1,0 +1,170 @@
+"""Keeping a run inside its memory: a warning at one threshold, and smaller sizes and a redo at the other."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.config.units import size
+from longstraw.errors import UserError
+from longstraw.models.devices import is_out_of_memory
+from longstraw.models.layers.find import find_layers
+from longstraw.models.support import causal_lm
+from longstraw.objectives.interface import Monitor
+from longstraw.objectives.policy import Policy
+from longstraw.plan.sizes import Sizes
+from longstraw.state import gauges
+
+Result = TypeVar("Result")
+
+_ENGINE_PHASES = ("read", "sample", "reference", "replay", "sweep")  # the ones that smaller sizes would help
+_SECONDS_BETWEEN_LOOKS = 1.0  # at what other processes leave free
+
+
+class _Shortage(MemoryError):
+    def __init__(self, gauge: "_Gauge", used: int) -> None:
+        super().__init__(gauge.describe(used))
+        self.device = gauge.device
+
+
+class _Gauge:
+    """One pool of memory. Its limit is the budget, or what this process could have if that is less."""
+
+    def __init__(self, name: str, device: torch.device, budget: int | None) -> None:
+        self.name, self.device, self._budget = name, device, budget
+        self._peak = gauges.peak_bytes(device)
+        self._look()
+
+    def read(self) -> tuple[int, int]:
+        """What is in use now, and the most since the last reading, as far as the process's peak tells."""
+        if time.monotonic() - self._looked >= _SECONDS_BETWEEN_LOOKS:
+            self._look()
+        used, before, self._peak = gauges.used_bytes(self.device), self._peak, gauges.peak_bytes(self.device)
+        return used, self._peak if self._peak > before else 0
+
+    def describe(self, used: int) -> str:
+        source = "memory_budget" if self.limit == self._budget else "what is available"
+        return f"{self.name} memory reached {size(used)}, {used / self.limit:.0%} of {source} ({size(self.limit)})"
+
+    def _look(self) -> None:
+        available = gauges.used_bytes(self.device) + gauges.free_bytes(self.device)
+        self.limit, self._looked = min(available, self._budget or available), time.monotonic()
+
+
+class Guard:
+    """A `Monitor` that reads the gauges as each phase goes on."""
+
+    def __init__(self, monitor: Monitor, config: LongStrawConfig, device: torch.device, predicted_bytes: int) -> None:
+        self._monitor, self._config, self._device, self.predicted_bytes = monitor, config, device, predicted_bytes
+        self._gauges = [_Gauge("Device", device, config.budget_bytes)]
+        if device.type == "cuda":
+            self._gauges.append(_Gauge("Host", gauges.HOST, None))
+        self._warned: set[str] = set()
+        self._policy: Policy | None = None  # while there is work to redo
+        self._watching = False
+        self.redone = 0
+
+    def redoing(self, policy: Policy, work: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
+        """Do `work`. Each time that it runs out of memory, `undo` it, shrink the policy's sizes and do it again."""
+        while True:
+            try:
+                with self._attempt(policy):
+                    return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = _cause(error)
+                smaller = self._smaller(policy, self._short_device(error))
+                if smaller == policy.sizes:
+                    raise UserError(
+                        f"{cause}, and no size can shrink further. The step was not applied. Raise memory_budget or "
+                        "free some memory, or lower max_completion_length."
+                    ) from error
+            # Only now is the error gone, and with it the frames that hold the failed step's tensors.
+            undo()
+            gauges.release(self._device)
+            changes = [
+                f"{name} {value:,}" for name, value in smaller.settings.items() if value != policy.sizes.settings[name]
+            ]
+            self.warn(f"{cause}. Doing this again with {', '.join(changes) or 'more of the state offloaded'}.")
+            policy.sizes, self.redone = smaller, self.redone + 1
+
+    @contextmanager
+    def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
+        with self._monitor.phase(name, total, unit) as progress:
+            if self._policy is None or name not in _ENGINE_PHASES:
+                yield progress
+                return
+
+            def advance(done: int) -> None:
+                progress(done)
+                self._check()
+
+            readings = [gauge.read() for gauge in self._gauges]  # an earlier peak is not this phase's doing
+            if self._device.type == "cpu" and readings[0][0] > self.predicted_bytes:
+                gauges.trim()  # or prompts of many lengths would leave ever more holes
+            self._watching = True
+            try:
+                yield advance
+            finally:
+                self._watching = False
+
+    def warn(self, message: str) -> None:
+        self._monitor.warn(message)
+
+    @contextmanager
+    def _attempt(self, policy: Policy) -> Iterator[None]:
+        """A GPU's allocator can enforce the budget. On a CPU, a graph is watched layer by layer as it grows."""
+
+        def before_layer(*_: Any) -> None:
+            if self._watching and torch.is_grad_enabled():
+                self._check()
+
+        with ExitStack() as undo:
+            self._policy = policy
+            undo.callback(setattr, self, "_policy", None)
+            if self._device.type == "cpu":
+                for layer in find_layers(causal_lm(policy.model)):
+                    undo.enter_context(layer.module.register_forward_pre_hook(before_layer))
+            elif self._config.budget_bytes:
+                share = self._config.budget_bytes / torch.cuda.mem_get_info(self._device)[1]
+                before = torch.cuda.get_per_process_memory_fraction(self._device)
+                undo.callback(torch.cuda.set_per_process_memory_fraction, before, self._device)
+                torch.cuda.set_per_process_memory_fraction(min(share, before), self._device)
+            yield
+
+    def _check(self) -> None:
+        assert self._policy is not None
+        for gauge in self._gauges:
+            used, peak = gauge.read()
+            warn_at = self._config.memory_warn_threshold * gauge.limit
+            if used > warn_at and gauge.device.type == "cpu":
+                gauges.trim()
+                used, _ = gauge.read()
+            most = max(used, peak)
+            if most > self._config.memory_critical_threshold * gauge.limit:
+                can_shrink = self._smaller(self._policy, gauge.device) != self._policy.sizes
+                if can_shrink or most > gauge.limit:
+                    raise _Shortage(gauge, most)
+            if most > warn_at and gauge.name not in self._warned:
+                self._warned.add(gauge.name)
+                self.warn(f"{gauge.describe(most)}.")
+
+    def _smaller(self, policy: Policy, short: torch.device) -> Sizes:
+        if short == self._device:
+            return policy.sizes.with_less_on_device()
+        return policy.sizes.with_less_on_host(max((usage.peak_bytes["host"] for usage in policy.usages), default=0))
+
+    def _short_device(self, error: Exception) -> torch.device:
+        if isinstance(error, _Shortage):
+            return error.device
+        on_host = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+        return gauges.HOST if on_host else self._device
+
+
+def _cause(error: Exception) -> str:
+    detail = next(iter(str(error).splitlines()), type(error).__name__)
+    return detail if isinstance(error, _Shortage) else f"The run ran out of memory ({detail[:200].rstrip('. ')})"

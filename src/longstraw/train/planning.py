@@ -1,0 +1,55 @@
+"""`plan_run`: a run's memory and time, from its settings and its model's config."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
+from longstraw.config.units import size
+from longstraw.errors import UserError
+from longstraw.models.devices import choose_device, dtype_name
+from longstraw.models.rates import measure_rates
+from longstraw.models.rope import rope_settings
+from longstraw.models.source import ModelSource, find_source
+from longstraw.plan.budget import Fit
+from longstraw.plan.machines import PRESETS
+from longstraw.plan.report import Plan
+from longstraw.state.gauges import HOST, free_bytes
+from longstraw.state.tiers import scratch_folder
+from longstraw.train.fitting import fit_job, memory_warnings, planned_dtype
+
+
+def plan_run(config: LongStrawConfig | None = None, **settings: Any) -> Plan:
+    """For a prompt that fills `max_context_length`. Any setting may be overridden. No weights or data are read."""
+    if not isinstance(config, LongStrawConfig | None):
+        raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
+    config = (config or LongStrawConfig()).updated(settings)
+    source, dtype = find_source(config, None), planned_dtype(config, None)
+    config = config.updated({"dtype": dtype_name(dtype), "max_context_length": source.context_length})
+    fit = fit_job(config, source, None, source.prompt_limit(config))
+    if config.device in PRESETS:
+        rates = PRESETS[config.device].rates(config.dtype)
+    else:
+        is_cached = fit.footprint.tier_bytes("disk") + fit.footprint.peak_bytes < free_bytes(HOST)
+        rates = measure_rates(choose_device(config.device), dtype, source.plan, is_cached)
+    positions = MAX_CONTEXT_LENGTH if rope_settings(source.config.get_text_config()) else source.own_length
+    return Plan.of(fit, rates, positions - config.max_completion_length, list(_notes(fit, source)))
+
+
+def _notes(fit: Fit, source: ModelSource) -> Iterator[str]:
+    config = fit.job.config
+    if fit.excess_bytes:
+        yield fit.why_not()
+    if fit.disk_excess_bytes:
+        yield f"{scratch_folder(config.offload_dir)} is {size(fit.disk_excess_bytes)} short of room for the state."
+    yield from memory_warnings(fit)
+    if source.is_extended:
+        yield f"The model's own {source.own_length:,} positions would be extended with YaRN."
+    if config.device in PRESETS:
+        disk = "" if config.offload_dir else ", and a disk that takes the rest"
+        yield f"This assumes {size(fit.machine.host_bytes)} of host memory for each GPU{disk}."
+        yield "Speeds are an assumed share of the maker's figures. No prediction has been checked on a GPU."
+    if config.num_gpus > 1:
+        yield (
+            "Ranks share the state and each chunk evenly, each holds all weights, and traffic between them is left "
+            "out. Training itself runs on one device."
+        )

@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longstraw import LongStrawConfig
+from longstraw.config.units import GIB, MIB
+from longstraw.plan.budget import Fit
+from longstraw.plan.job import Job, Weights
+from longstraw.plan.layers import LayerPlan, LayerSpec, Pairs
+from longstraw.plan.machines import Machine
+from longstraw.plan.work import step_work
+
+ATTENTION = LayerSpec("attention", paged_per_token=512, graph_per_token=2048, pairs=Pairs(4096))
+RECURRENT = LayerSpec("recurrent", carried_fp32=50_000, graph_fp32_per_token=9000)
+LAYERS = LayerPlan((RECURRENT, ATTENTION) * 8, blocks=16, hidden=1024, mlp=4096, vocabulary=50_000)
+WEIGHTS = Weights(3 * 10**8, 25 * 10**7, 25 * 10**7, 10**6, 10**6, 10**5, 600 * MIB, 12 * 10**6, 0, 0, False)
+
+
+def fit(tokens, budget, on_gpu=False, disk=None, **settings):
+    job = Job(LongStrawConfig(memory_budget=f"{budget}B", **settings), LAYERS, WEIGHTS, 2, tokens)
+    return Fit(job, Machine("test", on_gpu, 2**40, 8 * GIB * on_gpu, disk))
+
+
+JOBS = {
+    "tokens": st.integers(1, 2**24) | st.integers(1, 5000),
+    "on_gpu": st.booleans(),
+    "settings": st.fixed_dictionaries(
+        {},
+        optional={
+            "chunk_size": st.integers(50, 3000),
+            "num_generations": st.integers(2, 300),
+            "max_completion_length": st.integers(1, 9000),
+            "capsule_ratio": st.floats(0, 1),
+            "gradient": st.just("detached"),
+            "beta": st.just(0.1),
+            "num_gpus": st.integers(1, 9),
+        },
+    ),
+}
+
+
+@given(**JOBS, more=st.floats(1, 30))
+def test_the_smallest_budget_is_the_edge_and_any_larger_one_is_kept(tokens, on_gpu, settings, more):
+    least = fit(tokens, MIB, on_gpu, **settings).smallest_budget_bytes
+    assert not fit(tokens, least - 10, on_gpu, **settings).fits
+    for budget in (least, int(least * more)):
+        found = fit(tokens, budget, on_gpu, **settings)
+        assert found.fits and found.footprint.peak_bytes <= 0.9 * 0.95 * budget
+        assert found.sizes.chunk_size == settings.get("chunk_size", found.sizes.chunk_size)
+
+
+def test_sizes_give_way_as_the_budget_falls():
+    roomy, middling, tight = (fit(50_000, int(gib * GIB), num_generations=64) for gib in (64, 3, 1.7))
+    assert roomy.sizes.settings == {"chunk_size": 512, "replay_batch_size": 64, "sample_batch_size": 64}
+    assert not roomy.offloads and middling.offloads
+    assert tight.sizes.chunk_size < middling.sizes.chunk_size == 512
+    assert tight.sizes.sample_batch_size < middling.sizes.sample_batch_size
+
+
+def test_what_does_not_fit_a_gpu_goes_to_the_host_and_then_to_disk():
+    with_host, without = (fit(2**21, 16 * GIB, True, cpu_offload=choice).footprint for choice in (True, False))
+    assert 3 * GIB < with_host.tier_bytes("host") <= 4 * GIB and without.tier_bytes("host") == 0
+    assert without.tier_bytes("disk") == with_host.tier_bytes("host") + with_host.tier_bytes("disk")
+    assert sum(with_host.gradient.values()) == (2**21 - 1) * 8 * 512 * 4
+
+
+def test_the_longest_prompt_fits_and_one_more_token_does_not():
+    found = fit(100, 4 * GIB, disk=20 * GIB)
+    longest = found.longest_prompt(2**24)
+    assert [Fit(replace(found.job, prompt_tokens=n), found.machine).fits for n in (longest, longest + 1)] == [
+        True,
+        False,
+    ]
+
+
+def test_shrinking_ends():
+    sizes = [fit(1000, 64 * GIB).sizes]
+    while (smaller := sizes[-1].with_less_on_device()) != sizes[-1]:
+        sizes.append(smaller)
+    assert [each.chunk_size for each in sizes] == [512, 256, 128, 64, 32, 16, 8, 8]
+    assert (sizes[-1].replay_batch_size, sizes[-1].sample_batch_size, sizes[-1].room.capsule_bytes) == (1, 1, 0)
+
+
+def test_attention_is_counted_by_the_closed_formula():
+    found = fit(100_001, 64 * GIB)
+    work = step_work(found.job, found.sizes)
+    assert work["read"].attention_flops == pytest.approx(7 * 4096 * 100_000**2 / 2)  # the last layer's is skipped
+    assert work["sweep"].attention_flops == pytest.approx(3.5 * work["read"].attention_flops)

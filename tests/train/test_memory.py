@@ -1,0 +1,159 @@
+import re
+from itertools import count
+
+import pytest
+import torch
+
+from longstraw import UserError
+from longstraw.attention.cpu import CpuFlash
+from longstraw.config.units import GIB
+from longstraw.models import prepare
+from longstraw.state import gauges
+from tests.tiny import read_rows, relative_error, saved, tiny_model, varied
+
+
+def fail_at(monkeypatch, method, calls):
+    """Make those calls of the attention kernel run out of memory. Returns the counter of calls."""
+    counter, original = count(), getattr(CpuFlash, method)
+
+    def failing(kernel, *arguments):
+        if next(counter) in calls:
+            torch.empty(2**60)
+        return original(kernel, *arguments)
+
+    monkeypatch.setattr(CpuFlash, method, failing)
+    return counter
+
+
+def test_what_cannot_fit_is_refused_before_the_weights_load_with_a_budget_that_works(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(gauges, "used_bytes", lambda _: GIB)
+    monkeypatch.setattr(gauges, "peak_bytes", lambda _: GIB)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="not fit in memory_budget 100MiB") as refusal:
+        patch.setattr(prepare, "load_weights", pytest.fail)
+        train(memory_budget="100MiB")
+    assert not (tmp_path / "runs").exists()
+    smallest = int(re.search(r"that would is (\d+)MiB", str(refusal.value))[1])
+    with pytest.raises(UserError, match="not fit"):
+        train(memory_budget=f"{smallest - 10}MiB")
+    assert train(memory_budget=f"{smallest}MiB")[1].config.memory_budget == f"{smallest}MiB"
+
+
+def test_room_on_disk_is_checked_before_the_weights_load(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(prepare, "load_weights", pytest.fail)
+    with pytest.raises(UserError, match=r"scratch, which needs [\d,]+ bytes"):
+        train(capsule_ratio=0, offload_dir=tmp_path / "rows.jsonl/scratch")
+
+
+def test_a_budget_above_what_is_free_is_said(train, capsys):
+    train(memory_budget="900TiB", num_steps=1)
+    assert "memory_budget is 900TiB, but only" in capsys.readouterr().err
+
+
+def test_waves_and_blocks_change_a_run_only_by_rounding(train, step_gradients):
+    whole, pieces = train(num_steps=1)[1], train(num_steps=1, sample_batch_size=3, replay_batch_size=1)[1]
+    assert (whole.config.sample_batch_size, whole.config.replay_batch_size) == (4, 4)
+    assert read_rows(pieces.output_dir / "samples.jsonl") == read_rows(whole.output_dir / "samples.jsonl")
+    assert relative_error(*step_gradients) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"prompts_per_step": 2, "beta": 0.1},
+        {"prompts_per_step": 2, "beta": 0.1, "scale_rewards": "batch", "capsule_ratio": 0},
+        {"num_iterations": 2, "lora_rank": 0, "chunk_size": 16, "max_completion_length": 12},
+    ],
+    ids=["two prompts", "collected first", "two iterations"],
+)
+@pytest.mark.parametrize("method", ["forward", "backward"])
+def test_a_step_that_runs_out_anywhere_is_redone_with_the_same_gradient(
+    train, step_gradients, monkeypatch, capsys, method, settings
+):
+    settings = {"model_name": saved(tiny_model("qwen3_5_text")), "learning_rate": 1e-4, **settings}
+    train(num_steps=1, **{**settings, "num_iterations": 1})  # the kernel's one check is now behind us
+    step_gradients.clear()
+    with monkeypatch.context() as patch:
+        counter = fail_at(patch, method, ())
+        wanted = read_rows(train(**settings)[1].output_dir / "metrics.jsonl")
+    wanted_gradients, calls = torch.cat(step_gradients), next(counter)
+    for call in range(calls - 1, 2, -calls // 3):
+        step_gradients.clear()
+        rewarded = []
+        with monkeypatch.context() as patch:
+            fail_at(patch, method, {call})
+            _, result = train(
+                lambda completion_ids, seen=rewarded: seen.append(1) or varied(completion_ids), **settings
+            )
+        last = read_rows(result.output_dir / "metrics.jsonl")[-1]
+        assert (last["memory/redone"], last["chunk_size"], last["num_tokens"]) == (1, 8, wanted[-1]["num_tokens"])
+        assert relative_error(torch.cat(step_gradients), wanted_gradients) < 1e-3
+        assert len(rewarded) == 2 * settings.get("prompts_per_step", 1) // settings.get("num_iterations", 1)
+        assert "Doing this again with chunk_size 8" in capsys.readouterr().err
+
+
+def test_a_16_bit_gradient_is_not_counted_twice(train, step_gradients, monkeypatch):
+    settings = {"dtype": "bfloat16", "lora_rank": 0, "num_steps": 1, "max_grad_norm": 0, "chunk_size": 8}
+    settings |= {"sample_batch_size": 1, "replay_batch_size": 1}
+    train(**settings)
+    with monkeypatch.context() as patch:
+        counter = fail_at(patch, "backward", ())
+        train(**settings)
+    fail_at(monkeypatch, "backward", {next(counter) - 1})
+    train(**settings)
+    assert relative_error(*step_gradients[1:]) < 0.02
+
+
+def test_when_nothing_can_shrink_the_weights_are_unchanged(train, monkeypatch):
+    train(num_steps=1)
+    model = tiny_model()
+    fail_at(monkeypatch, "backward", range(10**6))
+    with pytest.raises(UserError, match=r"ran out of memory .* no size can shrink further"):
+        train(model=model, lora_rank=0)
+    torch.testing.assert_close(model.state_dict(), tiny_model().state_dict(), rtol=0, atol=0)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("share", "thresholds", "warnings", "redone"),
+    [
+        (0.8, {}, 0, 0),
+        (0.92, {}, 1, 0),
+        (0.97, {}, 1, 1),
+        (0.6, {"memory_warn_threshold": 0.5}, 1, 0),
+        (0.8, {"memory_warn_threshold": 0.5, "memory_critical_threshold": 0.7}, 1, 1),
+    ],
+)
+def test_the_guard_warns_at_one_threshold_and_acts_at_the_other(
+    train, monkeypatch, capsys, share, thresholds, warnings, redone
+):
+    model, longest = tiny_model(), [0]
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, __: longest.append(ids[0].size(1)))
+    monkeypatch.setattr(gauges, "peak_bytes", lambda _: 0)
+    monkeypatch.setattr(gauges, "free_bytes", lambda _: 100 * GIB)
+    monkeypatch.setattr(gauges, "used_bytes", lambda _: int(10 * GIB * (share if longest[-1] > 8 else 0.1)))
+    _, result = train(model=model, memory_budget="10GiB", **thresholds)
+    assert capsys.readouterr().err.count(f"{share:.0%} of memory_budget") == warnings
+    assert read_rows(result.output_dir / "metrics.jsonl")[-1]["memory/redone"] == redone
+
+
+def test_a_peak_between_two_readings_is_seen(train, monkeypatch):
+    model, peaks = tiny_model(), [GIB]
+    model.lm_head.register_forward_hook(lambda *_: peaks.append(2 * GIB))
+    monkeypatch.setattr(gauges, "used_bytes", lambda _: GIB)
+    monkeypatch.setattr(gauges, "peak_bytes", lambda _: peaks[-1])
+    _, result = train(model=model, memory_budget="2GiB")
+    assert read_rows(result.output_dir / "metrics.jsonl")[-1]["memory/redone"] == 1
+
+
+def test_an_evaluation_that_runs_out_is_redone(train, settings_for_tiny, monkeypatch):
+    wanted = train(eval_data=settings_for_tiny["train_data"], num_steps=1)[1]
+    fail_at(monkeypatch, "forward", {20})
+    found = train(eval_data=settings_for_tiny["train_data"], num_steps=1)[1]
+    assert found.reward_before == wanted.reward_before
+    assert read_rows(found.output_dir / "metrics.jsonl")[0]["memory/redone"] == 1
+
+
+def test_running_out_while_loading_is_one_message(train, monkeypatch):
+    monkeypatch.setattr(prepare, "add_lora", lambda *_: torch.empty(2**60))
+    with pytest.raises(UserError, match="ran out of memory"):
+        train()
