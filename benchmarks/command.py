@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -60,15 +61,19 @@ class Case:
     def plan(self) -> dict[str, Any]:
         return measure("longstraw", "plan", "--json", *self._flags(), first_key="model_name")
 
-    def train(self) -> Run:
+    def train(self, shorter: Sequence[int] = ()) -> Run:
+        """`shorter` adds rows of so many characters, which follow the long one."""
         with tempfile.TemporaryDirectory(dir=_scratch.name) as name:
             folder = Path(name)
-            (folder / "rows.jsonl").write_text(json.dumps({"prompt": english(self.tokens)}))
+            text = english(self.tokens)
+            rows = (json.dumps({"prompt": text[:length]}) for length in (len(text), *shorter))
+            (folder / "rows.jsonl").write_text("\n".join(rows))
             paths = (f"--train_data={folder / 'rows.jsonl'}", f"--output_dir={folder / 'run'}")
             _, peak_bytes = run_to_the_end("longstraw", "train", *paths, *self._flags())
             steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+        assert steps[0]["prompt_tokens"] == self.tokens
         for step in steps:
-            assert step["prompt_tokens"] == self.tokens and step["grad_norm"] > 0
+            assert step["grad_norm"] > 0
             assert (step["time/sweep"] > 0) == (self.settings.get("gradient") != "detached")
         return Run(steps, peak_bytes)
 
@@ -81,6 +86,7 @@ class Case:
             "min_completion_length": self.response_tokens,
             "max_completion_length": self.response_tokens,
             "device": "cpu",
+            "shuffle_dataset": False,
             **self.settings,
         }
         return [f"--{name}={value}" for name, value in settings.items()]

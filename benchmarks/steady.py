@@ -1,6 +1,7 @@
 """What must not move the peak or the time: more responses, more steps, and state on disk."""
 
 import argparse
+import random
 from statistics import median
 
 from benchmarks.command import GIB, Case, gib, print_row, require
@@ -29,11 +30,16 @@ def responses() -> dict[str, bool]:
 
 
 def steps() -> dict[str, bool]:
-    run = Case(MODEL, 1024, 16, {**BUDGET, "num_steps": 20}).train()
-    peaks = {step["step"]: step["memory/peak_bytes"] for step in run.steps}
-    print_row("Peak after step", *(shown := (1, 2, 5, 10, 20)), "From outside", header=True)
-    print_row("MiB", *(f"{peak / 2**20:,.0f}" for peak in (*map(peaks.get, shown), run.peak_bytes)))
-    return {"the peak grows under 2% from step 2 to 20": run.peak_bytes < min((1 + MOST_GROWTH) * peaks[2], 2 * GIB)}
+    """The longest prompt comes first. Each later one has a length of its own, and so new shapes of matrix."""
+    print_row("Peak in MiB after step", *(shown := (1, 2, 5, 10, 20)), "From outside", header=True)
+    targets, lengths = {}, random.Random(0).sample(range(1500, 4000), 19)
+    for model in (MODEL, "small GLM"):
+        run = Case(model, 1024, 16, BUDGET).train(shorter=lengths)
+        peaks = {step["step"]: step["memory/peak_bytes"] for step in run.steps}
+        print_row(model, *(f"{peak / 2**20:,.0f}" for peak in (*map(peaks.get, shown), run.peak_bytes)))
+        most = min((1 + MOST_GROWTH) * peaks[2], 2 * GIB)
+        targets[f"{model}'s peak grows under 2% from step 2 to 20"] = run.peak_bytes < most
+    return targets
 
 
 def disk() -> dict[str, bool]:

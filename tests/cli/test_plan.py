@@ -1,5 +1,7 @@
 import json
+import shutil
 
+import psutil
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -89,3 +91,12 @@ def test_the_flops_of_the_matrices_are_those_that_torch_counts():
 def test_mistakes(capsys, flags, message):
     assert main(flags) == 2
     assert message in capsys.readouterr().err
+
+
+def test_ranks_share_the_disk_and_a_file_is_no_disk(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: psutil.disk_usage(".")._replace(free=100 * GIB))
+    flags = ["--device=H20", "--num_gpus=8", "--max_context_length=2097152", "--cpu_offload=false"]
+    found = plan(capsys, qwen_27b(), *flags, "--offload_dir=.")
+    assert found["disk_excess_bytes"] == 8 * sum(tiers["disk"] for tiers in found["tiers"].values()) - 100 * GIB > 0
+    found = plan(capsys, qwen_27b(), *flags, "--offload_dir=config-only/config.json")
+    assert not found["fits"] and "cannot take the state" in found["notes"][0]

@@ -19,6 +19,7 @@ from longstraw.config.units import parse_size, size_setting
         ("100B", 100),
         (2**31, 2**31),
         (2e9, 2 * 10**9),
+        ("2e9", 2 * 10**9),
         ("auto", None),
     ],
 )

@@ -3,8 +3,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import longstraw
+from longstraw.engine.admission import attach
 from longstraw.models.prepare import prepare_model
 from longstraw.models.source import find_source
+from longstraw.models.support import FAMILIES
 from longstraw.models.weights import count_weights
 from longstraw.train.fitting import fit_job
 from tests.tiny import glm, qwen_27b, random_ids, saved, tiny_config, tiny_model
@@ -42,8 +44,8 @@ def test_weights_are_counted_as_they_turn_out(family, settings):
     model, _ = prepare_model(config, source, None)
     after = count_weights(config, source, model, torch.bfloat16)
     assert before.trained == after.trained == sum(p.numel() for p in model.parameters() if p.requires_grad)
-    assert (before.total, before.per_token) == (after.total, after.per_token)
-    assert before.per_token < before.in_layers < before.total
+    assert (before.in_layers, before.per_token) == (after.in_layers, after.per_token)
+    assert before.per_token < before.in_layers
     assert before.held_bytes == pytest.approx(sum(p.nbytes for p in model.parameters()), rel=0.02)
 
 
@@ -67,3 +69,26 @@ def test_the_graph_is_as_large_as_planned(family, lora_rank, dtype):
         return sum(storage.nbytes() for storage in storages.values()) - tokens * 258 * dtype.itemsize  # less the logits
 
     assert planned == pytest.approx((saved_bytes(192) - saved_bytes(64)) / 128, rel=0.2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_config_tells_what_a_pass_keeps(family):
+    assert longstraw.layer_plan(tiny_config(family)) == attach(tiny_model(family)).plan
+
+
+def test_a_window_that_the_family_ignores_is_none():
+    assert longstraw.layer_plan(tiny_config("llama", sliding_window=8)).counts == {"attention": 3}
+
+
+def test_layers_that_differ_in_width_are_each_counted():
+    widths = {"head_dim": 8, "global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    layers = {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "hidden_size_per_layer_input": 0}
+    plan = longstraw.layer_plan(tiny_config("gemma4_text", num_key_value_heads=4, **widths, **layers))
+    assert [layer.paged_per_token for layer in plan.layers] == [64, 64, 32]
+
+
+def test_a_family_that_keeps_more_than_its_config_shows_is_corrected_by_a_pass():
+    model = tiny_model("diffllama")
+    with longstraw.read(model, random_ids(11)) as prompt:
+        assert prompt.state_bytes == 10 * attach(model).plan.state_bytes_per_token(4)
+        assert prompt.state_bytes > 10 * longstraw.layer_plan(model).state_bytes_per_token(4)

@@ -15,7 +15,7 @@ from longstraw.plan.work import step_work
 ATTENTION = LayerSpec("attention", paged_per_token=512, graph_per_token=2048, pairs=Pairs(4096))
 RECURRENT = LayerSpec("recurrent", carried_fp32=50_000, graph_fp32_per_token=9000)
 LAYERS = LayerPlan((RECURRENT, ATTENTION) * 8, blocks=16, hidden=1024, mlp=4096, vocabulary=50_000)
-WEIGHTS = Weights(3 * 10**8, 25 * 10**7, 25 * 10**7, 10**6, 10**6, 10**5, 600 * MIB, 12 * 10**6, 0, 0, False)
+WEIGHTS = Weights(25 * 10**7, 25 * 10**7, 10**6, 10**6, 10**5, 600 * MIB, 12 * 10**6, 0, 0, False)
 
 
 def fit(tokens, budget, on_gpu=False, disk=None, **settings):
@@ -75,12 +75,23 @@ def test_the_longest_prompt_fits_and_one_more_token_does_not():
     ]
 
 
-def test_shrinking_ends():
-    sizes = [fit(1000, 64 * GIB).sizes]
-    while (smaller := sizes[-1].with_less_on_device()) != sizes[-1]:
+def shrinking(found):
+    sizes = [found.sizes]
+    while (smaller := found.shrunk(sizes[-1])) != sizes[-1]:
         sizes.append(smaller)
-    assert [each.chunk_size for each in sizes] == [512, 256, 128, 64, 32, 16, 8, 8]
-    assert (sizes[-1].replay_batch_size, sizes[-1].sample_batch_size, sizes[-1].room.capsule_bytes) == (1, 1, 0)
+    return sizes
+
+
+def test_shrinking_ends_and_stops_at_the_chunk_that_needs_least():
+    short, long = shrinking(fit(1000, 64 * GIB)), shrinking(fit(2**24, 64 * GIB))
+    assert [each.chunk_size for each in short] == [512, 256, 128, 64, 32, 16, 8, 8]
+    assert (short[-1].replay_batch_size, short[-1].sample_batch_size, short[-1].room.capsule_bytes) == (1, 1, 0)
+    assert long[-1].chunk_size == 512 and long[-1].room.capsule_bytes == 0
+
+
+def test_the_hosts_room_halves_again_and_again():
+    sizes = fit(2**21, 16 * GIB, True).sizes
+    assert sizes.with_less_on_host(4 * GIB).with_less_on_host(4 * GIB).room.host_bytes == GIB
 
 
 def test_attention_is_counted_by_the_closed_formula():

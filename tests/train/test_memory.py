@@ -1,4 +1,5 @@
 import re
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
@@ -157,3 +158,19 @@ def test_running_out_while_loading_is_one_message(train, monkeypatch):
     monkeypatch.setattr(prepare, "add_lora", lambda *_: torch.empty(2**60))
     with pytest.raises(UserError, match="ran out of memory"):
         train()
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_memory_that_a_reward_takes_is_named(train, monkeypatch, capsys, kept):
+    taken = [GIB]
+    monkeypatch.setattr(gauges, "used_bytes", lambda _: taken[-1] if kept else GIB)
+    monkeypatch.setattr(gauges, "peak_bytes", lambda _: taken[-1])
+
+    def hungry(completion_ids, trainer_state):
+        taken.append(3 * GIB if trainer_state.global_step else GIB)
+        return varied(completion_ids)
+
+    with pytest.raises(UserError, match="held outside the step") if kept else nullcontext():
+        train(hungry, memory_budget="2GiB")
+    said = capsys.readouterr().err
+    assert "peaked at 3.00 GiB in the phase 'reward'" in said and "Doing this again" not in said

@@ -20,6 +20,7 @@ from longstraw.config.units import parse_size
 from longstraw.errors import UserError, brief, did_you_mean
 
 MAX_CONTEXT_LENGTH = 16_777_216
+_MOST = 2**20  # of a count that sets memory or time
 MODEL_ALIASES = {"Qwen3.6-27B": "Qwen/Qwen3.6-27B", "GLM-5.2": "zai-org/GLM-5.2"}
 
 # What other trainers call our settings, where the spelling is too far off to guess.
@@ -57,12 +58,15 @@ def _lower_or_none(value: Any) -> Any:
     return None if _lower(value) == "none" else _lower(value)
 
 
+def _none_if_auto(value: Any) -> Any:
+    return None if _lower(value) == "auto" else value
+
+
 def _size_text(value: Any) -> Any:
-    if value is None or _lower(value) == "auto":
+    if _none_if_auto(value) is None:
         return None
-    text = f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value)
-    parse_size(text)
-    return text
+    parse_size(str(value))
+    return str(value)
 
 
 def _listed(value: Any) -> Any:
@@ -79,7 +83,7 @@ Text = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Numbers = Annotated[list[Number], BeforeValidator(_listed)]
 AnyCase = BeforeValidator(_lower)
-Count = Annotated[Whole, Field(ge=1)] | Annotated[Literal["auto"], AnyCase]
+Count = Annotated[Whole, Field(ge=1, le=MAX_CONTEXT_LENGTH)] | Annotated[Literal["auto"], AnyCase]
 Device = Literal["auto", "cpu", "cuda", "p4", "t4", "rtx4090", "a100", "h100", "h20", "h200"]
 LossType = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
 
@@ -96,14 +100,14 @@ class LongStrawConfig(BaseModel):
     # Model
     model_name: Text | None = _setting(None, "Hub id or folder of a transformers causal LM.")
     trust_remote_code: bool = _setting(False, "Let the tokenizer and config run code from the model's folder.")
-    lora_rank: Whole = _setting(16, "LoRA rank on the linear layers; 0 trains every weight.", ge=0)
+    lora_rank: Whole = _setting(16, "LoRA rank on the linear layers; 0 trains every weight.", ge=0, le=_MOST)
     lora_alpha: Number | None = _setting(None, "LoRA's alpha. Unset: twice the rank.", gt=0)
     lora_experts: bool = _setting(False, "Put LoRA on the routed experts too.")
     quantization: Annotated[Literal["nf4"] | None, BeforeValidator(_lower_or_none)] = _setting(
         None, "nf4 holds the frozen linear layers in 4 bits (QLoRA)."
     )
     device: Annotated[Device, AnyCase] = _setting("auto", "Where to compute. The names of GPUs are for plan.")
-    num_gpus: Whole = _setting(1, "Ranks that share each prompt. More than 1 is for plan.", ge=1, le=2**16)
+    num_gpus: Whole = _setting(1, "Ranks that share each prompt. More than 1 is for plan.", ge=1, le=_MOST)
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = _setting(
         "auto", "The type to compute in. auto: the fastest that this device has units for."
     )
@@ -131,7 +135,7 @@ class LongStrawConfig(BaseModel):
     output_dir: Text | None = _setting(None, "The run folder. Unset: a new folder under runs/.")
     objective: Annotated[Literal["grpo"], AnyCase] = _setting("grpo", "What to train for.")
     num_steps: Whole | None = _setting(None, "Optimizer steps. Unset: one pass over the data.", ge=1)
-    prompts_per_step: Whole = _setting(1, "Groups in each step.", ge=1)
+    prompts_per_step: Whole = _setting(1, "Groups in each step.", ge=1, le=_MOST)
     seed: Whole = _setting(0, "Sets LoRA's start, the order of rows and every draw.", ge=0, lt=2**32)
 
     # Engine
@@ -144,18 +148,18 @@ class LongStrawConfig(BaseModel):
         None, "The peak on the device, such as 2GiB; on a CPU, resident memory. Unset: what is free."
     )
     memory_warn_threshold: Number = _setting(0.9, "Warn when this share of the memory is in use.", gt=0, le=1)
-    memory_critical_threshold: Number = _setting(0.95, "At this share, shrink and redo the step.", gt=0, le=1)
+    memory_critical_threshold: Number = _setting(0.95, "At this share, shrink and redo the step.", ge=0.1, le=1)
     chunk_size: Count = _setting("auto", "Tokens in one graph. auto: from the budget.")
     replay_batch_size: Count = _setting("auto", "The most responses in one graph. auto: from the budget.")
     sample_batch_size: Count = _setting("auto", "Responses sampled in one wave. auto: from the budget.")
-    capsule_ratio: Number | None = _setting(
+    capsule_ratio: Annotated[Number | None, BeforeValidator(_none_if_auto)] = _setting(
         None, "The most of a prompt's state that stays on the device. Unset: what fits.", ge=0, le=1
     )
     cpu_offload: bool = _setting(True, "Behind a GPU, put the rest in pinned host memory before any goes to disk.")
     offload_dir: Text | None = _setting(None, "The folder for state on disk. Unset: the temporary folder.")
 
     # Sampling
-    num_generations: Whole = _setting(8, "Responses to each prompt.", ge=2)
+    num_generations: Whole = _setting(8, "Responses to each prompt.", ge=2, le=_MOST)
     max_completion_length: Whole = _setting(512, "Most tokens in a response.", ge=1)
     min_completion_length: Whole = _setting(0, "Tokens before a response may end.", ge=0)
     temperature: Number = _setting(1.0, "Divides the logits, in sampling and in training.", gt=0)
@@ -172,7 +176,7 @@ class LongStrawConfig(BaseModel):
     importance_sampling_level: Annotated[Literal["token", "sequence"], AnyCase] = _setting(
         "token", "A ratio for each token, or their geometric mean for each response."
     )
-    num_iterations: Whole = _setting(1, "Optimizer steps on each batch of responses.", ge=1)
+    num_iterations: Whole = _setting(1, "Optimizer steps on each batch of responses.", ge=1, le=_MOST)
     epsilon: Number = _setting(0.2, "The ratio is clipped below at 1 - epsilon.", ge=0)
     epsilon_high: Number | None = _setting(
         None, "And above at 1 + this; cispo caps it at this. Unset: epsilon, or 5 for cispo.", ge=0

@@ -5,7 +5,9 @@ from fractions import Fraction
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
-_SIZE = re.compile(r"\s*(\d{1,20}\.?\d{0,20}|\.\d{1,20})\s*(?:([kmgt])(i?)(b?)|(b))?\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(
+    r"\s*((?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?)(b?)|(b))?\s*", re.IGNORECASE | re.ASCII
+)
 
 
 def parse_size(text: str) -> int:

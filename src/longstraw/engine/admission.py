@@ -16,17 +16,18 @@ from longstraw.engine.comparison import (
     draw_text,
     float32_tolerance,
 )
-from longstraw.engine.memory import SpanMemory
+from longstraw.engine.memory import LayerState, SpanMemory
 from longstraw.engine.span import Span
 from longstraw.models.attach import AttachedModel
 from longstraw.models.refusal import refuse, refusing_failures
 from longstraw.models.stock import in_float32, selecting_at_most
 from longstraw.models.support import FAMILIES, causal_lm
+from longstraw.plan.layers import LayerPlan
 
 _PROMPT_TOKENS, _CHUNK_SIZE, _RESPONSES, _RESPONSE_TOKENS, _SELECTED_KEYS = 40, 16, 2, 4, 12
 
-# The models that have been admitted, each with its count of layers and of states. A model is read again and again.
-_admitted: WeakKeyDictionary[nn.Module, tuple[int, int | None]] = WeakKeyDictionary()
+# The models that have been admitted, each with its count of layers and its plan. A model is read again and again.
+_admitted: WeakKeyDictionary[nn.Module, tuple[int, LayerPlan]] = WeakKeyDictionary()
 
 
 def attach(model: nn.Module) -> AttachedModel:
@@ -34,25 +35,27 @@ def attach(model: nn.Module) -> AttachedModel:
     lm = causal_lm(model)
     with refusing_failures("attaching to it"):
         attached = AttachedModel(model)
-    layers, states = _admitted.get(lm, (0, None))
-    if layers == len(attached.layers):
-        attached.num_states = states
-        return attached
-    with refusing_failures("running it in chunks"), torch.inference_mode(False):
-        _run_one_token(attached)
-        if lm.config.model_type not in FAMILIES:
-            with torch.autocast(attached.device.type, enabled=False):
-                _require_agreement(AttachedModel(model, attached.num_states))  # one that knows no autocast
-    _admitted[lm] = len(attached.layers), attached.num_states
+    layers, plan = _admitted.get(lm, (0, attached.plan))
+    if layers != len(attached.layers):
+        with refusing_failures("running it in chunks"), torch.inference_mode(False):
+            plan = _observe(attached)
+            if lm.config.model_type not in FAMILIES:
+                with torch.autocast(attached.device.type, enabled=False):
+                    _require_agreement(AttachedModel(model, attached.num_states))  # one that knows no autocast
+        _admitted[lm] = len(attached.layers), plan
+    attached.plan, attached.num_states = plan, len(plan.layers)
     return attached
 
 
 @torch.no_grad()
-def _run_one_token(model: AttachedModel) -> None:
-    """Every layer sees its arguments, and is counted."""
+def _observe(model: AttachedModel) -> LayerPlan:
+    """Run one token. Every layer sees its arguments, and is counted with what it keeps."""
     ids = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     nothing = Span(model, ids[0, :0], 1, 1, keeps_gradient=False)
-    model.hidden_states(ids, 0, lambda layer: SpanMemory(nothing, layer, 0))
+    states: list[LayerState] = []
+    model.hidden_states(ids, 0, lambda layer: SpanMemory(nothing, layer, 0, states.append))
+    paged = sum(tensor.numel() for state in states if state.paged for tensor in state.tensors)
+    return model.plan.as_observed(len(states), paged)
 
 
 def _require_agreement(model: AttachedModel) -> None:

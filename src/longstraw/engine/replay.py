@@ -1,6 +1,7 @@
 """The replay phase: log-probabilities of given responses, with a graph that reaches their parent's pages."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +74,8 @@ def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: floa
     def sweep(gradient: Tensor) -> None:
         span.store.require_open()
         span.model.require_same_weights()
-        span.sweep(no_progress, lambda tokens, hidden: score(tokens, hidden)[0] @ gradient[tokens])
+        with closing(span):
+            span.sweep(no_progress, lambda tokens, hidden: score(tokens, hidden)[0] @ gradient[tokens])
 
     span.read(no_progress, lambda tokens, hidden: scored.append(score(tokens, hidden)))
     logprobs, entropy = (torch.cat(parts) for parts in zip(*scored, strict=True))

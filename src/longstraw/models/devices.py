@@ -1,5 +1,6 @@
 """The compute device: which one, in what type, and how it says that its memory has run out."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,8 +10,10 @@ from longstraw.errors import UserError
 from longstraw.plan.machines import PRESETS
 
 _CPU_BF16_UNITS = ("avx512_bf16", "amx_bf16", "bf16")
-# torch has a class only for its own allocator on a GPU. These are the CPU's, pinned memory's and the libraries'.
-_OUT_OF_MEMORY_WORDS = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+# torch has a class for running out of memory only in its own allocator on a GPU.
+_WORDS_OF_THE_HOST = ("DefaultCPUAllocator", "std::bad_alloc")
+_WORDS_OF_GPU_LIBRARIES = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+_CACHED_KERNELS = 32  # the shapes of one pass; more gave no speed
 
 
 def choose_device(setting: str) -> torch.device:
@@ -50,9 +53,26 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def bound_kernel_caches() -> None:
+    """For 16-bit matrices a CPU keeps half a MiB for each shape that it has seen, by default for 1,024 shapes.
+
+    oneDNN and its wrapper in torch read these variables once, at their first use.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_KERNELS))
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or _says(error, _WORDS_OF_THE_HOST)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    named = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY_WORDS)
-    return named or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    on_gpu = isinstance(error, torch.OutOfMemoryError) or _says(error, _WORDS_OF_GPU_LIBRARIES)
+    return on_gpu or is_out_of_host_memory(error)
+
+
+def _says(error: BaseException, phrases: tuple[str, ...]) -> bool:
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 @contextmanager

@@ -41,7 +41,6 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
     in_layers, per_token = _matrices(lm, set(base.values()), source.plan.experts_per_token)
     has_plain_layers = not is_quantized and not any(isinstance(module, Conv1D) for module in lm.modules())
     return Weights(
-        total=total,
         per_token=per_token,
         in_layers=in_layers,
         adapter=adapter,
@@ -85,7 +84,7 @@ def _matrices(lm: Any, base: set[Tensor], experts_per_token: int) -> tuple[int, 
     tables = {p for module in decoder.modules() if isinstance(module, nn.Embedding) for p in module.parameters()}
     matrices = {name: p for name, p in decoder.named_parameters() if p.ndim >= 2 and p in base and p not in tables}
     routed = sum(_count(weight) for name, weight in matrices.items() if "experts" in name.split("."))
-    names = ("num_experts", "num_local_experts", "n_routed_experts")
+    names = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
     experts = next(
         (count for name in names if isinstance(count := getattr(lm.config.get_text_config(), name, None), int)), 0
     )

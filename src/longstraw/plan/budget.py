@@ -42,8 +42,9 @@ class Fit:
 
     @property
     def disk_excess_bytes(self) -> int:
+        """Of all ranks, which share the folder."""
         free = self.machine.disk_bytes
-        return 0 if free is None else max(0, self.footprint.tier_bytes("disk") - free)
+        return 0 if free is None else max(0, self.footprint.tier_bytes("disk") * self.job.ranks - free)
 
     @property
     def fits(self) -> bool:
@@ -70,22 +71,34 @@ class Fit:
         filled = [self._filled(sizes) for sizes in fitting[:2]]
         return next((sizes for sizes in filled if not self._offloads(sizes)), filled[0])
 
+    def shrunk(self, sizes: Sizes) -> Sizes:
+        """For when `sizes` ran out. A smaller chunk leaves more boundaries, so past some point it saves nothing."""
+        smaller, same_chunk = (
+            replace(sizes.halved(), chunk_size=n) for n in (sizes.halved().chunk_size, sizes.chunk_size)
+        )
+        bare = [replace(each, room=replace(each.room, capsule_bytes=0)) for each in (smaller, same_chunk)]
+        if self._peak(bare[0]) < self._peak(bare[1]):
+            return smaller
+        return same_chunk if same_chunk.settings != sizes.settings else bare[1]
+
     def why_not(self) -> str:
         """The cause and the remedy, where the device has an excess."""
         config, least = self.job.config, footprint(self.job, self._least, self.machine)
         limited = config.budget_bytes is not None and config.budget_bytes <= self.machine.device_bytes
         where = f"memory_budget {config.memory_budget}" if limited else f"the {size(self.budget_bytes)} that are free"
         largest = sorted(least.parts.items(), key=lambda part: -part[1])[:3]
+        is_dense = not self.job.layers.experts_per_token  # routed experts stay in 16 bits
         remedies = {
             **{f"{name} auto": getattr(config, name) != "auto" for name in _DERIVED},
             "LoRA": not self.job.weights.adapter,
             "a 16-bit dtype": self.job.item_bytes > 2,
-            "quantization nf4": not config.quantization and largest[0][0] == "weights",
+            "quantization nf4": not config.quantization and largest[0][0] == "weights" and is_dense,
         }
         less = " or ".join(remedy for remedy, applies in remedies.items() if applies)
+        too_large = ", more than this device has" if self.smallest_budget_bytes > self.machine.device_bytes else ""
         return (
             f"This does not fit in {where}. The smallest memory_budget that would is "
-            f"{size_setting(self.smallest_budget_bytes)}, for a peak of {size(least.peak_bytes)} "
+            f"{size_setting(self.smallest_budget_bytes)}{too_large}, for a peak of {size(least.peak_bytes)} "
             f"({', '.join(f'{name} {size(count)}' for name, count in largest)})."
             + (f" It may need less with {less}." if less else "")
         )
@@ -130,7 +143,8 @@ class Fit:
             return replace(sizes, **{name: count})  # type: ignore[arg-type]
 
         counts = range(1, self.job.config.num_generations + 1)
-        return batched(bisect_left(counts, True, key=lambda count: self._peak(batched(count)) > self.usable_bytes))
+        most = bisect_left(counts, True, key=lambda count: self._peak(batched(count)) > self.usable_bytes)
+        return batched(math.ceil(len(counts) / math.ceil(len(counts) / most)))  # as few batches, but even
 
     def _with_capsule(self, sizes: Sizes) -> Sizes:
         without = footprint(self.job, sizes, self.machine)

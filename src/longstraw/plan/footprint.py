@@ -68,7 +68,8 @@ def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
     """
     layers, tokens = job.layers, job.prompt_tokens + job.response_tokens
     rows, one_block = -(-job.config.num_generations // job.ranks), job.graph_bytes_per_token() // layers.blocks
-    state = tokens * layers.state_bytes_per_token(job.item_bytes) + layers.boundary_bytes(job.item_bytes)
+    cached = sum(layer.paged_per_token * min(tokens, layer.window or tokens) for layer in layers.layers)
+    state = cached * job.item_bytes + layers.boundary_bytes(job.item_bytes)
     sampling = {"state": rows * state, "activations": rows * tokens * one_block // 2}
     training = {
         "activations": tokens * (layers.blocks * layers.hidden * job.item_bytes + one_block),

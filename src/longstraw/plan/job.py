@@ -12,8 +12,7 @@ from longstraw.plan.sizes import Sizes
 class Weights:
     """A model with its adapter. Sizes count numbers, unless they say bytes."""
 
-    total: int  # without the adapter, as are the next two
-    per_token: int  # the layers' matrices that a token is multiplied by
+    per_token: int  # the layers' matrices that a token is multiplied by, without the adapter
     in_layers: int  # the same with all experts
     adapter: int
     trained: int

@@ -1,7 +1,11 @@
 """What a model's layers keep of a prompt and what they compute, as plain numbers."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import cycle, islice
+from math import ceil
+from typing import Self
 
 WIDE_BYTES = 4  # of a number in fp32
 
@@ -33,6 +37,10 @@ class LayerSpec:
     operations: int = 0  # about how many ops one call launches
     has_gradient: bool = True
 
+    @property
+    def window(self) -> int | None:
+        return self.pairs.reach if self.pairs and not self.pairs.scattered else None
+
     def graph_bytes_per_token(self, item_bytes: int) -> int:
         return self.graph_per_token * item_bytes + self.graph_fp32_per_token * WIDE_BYTES
 
@@ -58,6 +66,13 @@ class LayerPlan:
 
     def state_bytes_per_token(self, item_bytes: int) -> int:
         return item_bytes * sum(layer.paged_per_token for layer in self.layers)
+
+    def as_observed(self, calls: int, paged_per_token: int) -> Self:
+        """Corrected by a real pass. A few families run their layers more than once, or keep more than they seem to."""
+        layers = tuple(islice(cycle(self.layers), calls))
+        expected = sum(layer.paged_per_token for layer in layers)
+        scale = Fraction(paged_per_token, expected or 1)
+        return replace(self, layers=tuple(replace(s, paged_per_token=ceil(s.paged_per_token * scale)) for s in layers))
 
     def boundary_bytes(self, item_bytes: int) -> int:
         return sum(layer.carried * item_bytes + layer.carried_fp32 * WIDE_BYTES for layer in self.layers)

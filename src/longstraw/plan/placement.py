@@ -61,8 +61,7 @@ class StateShape:
         """By the layers' window."""
         found: Counter[int | None] = Counter()
         for layer in self.plan.layers:
-            window = layer.pairs.reach if layer.pairs and not layer.pairs.scattered else None
-            found[window] += layer.paged_per_token * WIDE_BYTES * layer.has_gradient
+            found[layer.window] += layer.paged_per_token * WIDE_BYTES * layer.has_gradient
         return found
 
 

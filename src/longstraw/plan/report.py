@@ -1,7 +1,7 @@
 """A plan: what a job would take of a machine, as figures and as a page of text."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from longstraw.config.units import size
@@ -66,6 +66,7 @@ class Plan:
         job, config, footprint = fit.job, fit.job.config, fit.footprint
         per_token, ordinary = job.layers.state_bytes_per_token(job.item_bytes), ordinary_footprint(job, fit.machine)
         state_bytes = per_token * (job.prompt_tokens + job.response_tokens)
+        uncapped = Fit(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
         phases = {
             name: Phase(
                 work.flops,
@@ -98,7 +99,7 @@ class Plan:
             ordinary_parts=ordinary,
             ordinary_bytes=sum(ordinary.values()),
             longest_prompt=fit.longest_prompt(longest_possible),
-            longest_prompt_on_device=fit.longest_prompt(longest_possible, lambda other: not other.offloads),
+            longest_prompt_on_device=uncapped.longest_prompt(longest_possible, lambda other: not other.offloads),
             phases=phases,
             step_seconds=sum(phase.seconds for phase in phases.values()),
             notes=list(notes),

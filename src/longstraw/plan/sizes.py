@@ -30,18 +30,19 @@ class Sizes:
     def settings(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in ("chunk_size", "replay_batch_size", "sample_batch_size")}
 
-    def with_less_on_device(self) -> Self:
-        """Everything halved, and in the end no capsule at all. The least sizes return themselves."""
-        chunk_size = max(self.chunk_size // 2, min(self.chunk_size, _SMALLEST_SHRUNK_CHUNK))
-        capsule_bytes = (self.room.capsule_bytes or 0) // 2 if chunk_size < self.chunk_size else 0
+    def halved(self) -> Self:
         return replace(
             self,
-            chunk_size=chunk_size,
+            chunk_size=max(self.chunk_size // 2, min(self.chunk_size, _SMALLEST_SHRUNK_CHUNK)),
             replay_batch_size=-(-self.replay_batch_size // 2),
             sample_batch_size=-(-self.sample_batch_size // 2),
-            room=replace(self.room, capsule_bytes=capsule_bytes),
+            room=replace(self.room, capsule_bytes=(self.room.capsule_bytes or 0) // 2),
         )
 
     def with_less_on_host(self, held_bytes: int) -> Self:
         """For a GPU's host, whose tier held `held_bytes` when memory ran short."""
-        return replace(self, room=replace(self.room, host_bytes=held_bytes // 2)) if held_bytes else self
+        return (
+            replace(self, room=replace(self.room, host_bytes=min(held_bytes, self.room.host_bytes) // 2))
+            if held_bytes
+            else self
+        )

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from longstraw.errors import UserError
+from longstraw.state.host import pinned
 from longstraw.state.tier import Fetch, Rows, Slab, Usage
 
 _MOST_QUEUED_WRITES = 4  # each holds its tensor
@@ -35,6 +36,8 @@ def open_scratch_file(folder: Path, needed_bytes: int) -> FileIO:
             raise OSError(f"only {free:,} are free")
         # With no buffer, which would go stale when the file is changed through a mapping.
         return tempfile.TemporaryFile(buffering=0, dir=folder, prefix="longstraw-")
+    except (FileExistsError, NotADirectoryError):
+        raise _failure(folder, needed_bytes, OSError("it is not a folder")) from None
     except OSError as error:
         raise _failure(folder, needed_bytes, error) from None
 
@@ -105,6 +108,8 @@ class DiskTier:
                 return job()
         except Exception as error:
             self._error = error
+        if isinstance(self._error, MemoryError):
+            raise self._error
         raise _failure(self._folder, self._needed_bytes, self._error) from self._error
 
 
@@ -135,8 +140,8 @@ class _DiskSlab:
     def read(self, rows: Rows) -> Fetch:
         indices = rows if isinstance(rows, slice) else rows.cpu().numpy()
         count = len(range(self._shape[0])[indices] if isinstance(indices, slice) else indices)
-        on_gpu = self._tier.device.type == "cuda"
-        found = torch.empty(count, *self._shape[1:], dtype=self._dtype, device="cpu", pin_memory=on_gpu)
+        shape, on_gpu = (count, *self._shape[1:]), self._tier.device.type == "cuda"
+        found = pinned(shape, self._dtype) if on_gpu else torch.empty(shape, dtype=self._dtype, device="cpu")
         array = _bytes_of(found)
 
         def job() -> None:
@@ -174,5 +179,5 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
 def _failure(folder: Path, needed_bytes: int, error: Exception) -> UserError:
     return UserError(
         f"Cannot keep the prompt's state in {folder}, which needs {needed_bytes:,} bytes: "
-        f"{getattr(error, 'strerror', None) or error}. Make room there, or set offload_dir to another folder."
+        f"{getattr(error, 'strerror', None) or error}. Mend that, or set offload_dir to another folder."
     )

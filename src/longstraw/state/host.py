@@ -1,11 +1,23 @@
 """The tier in pinned host memory, behind a GPU. Copies run in order on one side stream, beside the compute."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from longstraw.state.tier import Fetch, Rows, Slab, Usage, add_to_rows
+
+_MOST_PENDING = 4  # each holds a tensor on the device
+
+
+def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    try:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+    except RuntimeError as error:  # CUDA's words would blame the GPU
+        if "out of memory" in str(error):
+            raise MemoryError("no more host memory can be pinned") from error
+        raise
 
 
 class HostTier:
@@ -14,10 +26,11 @@ class HostTier:
     def __init__(self, device: torch.device, usage: Usage) -> None:
         self.device, self.usage = device, usage
         self.stream = torch.cuda.Stream(device)
+        self._pending: deque[torch.cuda.Event] = deque()
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool) -> Slab:
-        tensor = (torch.zeros if zeroed else torch.empty)(shape, dtype=dtype, device="cpu", pin_memory=True)
-        return _HostSlab(self, tensor)
+        tensor = pinned(shape, dtype)
+        return _HostSlab(self, tensor.zero_() if zeroed else tensor)
 
     def close(self) -> None:
         self.stream.synchronize()
@@ -26,6 +39,13 @@ class HostTier:
         """Let the side stream use what the compute stream is making, and keep its memory from being reused."""
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
         tensor.record_stream(self.stream)
+        self.keep_pace(self.stream)
+
+    def keep_pace(self, stream: torch.cuda.Stream) -> None:
+        """A tensor that two streams use is freed only once both get there, so Python must not run far ahead."""
+        self._pending.append(stream.record_event())
+        if len(self._pending) > _MOST_PENDING:
+            self._pending.popleft().synchronize()
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +85,7 @@ class _HostSlab:
             compute = torch.cuda.current_stream(self.tier.device)
             compute.wait_event(arrival)
             found.record_stream(compute)
+            self.tier.keep_pace(compute)
             return found
 
         return fetch

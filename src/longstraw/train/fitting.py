@@ -1,7 +1,9 @@
 """From settings, a model's config and the present machine to the sizes that fit."""
 
+import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from longstraw.models.source import ModelSource
 from longstraw.models.weights import count_weights
 from longstraw.plan.budget import Fit
 from longstraw.plan.job import Job
+from longstraw.plan.layers import LayerPlan
 from longstraw.plan.machines import PRESETS, Machine
 from longstraw.state import gauges
 from longstraw.state.disk import open_scratch_file
@@ -38,6 +41,13 @@ def fit_job(config: LongStrawConfig, source: ModelSource, model: Any, prompt_tok
     if config.device in PRESETS:
         return Fit(job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None))
     return Fit(job, _present_machine(choose_device(config.device), model, disk_bytes))
+
+
+def refit(fit: Fit, layers: LayerPlan) -> Fit:
+    """With the layers as a real pass showed them, which for most families is as they were planned."""
+    fit = Fit(replace(fit.job, layers=layers), fit.machine)
+    require_room(fit)
+    return fit
 
 
 def require_room(fit: Fit) -> None:
@@ -70,14 +80,13 @@ def _present_machine(device: torch.device, model: Any, disk_bytes: int | None) -
     )
 
 
-def _free_on_disk(folder: Path) -> int | None:
-    """Where it is, or would be made."""
+def _free_on_disk(folder: Path) -> int:
+    """Where it is, or would be made. Nothing is free where no file can be written."""
     try:
-        return shutil.disk_usage(
-            next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        ).free
+        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        return shutil.disk_usage(nearest).free if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK) else 0
     except OSError:
-        return None
+        return 0
 
 
 def _is_in_memory(folder: Path) -> bool:

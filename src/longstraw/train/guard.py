@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size
 from longstraw.errors import UserError
-from longstraw.models.devices import is_out_of_memory
+from longstraw.models.devices import is_out_of_host_memory, is_out_of_memory
 from longstraw.models.layers.find import find_layers
 from longstraw.models.support import causal_lm
 from longstraw.objectives.interface import Monitor
 from longstraw.objectives.policy import Policy
+from longstraw.plan.budget import Fit
 from longstraw.plan.sizes import Sizes
 from longstraw.state import gauges
 
@@ -57,14 +57,18 @@ class _Gauge:
 class Guard:
     """A `Monitor` that reads the gauges as each phase goes on."""
 
-    def __init__(self, monitor: Monitor, config: LongStrawConfig, device: torch.device, predicted_bytes: int) -> None:
-        self._monitor, self._config, self._device, self.predicted_bytes = monitor, config, device, predicted_bytes
+    def __init__(self, monitor: Monitor, fit: Fit, device: torch.device, earlier_peak: int) -> None:
+        """`earlier_peak` is the most that the process held on the host before the run began."""
+        config = fit.job.config
+        self._monitor, self._fit, self._config, self._device = monitor, fit, config, device
+        self.predicted_bytes = fit.footprint.peak_bytes
         self._gauges = [_Gauge("Device", device, config.budget_bytes)]
         if device.type == "cuda":
             self._gauges.append(_Gauge("Host", gauges.HOST, None))
         self._warned: set[str] = set()
         self._policy: Policy | None = None  # while there is work to redo
         self._watching = False
+        self._known_peak = earlier_peak if device.type == "cpu" else gauges.peak_bytes(device)
         self.redone = 0
 
     def redoing(self, policy: Policy, work: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
@@ -76,27 +80,36 @@ class Guard:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                cause = _cause(error)
-                smaller = self._smaller(policy, self._short_device(error))
-                if smaller == policy.sizes:
-                    raise UserError(
-                        f"{cause}, and no size can shrink further. The step was not applied. Raise memory_budget or "
-                        "free some memory, or lower max_completion_length."
-                    ) from error
+                cause, short = _cause(error), self._short_device(error)
             # Only now is the error gone, and with it the frames that hold the failed step's tensors.
             undo()
+            smaller = self._smaller(policy, short)
+            policy.usages.clear()
             gauges.release(self._device)
+            self._require_hope(cause, short, can_shrink=smaller != policy.sizes)
             changes = [
                 f"{name} {value:,}" for name, value in smaller.settings.items() if value != policy.sizes.settings[name]
             ]
             self.warn(f"{cause}. Doing this again with {', '.join(changes) or 'more of the state offloaded'}.")
             policy.sizes, self.redone = smaller, self.redone + 1
 
+    def note_peak(self, when: str) -> None:
+        """Say so once if something that the guard cannot shrink has taken the process past the budget."""
+        budget, peak = self._config.budget_bytes, gauges.peak_bytes(self._device)
+        if budget and peak > max(budget, self._known_peak) and "budget" not in self._warned:
+            self._warned.add("budget")
+            self.warn(
+                f"Memory peaked at {size(peak)} {when}, which is over memory_budget {self._config.memory_budget}."
+            )
+        self._known_peak = peak
+
     @contextmanager
     def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
         with self._monitor.phase(name, total, unit) as progress:
+            self.note_peak("while the data or the model was loaded")
             if self._policy is None or name not in _ENGINE_PHASES:
                 yield progress
+                self.note_peak(f"in the phase '{name}'")
                 return
 
             def advance(done: int) -> None:
@@ -110,7 +123,7 @@ class Guard:
             try:
                 yield advance
             finally:
-                self._watching = False
+                self._watching, self._known_peak = False, gauges.peak_bytes(self._device)
 
     def warn(self, message: str) -> None:
         self._monitor.warn(message)
@@ -153,16 +166,31 @@ class Guard:
                 self._warned.add(gauge.name)
                 self.warn(f"{gauge.describe(most)}.")
 
+    def _require_hope(self, cause: str, short: torch.device, can_shrink: bool) -> None:
+        gauge = next(gauge for gauge in self._gauges if gauge.device == short)
+        used, _ = gauge.read()
+        if used > gauge.limit:
+            problem = f"{size(used)} is held outside the step, perhaps by a reward"
+        elif not can_shrink:
+            problem = "no size can shrink further"
+        else:
+            return
+        remedy = (
+            "Raise memory_budget"
+            if gauge.limit == self._config.budget_bytes
+            else f"Free some {gauge.name.lower()} memory"
+        )
+        raise UserError(f"{cause}, and {problem}. The step was not applied. {remedy}.")
+
     def _smaller(self, policy: Policy, short: torch.device) -> Sizes:
         if short == self._device:
-            return policy.sizes.with_less_on_device()
+            return self._fit.shrunk(policy.sizes)
         return policy.sizes.with_less_on_host(max((usage.peak_bytes["host"] for usage in policy.usages), default=0))
 
     def _short_device(self, error: Exception) -> torch.device:
         if isinstance(error, _Shortage):
             return error.device
-        on_host = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
-        return gauges.HOST if on_host else self._device
+        return gauges.HOST if is_out_of_host_memory(error) else self._device
 
 
 def _cause(error: Exception) -> str:

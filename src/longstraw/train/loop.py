@@ -108,6 +108,7 @@ class Loop:
         model, tokenizer = self._policy.model, self._policy.tokenizer
         state = self._optimizer.full_precision_state(model)
         path = self._folder.save_model(name, lambda folder: self._saver.save(folder, model, state, tokenizer))
+        self._guard.note_peak("while the weights were saved")
         self._terminal.say(f"saved the weights of step {self._steps_done} in {path}")
         if (path / BASE_CONFIG).exists():
             self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")

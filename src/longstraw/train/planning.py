@@ -40,7 +40,8 @@ def _notes(fit: Fit, source: ModelSource) -> Iterator[str]:
     if fit.excess_bytes:
         yield fit.why_not()
     if fit.disk_excess_bytes:
-        yield f"{scratch_folder(config.offload_dir)} is {size(fit.disk_excess_bytes)} short of room for the state."
+        problem = f"is {size(fit.disk_excess_bytes)} short of room for" if fit.machine.disk_bytes else "cannot take"
+        yield f"{scratch_folder(config.offload_dir)} {problem} the state. Set offload_dir to another folder."
     yield from memory_warnings(fit)
     if source.is_extended:
         yield f"The model's own {source.own_length:,} positions would be extended with YaRN."

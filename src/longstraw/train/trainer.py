@@ -13,13 +13,14 @@ from transformers import set_seed
 from longstraw.config.settings import LongStrawConfig
 from longstraw.engine.admission import attach
 from longstraw.errors import UserError
-from longstraw.models.devices import explaining_memory
+from longstraw.models.devices import bound_kernel_caches, explaining_memory
 from longstraw.models.prepare import prepare_model, unrounded_weights
 from longstraw.models.saving import Saver
 from longstraw.objectives.policy import Policy
 from longstraw.rewards.loading import RewardFunction
+from longstraw.state.gauges import HOST, peak_bytes
 from longstraw.train.description import describe
-from longstraw.train.fitting import fit_job, memory_warnings, require_room
+from longstraw.train.fitting import fit_job, memory_warnings, refit, require_room
 from longstraw.train.guard import Guard
 from longstraw.train.inputs import Inputs, check_inputs
 from longstraw.train.loop import Loop
@@ -75,13 +76,17 @@ class LongStrawTrainer:
             raise UserError(f"This trainer holds {self._model_name}. Make a new trainer for {config.model_name}.")
         terminal = Terminal()
         set_seed(config.seed)
+        bound_kernel_caches()
+        earlier_peak = peak_bytes(HOST)
         inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal)
         fit = fit_job(inputs.config, inputs.source, self.model, inputs.longest_prompt)
         require_room(fit)
         for warning in memory_warnings(fit):
             terminal.warn(warning)
         with explaining_memory("Use LoRA, or set quantization to nf4."):
-            resolved = self._prepare(inputs).updated(fit.sizes.settings)
+            resolved = self._prepare(inputs)
+            fit = refit(fit, attach(self.model).plan)  # a refusal comes before there is a run folder
+            resolved = resolved.updated(fit.sizes.settings)
             self._model_name, terminal.device = config.model_name, self.model.device
             with (
                 closing(inputs.scorer),
@@ -89,7 +94,7 @@ class LongStrawTrainer:
                 RunFolder(resolved, provenance(self.model)) as folder,
             ):
                 terminal.show_settings(describe(folder.config, self.model, inputs, fit))
-                guard = Guard(terminal, folder.config, self.model.device, fit.footprint.peak_bytes)
+                guard = Guard(terminal, fit, self.model.device, earlier_peak)
                 policy = Policy(self.model, self.tokenizer, folder.config, guard, fit.sizes)
                 before, after = Loop(policy, inputs, optimizer, folder, self._saver, terminal, guard).run()
         return TrainResult(
@@ -102,7 +107,6 @@ class LongStrawTrainer:
         self.model, resolved = prepare_model(inputs.config, inputs.source, self.model)
         self.tokenizer = inputs.tokenizer
         self._saver = self._saver.after_loading(inputs.source)
-        attach(self.model)  # a refusal comes before there is a run folder
         if loads:
             self._unrounded = unrounded_weights(inputs.source, self.model)
         return resolved

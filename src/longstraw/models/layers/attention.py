@@ -1,5 +1,6 @@
 """Softmax attention through transformers' attention interface: full or windowed, with a soft-cap or sinks."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -35,29 +36,45 @@ class Attention(Layer):
         return "ALL_ATTENTION_FUNCTIONS" in names_in_forward(module)
 
     def spec(self) -> LayerSpec:
-        config = getattr(self.module, "config", self.config)
-        heads = config.num_attention_heads
-        key_heads = getattr(config, "num_key_value_heads", None) or heads
-        width = getattr(self.module, "head_dim", None) or config.hidden_size // heads
-        types, index = getattr(config, "layer_types", None), getattr(self.module, "layer_idx", None)
-        windowed = getattr(config, "sliding_window", None)
-        if types and index is not None and index < len(types):
-            windowed = types[index] == "sliding_attention"
-        kind = "sliding attention" if windowed else "attention"
-        pairs = Pairs(4 * heads * width, config.sliding_window if windowed else None)
+        queries, keys, values = self._widths()
+        window, config = self._window(), self.config
+        pairs = Pairs(4 * queries, window)
         if getattr(config, "attn_logit_softcapping", None):
-            pairs = replace(pairs, unfused=heads, tile=(UNFUSED_SCORES_PER_TILE,) * 2)
-        normed = (heads + key_heads) * width if has_parts(self.module, "q_norm") else 0
-        # A query projection of twice the width holds a gate: it, its sigmoid and the gated output are saved.
-        gated = getattr(getattr(self.module, "q_proj", None), "out_features", 0) == 2 * heads * width
+            pairs = replace(pairs, unfused=config.num_attention_heads, tile=(UNFUSED_SCORES_PER_TILE,) * 2)
+        normed = queries + keys if has_parts(self.module, "q_norm") else 0
+        # A query projection of twice the width holds a gate: its sigmoid and the gated output are saved too.
+        gate = 2 * queries if self._outputs_of("q_proj") == 2 * queries else 0
         return LayerSpec(
-            kind,
-            paged_per_token=2 * key_heads * width,
-            graph_per_token=(2 * (heads + key_heads) + 2 * heads * gated) * width,
+            "sliding attention" if window else "attention",
+            paged_per_token=2 * max(keys, values),  # the narrower is padded
+            graph_per_token=2 * queries + keys + values + gate,
             graph_fp32_per_token=normed,
             pairs=pairs,
             operations=90 if normed else 70,
         )
+
+    def _widths(self) -> tuple[int, int, int]:
+        """Of all heads together. Some families vary them by layer, so the module's own parts come first."""
+        config = getattr(self.module, "config", self.config)
+        head = getattr(self.module, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        queries = getattr(getattr(self.module, "o_proj", None), "in_features", 0) or config.num_attention_heads * head
+        if keys := self._outputs_of("k_proj"):
+            return queries, keys, self._outputs_of("v_proj") or keys
+        groups = getattr(self.module, "num_key_value_groups", None)
+        keys = queries // groups if groups else (getattr(config, "num_key_value_heads", 0) or 0) * head or queries
+        return queries, keys, keys
+
+    def _outputs_of(self, part: str) -> int:
+        return getattr(getattr(self.module, part, None), "out_features", 0)
+
+    def _window(self) -> int | None:
+        config, index = getattr(self.module, "config", self.config), getattr(self.module, "layer_idx", None)
+        types = getattr(config, "layer_types", None)
+        if types and index is not None and index < len(types):
+            slides = types[index] == "sliding_attention"
+        else:  # a config may have a window that its family never looks at
+            slides = hasattr(sys.modules[type(self.module).__module__], "create_sliding_window_causal_mask")
+        return getattr(config, "sliding_window", None) if slides else None
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {ATTEND: partial(_attend, next_memory)}

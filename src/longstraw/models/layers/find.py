@@ -55,7 +55,7 @@ def plan_of(layers: list[Layer]) -> LayerPlan:
         return max(found) if isinstance(found, list | tuple) else found
 
     hidden, dense = width("hidden_size", "d_model"), width("intermediate_size", "n_inner", "ffn_dim")
-    visited, expert = width("num_experts_per_tok"), width("moe_intermediate_size") or dense
+    visited, expert = width("num_experts_per_tok", "moe_topk"), width("moe_intermediate_size") or dense
     shared = width("shared_expert_intermediate_size") or width("n_shared_experts") * expert
     mlp = visited * expert + shared or dense or 4 * hidden
     specs = tuple(layer.spec() for layer in layers)
