@@ -16,7 +16,7 @@ from benchmarks.steps import MODEL
 from longstraw.models.targets import add_lora
 
 TOKENS, RESPONSES, RESPONSE_TOKENS = 262_144, 4, 8
-CHUNK_SIZES, TIERS = (512, 1000), {"memory": None, "disk": 0.003}
+CHUNK_SIZES, TIERS = (512, 1000), {"in memory": None, "on disk": 0.003}
 STEP = 0.02  # the length of the move in the weights
 MOST_GAP, MOST_SLOPE_ERROR = 1e-4, 1e-3
 
@@ -50,16 +50,19 @@ class Problem:
         assert (prompt.usage.peak_bytes["disk"] > 0) == bool(options.get("capsule_ratio"))
         return parameters_to_vector(weight.grad for weight in self.weights).double()
 
-    @torch.no_grad()
     def slope(self, direction: Tensor) -> float:
-        """By a central difference, which takes forward passes only."""
+        """From forward passes only. A central difference errs as the square of its step, so two of them cancel that."""
+        return (4 * self._difference(direction, STEP / 2) - self._difference(direction, STEP)) / 3
+
+    @torch.no_grad()
+    def _difference(self, direction: Tensor, step: float) -> float:
         start, losses = parameters_to_vector(self.weights), []
         for sign in (1, -1):
-            vector_to_parameters(start + sign * STEP * direction.float(), self.weights)
+            vector_to_parameters(start + sign * step * direction.float(), self.weights)
             with longstraw.read(self.model, self.prompt, gradient="detached") as prompt:
                 losses.append(self._loss(prompt).item())
         vector_to_parameters(start, self.weights)
-        return (losses[0] - losses[1]) / (2 * STEP)
+        return (losses[0] - losses[1]) / (2 * step)
 
     def _loss(self, prompt: longstraw.Prompt) -> Tensor:
         return -prompt.replay(list(self.responses)).logprobs.double().sum(1) @ self.advantages
@@ -68,7 +71,7 @@ class Problem:
 def main() -> None:
     problem = Problem()
     gradients = {
-        f"Chunks of {chunk_size:,}, in {tier}": problem.gradient(chunk_size=chunk_size, capsule_ratio=TIERS[tier])
+        f"Chunks of {chunk_size:,}, {tier}": problem.gradient(chunk_size=chunk_size, capsule_ratio=TIERS[tier])
         for chunk_size, tier in product(CHUNK_SIZES, TIERS)
     }
     first = next(iter(gradients.values()))

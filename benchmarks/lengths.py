@@ -11,7 +11,7 @@ from benchmarks.steps import RESPONSE_TOKENS, trl_step
 
 MODEL = "hybrid-4"
 OUR_LENGTHS = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)
-TRL_STOPS_PAST = 8 * GIB  # its length doubles until it has taken this much
+TRL_STOPS_PAST = 4 * GIB  # its length doubles until it has taken this much; a doubling can take four times the memory
 
 
 def trl_in_this_process(model: str, tokens: int) -> None:

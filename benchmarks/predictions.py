@@ -4,7 +4,6 @@ from benchmarks.command import Case, gib, print_row, require
 
 MOST_PEAK_ERROR, MOST_TIME_ERROR = 0.15, 0.3
 FP32 = {"dtype": "float32"}
-# None is a run that the planner's constants were fitted to.
 CASES = [
     Case("SmolLM2-135M", 2048),
     Case("SmolLM2-135M", 4096, 32, {"memory_budget": "1400MiB"}),

@@ -16,13 +16,14 @@ from longstraw.models.devices import synchronize
 from longstraw.plan.layers import LayerPlan
 from longstraw.plan.machines import ASSUMED_DISK_RATE, Rates
 from longstraw.plan.sizes import LARGEST_CHUNK
+from longstraw.plan.work import FUSED_BACKWARD
 
-_ROUNDS, _SECONDS_PER_TRIAL = 11, 0.04  # trials take turns, so that a busy moment spoils only one of each
+_ROUNDS, _SECONDS_PER_TRIAL = 15, 0.04  # trials take turns, so that a busy moment spoils only one of each
 _WIDEST = {False: 2048, True: 8192}  # by "on a GPU"
 _STREAMED_BYTES = 128 * MIB  # more than a cache holds
 _DECODED_ROWS, _RANK = 8, 16
 # Among a model's other work, against a loop of one op. Fitted to steps of six small models on a CPU.
-_REACHED_IN_A_MODEL = {"matmul_flops": 0.8, "attention_flops": 1.05, "activation_bytes": 0.75, "weight_bytes": 0.85}
+_REACHED_IN_A_MODEL = {"matmul_flops": 0.8, "attention_flops": 0.95, "activation_bytes": 0.75, "weight_bytes": 0.85}
 
 Trial = tuple[float, Callable[[], object]]  # an amount, and what does it
 
@@ -44,7 +45,6 @@ def measure_rates(device: torch.device, dtype: torch.dtype, layers: LayerPlan, d
         return cycle(pool[: len(pool) // prod(shape) * prod(shape)].view(-1, *shape))
 
     x, matrices, down, up = draw(tokens, hidden), cold(mlp, hidden), draw(_RANK, hidden), draw(_RANK, mlp)
-    q, keys, kernel = draw(1, 4, tokens, 64), draw(1, 4, 2 * tokens, 64), select_kernel(device, dtype, 64, 64)
     blocks, gates = draw(tokens // 16, 64, 64, dtype=torch.float32), cold(tokens, max(mlp, 512))
     weights, rows, row, scale = cold(1024, 1024), draw(_DECODED_ROWS, 1024), draw(_DECODED_ROWS, 64), draw(64, 64)
     near = torch.empty_like(next(weights))
@@ -57,7 +57,7 @@ def measure_rates(device: torch.device, dtype: torch.dtype, layers: LayerPlan, d
             lambda: torch.mm(x, next(matrices).T, out=product).addmm_(linear(x, down), up),
         ),
         "fp32_flops": (2 * blocks.numel() * 64, lambda: torch.bmm(blocks, blocks.mT, out=squares)),
-        "attention_flops": (4 * q.numel() * keys.size(2), lambda: kernel.forward(q, keys, keys, False, 0.1)),
+        "attention_flops": _attention_trial(draw, tokens, layers),
         "activation_bytes": (5 * gated.nbytes, lambda: silu(torch.mul(next(gates), next(gates), out=gated), True)),
         "weight_bytes": (near.nbytes, lambda: linear(rows, next(weights))),
         "operations": (2, lambda: linear(row, scale).float().square().mean(-1)),
@@ -69,6 +69,19 @@ def measure_rates(device: torch.device, dtype: torch.dtype, layers: LayerPlan, d
         rates[name] *= share
     # From the file cache, the kernel copies it, into memory that was just allocated.
     return Rates(**rates, disk_bytes=rates["host_bytes"] / 4 if disk_is_cached else ASSUMED_DISK_RATE)
+
+
+def _attention_trial(draw: Callable[..., Tensor], tokens: int, layers: LayerPlan) -> Trial:
+    """Two forward passes and a backward one, as in a read and a sweep."""
+    width = max((layer.pairs.head_width for layer in layers.layers if layer.pairs), default=64)
+    q, keys = draw(1, 2, tokens, width), draw(1, 2, 2 * tokens, width)
+    kernel = select_kernel(q.device, q.dtype, width, width)
+
+    def run() -> None:
+        kernel.forward(q, keys, keys, False, 0.1)
+        kernel.backward(q, q, keys, keys, *kernel.forward(q, keys, keys, False, 0.1), False, 0.1)
+
+    return (2 + FUSED_BACKWARD) * 4 * q.numel() * keys.size(2), run
 
 
 def _rate(trial: Trial, device: torch.device) -> float:

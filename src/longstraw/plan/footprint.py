@@ -15,8 +15,8 @@ _LIBRARY_BYTES = 400 * MIB  # Python with torch and transformers imported
 _TOKENIZER_BYTES_PER_ENTRY = 900
 _TEXT_BYTES_PER_TOKEN = 12  # a row's text and its ids
 _BYTES_PER_STORED_TENSOR = 1000  # Python's own record of it
-_KERNEL_BYTES = {2: 64 * MIB, 4: 32 * MIB}  # their code and caches, by the size of the model's type
-_ALLOCATOR_SLACK = {False: 1.55, True: 1.0}  # by "on a GPU": glibc's holes among a graph's tensors stay resident
+_KERNEL_BYTES = {2: 48 * MIB, 4: 32 * MIB}  # their code and caches, by the size of the model's type
+_ALLOCATOR_SLACK = {False: 1.5, True: 1.0}  # by "on a GPU": glibc's holes among a graph's tensors stay resident
 _GPU_WORKSPACE_BYTES = 64 * MIB  # cuBLAS's, for the forward and the backward thread
 
 

@@ -20,6 +20,7 @@ class Pairs:
     # With no fused kernel: the fp32 numbers that it makes, and the most that are in a tile on a CPU and on a GPU.
     unfused: int = 0
     tile: tuple[int, int] = (0, 0)
+    head_width: int = 64  # on which a fused kernel's speed depends
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from longstraw.plan.sizes import Sizes
 
 _OPERATIONS_PER_BLOCK, _OPERATIONS_PER_EXPERT_BLOCK, _OPERATIONS_PER_PAGE = 40, 80, 20
 _TRAFFIC_PER_GRAPH_BYTE = 12  # bytes that a forward pass reads and writes for each that it would save
-_TRAFFIC_PER_UNFUSED_NUMBER = 64
+_TRAFFIC_PER_UNFUSED_NUMBER = {False: 24, True: 96}  # by whether the keys are gathered
 _TRAFFIC_PER_LOGIT = 40
 _TRAFFIC_PER_DRAWN_LOGIT = 200
 _TRAFFIC_PER_TRAINED_WEIGHT = 60
-_FUSED_BACKWARD, _BACKWARD = 2.5, 1.5  # times the forward pass, for attention and for all but matrices
+FUSED_BACKWARD, _BACKWARD = 2.5, 1.5  # times the forward pass, for attention and for all but matrices
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class _Passes:
         backward = backward and layer.has_gradient
         seen = _mean_keys(positions, pairs.reach or math.inf)
         if pairs.unfused:
-            traffic = pairs.unfused * _TRAFFIC_PER_UNFUSED_NUMBER
+            traffic = pairs.unfused * _TRAFFIC_PER_UNFUSED_NUMBER[pairs.scattered]
             work = Work(fp32_flops=pairs.flops, activation_bytes=traffic) * (tokens * seen)
         else:
             work = Work(attention_flops=pairs.flops * tokens * seen)
@@ -162,7 +162,7 @@ class _Passes:
             _mean_keys(positions, start) for start in (self._placement.host_start, self._placement.device_start)
         )
         moved = Work(host_bytes=off_device - disk, disk_bytes=disk) * (fetched * per_key)
-        return work * (1 + _FUSED_BACKWARD * backward) + moved
+        return work * (1 + FUSED_BACKWARD * backward) + moved
 
 
 def _mean_keys(positions: range, most: float) -> float:

@@ -38,7 +38,7 @@ class Attention(Layer):
     def spec(self) -> LayerSpec:
         queries, keys, values = self._widths()
         window, config = self._window(), self.config
-        pairs = Pairs(4 * queries, window)
+        pairs = Pairs(4 * queries, window, head_width=getattr(self.module, "head_dim", None) or Pairs.head_width)
         if getattr(config, "attn_logit_softcapping", None):
             pairs = replace(pairs, unfused=config.num_attention_heads, tile=(UNFUSED_SCORES_PER_TILE,) * 2)
         normed = queries + keys if has_parts(self.module, "q_norm") else 0

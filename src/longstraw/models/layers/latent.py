@@ -45,7 +45,7 @@ class LatentAttention(Layer):
         heads = (
             next(part.out_features for part in module.kv_b_proj.modules() if isinstance(part, nn.Linear)) // expanded
         )
-        pairs = Pairs(4 * heads * width)
+        pairs = Pairs(4 * heads * width, head_width=width)
         if selected := getattr(self.config, "index_topk", None):
             tile = (GATHERED_PER_TILE[False], GATHERED_PER_TILE[True])
             pairs = Pairs(pairs.flops, selected, scattered=True, unfused=width, tile=tile)
