@@ -6,7 +6,7 @@ MOST_PEAK_ERROR, MOST_TIME_ERROR = 0.15, 0.3
 FP32 = {"dtype": "float32"}
 CASES = [
     Case("SmolLM2-135M", 2048),
-    Case("SmolLM2-135M", 4096, 32, {"memory_budget": "1400MiB"}),
+    Case("SmolLM2-135M", 4096, 32, {"memory_budget": "1600MiB"}),
     Case("SmolLM2-135M", 1024, 32, FP32),
     Case("SmolLM2-135M", 1536, 32, {"lora_rank": 0}),
     Case("SmolLM2-135M", 4096, 16, {"gradient": "detached", "beta": 0.05}),

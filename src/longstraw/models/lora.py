@@ -7,6 +7,7 @@ from typing import Any
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
 
 def lean_lora_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
@@ -23,7 +24,7 @@ def lean_lora_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
     base, down, up = module.base_layer, module.lora_A[active[0]], module.lora_B[active[0]]
     if "forward" in vars(module) or up.bias is not None or not all(map(_is_plain_linear, (base, down, up))):
         return None
-    return partial(_forward, base.weight, base.bias, down.weight, up.weight, module.scaling[active[0]])
+    return partial(_forward, base, down.weight, up.weight, module.scaling[active[0]])
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
@@ -33,11 +34,11 @@ def _is_plain_linear(module: nn.Module) -> bool:
         module._backward_hooks,
         module._backward_pre_hooks,
     )
-    return type(module) is nn.Linear and "forward" not in vars(module) and not any(hooks)
+    return type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module) and not any(hooks)
 
 
-def _forward(weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scaling: float, x: Tensor) -> Tensor:
+def _forward(base: Any, down: Tensor, up: Tensor, scaling: float, x: Tensor) -> Tensor:
     rows = x.flatten(0, -2)
-    out = linear(rows, weight, bias)
+    out = linear(rows, base.weight.t() if type(base) is Conv1D else base.weight, base.bias)
     out.addmm_(linear(rows, down.to(out.dtype)), up.to(out.dtype).t(), alpha=scaling)
     return out.view(*x.shape[:-1], -1)

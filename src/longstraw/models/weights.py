@@ -39,7 +39,6 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
     trained_count = sum(count for count, _ in trained)
     adapter = trained_count if is_adapted or config.lora_rank else 0
     in_layers, per_token = _matrices(lm, set(base.values()), source.plan.experts_per_token)
-    has_plain_layers = not is_quantized and not any(isinstance(module, Conv1D) for module in lm.modules())
     return Weights(
         per_token=per_token,
         in_layers=in_layers,
@@ -51,7 +50,7 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
         optimizer_bytes=sum(count * (16 if item_bytes < 4 else 12) for count, item_bytes in trained),
         loading_bytes=0 if model else _mapped_bytes(source.config, total, dtype, is_quantized),
         graph_bytes=(adapted_experts + (adapter if dtype.itemsize < 4 else 0)) * dtype.itemsize,
-        widens_inputs=bool(adapter) and dtype.itemsize < 4 and not has_plain_layers,
+        widens_inputs=bool(adapter) and dtype.itemsize < 4 and is_quantized,
     )
 
 

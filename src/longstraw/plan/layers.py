@@ -56,6 +56,7 @@ class LayerPlan:
     mlp: int  # for experts, the summed width of those that a token visits
     vocabulary: int = 0
     experts_per_token: int = 0
+    mlp_tensors: int = 4  # that a graph saves, of the MLP's width
 
     @property
     def counts(self) -> dict[str, int]:
@@ -81,9 +82,9 @@ class LayerPlan:
     def graph_bytes_per_token(self, item_bytes: int) -> int:
         """What autograd saves with LoRA on every linear layer.
 
-        A block saves an fp32 input and an output for each of its two norms, four tensors of its gated MLP, and
-        each visited expert's input and output.
+        A block saves an fp32 input and an output for each of its two norms, its MLP's tensors, and each visited
+        expert's input and output.
         """
-        narrow = 4 * self.mlp + (2 + 2 * self.experts_per_token) * self.hidden
+        narrow = self.mlp_tensors * self.mlp + (2 + 2 * self.experts_per_token) * self.hidden
         block = 2 * self.hidden * WIDE_BYTES + narrow * item_bytes
         return self.blocks * block + sum(layer.graph_bytes_per_token(item_bytes) for layer in self.layers)

@@ -65,8 +65,8 @@ class GatedDeltaNet(Layer):
         channels, _, taps = module.conv1d.weight.shape
         state = module.num_v_heads * module.head_k_dim * module.head_v_dim
         key, value = module.head_k_dim, module.head_v_dim
-        # The rule saves about eight key-sized and six value-sized tensors, and a state for each block.
-        rule = module.num_v_heads * (8 * key + 6 * value + 6 * BLOCK) + 2 * state // BLOCK
+        # The rule and its norm save about ten key-sized and ten value-sized tensors, and a state for each block.
+        rule = module.num_v_heads * (10 * key + 10 * value + 7 * BLOCK) + 2 * state // BLOCK
         return LayerSpec(
             "recurrent",
             carried=channels * (taps - 1),

@@ -59,4 +59,6 @@ def plan_of(layers: list[Layer]) -> LayerPlan:
     shared = width("shared_expert_intermediate_size") or width("n_shared_experts") * expert
     mlp = visited * expert + shared or dense or 4 * hidden
     specs = tuple(layer.spec() for layer in layers)
-    return LayerPlan(specs, width("num_hidden_layers") or len(layers), hidden, mlp, width("vocab_size"), visited)
+    blocks = width("num_hidden_layers") or len(layers)
+    saved = 5 if getattr(config, "activation_function", None) == "gelu_new" else 4  # it is written out in small ops
+    return LayerPlan(specs, blocks, hidden, mlp, width("vocab_size"), visited, saved)
