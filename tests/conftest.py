@@ -44,6 +44,7 @@ def settings_for_tiny(model_folder, tmp_path):
         "max_completion_length": 8,
         "chunk_size": 16,
         "learning_rate": 1e-2,
+        "check_reward": False,
     }
 
 

@@ -12,9 +12,13 @@ if TYPE_CHECKING:
     from longstraw.attention.merge import merge_lse
     from longstraw.config.settings import LongStrawConfig
     from longstraw.engine.prompt import Prompt, read
+    from longstraw.evaluate.compare import evaluate_run
+    from longstraw.evaluate.export import export_run
+    from longstraw.evaluate.generate import generate
     from longstraw.models.source import layer_plan
     from longstraw.plan.report import Plan
-    from longstraw.train.planning import plan_run
+    from longstraw.runtime.planning import plan_run
+    from longstraw.train.check import check_run
     from longstraw.train.trainer import LongStrawTrainer, TrainResult
 
 __version__ = "0.1.0"
@@ -29,6 +33,10 @@ __all__ = [
     "UnsupportedModelError",
     "UnsweptGradientError",
     "UserError",
+    "check_run",
+    "evaluate_run",
+    "export_run",
+    "generate",
     "layer_plan",
     "merge_lse",
     "plan_run",
@@ -41,9 +49,13 @@ _HOMES = {
     "Plan": "plan.report",
     "Prompt": "engine.prompt",
     "TrainResult": "train.trainer",
+    "check_run": "train.check",
+    "evaluate_run": "evaluate.compare",
+    "export_run": "evaluate.export",
+    "generate": "evaluate.generate",
     "layer_plan": "models.source",
     "merge_lse": "attention.merge",
-    "plan_run": "train.planning",
+    "plan_run": "runtime.planning",
     "read": "engine.prompt",
 }
 

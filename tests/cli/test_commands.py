@@ -9,7 +9,7 @@ import yaml
 
 from longstraw.cli.main import main
 from longstraw.cli.settings import SettingsParser, settings_from
-from longstraw.train import terminal
+from longstraw.runtime import terminal
 from tests.tiny import read_rows
 
 REWARD_FILE = """

@@ -100,7 +100,7 @@ def test_written_settings_read_back_the_same(tmp_path):
 def test_every_shipped_config_is_valid():
     paths = list(ROOT.glob("examples/*.yaml"))
     assert paths
-    assert all(LongStrawConfig(**read_settings(path)).model_name for path in paths)
+    assert all(LongStrawConfig(**read_settings(path)).model_fields_set for path in paths)
 
 
 def test_the_docs_give_every_setting_and_its_default():

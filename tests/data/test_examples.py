@@ -16,7 +16,9 @@ QUESTION = "What was it that the text above said at its very beginning?"
 def examples(tmp_path):
     def build(rows, limit=500, tokenizer=TOKENIZER, **settings):
         config = LongStrawConfig(max_context_length=limit + 10, max_completion_length=10, **settings)
-        return Examples(Rows(str(write_rows(tmp_path / "rows.jsonl", rows)), "train_data"), tokenizer, config, print)
+        found = Examples(Rows(str(write_rows(tmp_path / "rows.jsonl", rows)), "train_data"), tokenizer, config, print)
+        found.require_room()
+        return found
 
     return build
 
@@ -83,6 +85,18 @@ def test_a_cut_keeps_the_question_and_the_template(examples, row, head, tail, li
     text = TOKENIZER.decode(cut[0].prompt_ids)
     assert (len(cut[0].prompt_ids), cut.overlong) == (limit, 1)
     assert text.startswith(head) and text.endswith(tail)
+
+
+def test_a_prompt_that_is_not_counted_to_its_end_is_estimated(examples):
+    with pytest.raises(UserError, match=r"with 601; the longest has about 499,99\d"):
+        examples([{"prompt": "a" * 600}, {"prompt": "word " * 100_000}])
+
+
+def test_a_response_with_an_id_that_the_model_lacks_is_a_bad_row():
+    config = LongStrawConfig(max_context_length=20, max_completion_length=10, bad_rows="skip")
+    rows = Rows([{"prompt": "p", "responses": [[2], [last]]} for last in (3, 999)], "train_data", config)
+    found = Examples(rows, TOKENIZER, config, print, vocabulary=258)
+    assert len(found) == 1 and "row 2: a response has the token id 999" in found.bad.first
 
 
 def test_a_cut_that_would_lose_the_question_is_refused(examples):

@@ -5,9 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from longstraw import UserError
-from longstraw.data import jsonl
 from longstraw.data.order import batch_indices
 from longstraw.data.rows import Rows
+from longstraw.data.tables import jsonl
 from tests.tiny import write_rows
 
 
@@ -35,12 +35,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, prompts, encoding,
         (b'{"prompt": "cut', "not a valid row"),
         (b'["prompt"]', "one JSON object"),
         (b'{"prompt": "a", "prompt": "b"}', "two values"),
-        (b'{"text": "a"}', "needs 'prompt', or 'context' and 'question'.*'text'"),
+        (b'{"body": "a"}', "needs 'prompt', or 'context' and 'question'.*'body'"),
         (b'{"context": "a", "question": null}', "needs 'prompt'"),
         (b'{"context": ["a"], "question": "b"}', "'context' must be a string"),
         (b'{"Prompt": "a", "PROMPT": "b"}', "rename one"),
         (b'{"prompt": ""}', "empty"),
-        (b'{"prompt": 3}', "string or a list of messages"),
+        (b'{"prompt": {}}', "string or a list of messages"),
         (b'{"prompt": ["a"]}', "message 1"),
         (b'{"prompt": [{"role": "user"}]}', "'content'"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
@@ -64,7 +64,7 @@ def test_a_row_past_the_size_limit_is_refused(tmp_path, monkeypatch):
 
 def test_missing_and_empty_data(tmp_path):
     (tmp_path / "blank.txt").write_text("\n\n")
-    for name, message in (("none.jsonl", "does not exist"), ("blank.txt", "no rows"), (".", "no .jsonl file")):
+    for name, message in (("none.jsonl", "does not exist"), ("blank.txt", "no rows"), (".", "no file that ends in")):
         with pytest.raises(UserError, match=message):
             load(tmp_path / name)
 

@@ -8,7 +8,7 @@ from longstraw.models.prepare import prepare_model
 from longstraw.models.source import find_source
 from longstraw.models.support import FAMILIES
 from longstraw.models.weights import count_weights
-from longstraw.train.fitting import fit_job
+from longstraw.runtime.fitting import fit_job
 from tests.tiny import glm, qwen_27b, random_ids, saved, tiny_config, tiny_model
 
 

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from longstraw import UserError
+from longstraw import LongStrawConfig, UserError
 from longstraw.data.rows import Rows
+from longstraw.data.tables.table import BadRow
+from longstraw.rewards.checking import AnswerCheck, missing_truth, require_columns
 from longstraw.rewards.loading import load_rewards
 from longstraw.rewards.scoring import Scorer
+from longstraw.rewards.trials import Trial, try_rewards
 from tests.tiny import EOS, tiny_tokenizer, write_rows
 
 TOKENIZER = tiny_tokenizer()
@@ -27,9 +30,10 @@ def rows(tmp_path):
     return Rows(str(write_rows(tmp_path / "rows.jsonl", values)), "train_data")
 
 
-def score(row, *entries, weights=None):
-    with closing(Scorer(load_rewards(entries), weights)) as scorer:
-        return scorer.score(row, IDS, TOKENIZER)
+def score(row, *entries, weights=None, ids=IDS, opens_thought=False, **settings):
+    config = LongStrawConfig(reward_weights=weights, **settings)
+    with closing(Scorer(load_rewards(entries, config.format_pattern), config)) as scorer:
+        return scorer.score(row, ids, TOKENIZER, opens_thought)
 
 
 def test_functions_are_called_as_trl_calls_them(rows):
@@ -118,18 +122,23 @@ def test_a_failure_names_the_function_and_the_row(rows, function, message):
     [
         (lambda completions, solution: [], {"answer": 1}, "needs 'solution', which is not a column"),
         ("choice", {"label": "A"}, "needs 'answer'"),
-        ("contains", {"answer": None}, "line 1: .*'answer' must be text"),
-        ("contains", {"answer": "a", "completions": []}, "column 'completions'"),
+        ("usual", {"label": "A"}, "No reward is set.*no 'answer' column"),
+        (lambda **_: [], {"prompts": []}, "column 'prompts'"),
     ],
 )
 def test_rows_that_cannot_be_scored_are_refused_beforehand(tmp_path, entry, values, message):
     rows = Rows(str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "p", **values}])), "train_data")
     with pytest.raises(UserError, match=message):
-        Scorer(load_rewards([entry]), None).check(rows)
+        require_columns(load_rewards([entry]), rows)
 
 
 def test_answers_that_can_never_score_are_counted(rows):
-    (warning,) = Scorer(load_rewards(["choice", "contains"]), None).check(rows)
+    check = AnswerCheck(load_rewards(["choice", "contains"]))
+    for row in rows:
+        check(row)
+    with pytest.raises(BadRow, match="'answer' must be text"):
+        check(Rows([{"prompt": "p", "answer": {}}], "train_data")[0])
+    (warning,) = check.warnings(len(rows))
     assert "choice can never score 2 of 2 rows" in warning
 
 
@@ -161,3 +170,95 @@ def test_a_reward_that_cannot_be_loaded_is_named(tmp_path, monkeypatch, entry, m
     (tmp_path / "fine.py").write_text("def reward(**_): ...")
     with pytest.raises(UserError, match=message):
         load_rewards([entry])
+
+
+def test_a_module_and_verls_convention(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "verl_style.py").write_text(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    return {'score': (solution_str == ground_truth) + extra_info['bonus'], 'source': data_source}\n"
+        "async def later(solution_str, ground_truth):\n"
+        "    return len(solution_str), 'why'\n"
+    )
+    values = {"prompt": "p", "data_source": "own", "reward_model": {"ground_truth": "no"}, "extra_info": {"bonus": 2}}
+    scores = score(Rows([values], "train_data")[0], "verl_style:compute_score", "verl_style.py", "verl_style:later")
+    assert list(scores.by_function.values()) == [[2, 3], [2, 3], [3, 2]]
+    assert scores.logged_columns == {"source": ["own"] * 2}
+
+
+def test_an_async_reward_has_a_time_limit(rows):
+    async def slow(**_):
+        await asyncio.sleep(60)
+
+    with pytest.raises(UserError, match=r"slow took over 0.05 s on .*line 1"):
+        score(rows[0], slow, reward_timeout=0.05)
+
+
+@pytest.mark.parametrize(
+    ("text", "opens_thought", "setting", "scores"),
+    [
+        ("<think>yes?</think> no", False, "builtin", [0, 22, 1]),
+        ("<think>no?</think> yes", False, "all", [1, 3, 1]),
+        ("<think>yes?</think> no", False, "none", [1, 22, 1]),
+        ("<think>yes", False, "builtin", [0, 10, 0]),
+        ("yes", True, "builtin", [0, 3, 0]),
+        ("hm</think>yes", True, "builtin", [1, 13, 1]),
+    ],
+)
+def test_thinking_is_left_out(rows, text, opens_thought, setting, scores):
+    ids = [[*TOKENIZER(text, add_special_tokens=False).input_ids, EOS]]
+    entries = ("contains", lambda completions: [len(completions[0])], "format")
+    found = score(rows[0], *entries, ids=ids, opens_thought=opens_thought, strip_thinking=setting)
+    assert [values[0] for values in found.by_function.values()] == scores
+
+
+def test_a_format_pattern_must_match_the_whole_response(rows):
+    assert score(rows[0], "format", format_pattern="ye|no").totals == [0, 1]
+
+
+def test_rewards_are_tried_on_right_wrong_and_empty_responses(rows):
+    scorer = Scorer(load_rewards(["contains", lambda completions: [1] * len(completions)]), LongStrawConfig())
+    good, blind = try_rewards(scorer, iter(rows), 4, lambda text: [1]).values()
+    assert (good.right, good.wrong, good.empty, good.tells_apart, blind.tells_apart) == (1, 0, 0, True, False)
+
+
+def tried(record, function):
+    scorer = Scorer(load_rewards([function]), LongStrawConfig())
+    (trial,) = try_rewards(scorer, iter(Rows([{"prompt": "p", **record}], "train_data")), 2, lambda _: [1]).values()
+    return trial
+
+
+def test_a_trial_finds_the_answers_column_and_the_form_that_a_reward_wants():
+    def boxed(completions, solution):
+        return [f"\\boxed{{{one}}}" in text for text, one in zip(completions, solution, strict=True)]
+
+    assert tried({"Solution": "4"}, boxed) == Trial(1, 0, 0)
+    assert tried({"answer": "so\n#### 4"}, lambda completions: ["####" in text for text in completions]).is_blind
+
+
+def test_a_reward_is_tried_on_rows_that_have_no_answer():
+    assert not tried({}, lambda completions: list(map(len, completions))).is_blind
+    with pytest.raises(UserError, match="KeyError"):
+        tried({}, raises)
+
+
+def test_verls_other_signatures_get_the_number_of_a_worked_solution():
+    def compute_score(**given):
+        return given["ground_truth"] == "2125"
+
+    def batch(data_sources, solution_strs, ground_truths, extra_infos):
+        return [{"score": len(text) + int(truth)} for text, truth in zip(solution_strs, ground_truths, strict=True)]
+
+    (row,) = Rows([{"question": "Q", "answer": "so\n#### 2,125"}], "train_data")
+    assert list(score(row, compute_score, batch).by_function.values()) == [[1, 1], [2128, 2127]]
+    (warning,) = missing_truth(load_rewards([batch]), Rows([{"prompt": "p", "gold": 1}], "train_data"))
+    assert "batch gets None as its ground_truth" in warning
+
+
+def test_format_sees_marks_that_are_special_tokens(rows):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    ids = [[*tokenizer("<think>no</think>yes", add_special_tokens=False).input_ids, EOS]]
+    assert Scorer(load_rewards(["format", "exact_match"]), LongStrawConfig()).score(rows[0], ids, tokenizer).totals == [
+        2
+    ]

@@ -8,7 +8,7 @@ import torch
 from longstraw import UserError
 from longstraw.attention.cpu import CpuFlash
 from longstraw.config.units import GIB
-from longstraw.models import prepare
+from longstraw.models import opening, prepare
 from longstraw.state import gauges
 from tests.tiny import read_rows, relative_error, saved, tiny_model, varied
 
@@ -30,7 +30,7 @@ def test_what_cannot_fit_is_refused_before_the_weights_load_with_a_budget_that_w
     monkeypatch.setattr(gauges, "used_bytes", lambda _: GIB)
     monkeypatch.setattr(gauges, "peak_bytes", lambda _: GIB)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="not fit in memory_budget 100MiB") as refusal:
-        patch.setattr(prepare, "load_weights", pytest.fail)
+        patch.setattr(opening, "load_weights", pytest.fail)
         train(memory_budget="100MiB")
     assert not (tmp_path / "runs").exists()
     smallest = int(re.search(r"that would is (\d+)MiB", str(refusal.value))[1])
@@ -40,7 +40,7 @@ def test_what_cannot_fit_is_refused_before_the_weights_load_with_a_budget_that_w
 
 
 def test_room_on_disk_is_checked_before_the_weights_load(train, monkeypatch, tmp_path):
-    monkeypatch.setattr(prepare, "load_weights", pytest.fail)
+    monkeypatch.setattr(opening, "load_weights", pytest.fail)
     with pytest.raises(UserError, match=r"scratch, which needs [\d,]+ bytes"):
         train(capsule_ratio=0, offload_dir=tmp_path / "rows.jsonl/scratch")
 

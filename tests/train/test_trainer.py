@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UnsupportedModelError, UserError, layer_plan
-from longstraw.models import prepare
+from longstraw.models import opening
 from longstraw.train.provenance import without_secrets
 from tests.tiny import (
     random_ids,
@@ -89,9 +89,9 @@ def test_the_run_folder(train, settings_for_tiny, tmp_path):
     assert last["memory/state_bytes_per_rank"] == (last["prompt_tokens"] - 1) * per_token
     assert last["memory/peak_bytes"] > 10**8
     assert 0 < sum(last[f"time/{phase}"] for phase in ("read", "sample", "replay", "sweep")) < last["time/step"]
-    assert read_rows(folder / "evals.jsonl") == [
-        {"step": 0, "examples": 4, "reward": result.reward_before},
-        {"step": 2, "examples": 4, "reward": result.reward_after},
+    assert [(line["step"], line["examples"], line["reward"]) for line in read_rows(folder / "evals.jsonl")] == [
+        (0, 4, result.reward_before),
+        (2, 4, result.reward_after),
     ]
 
 
@@ -223,7 +223,7 @@ def test_overlong_prompts_are_reported(train, capsys):
         ({"train_data": None}, "train_data is not set"),
         ({"model_name": None}, "model_name is not set"),
         ({"train_data": "none.jsonl"}, "does not exist"),
-        ({"eval_data": "bare.jsonl"}, "needs 'answer'"),
+        ({"eval_data": "bare.jsonl"}, "no 'answer' column"),
         ({"train_data": "bare.jsonl"}, "No reward is set"),
         ({"reward": "none.py:f"}, "does not exist"),
         ({"reward_weights": [1, 2]}, "1 rewards but 2 reward_weights"),
@@ -239,7 +239,7 @@ def test_overlong_prompts_are_reported(train, capsys):
     ],
 )
 def test_mistakes_are_reported_before_the_weights_load(train, tmp_path, monkeypatch, changes, message):
-    monkeypatch.setattr(prepare, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(opening, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
     write_rows(tmp_path / "bare.jsonl", [{"prompt": "a"}])
     tiny_config("gpt2").save_pretrained("untokenized")
     with pytest.raises(UserError, match=message):
@@ -258,7 +258,7 @@ def test_a_checkpoint_with_weights_missing_is_refused(train, model_folder):
     weights = load_file(model_folder / "model.safetensors")
     del weights["model.norm.weight"]
     save_file(weights, "partial/model.safetensors")
-    with pytest.raises(UserError, match=r"lacks 1 of its weights, such as model.norm.weight"):
+    with pytest.raises(UserError, match=r"1 missing \(model.norm.weight\)"):
         train(model_name="partial")
 
 

@@ -6,11 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from longstraw import __version__
-from longstraw.cli import needles, plan, train, verify
+from longstraw.cli import check, export, generate, needles, plan, train, verify
+from longstraw.cli import eval as eval_command
 from longstraw.config.files import load_environment
 from longstraw.errors import UserError, brief, did_you_mean, printable
 
-COMMANDS = {"train": train, "plan": plan, "verify": verify, "needles": needles}
+COMMANDS = {
+    "train": train,
+    "check": check,
+    "plan": plan,
+    "eval": eval_command,
+    "generate": generate,
+    "export": export,
+    "verify": verify,
+    "needles": needles,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _help() -> str:
-    commands = "\n".join(f"  {name:<9}{module.SUMMARY}" for name, module in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10}{module.SUMMARY}" for name, module in COMMANDS.items())
     return (
         "usage: longstraw COMMAND [...]\n\n"
         "Train language models on very long prompts with the exact gradient.\n\n"

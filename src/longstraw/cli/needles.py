@@ -37,7 +37,8 @@ def run(argv: Sequence[str]) -> None:
             raise UserError(f"{path} exists. Remove it, or choose another folder.")
 
     from longstraw.data.tokens import tokenize
-    from longstraw.models.loading import load_tokenizer, locate
+    from longstraw.models.loading import load_tokenizer
+    from longstraw.models.locating import locate
 
     tokenizer = load_tokenizer(locate(arguments.model_name), trust_remote_code=False)
 

@@ -13,8 +13,16 @@ _FIELDS = LongStrawConfig.model_fields
 
 
 class SettingsParser(Parser):
-    def __init__(self, command: str, description: str) -> None:
-        super().__init__(command, description, usage="%(prog)s [CONFIG.yaml] [--key value ...]")
+    def __init__(self, command: str, description: str, takes_model: bool = False) -> None:
+        usage = f"%(prog)s {'RUN_OR_MODEL ' * takes_model}[CONFIG.yaml] [--key value ...]"
+        super().__init__(command, description, usage=usage)
+        if takes_model:
+            self.add_argument(
+                "run_or_model", metavar="RUN_OR_MODEL", help="A run, a model, or a folder of checkpoints."
+            )
+            self.add_argument(
+                "--checkpoint", metavar="best|last|all|STEP", help="Which of its checkpoints. Default: last."
+            )
         self.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.yaml", help="Flags override it.")
         group = self.add_argument_group("settings")
         for name, field in _FIELDS.items():
@@ -23,7 +31,7 @@ class SettingsParser(Parser):
             options: dict[str, Any] = {"metavar": "|".join(choices) if len(choices) > 1 else "VALUE"}
             if list in kinds:
                 options |= {"nargs": "+", "action": "extend"}
-            elif field.annotation is bool:
+            elif bool in kinds:
                 options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
             default = "" if field.default is None else f" Default: {str(field.default).lower()}."
             group.add_argument(f"--{name}", default=argparse.SUPPRESS, help=f"{field.description}{default}", **options)
@@ -33,9 +41,13 @@ class SettingsParser(Parser):
 
 
 def settings_from(arguments: argparse.Namespace) -> LongStrawConfig:
+    return LongStrawConfig(**given_settings(arguments))
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those in the file and the flags, not yet validated."""
     from_file = read_settings(arguments.config_file) if arguments.config_file else {}
-    from_flags = {name: _flag_value(name, text) for name, text in vars(arguments).items() if name in _FIELDS}
-    return LongStrawConfig(**{**from_file, **from_flags})
+    return from_file | {name: _flag_value(name, text) for name, text in vars(arguments).items() if name in _FIELDS}
 
 
 def _flag_value(name: str, given: str | list[str]) -> Any:

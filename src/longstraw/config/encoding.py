@@ -9,8 +9,10 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_UNMARKED = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}  # by which bytes are zero
 
 
 def detect_encoding(start: bytes) -> str:
-    """The encoding that a file's first four bytes declare; UTF-8, with or without a mark, if none."""
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+    """The encoding that a file's first four bytes show; UTF-8, with or without a mark, if none."""
+    zeros = "".join("x" if byte else "0" for byte in start[:4])
+    return next((name for mark, name in _MARKS if start.startswith(mark)), _UNMARKED.get(zeros, "utf-8-sig"))

@@ -1,6 +1,7 @@
 """Every setting, in the one flat namespace that Python, YAML and flags share."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -32,6 +33,11 @@ _KNOWN_ELSEWHERE = {
     "dataset_name": "train_data",
     "train_dataset": "train_data",
     "eval_dataset": "eval_data",
+    "train_files": "train_data",
+    "val_files": "eval_data",
+    "test_freq": "eval_steps",
+    "num_generations_eval": "eval_responses",
+    "prompt_key": "prompt_column",
     "reward_funcs": "reward",
     "lora_r": "lora_rank",
     "bf16": "dtype",
@@ -70,7 +76,7 @@ def _size_text(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | float) else value
+    return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
 def _path_text(value: Any) -> Any:
@@ -98,7 +104,10 @@ class LongStrawConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
     # Model
-    model_name: Text | None = _setting(None, "Hub id or folder of a transformers causal LM.")
+    model_name: Text | None = _setting(None, "Hub id or folder of a causal LM, of an adapter, or of a run.")
+    init_from: Text | None = _setting(None, "Weights or an adapter to load into that model: a file or a folder.")
+    allow_partial_load: bool = _setting(False, "Go on if those lack some weights, or have others.")
+    tokenizer_name: Text | None = _setting(None, "Hub id or folder of the tokenizer. Unset: the model's own.")
     trust_remote_code: bool = _setting(False, "Let the tokenizer and config run code from the model's folder.")
     lora_rank: Whole = _setting(16, "LoRA rank on the linear layers; 0 trains every weight.", ge=0, le=_MOST)
     lora_alpha: Number | None = _setting(None, "LoRA's alpha. Unset: twice the rank.", gt=0)
@@ -113,8 +122,14 @@ class LongStrawConfig(BaseModel):
     )
 
     # Data and rewards
-    train_data: Text | None = _setting(None, "A JSON Lines file, or a folder of them.")
-    eval_data: Text | None = _setting(None, "Rows to score, greedily, before and after training.")
+    train_data: Text | None = _setting(None, "A file, a folder, or a hub data set as owner/name:subset@split.")
+    prompt_column: Text | None = _setting(None, "Your name for the column 'prompt'. a.b is a field of a column.")
+    context_column: Text | None = _setting(None, "Your name for the column 'context'.")
+    question_column: Text | None = _setting(None, "Your name for the column 'question'.")
+    answer_column: Text | None = _setting(None, "Your name for the column 'answer'.")
+    prompt_template: Text | None = _setting(None, "Makes each prompt from columns, written as {name}.")
+    use_chat_template: bool = _setting(True, "Send a prompt that is made from columns as a user's message.")
+    bad_rows: Annotated[Literal["error", "skip"], AnyCase] = _setting("error", "What to do with a faulty row.")
     shuffle_dataset: bool = _setting(True, "Shuffle the rows anew for each pass.")
     chat_template_kwargs: dict[str, JsonValue] | None = _setting(None, "Passed to the chat template.")
     max_context_length: Whole | None = _setting(
@@ -127,9 +142,23 @@ class LongStrawConfig(BaseModel):
         "error", "What to do with a prompt that is too long."
     )
     reward: Texts | None = _setting(
-        None, "Built-in names or file.py:function. Unset: contains, for rows with an answer.", min_length=1
+        None, "Built-in names, file.py:function or module:function. Unset: the layout's usual one.", min_length=1
     )
     reward_weights: Numbers | None = _setting(None, "One weight for each reward. Unset: all 1.")
+    reward_timeout: Number = _setting(600.0, "Seconds that async rewards may take for one group.", gt=0, le=_MOST)
+    strip_thinking: Annotated[Literal["builtin", "all", "none"], AnyCase] = _setting(
+        "builtin", "Which rewards get a response without its thinking block."
+    )
+    format_pattern: Text | None = _setting(None, "For the reward format. Unset: a thinking block, then an answer.")
+    check_reward: bool = _setting(True, "First try the rewards on a right, a wrong and an empty response.")
+
+    # Evaluation
+    eval_data: Texts | None = _setting(None, "One or more data sets to score.", min_length=1)
+    eval_fraction: Number | None = _setting(None, "Hold out this share of train_data, in whole documents.", gt=0, lt=1)
+    eval_steps: Whole | None = _setting(None, "Score and save every so many steps. Unset: before and after.", ge=1)
+    max_eval_samples: Whole | None = _setting(None, "Score at most so many rows of each, drawn by the seed.", ge=1)
+    eval_responses: Whole = _setting(1, "Responses to each row. One is greedy; more are sampled.", ge=1, le=_MOST)
+    pass_threshold: Number = _setting(1.0, "For pass@k, a response passes with at least this reward.")
 
     # Run
     output_dir: Text | None = _setting(None, "The run folder. Unset: a new folder under runs/.")
@@ -185,8 +214,8 @@ class LongStrawConfig(BaseModel):
     beta: Number = _setting(0.0, "Weight of the KL term.", ge=0)
     use_bias_correction_kl: bool = _setting(True, "Multiply the KL term by the ratio.")
     mask_truncated_completions: bool = _setting(False, "Leave out responses that hit the length limit.")
-    importance_sampling_correction: bool = _setting(
-        False, "Weight each token by its trainer's probability over its sampler's."
+    importance_sampling_correction: bool | None = _setting(
+        None, "Weight each token by its trainer's probability over its sampler's. Unset: for supplied responses."
     )
     importance_sampling_clip_max: Number = _setting(3.0, "Where that weight is truncated.", gt=0)
     sapo_temperature_pos: Number = _setting(1.0, "sapo's gate for positive advantages.", gt=0)
@@ -233,7 +262,9 @@ class LongStrawConfig(BaseModel):
     def _accept_trl_booleans(cls, value: Any) -> Any:
         return {"true": "group", "false": "none"}.get(str(value).lower(), value)
 
-    @field_validator("model_name", "train_data", "eval_data", "output_dir", "offload_dir", "reward")
+    @field_validator(
+        "model_name", "init_from", "tokenizer_name", "train_data", "eval_data", "output_dir", "offload_dir", "reward"
+    )
     @classmethod
     def _check_paths(cls, value: str | list[str] | None) -> Any:
         for text in _listed(value) or ():
@@ -243,6 +274,15 @@ class LongStrawConfig(BaseModel):
                 raise ValueError("no such user has a home folder; for your own, write ~/") from None
             except OSError as error:
                 raise ValueError(str(error.strerror).lower()) from None
+        return value
+
+    @field_validator("format_pattern")
+    @classmethod
+    def _check_pattern(cls, value: str | None) -> Any:
+        try:
+            re.compile(value or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ValueError(f"it is not a regular expression ({error})") from None
         return value
 
     @field_validator("chat_template_kwargs")

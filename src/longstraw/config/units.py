@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write and read them."""
+"""Sizes in bytes and tables of figures, as people write and read them."""
 
 import re
 from fractions import Fraction
@@ -34,3 +34,9 @@ def size(count: float) -> str:
 def size_setting(count: int) -> str:
     """A setting's text for at least `count` bytes."""
     return f"{-(-count // (10 * MIB)) * 10}MiB" if count < 4 * GIB else f"{-(-count * 10 // GIB) / 10:.1f}GiB"
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    """Lines in which the first column is set left and the others right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]

@@ -1,77 +1,142 @@
 """Rows as token ids, with overlong prompts refused, skipped or cut as the settings say."""
 
+import copy
+import re
+from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from jinja2 import TemplateError
+from numpy.typing import NDArray
 
 from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
-from longstraw.data.rows import Row, Rows
+from longstraw.data.rollouts import Rollouts
+from longstraw.data.row import Row
+from longstraw.data.rows import BadRows, Rows
+from longstraw.data.tables.table import BadRow
+from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import PIECE_CHARACTERS, Ids, tokenize
 from longstraw.errors import UserError
 
 _MIN_KEPT_TOKENS = 4  # of a cut document, at each end: slack for a token that spans the document's edge
+_OPEN_THOUGHT = re.compile(r"<think>\s*$")
 
 
 @dataclass(frozen=True)
 class Example:
     row: Row
     prompt_ids: Ids
+    rollouts: Rollouts | None = None  # with every response as ids
+    opens_thought: bool = False  # the prompt ends inside a thinking block
 
 
 class Examples:
     """The rows that will be used. Each is tokenized at once to be measured, and again when it is needed."""
 
-    def __init__(self, rows: Rows, tokenizer: Any, config: LongStrawConfig, progress: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        tokenizer: Any,
+        config: LongStrawConfig,
+        progress: Callable[[int], None],
+        inspect: Callable[[Row], None] = lambda row: None,
+        vocabulary: int | None = None,
+    ) -> None:
+        """`inspect` may raise `BadRow`. Call `require_room` before any example is used."""
         assert config.max_context_length is not None
-        self._rows, self._tokenizer, self._config = rows, tokenizer, config
+        self.rows, self._tokenizer, self._config, self._vocabulary = rows, tokenizer, config, vocabulary
         self._limit = config.max_context_length - config.max_completion_length
-        self._kept: list[int] = []
-        self.longest = 0
-        self.largest_id = 0
-        self.overlong = 0
-        first_overlong = ""
+        self.bad, self.largest_id, self.overlong, self._first_overlong = BadRows(rows.bad.skips), 0, 0, ""
+        self._longest_overlong = 0
+        kept, lengths = array("i"), array("q")
         for row in rows:
-            text, ids = self._encode(row)
+            try:
+                inspect(row)
+                if length := self._measure(row):
+                    kept.append(row.index)
+                    lengths.append(length)
+            except BadRow as error:
+                self.bad.add(row.source, error)
             progress(1)
-            if len(ids) > self._limit:
-                self.overlong += 1
-                first_overlong = (
-                    first_overlong or f"{row.source}, with {len(ids):,}{' or more' * (len(text) > PIECE_CHARACTERS)}"
-                )
-                if config.overlong != "truncate_middle":
-                    continue
-                ids = self._cut(row, text, ids)
-            self._kept.append(row.index)
-            self.longest, self.largest_id = max(self.longest, len(ids)), max(self.largest_id, int(ids.max()))
-        if not self._kept or (self.overlong and config.overlong == "error"):
-            choices = "truncate_middle" if self.overlong == len(rows) else "skip or truncate_middle"
+        self.indices, self.lengths = np.array(kept), np.array(lengths)  # of rows, and of their prompts
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max(initial=0))
+
+    def require_room(self) -> None:
+        config, rows = self._config, len(self.rows)
+        if self.overlong and (config.overlong == "error" or not len(self)):
+            choices = "truncate_middle" if self.overlong == rows else "skip or truncate_middle"
             raise UserError(
-                f"{self.overlong:,} of {len(rows):,} prompts are over {self._limit:,} tokens (max_context_length "
+                f"{self.overlong:,} of {rows:,} prompts are over {self._limit:,} tokens (max_context_length "
                 f"{config.max_context_length:,} less max_completion_length {config.max_completion_length:,}). "
-                f"The first is {first_overlong}. Change those lengths, or set overlong to {choices}."
+                f"The first is {self._first_overlong}; the longest has about {self._longest_overlong:,}. "
+                f"Change those lengths, or set overlong to {choices}."
             )
+        if not len(self):
+            raise UserError(f"No row of {self.rows.location} can be used. The first is {self.bad.first}")
+
+    def only(self, chosen: NDArray[Any]) -> Self:
+        """Those at these places, or where this mask is true."""
+        part = copy.copy(self)
+        part.indices, part.lengths = self.indices[chosen], self.lengths[chosen]
+        return part
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self.indices)
 
     def __getitem__(self, index: int) -> Example:
-        row = self._rows[self._kept[index]]
+        row = self.rows[int(self.indices[index])]
         text, ids = self._encode(row)
-        return Example(row, self._cut(row, text, ids) if len(ids) > self._limit else ids)
+        ids = self._cut(row, text, ids) if len(ids) > self._limit else ids
+        return Example(row, ids, self._rollouts(row), bool(_OPEN_THOUGHT.search(text[-100:])))
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
 
+    def _measure(self, row: Row) -> int:
+        """The prompt's length, or 0 if it is left out."""
+        text, ids = self._encode(row)
+        self._rollouts(row)
+        self.largest_id = max(self.largest_id, int(ids.max()))
+        if len(ids) <= self._limit:
+            return len(ids)
+        self.overlong += 1
+        length, is_partial = len(ids), len(text) > PIECE_CHARACTERS and self._config.overlong != "truncate_middle"
+        if is_partial:  # counting stopped early, so the rest is taken to be like the start
+            length = max(length, round(length * len(text) / max(1, len(self._tokenizer.decode(ids.tolist())))))
+        self._first_overlong = self._first_overlong or f"{row.source}, with {'about ' * is_partial}{length:,}"
+        self._longest_overlong = max(self._longest_overlong, length)
+        if self._config.overlong == "truncate_middle":
+            return len(self._cut(row, text, ids))
+        return 0 if self._config.overlong == "skip" else length
+
+    def _rollouts(self, row: Row) -> Rollouts | None:
+        if row.rollouts is None:
+            return None
+        tokenizer, most = self._tokenizer, self._config.max_completion_length
+        each = [
+            rollout.tokenized(lambda text: tokenize(tokenizer, text, False).tolist(), tokenizer.eos_token_id)
+            for rollout in row.rollouts.each
+        ]
+        if (longest := max(len(rollout.response) for rollout in each)) > most:
+            raise BadRow(f"a response has {longest:,} tokens, and max_completion_length is {most:,}")
+        if self._vocabulary and (largest := max(int(np.max(one.response)) for one in each)) >= self._vocabulary:
+            raise BadRow(f"a response has the token id {largest:,}, but the model has {self._vocabulary:,} tokens")
+        return replace(row.rollouts, each=each)
+
     def _encode(self, row: Row) -> tuple[str, Ids]:
         text = row.prompt if isinstance(row.prompt, str) else self._render(row)
+        if not is_text(text):
+            raise BadRow("the prompt holds half of a surrogate pair, which is not text")
         ids = self._ids(row, text)
         if not len(ids):
-            raise UserError(f"{row.source}: the prompt has no tokens.")
+            raise BadRow("the prompt has no tokens")
         if len(ids) > MAX_CONTEXT_LENGTH and self._config.overlong == "truncate_middle":
-            raise UserError(f"{row.source}: the prompt is over {MAX_CONTEXT_LENGTH:,} tokens, the most that is read.")
+            raise BadRow(f"the prompt is over {MAX_CONTEXT_LENGTH:,} tokens, the most that is read")
         return text, ids
 
     def _ids(self, row: Row, text: str) -> Ids:
@@ -90,12 +155,12 @@ class Examples:
         if not (self._tokenizer.chat_template or arguments.get("chat_template")):
             raise UserError(
                 f"{row.source}: this row becomes a chat message, but the tokenizer has no chat template. "
-                "Use a chat model, or give each row a 'prompt' string."
+                "Use a chat model, give each row a 'prompt' string, or set use_chat_template to false."
             )
         try:
             return self._tokenizer.apply_chat_template(row.prompt, **arguments)
         except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"{row.source}: the chat template refuses these messages: {error}") from None
+            raise BadRow(f"the chat template refuses these messages: {str(error).rstrip('.')}") from None
 
     def _cut(self, row: Row, text: str, ids: Ids) -> Ids:
         """Drop the middle of the document. All that is before and after it stays."""
@@ -104,10 +169,7 @@ class Examples:
         room = self._limit - head - tail
         if not found or room < 2 * _MIN_KEPT_TOKENS:
             cause = f"its question and template alone take {head + tail:,}" if found else "its document was not found"
-            raise UserError(
-                f"{row.source}: cannot cut the prompt to {self._limit:,} tokens: {cause}. "
-                "Raise max_context_length, or set overlong to skip."
-            )
+            raise BadRow(f"cannot cut the prompt to {self._limit:,} tokens: {cause}")
         # A prompt's question is often its last paragraph. One that cannot fit at all is more of the document.
         paragraph = len(tokenize(self._tokenizer, found.rpartition("\n\n")[2], False, room))
         back = max(room - room // 2, min(paragraph + _MIN_KEPT_TOKENS, room) if paragraph <= room else 0)

@@ -1,51 +1,91 @@
-"""Native rows: a prompt, and the columns that go to the reward functions."""
+"""The rows of one data set. All are checked at once; each is read again when it is needed."""
 
+from array import array
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from longstraw.data.jsonl import JsonLinesFile, Line, find_files
-from longstraw.errors import UserError, brief
+from longstraw.config.settings import LongStrawConfig
+from longstraw.data.columns import mappings
+from longstraw.data.fingerprints import Fingerprints
+from longstraw.data.row import Parsed, Row, RowMaker
+from longstraw.data.tables.find import FROM_PYTHON, find_tables
+from longstraw.data.tables.table import BadRow, Place, Table
+from longstraw.errors import UserError
 
-Messages = list[dict[str, Any]]
-
-_KNOWN_COLUMNS = ("prompt", "context", "question", "answer")
+_FIELDS = len(Place._fields) + 1  # and which of the record's questions it is
 
 
-@dataclass(frozen=True)
-class Row:
-    index: int  # from 0, over all files, not counting blank lines
-    source: str  # file and line, for messages
-    prompt: str | Messages
-    document: str  # the part of the prompt whose middle may be cut
-    columns: dict[str, Any]  # all but `prompt`
+@dataclass
+class BadRows:
+    """Raises at the first, or counts them."""
+
+    skips: bool
+    count: int = 0
+    first: str = ""
+
+    def add(self, source: str, error: BadRow) -> None:
+        if not self.skips:
+            raise UserError(f"{source}: {error}. Mend it, or set bad_rows to skip.") from None
+        self.count, self.first = self.count + 1, self.first or f"{source}: {error}."
 
 
 class Rows:
-    """The rows of a file or folder. All are checked at once; each is read again when it is needed."""
-
-    def __init__(self, location: str, setting: str) -> None:
-        self.location = location
-        self._lines: list[Line] = []
+    def __init__(
+        self,
+        data: Any,
+        setting: str,
+        config: LongStrawConfig | None = None,
+        progress: Callable[[float], None] = lambda share_done: None,
+    ) -> None:
+        """`data` is what `find_tables` takes."""
+        config = config or LongStrawConfig()
+        self._maker = RowMaker(config)
+        found = find_tables(data, setting, self._maker.is_row, mappings(config))
+        self.location, self._tables, self._python_folder = found.location, found.tables, Path.cwd()
+        self.bad, self.fingerprints = BadRows(config.bad_rows == "skip"), Fingerprints()
+        self.layouts: Counter[str] = Counter()
+        self.usual_rewards: Counter[str | None] = Counter()  # of the rows that bring no rewards
+        self.rollouts = 0  # rows that bring responses
+        # A file can have millions of rows, so each takes a few numbers and no object.
+        self._places, self._table_starts = array("q"), list[int]()
         self._blank: dict[str, None] = {}  # a column that only some rows have is None in the others
-        self.files = find_files(location, setting)
-        for path in self.files:
-            for line, values in JsonLinesFile(path).rows():
-                self._blank |= dict.fromkeys(_to_row(len(self._lines), str(line), values).columns)
-                self._lines.append(line)
-        if not self._lines:
-            raise UserError(f"{setting} {location} holds no rows.")
+        self._last: tuple[Table, Place, Parsed] | None = None
+        for number, table in enumerate(self._tables):
+            self._table_starts.append(len(self))
+            for place, values, share_done in table.scan():
+                self._add(table, place, values)
+                progress((number + share_done) / len(self._tables))
+        if not len(self):
+            cause = f" that can be used. The first of {self.bad.count:,} is {self.bad.first}" if self.bad.count else "."
+            raise UserError(f"{setting} {self.location} holds no rows{cause}")
 
     @property
     def columns(self) -> list[str]:
         return list(self._blank)
 
+    @property
+    def used_mappings(self) -> set[str]:
+        return self._maker.used_mappings
+
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._places) // _FIELDS
 
     def __getitem__(self, index: int) -> Row:
-        line = self._lines[index]
-        row = _to_row(index, str(line), line.load())
+        index = range(len(self))[index]
+        table = self._tables[bisect_right(self._table_starts, index) - 1]
+        *numbers, part = self._places[index * _FIELDS : (index + 1) * _FIELDS]
+        place = Place(*numbers)
+        try:
+            parsed = self._last[2] if self._last and self._last[:2] == (table, place) else None
+            parsed = parsed or self._maker.parse(table.load(place), self._folder(table))
+            self._last = (table, place, parsed) if len(parsed.questions) > 1 else None
+            row = self._maker.row(parsed, part, index, _source(table, place))
+        except BadRow as error:
+            raise UserError(f"{_source(table, place)}: {error}.") from None
         for name in self._blank:
             row.columns.setdefault(name)
         return row
@@ -53,61 +93,29 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
+    def _add(self, table: Table, place: Place, values: Any) -> None:
+        try:
+            if isinstance(values, BadRow):
+                raise values
+            parsed = self._maker.parse(values, self._folder(table))
+            for part in range(len(parsed.questions)):
+                self._count(self._maker.row(parsed, part, len(self), ""))
+                self._places.extend((*place, part))
+        except BadRow as error:
+            self.bad.add(_source(table, place), error)
 
-def _to_row(index: int, source: str, values: dict[str, Any]) -> Row:
-    try:
-        columns = _with_known_names(values)
-        layout = next((build for needed, build in _LAYOUTS if all(columns.get(c) is not None for c in needed)), None)
-        if layout is None:
-            found = ", ".join(brief(name, 30) for name, value in values.items() if value is not None) or "none"
-            raise ValueError(f"a row needs 'prompt', or 'context' and 'question'. Its columns with a value: {found}")
-        prompt, document = layout(columns)
-    except ValueError as error:
-        raise UserError(f"{source}: {error}.") from None
-    columns.pop("prompt", None)
-    return Row(index, source, prompt, document, columns)
+    def _count(self, row: Row) -> None:
+        self._blank |= dict.fromkeys(row.columns)
+        self.fingerprints.add(row)
+        self.layouts[row.layout] += 1
+        self.rollouts += row.rollouts is not None
+        if not (row.rollouts and row.rollouts.are_scored):
+            self.usual_rewards[row.usual_reward] += 1
 
-
-def _with_known_names(values: dict[str, Any]) -> dict[str, Any]:
-    """`Answer` is found as `answer`, and stays under its own name too."""
-    columns = dict(values)
-    for name in _KNOWN_COLUMNS:
-        spellings = [key for key in values if key.strip().lower() == name]
-        if name in values or not spellings:
-            continue
-        if len(spellings) > 1:
-            raise ValueError(f"both {spellings[0]!r} and {spellings[1]!r} could be the {name}; rename one")
-        columns[name] = values[spellings[0]]
-    return columns
+    def _folder(self, table: Table) -> Path | None:
+        """A hub data set must not be able to name this machine's files."""
+        return table.path.parent if table.path else self._python_folder if self.location == FROM_PYTHON else None
 
 
-def _prompt_layout(columns: dict[str, Any]) -> tuple[str | Messages, str]:
-    prompt = columns["prompt"]
-    if not isinstance(prompt, str | list):
-        raise ValueError(f"'prompt' must be a string or a list of messages, not {brief(prompt)}")
-    if not prompt:
-        raise ValueError("'prompt' is empty")
-    if isinstance(prompt, str):
-        return prompt, prompt
-    for number, message in enumerate(prompt, start=1):
-        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-            raise ValueError(f"message {number} of 'prompt' needs a 'role' and a 'content', but is {brief(message)}")
-        if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
-            raise ValueError(f"message {number} of 'prompt' needs a string as its 'content'")
-    return prompt, max((message.get("content") or "" for message in prompt), key=len)
-
-
-def _document_layout(columns: dict[str, Any]) -> tuple[Messages, str]:
-    for name in ("context", "question"):
-        if not isinstance(columns[name], str):
-            raise ValueError(f"'{name}' must be a string, not {brief(columns[name])}")
-    if not columns["question"].strip():
-        raise ValueError("'question' is empty")
-    return [{"role": "user", "content": f"{columns['context']}\n\n{columns['question']}"}], columns["context"]
-
-
-# The columns that mark a layout, and how it makes its prompt and document. The first that fits is used.
-_LAYOUTS: tuple[tuple[tuple[str, ...], Callable[[dict[str, Any]], tuple[str | Messages, str]]], ...] = (
-    (("prompt",), _prompt_layout),
-    (("context", "question"), _document_layout),
-)
+def _source(table: Table, place: Place) -> str:
+    return f"{table.name}, {table.unit} {place.number}"

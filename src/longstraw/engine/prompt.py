@@ -1,7 +1,8 @@
 """The engine's public face: `read`, and the prompt that it returns."""
 
 import os
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import closing, contextmanager, nullcontext
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -135,19 +136,26 @@ class Prompt:
         tokenizer: Any = None,
         seed: int | None = None,
         batch_size: int | None = None,
+        after: Ids | None = None,
         progress: Progress = no_progress,
     ) -> list[Tensor]:
         """Decode responses, in waves of `batch_size` if it is given. Each is a 1-D tensor with the id that ended it.
 
         A response ends at an end token of the model's generation config or of `tokenizer`, or at a stop
         string, which needs `tokenizer`. Temperature 0 is greedy. Without `seed`, torch's generator picks one.
+
+        `after` is the response so far, such as one that was sampled and then a tool's output. Sampling goes on
+        from there, and only the new tokens are returned.
         """
         _require_count("num_responses", num_responses)
         stops = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings or ())
         ends = end_tokens(self._model.lm, tokenizer)
         sampling = Sampling(max_new_tokens, min_new_tokens, temperature, top_k, top_p, min_p, ends, stops, tokenizer)
         seed = int(torch.randint(2**62, ())) if seed is None else seed
-        responses = self.decode(sampling, [noise_key(seed, i) for i in range(num_responses)], progress, batch_size)
+        with nullcontext(self) if after is None else self._followed_by(after) as prompt:
+            responses = prompt.decode(
+                sampling, [noise_key(seed, i) for i in range(num_responses)], progress, batch_size
+            )
         return [torch.tensor(response.ids, device=self._model.device) for response in responses]
 
     def decode(
@@ -183,6 +191,16 @@ class Prompt:
         except BaseException:
             self._span.close()  # sweeping again would count the finished chunks twice
             raise
+
+    @contextmanager
+    def _followed_by(self, tokens: Ids) -> Iterator["Prompt"]:
+        self._require_fresh()
+        parent, ids = self._span, _checked_ids("response so far", tokens, self._model)
+        _require_positions(self._model, parent.stop + len(ids) + 1)
+        before_last = torch.cat([ids.new_tensor([self._head]), ids[:-1]])
+        with closing(Span(self._model, before_last, parent.chunk_size, parent.page_size, False, parent)) as span:
+            span.read(no_progress)
+            yield Prompt(span, head=int(ids[-1]))
 
     def _require_fresh(self) -> None:
         self._span.store.require_open()

@@ -16,8 +16,9 @@ from longstraw.errors import UserError
 @dataclass
 class Response:
     ids: list[int] = field(default_factory=list)  # with the end token, if it drew one
-    logprobs: list[float] = field(default_factory=list)  # the sampler's, one a token
+    logprobs: list[float] = field(default_factory=list)  # the sampler's, one a token; none if they are not known
     truncated: bool = True  # it reached the length limit without ending
+    mask: list[int] | None = None  # for a supplied one: 0 at a token that the model did not write
 
 
 @torch.no_grad()

@@ -22,7 +22,6 @@ from longstraw.engine.comparison import (
 )
 from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
-from longstraw.models.loading import load_tokenizer
 from longstraw.models.prepare import prepare_model
 from longstraw.models.source import ModelSource, find_source
 from longstraw.models.stock import in_float32, selecting_at_most
@@ -54,6 +53,7 @@ class Verification:
 
 def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
     source = find_source(config, None)
+    config = source.settled(config)
     tokens = prompt_tokens + RESPONSES * RESPONSE_TOKENS
     if prompt_tokens + RESPONSE_TOKENS > source.context_length:
         raise UserError(f"prompt_tokens must be at most {source.context_length - RESPONSE_TOKENS:,} for this model.")
@@ -61,7 +61,9 @@ def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
     ids, kind_of_text = _tokens(source, config, ATTEMPTS * tokens)
     model, config = prepare_model(config, source, None)
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:  # it starts at zero, which would leave half of the adapter with no gradient
+        if (
+            "lora_B" in name and not parameter.any()
+        ):  # it starts at zero, which would leave half of the adapter with no gradient
             torch.nn.init.normal_(parameter, std=_ADAPTER_NOISE)
     several_chunks = max(1, prompt_tokens // 4 - 1)
     config.chunk_size = several_chunks if config.chunk_size == "auto" else min(config.chunk_size, several_chunks)
@@ -94,10 +96,9 @@ def _compare(
 
 
 def _tokens(source: ModelSource, config: LongStrawConfig, count: int) -> tuple[Tensor, str]:
-    assert source.name is not None
     vocabulary = source.config.get_text_config().vocab_size
     try:
-        tokenizer: Any = load_tokenizer(source.name, config.trust_remote_code)
+        tokenizer: Any = source.load_tokenizer(config)
     except UserError:
         return torch.randint(vocabulary, (count,)), "random tokens (no tokenizer was found)"
     english = "\n".join(topics.values())[: 16 * count]

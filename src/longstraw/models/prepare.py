@@ -8,25 +8,24 @@ from torch import Tensor
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
-from longstraw.models.devices import choose_device, choose_dtype, dtype_name
-from longstraw.models.loading import load_weights
-from longstraw.models.quantization import nf4_options, stored_format, widening_options
+from longstraw.models.devices import choose_device, dtype_name
+from longstraw.models.opening import Say, merged, open_model, say_nothing
 from longstraw.models.rope import extend_in_place
-from longstraw.models.source import ModelSource, skeleton
+from longstraw.models.source import ModelSource
 from longstraw.models.support import causal_lm
 from longstraw.models.targets import add_lora
 
 
-def prepare_model(config: LongStrawConfig, source: ModelSource, model: Any) -> tuple[Any, LongStrawConfig]:
+def prepare_model(
+    config: LongStrawConfig, source: ModelSource, model: Any, say: Say = say_nothing
+) -> tuple[Any, LongStrawConfig]:
     """Load the model unless it is given, and add LoRA unless it has an adapter."""
     device = choose_device(config.device)
     if model is None:
-        assert source.name is not None
-        dtype = choose_dtype(config.dtype, device)
-        options = widening_options(source.config)
-        if config.quantization and not stored_format(source.config):
-            options = nf4_options(skeleton(source.config), dtype)
-        model = load_weights(source.name, source.config, device, dtype, options)
+        model = open_model(config, source, say)
+        if source.adapter and not config.lora_rank:
+            model = merged(model).requires_grad_()
+            say("merged that adapter into the weights, as lora_rank is 0")
     else:
         _require_dtype(config, dtype_name(model.dtype))
         if model.device.type != device.type:
@@ -47,12 +46,14 @@ def prepare_model(config: LongStrawConfig, source: ModelSource, model: Any) -> t
     return model, config.updated({"device": device.type, "dtype": dtype_name(model.dtype), **lora})
 
 
-def unrounded_weights(source: ModelSource, model: Any) -> dict[str, Tensor]:
-    """The weights of an fp32 checkpoint that was loaded in 16 bits to train them all, in host memory."""
-    if isinstance(model, PeftModel) or model.dtype.itemsize >= 4 or source.config.dtype != torch.float32:
+def unrounded_weights(config: LongStrawConfig, source: ModelSource, model: Any) -> dict[str, Tensor]:
+    """The weights of a checkpoint that may be in fp32, and was loaded in 16 bits to train them all, in host memory."""
+    is_narrow = source.config.dtype != torch.float32 and not source.foreign and not source.adapter
+    if isinstance(model, PeftModel) or model.dtype.itemsize >= 4 or is_narrow:
         return {}
-    assert source.name is not None
-    unrounded = load_weights(source.name, source.config, torch.device("cpu"), torch.float32, {})
+    unrounded = open_model(config.updated({"device": "cpu", "dtype": "float32"}), source)
+    if source.adapter:
+        unrounded = merged(unrounded)
     return {name: weight.detach() for name, weight in unrounded.named_parameters()}
 
 

@@ -1,22 +1,25 @@
 """Saving trained weights so that stock transformers and PEFT load the model that was trained."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
 from longstraw.errors import UserError
+from longstraw.models.foreign import adapter_vocabulary
 from longstraw.models.loading import load_config, without_progress_bars
+from longstraw.models.locating import BASE_CONFIG, QUANTIZATION
+from longstraw.models.patching import replaced
 from longstraw.models.quantization import is_4_bit
 from longstraw.models.source import ModelSource
-
-BASE_CONFIG = "base_config"  # a folder: a config.json beside the adapter would make it look like a whole model
 
 _TEXT_PREFIX, _MULTIMODAL_PREFIX = "base_model.model.model.", "base_model.model.model.language_model."
 
@@ -27,16 +30,20 @@ class Saver:
 
     extended_config: Any = None
     has_two_classes: bool = False
+    has_embeddings: bool = False  # that came with the adapter
 
     def after_loading(self, source: ModelSource) -> Self:
+        came_extended = source.location is not None and source.location.config != source.location.base
         return type(self)(
-            source.config if source.is_extended else self.extended_config,
+            source.config if source.is_extended or came_extended else self.extended_config,
             self.has_two_classes or _has_two_classes(source),
+            self.has_embeddings or bool(source.adapter and adapter_vocabulary(source.adapter)),
         )
 
     def save(self, folder: Path, model: Any, state: Mapping[str, Tensor], tokenizer: Any) -> None:
+        options = {"save_embedding_layers": True} if self.has_embeddings and isinstance(model, PeftModel) else {}
         with without_progress_bars():
-            model.save_pretrained(folder, state_dict=dict(state))
+            model.save_pretrained(folder, state_dict=dict(state), **options)
         tokenizer.save_pretrained(folder)
         if not isinstance(model, PeftModel):
             _declare_float32(folder)
@@ -44,17 +51,37 @@ class Saver:
         if self.extended_config:
             self.extended_config.save_pretrained(folder / BASE_CONFIG)
         if is_4_bit(model):
-            (folder / "quantization.json").write_text(model.config.quantization_config.to_json_string(use_diff=False))
+            (folder / QUANTIZATION).write_text(model.config.quantization_config.to_json_string(use_diff=False))
         if self.has_two_classes:
             _add_other_names(folder / "adapter_model.safetensors")
+
+
+def save_base(folder: Path, model: PeftModel) -> None:
+    """The model under an adapter, for when no checkpoint that stock transformers loads is that model."""
+    lm = model.get_base_model()
+    with without_progress_bars(), ExitStack() as undo:
+        for parent in list(lm.modules()):
+            for name, child in list(parent.named_children()):
+                if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                    own = child.get_base_layer() if isinstance(child, BaseTunerLayer) else child.original_module
+                    undo.enter_context(replaced(parent._modules, name, own))
+        save_whole(folder, lm)
+
+
+def save_whole(folder: Path, lm: Any) -> None:
+    """transformers loads a generation config with flags that it then ignores, but refuses to save one."""
+    was_packed = getattr(getattr(lm, "hf_quantizer", None), "pre_quantized", False)  # its unpacking has no inverse
+    with replaced(vars(lm), "generation_config", GenerationConfig()):
+        lm.save_pretrained(folder, save_original_format=not was_packed)
+    lm.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _has_two_classes(source: ModelSource) -> bool:
     """Whether the checkpoint is multimodal, and its causal LM is its text part alone."""
     config = source.config
-    if config.model_type.endswith("_text") and source.name:  # a model that was passed in may be such a part
+    if config.model_type.endswith("_text") and source.location:  # a model that was passed in may be such a part
         with suppress(UserError):
-            config = load_config(source.name, trust_remote_code=False)
+            config = load_config(source.location.base, trust_remote_code=False)
     causal_lm = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return "text_config" in config.sub_configs and causal_lm is not None and causal_lm.config_class is not type(config)
 

@@ -3,6 +3,7 @@
 import copy
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,28 +12,69 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
+from longstraw.config.runs import read_json
 from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
 from longstraw.errors import UserError
+from longstraw.models.foreign import Foreign, adapter_vocabulary, examine
 from longstraw.models.layers.find import find_layers, plan_of
-from longstraw.models.loading import load_config, locate
+from longstraw.models.loading import load_config, load_tokenizer
+from longstraw.models.locating import ADAPTER_CONFIG, QUANTIZATION, Location, find_location, locate, pinned
 from longstraw.models.quantization import is_4_bit, is_widened, require_bitsandbytes, stored_format
 from longstraw.models.refusal import refuse, refusing_failures
-from longstraw.models.rope import with_longer_context
+from longstraw.models.rope import rope_settings, with_longer_context
 from longstraw.models.support import causal_lm, check_config
+from longstraw.models.weight_files import STOCK_FILES, UnreadableWeights, find_weights
 from longstraw.plan.layers import LayerPlan
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str | None  # a hub id or an absolute path
-    config: Any  # transformers' config, with its positions extended if need be
+    name: str | None  # as the user named it: a hub id or an absolute path
+    location: Location | None  # None for a model that was passed in with no name
+    foreign: Foreign | None
+    config: Any  # transformers' config, with its positions extended if need be, and an adapter's vocabulary
     plan: LayerPlan
     own_length: int
     context_length: int
+    own_vocabulary: int
 
     @property
     def is_extended(self) -> bool:
         return self.context_length > self.own_length
+
+    @property
+    def is_resized(self) -> bool:
+        return self.config.get_text_config().vocab_size != self.own_vocabulary
+
+    @property
+    def stored_config(self) -> Any:
+        """`config` for the weights under the adapter, as they are stored."""
+        return _with_vocabulary(self.config, self.own_vocabulary) if self.is_resized else self.config
+
+    @property
+    def adapter(self) -> Path | None:
+        return self.location.adapter if self.location else None
+
+    def settled(self, config: LongStrawConfig) -> LongStrawConfig:
+        """`config` with what this model decides. An adapter brings its rank, and the 4 bits that it was trained on."""
+        found: dict[str, Any] = {"model_name": self.name, "max_context_length": self.context_length}
+        if config.init_from:
+            found["init_from"] = pinned(config.init_from, "init_from") if config.model_name else None
+        if config.tokenizer_name:
+            found["tokenizer_name"] = locate(config.tokenizer_name, "tokenizer_name")
+        if self.adapter and (self.adapter / QUANTIZATION).is_file() and not stored_format(self.config):
+            found["quantization"] = "nf4"
+        if self.adapter and "lora_rank" not in config.model_fields_set:
+            rank = read_json(self.adapter / ADAPTER_CONFIG).get("r")
+            found |= {"lora_rank": rank} if read_json(self.adapter / ADAPTER_CONFIG).get("peft_type") == "LORA" else {}
+        return config.updated(found)
+
+    def load_tokenizer(self, config: LongStrawConfig) -> Any:
+        if config.tokenizer_name:
+            return load_tokenizer(locate(config.tokenizer_name, "tokenizer_name"), config.trust_remote_code)
+        if self.location is None:
+            raise UserError("This model has no name to find its tokenizer by. Pass tokenizer= as well.")
+        return load_tokenizer(self.location.tokenizer, config.trust_remote_code)
 
     def prompt_limit(self, config: LongStrawConfig) -> int:
         """The most tokens that a prompt may have. Raises if that is none."""
@@ -48,7 +90,7 @@ def layer_plan(model: nn.Module | PreTrainedConfig | str | os.PathLike[str]) -> 
     """The layers that keep state in a model, which may be on the meta device, or in the one that a config, a hub id
     or a folder describes. No weights are loaded."""
     if isinstance(model, str | os.PathLike):
-        model = load_config(locate(os.fspath(model)), trust_remote_code=False)
+        model = load_config(find_location(os.fspath(model), None).config, trust_remote_code=False)
     with refusing_failures("reading its layers"):
         return plan_of(find_layers(causal_lm(skeleton(model) if isinstance(model, PreTrainedConfig) else model)))
 
@@ -65,25 +107,70 @@ def skeleton(model_config: Any) -> Any:
         return AutoModelForCausalLM.from_config(model_config)
 
 
-def find_source(config: LongStrawConfig, model: Any) -> ModelSource:
-    """`model` is the caller's own, or None."""
+def find_source(config: LongStrawConfig, model: Any, with_weights: bool = True) -> ModelSource:
+    """`model` is the caller's own, or None. Local weights are looked at for their names and shapes, if asked."""
+    foreign = None
     if model is not None:
         lm = causal_lm(model)
         _require_savable(model)
         name, model_config = config.model_name or lm.name_or_path or None, lm.config
-    elif config.model_name is None:
-        raise UserError("model_name is not set. Give a hub id or a folder with --model_name.")
+        location = Location(name) if name else None
     else:
-        name = locate(config.model_name)
-        model_config = load_config(name, config.trust_remote_code)
+        location = find_location(config.model_name, config.init_from)
+        name = pinned(config.model_name or config.init_from or "")
+        model_config = _load_config(location, config.trust_remote_code)
+        foreign = _foreign_weights(location, model_config, config) if with_weights else None
+        model_config = foreign.config if foreign else model_config
+    vocabulary = getattr(model_config.get_text_config(), "vocab_size", 0)
+    if with_weights and location and location.adapter and (rows := adapter_vocabulary(location.adapter)):
+        stored = model_config if foreign else load_config(location.base, config.trust_remote_code)
+        vocabulary, model_config = stored.get_text_config().vocab_size, _with_vocabulary(model_config, rows)
     plan = layer_plan(model_config if model is None else model)
-    _check_quantization(config, model_config, model)
 
     own = getattr(model_config.get_text_config(), "max_position_embeddings", None) or MAX_CONTEXT_LENGTH
     length = config.max_context_length or min(own, MAX_CONTEXT_LENGTH)
-    return ModelSource(
-        name, with_longer_context(model_config, length) if length > own else model_config, plan, own, length
-    )
+    model_config = with_longer_context(model_config, length) if length > own else model_config
+    source = ModelSource(name, location, foreign, model_config, plan, own, length, vocabulary)
+    _check_quantization(source.settled(config) if source.adapter else config, model_config, model)
+    return source
+
+
+def _load_config(location: Location, trust_remote_code: bool) -> Any:
+    """An adapter's config for its base has the positions. Only the base's own says how its weights are stored."""
+    model_config = load_config(location.config, trust_remote_code)
+    if location.config != location.base:
+        vars(model_config).pop("quantization_config", None)
+        if stored_format(stored := load_config(location.base, trust_remote_code)):
+            model_config.quantization_config = stored.quantization_config
+    return model_config
+
+
+def _with_vocabulary(model_config: Any, size: int) -> Any:
+    model_config = copy.deepcopy(model_config)
+    model_config.get_text_config().vocab_size = size
+    return model_config
+
+
+def _foreign_weights(location: Location, model_config: Any, config: LongStrawConfig) -> Foreign | None:
+    if location.weights is None:
+        if Path(location.base).is_absolute():
+            find_weights(Path(location.base))  # if it holds several sets, this says so
+        return None
+    folder, is_own = location.weights.parent, location.weights.parent == Path(location.base)
+    if stored_format(model_config) and is_own:  # its tensors are packed, and only transformers can read them
+        return None
+    if not is_own and (folder / "config.json").is_file():
+        theirs = load_config(str(folder), config.trust_remote_code).get_text_config()
+        if rope_settings(theirs) != rope_settings(model_config.get_text_config()):
+            raise UserError(f"{folder} has other RoPE settings than {location.base}. Give it as model_name instead.")
+    is_stock = is_own and location.weights.name in STOCK_FILES
+    try:
+        found = examine(location.weights, model_config, skeleton(model_config), may_grow=config.allow_partial_load)
+    except UnreadableWeights:
+        if not is_stock:
+            raise
+        return None  # transformers will try, and say what is wrong
+    return None if is_stock and not found.notes else found
 
 
 def _require_savable(model: Any) -> None:

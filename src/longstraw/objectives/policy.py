@@ -31,6 +31,9 @@ class Policy:
     def read(self, example: Example) -> Prompt:
         return self._read("read", self.model, example, self.config.gradient == "exact", self.sizes.room)
 
+    def read_to_answer(self, example: Example) -> Prompt:
+        return self._read("read", self.model, example, False, self.sizes.room)
+
     def read_by_reference(self, model: nn.Module, example: Example, beside: Prompt) -> Prompt:
         """It is open beside the policy's own prompt, and closed before that has a gradient."""
         return self._read("reference", model, example, False, self.sizes.room.less(beside.usage.held_bytes))

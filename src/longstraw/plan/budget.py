@@ -142,7 +142,7 @@ class Fit:
         def batched(count: int) -> Sizes:
             return replace(sizes, **{name: count})  # type: ignore[arg-type]
 
-        counts = range(1, self.job.config.num_generations + 1)
+        counts = range(1, self.job.responses + 1)
         most = bisect_left(counts, True, key=lambda count: self._peak(batched(count)) > self.usable_bytes)
         return batched(math.ceil(len(counts) / math.ceil(len(counts) / most)))  # as few batches, but even
 

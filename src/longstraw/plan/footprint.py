@@ -38,11 +38,11 @@ def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
     placements, weights = job.placements(sizes), job.weights
     state = {tier: sum(placement.state_bytes[tier] for placement in placements) for tier in TIERS}
     gradient = {tier: sum(placement.gradient_bytes[tier] for placement in placements) for tier in TIERS}
-    reference = weights.held_bytes if job.config.beta and not weights.adapter else 0
+    reference = weights.held_bytes if job.trains and job.config.beta and not weights.adapter else 0
     parts = {
         "runtime": _runtime_bytes(job, machine) + (0 if machine.on_gpu else _record_bytes(job, placements)),
         "weights": weights.held_bytes + reference,
-        "optimizer": weights.optimizer_bytes,
+        "optimizer": weights.optimizer_bytes if job.trains else 0,
         "activations": int(max(_sample_bytes(job, sizes), _ALLOCATOR_SLACK[sizes.on_gpu] * _graph_bytes(job, sizes))),
         "logits": _logit_bytes(job, sizes),
         "state": state["device"],
@@ -108,7 +108,7 @@ def _sample_bytes(job: Job, sizes: Sizes) -> int:
     moved = own // max(1, sum(layer.paged_per_token > 0 for layer in layers.layers))  # one layer's, as it grows
     scores = layers.vocabulary * WIDE_BYTES * (12 if job.config.top_p < 1 else 6)
     row = _ALLOCATOR_SLACK[sizes.on_gpu] * (own + moved + 2 * layers.boundary_bytes(job.item_bytes) + scores)
-    return int(min(sizes.sample_batch_size, job.config.num_generations) * row)
+    return int(min(sizes.sample_batch_size, job.responses) * row)
 
 
 def _graph_bytes(job: Job, sizes: Sizes) -> int:
@@ -124,7 +124,7 @@ def _graph_bytes(job: Job, sizes: Sizes) -> int:
     # A chunk's last block ends at its state. With no graph, a chunk's state alone is held to its end.
     saved = per_token - one_block * 2 // 3 if job.exact else layers.state_bytes_per_token(job.item_bytes)
     replay = one_pass(_replayed_tokens(job, sizes), _replayed_rows(job, sizes), per_token)
-    one_gradient = 2 * job.weights.largest_trained * job.item_bytes  # as it is made, and added to its sum
+    one_gradient = 2 * job.trains * job.weights.largest_trained * job.item_bytes  # as it is made, and added to its sum
     return max(one_pass(chunk, 1, saved), replay) + job.weights.graph_bytes + one_gradient
 
 
@@ -140,7 +140,7 @@ def _scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
 
 
 def _replayed_rows(job: Job, sizes: Sizes) -> int:
-    return min(sizes.replay_batch_size, job.config.num_generations, sizes.chunk_size)
+    return min(sizes.replay_batch_size, job.responses, sizes.chunk_size) if job.trains else 0
 
 
 def _replayed_tokens(job: Job, sizes: Sizes) -> int:

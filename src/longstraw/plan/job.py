@@ -31,14 +31,19 @@ class Job:
     weights: Weights
     item_bytes: int
     prompt_tokens: int
+    trains: bool = True  # or else it only reads and samples
 
     @property
     def exact(self) -> bool:
-        return self.config.gradient == "exact"
+        return self.trains and self.config.gradient == "exact"
 
     @property
     def ranks(self) -> int:
         return self.config.num_gpus
+
+    @property
+    def responses(self) -> int:
+        return self.config.num_generations if self.trains else self.config.eval_responses
 
     @property
     def response_tokens(self) -> int:
@@ -54,9 +59,11 @@ class Job:
     def placements(self, sizes: Sizes) -> list[Placement]:
         """The spans that hold state at the peak, the prompt first. Each gets the room that the others leave."""
         spans = [(self.prompt_tokens - 1, self.exact)]
-        if self.config.beta and not self.exact:  # beside an exact prompt, it takes the room of the gradient to come
+        if (
+            self.trains and self.config.beta and not self.exact
+        ):  # beside an exact prompt, it takes the room of the gradient to come
             spans.append((self.prompt_tokens - 1, False))
-        if self.response_tokens > sizes.chunk_size:
+        if self.trains and self.response_tokens > sizes.chunk_size:
             spans.append((self.response_tokens, True))
         found, room = [], sizes.room
         for tokens, exact in spans:

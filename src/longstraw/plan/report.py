@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from longstraw.config.units import size
+from longstraw.config.units import size, table
 from longstraw.plan.budget import Fit
 from longstraw.plan.footprint import ordinary_footprint
 from longstraw.plan.machines import Rates
@@ -121,7 +121,7 @@ class Plan:
             f"The longest prompt that fits has {self.longest_prompt:,} tokens; with all of its state on the device, "
             f"{self.longest_prompt_on_device:,}.",
         ]
-        tables = map(_table, (self._memory_rows(), self._tier_rows(), self._phase_rows()))
+        tables = map(table, (self._memory_rows(), self._tier_rows(), self._phase_rows()))
         return "\n\n".join("\n".join(lines) for lines in (heading, *tables, [*verdict, *self.notes]))
 
     def _memory_rows(self) -> list[list[str]]:
@@ -159,11 +159,6 @@ class Plan:
                 [name.capitalize(), f"{phase.flops:.2e}" if phase.flops else "", size(phase.moved_bytes), *times]
             )
         return rows
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
 
 
 def _duration(seconds: float) -> str:

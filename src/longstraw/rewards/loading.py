@@ -3,39 +3,31 @@
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from longstraw.errors import UserError, brief, did_you_mean
 from longstraw.rewards.builtin import BUILTIN_REWARDS
-
-RewardFunction = Callable[..., Any]
+from longstraw.rewards.conventions import USUAL, VERL_NAME, Builtin, Format, Reward, RewardFunction, from_function
 
 _FROM_PYTHON = "<python>:"
+_FORMAT = "format"
+_NAMES = (*BUILTIN_REWARDS, _FORMAT, USUAL)
 
 
-@dataclass(frozen=True)
-class Reward:
-    name: str  # in metrics and messages
-    setting: str  # as `config.yaml` records it
-    function: RewardFunction
-
-
-def load_rewards(entries: Sequence[str | RewardFunction]) -> list[Reward]:
+def load_rewards(entries: Sequence[str | RewardFunction], format_pattern: str | None = None) -> list[Reward]:
     """Names are made unique. A file that several entries name is run once."""
     modules: dict[Path, ModuleType] = {}
     rewards: list[Reward] = []
     for entry in entries:
-        reward = _from_text(entry, modules) if isinstance(entry, str) else _from_function(entry)
+        reward = _from_text(entry, modules, format_pattern) if isinstance(entry, str) else _from_function(entry)
         name, copies = reward.name, 1
-        while any(name == other.name for other in rewards):
+        while any(reward.name == other.name for other in rewards):
             copies += 1
-            name = f"{reward.name}_{copies}"
-        rewards.append(Reward(name, reward.setting, reward.function))
+            reward.name = f"{name}_{copies}"
+        rewards.append(reward)
     return rewards
 
 
@@ -44,31 +36,45 @@ def _from_function(function: RewardFunction) -> Reward:
         raise UserError(f"A reward must be a function or a name, not a {type(function).__name__}.")
     named = function.func if isinstance(function, partial) else function
     name = getattr(named, "__name__", type(named).__name__)
-    return Reward(name, _FROM_PYTHON + name, function)
+    return from_function(name, _FROM_PYTHON + name, function)
 
 
-def _from_text(text: str, modules: dict[Path, ModuleType]) -> Reward:
-    if (builtin := text.lower()) in BUILTIN_REWARDS:
-        return Reward(builtin, builtin, BUILTIN_REWARDS[builtin])
+def _from_text(text: str, modules: dict[Path, ModuleType], format_pattern: str | None) -> Reward:
+    if (builtin := text.lower().replace("-", "_")) in _NAMES:
+        return Format(builtin, builtin, format_pattern) if builtin == _FORMAT else Builtin(builtin, builtin)
     if text.startswith(_FROM_PYTHON):
         raise UserError(
             f"The reward {text.removeprefix(_FROM_PYTHON)} was passed to that run as a Python function. "
             "Name it with --reward file.py:function."
         )
-    file, _, name = text.rpartition(":")
-    if not file.endswith(".py") or not name:
+    home, _, name = (text, "", VERL_NAME) if text.endswith(".py") else text.rpartition(":")
+    if home.endswith(".py") and name:
+        path = Path(home).expanduser().resolve()
+        module, home = modules.get(path) or modules.setdefault(path, _import_file(path)), str(path)
+    elif name and all(part.isidentifier() for part in home.split(".")):
+        module = _import_module(home)
+    else:
         raise UserError(
-            f"Unknown reward {brief(text)}.{did_you_mean(text, BUILTIN_REWARDS)} "
-            f"Give {', '.join(BUILTIN_REWARDS)} or file.py:function."
+            f"Unknown reward {brief(text)}.{did_you_mean(text, _NAMES)} "
+            f"Give file.py:function, module:function, or one of {', '.join(_NAMES)}."
         )
-    path = Path(file).expanduser().resolve()
-    if path not in modules:
-        modules[path] = _import_file(path)
-    function = getattr(modules[path], name, None)
+    function = getattr(module, name, None)
     if not callable(function):
-        functions = [key for key, value in vars(modules[path]).items() if callable(value)]
-        raise UserError(f"{path} has no function {brief(name)}.{did_you_mean(name, functions)}")
-    return Reward(name, f"{path}:{name}", function)
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        hint = did_you_mean(name, functions) or " Name one as file.py:function."
+        raise UserError(f"{home} has no function {brief(name)}.{hint}")
+    return from_function(name, f"{home}:{name}", function)
+
+
+def _import_module(name: str) -> ModuleType:
+    """The working directory is searched too, as `python -m` would."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Cannot import the reward's module {name}: {type(error).__name__}: {error}") from error
 
 
 def _import_file(path: Path) -> ModuleType:

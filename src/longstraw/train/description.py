@@ -6,12 +6,15 @@ from peft import PeftModel
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size
+from longstraw.data.examples import Examples
 from longstraw.models.devices import device_name
 from longstraw.models.quantization import is_4_bit, is_widened, stored_format
 from longstraw.models.source import ModelSource
 from longstraw.models.targets import adapted
 from longstraw.plan.budget import Fit
 from longstraw.plan.footprint import transit_bytes
+from longstraw.rewards.conventions import USUAL
+from longstraw.runtime.data import Data
 from longstraw.state.tiers import scratch_folder
 from longstraw.train.inputs import Inputs
 
@@ -19,7 +22,7 @@ from longstraw.train.inputs import Inputs
 def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> dict[str, str]:
     """The settings that were derived, and those that most decide the result."""
     source = inputs.source
-    data = {"train_data": inputs.train, "eval_data": inputs.eval}
+    data = {"train_data": inputs.train, **{f"eval {name}": each for name, each in inputs.tokenized.evals.items()}}
     extension = f" (the model's own {source.own_length:,}, extended with YaRN)" if source.is_extended else ""
     return {
         "model_name": f"{config.model_name} ({model.config.model_type})",
@@ -27,9 +30,9 @@ def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> d
         **_what_is_trained(config, model),
         "device": f"{config.device} ({device_name(model.device)})",
         "dtype": config.dtype + _how_weights_are_held(model, source),
-        **{name: f"{len(rows):,} rows, of up to {rows.longest:,} tokens" for name, rows in data.items() if rows},
+        **{name: _what_it_holds(examples) for name, examples in data.items()},
         "max_context_length": f"{config.max_context_length:,}{extension}",
-        "reward": ", ".join(reward.name for reward in inputs.scorer.rewards),
+        "reward": describe_rewards(inputs.data),
         "num_steps": f"{config.num_steps:,}, each of {config.prompts_per_step} x {config.num_generations} responses",
         "gradient": config.gradient,
         "memory_budget": f"{size(fit.budget_bytes)}{'' if config.memory_budget else ' (what is free)'}, "
@@ -38,6 +41,23 @@ def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> d
         "state": where_state_lies(fit),
         "output_dir": str(config.output_dir),
     }
+
+
+def describe_rewards(data: Data) -> str:
+    names = [reward.name for reward in data.scorer.rewards]
+    usual = sorted({name for rows in data.sets for name in rows.usual_rewards if name})
+    text = ", ".join(f"{name} ({', '.join(usual)})" if name == USUAL else name for name in names)
+    return (
+        (text + " (the usual one for this layout)" * (data.reward_was_unset and names != [USUAL]))
+        if names
+        else "the rows' own"
+    )
+
+
+def _what_it_holds(examples: Examples) -> str:
+    rows = examples.rows
+    supplied = f"; {rows.rollouts:,} bring their responses" if rows.rollouts else ""
+    return f"{len(examples):,} rows ({', '.join(rows.layouts)} layout), of up to {examples.longest:,} tokens{supplied}"
 
 
 def where_state_lies(fit: Fit) -> str:

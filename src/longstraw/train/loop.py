@@ -1,24 +1,28 @@
 """The training loop."""
 
 import time
-from dataclasses import asdict
 from functools import partial
+from statistics import fmean
+from typing import Any
 
 from longstraw.data.order import batch_indices, batches_per_pass
-from longstraw.evaluate.score import Evaluation, evaluate
-from longstraw.models.saving import BASE_CONFIG, Saver
+from longstraw.evaluate.score import Generation, RowScores, score_examples, summarize
+from longstraw.models.locating import BASE_CONFIG
+from longstraw.models.saving import Saver
 from longstraw.objectives.grpo.objective import Grpo
 from longstraw.objectives.interface import Objective
 from longstraw.objectives.policy import Policy
 from longstraw.plan.placement import TIERS
+from longstraw.runtime.answering import Answerer
+from longstraw.runtime.guard import Guard
+from longstraw.runtime.output import replace_json
+from longstraw.runtime.terminal import Terminal, number
 from longstraw.state.gauges import HOST, peak_bytes, used_bytes
 from longstraw.state.tier import Usage
-from longstraw.train.guard import Guard
 from longstraw.train.inputs import Inputs
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.run_folder import RunFolder
 from longstraw.train.schedule import learning_rate
-from longstraw.train.terminal import Terminal, number
 
 PHASES = ("read", "sample", "reward", "reference", "replay", "sweep", "update")
 
@@ -38,25 +42,29 @@ class Loop:
         self._policy, self._inputs, self._folder, self._terminal = policy, inputs, folder, terminal
         self._config = policy.config
         assert self._config.num_steps is not None
-        self._num_steps = inputs.scorer.state.max_steps = self._config.num_steps
-        self._objective: Objective = Grpo(policy, inputs.scorer)
-        self._steps_done = 0
+        self._num_steps = inputs.data.scorer.state.max_steps = self._config.num_steps
+        self._objective: Objective = Grpo(policy, inputs.data.scorer)
+        self._steps_done = self._saved_step = 0
+        self._first_scores: dict[str, RowScores] = {}
+        self._best: float | None = None
 
-    def run(self) -> tuple[Evaluation | None, Evaluation | None]:
-        """Train, and return the scores on `eval_data` before and after."""
-        before = self._evaluate("before")
-        self._train()
-        self._save("final")
-        return before, self._evaluate("after")
-
-    def _train(self) -> None:
+    def run(self) -> tuple[float | None, float | None]:
+        """Train, and return the mean score on the data to be scored, before and after."""
+        before = self._evaluate()
         try:
             for step in range(1, self._num_steps + 1):
                 self._step(step)
+                if self._config.eval_steps and step % self._config.eval_steps == 0 and step < self._num_steps:
+                    self._remember(self._save(), self._evaluate())
         except BaseException:
-            if self._steps_done:
-                self._save(f"checkpoints/step-{self._steps_done:06d}")
+            if self._steps_done > self._saved_step:
+                self._save()
             raise
+        if self._config.eval_steps and self._num_steps % self._config.eval_steps == 0:
+            self._save()
+        final, after = self._save("final"), self._evaluate()
+        self._remember(final, after)
+        return before, after
 
     def _step(self, step: int) -> None:
         config, examples, terminal = self._config, self._inputs.train, self._terminal
@@ -71,7 +79,7 @@ class Loop:
         with terminal.phase("update", 1, "updates"):
             update = self._optimizer.step(learning_rate(config, step), result.gradient_factor)
 
-        state = self._inputs.scorer.state
+        state = self._inputs.data.scorer.state
         state.global_step = self._steps_done = step
         state.epoch = step / self._objective.steps_per_batch / batches_per_pass(len(examples), config.prompts_per_step)
         seconds = terminal.take_seconds()
@@ -94,17 +102,31 @@ class Loop:
         terminal.show_step(metrics, self._num_steps)
         self._optimizer.require_progress()
 
-    def _evaluate(self, when: str) -> Evaluation | None:
-        if self._inputs.eval is None:
-            return None
-        result = self._guard.redoing(
-            self._policy, partial(evaluate, self._policy, self._inputs.eval, self._inputs.scorer)
-        )
-        self._folder.append("evals.jsonl", [{"step": self._steps_done, **asdict(result)}])
-        self._terminal.say(f"eval {when} training  reward {number(result.reward, '.3f')} on {result.examples:,} rows")
-        return result
+    def _evaluate(self) -> float | None:
+        step, rewards = self._steps_done, []
+        for name, examples in self._inputs.tokenized.evals.items():
+            shared = {"step": step, "data": name}
+            record = partial(self._append_generations, shared)
+            scores = score_examples(Answerer(self._policy, self._guard), examples, self._inputs.data.scorer, record)
+            summary = summarize(scores, self._config.pass_threshold, self._first_scores.get(name))
+            self._first_scores.setdefault(name, scores)
+            self._folder.append("evals.jsonl", [{**shared, **summary}])
+            reward = f"reward {number(summary['reward'], '.3f')} on {summary['examples']:,} rows"
+            self._terminal.say(f"eval at step {step}  {name}  {reward}")
+            rewards += [] if summary["reward"] is None else [summary["reward"]]
+        return fmean(rewards) if rewards else None
 
-    def _save(self, name: str) -> None:
+    def _append_generations(self, shared: dict[str, Any], lines: list[Generation]) -> None:
+        self._folder.append("generations.jsonl", ({**shared, **line} for line in lines))
+
+    def _remember(self, name: str, reward: float | None) -> None:
+        if reward is not None and (self._best is None or reward > self._best):
+            self._best = reward
+            replace_json(self._folder.path / "best.json", {"step": self._steps_done, "reward": reward, "path": name})
+
+    def _save(self, name: str | None = None) -> str:
+        """As a checkpoint, unless it is named."""
+        name = name or f"checkpoints/step-{self._steps_done:06d}"
         model, tokenizer = self._policy.model, self._policy.tokenizer
         state = self._optimizer.full_precision_state(model)
         path = self._folder.save_model(name, lambda folder: self._saver.save(folder, model, state, tokenizer))
@@ -112,6 +134,8 @@ class Loop:
         self._terminal.say(f"saved the weights of step {self._steps_done} in {path}")
         if (path / BASE_CONFIG).exists():
             self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")
+        self._saved_step = self._steps_done
+        return name
 
 
 def _tier_metrics(usages: list[Usage]) -> dict[str, int]:

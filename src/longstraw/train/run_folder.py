@@ -1,22 +1,17 @@
 """The folder that a run writes. `docs/run-folder.md` describes the format."""
 
-import json
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from safetensors import SafetensorError
-
 from longstraw.config.files import write_settings
+from longstraw.config.runs import FORMAT_VERSION
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
+from longstraw.runtime.output import append_lines, new_folder, replace_json, writing
 
-FORMAT_VERSION = 1
 _RUN_ENTRIES = (
     "run.json",
     "metrics.jsonl",
@@ -24,6 +19,9 @@ _RUN_ENTRIES = (
     "evals.jsonl",
     "checkpoints",
     "final",
+    "base",
+    "best.json",
+    "generations.jsonl",
     "config.yaml",
 )
 
@@ -47,10 +45,10 @@ class RunFolder:
     def __init__(self, config: LongStrawConfig, provenance: Mapping[str, Any]) -> None:
         self.path = Path(config.output_dir or "runs").expanduser().absolute()
         self._record = {"format_version": FORMAT_VERSION, **provenance, "started": _now(), "ended": None}
-        with self._writing():
+        with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             if config.output_dir is None:
-                self.path = _new_folder(self.path)
+                self.path = new_folder(self.path)
             (self.path / "run.json").touch(exist_ok=False)  # of two runs started together, one gets the folder
             self._write_record("running")
             self.config = config.updated({"output_dir": str(self.path)})
@@ -61,54 +59,22 @@ class RunFolder:
 
     def __exit__(self, kind: type[BaseException] | None, *_details: object) -> None:
         self._record["ended"] = _now()
-        with self._writing():
-            self._write_record("finished" if kind is None else "interrupted" if kind is KeyboardInterrupt else "failed")
+        self._write_record("finished" if kind is None else "interrupted" if kind is KeyboardInterrupt else "failed")
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(_finite(line), default=str) + "\n" for line in lines)
+        append_lines(self.path / name, lines)
 
     def save_model(self, name: str, save: Callable[[Path], None]) -> Path:
         """The folder appears under its name only once it is whole."""
         target = self.path / name
         partial = target.with_name(f"{target.name}.partial")
-        with self._writing():
+        with writing(self.path):
             save(partial)
             return partial.rename(target)
 
     def _write_record(self, status: str) -> None:
-        partial = self.path / "run.json.partial"
-        partial.write_text(json.dumps({**self._record, "status": status}, indent=2) + "\n", encoding="utf-8")
-        partial.replace(self.path / "run.json")
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot write to the run folder {self.path}: {error}") from error
-
-
-def _new_folder(parent: Path) -> Path:
-    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
-    for attempt in count(1):
-        path = parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")
-        try:
-            path.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return path
+        replace_json(self.path / "run.json", {**self._record, "status": status})
 
 
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity; they are written as null."""
-    if isinstance(value, Mapping):
-        return {str(key): _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

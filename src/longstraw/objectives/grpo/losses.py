@@ -15,11 +15,11 @@ Statistics = dict[str, Tensor]  # by metric name; each [responses, tokens], or [
 
 @dataclass(frozen=True)
 class Block:
-    """Responses replayed together. Tensors are `[responses, tokens]` and 0 at padding."""
+    """Responses replayed together. Tensors are `[responses, tokens]` and 0 wherever `mask` is false."""
 
     logprobs: Tensor  # the only one with a graph
     old_logprobs: Tensor
-    sampler_logprobs: Tensor
+    sampler_logprobs: Tensor | None  # given where the gap to them is to be corrected
     reference_logprobs: Tensor | None
     advantages: Tensor  # [responses, 1]
     mask: Tensor
@@ -32,7 +32,7 @@ class Block:
 
     def correction(self, config: LongStrawConfig) -> Tensor | float:
         """Truncated importance weights, for the gap between the sampler and the trainer."""
-        if not config.importance_sampling_correction:
+        if self.sampler_logprobs is None:
             return 1.0
         return (self.old_logprobs - self.sampler_logprobs).exp().clamp(max=config.importance_sampling_clip_max)
 

@@ -31,7 +31,7 @@ class ReplayTotals:
     def add(self, loss: float, statistics: Statistics, mask: Tensor) -> None:
         self.loss += loss
         for name, values in statistics.items():
-            counted = mask[:, : values.size(1)]  # one column where the statistic is of whole responses
+            counted = mask if values.size(1) == mask.size(1) else mask.any(1, keepdim=True)  # of whole responses
             self._parts[name] += zip((values * counted).sum(1).tolist(), counted.sum(1).tolist(), strict=True)
 
     def metrics(self) -> Metrics:
@@ -85,8 +85,8 @@ def _reward_metrics(batch: Sequence[Group], config: LongStrawConfig) -> Metrics:
         "reward_std": deviation(totals),
         "frac_reward_zero_std": fmean(reward_std(config.scale_rewards, g, batch) <= 1e-8 for g in batch),
     }
-    for name in batch[0].scores.by_function:
-        values = [value for group in batch for value in group.scores.by_function[name]]
+    for name in dict.fromkeys(name for group in batch for name in group.scores.by_function):
+        values = [value for group in batch for value in group.scores.by_function.get(name, ())]
         found[f"rewards/{name}/mean"], found[f"rewards/{name}/std"] = _mean(values), deviation(values)
     return found
 
@@ -106,9 +106,10 @@ def _length_metrics(batch: Sequence[Group]) -> Metrics:
 
 def _sampler_metrics(batch: Sequence[Group]) -> Metrics:
     gaps = [
-        (old - old.new_tensor(group.responses[i].logprobs)).abs()
+        (old - old.new_tensor(group.responses[i].logprobs)).abs()[old.new_tensor(group.counted(i)).bool()]
         for group in batch
         for i, old in group.old_logprobs.items()
+        if group.responses[i].logprobs
     ]
     gap = torch.cat(gaps) if gaps else None
     return {

@@ -14,9 +14,10 @@ from longstraw.engine.sampling import noise_key
 from longstraw.models.reference import Reference
 from longstraw.objectives.grpo.losses import Block, loss_divisor, summed_loss
 from longstraw.objectives.grpo.metrics import ReplayTotals, batch_metrics, samples
-from longstraw.objectives.grpo.rollouts import Group, advantage_divisor
+from longstraw.objectives.grpo.rollouts import Group, advantage_divisor, supplied_responses
 from longstraw.objectives.interface import StepResult
 from longstraw.objectives.policy import Policy
+from longstraw.rewards.conventions import Scores
 from longstraw.rewards.scoring import Scorer
 
 FLAT_GROUPS_BEFORE_WARNING = 10
@@ -100,12 +101,18 @@ class Grpo:
         return group
 
     def _collect(self, step: int, example: Example, prompt: Prompt) -> Group:
-        config = self._config
+        config, supplied = self._config, example.rollouts
         keys = [noise_key(config.seed, step, example.row.index, i) for i in range(config.num_generations)]
-        responses = self._policy.sample(prompt, keys)
-        with self._monitor.phase("reward", len(responses), "responses"):
-            scores = self._scorer.score(example.row, [r.ids for r in responses], self._policy.tokenizer)
-        trained = [i for i, r in enumerate(responses) if not (r.truncated and config.mask_truncated_completions)]
+        responses = supplied_responses(supplied) if supplied else self._policy.sample(prompt, keys)
+        ids, tokenizer = [response.ids for response in responses], self._policy.tokenizer
+        if supplied and supplied.are_scored:
+            scores = Scores(tokenizer.batch_decode(ids, skip_special_tokens=True))
+            scores.totals = [None if one.reward is None else float(one.reward) for one in supplied.each]
+        else:
+            with self._monitor.phase("reward", len(responses), "responses"):
+                scores = self._scorer.score(example.row, ids, tokenizer, example.opens_thought)
+        left_out = [(r.truncated and config.mask_truncated_completions) or not any(r.mask or [1]) for r in responses]
+        trained = [i for i, is_left_out in enumerate(left_out) if not is_left_out]
         group = Group(example, responses, scores, trained, prompt.state_bytes)
         self._tokens_seen += sum(len(example.prompt_ids) + len(r.ids) for r in responses)
         self._watch_for_flat_groups(group)
@@ -116,7 +123,7 @@ class Grpo:
         with (
             reference.model() as model,
             self._policy.read_by_reference(model, group.example, beside) as prompt,
-            self._monitor.phase("reference", group.trained_tokens) as progress,
+            self._monitor.phase("reference", group.replayed_tokens) as progress,
         ):
             for indices in self._blocks(group):
                 replay = self._replay(prompt, group, indices)
@@ -133,16 +140,17 @@ class Grpo:
     ) -> None:
         """Replay and sweep. A group with nothing to teach is replayed once, for its metrics, with no graph."""
         learns = self._learns(group)
-        with self._monitor.phase("replay", group.trained_tokens) as progress, torch.set_grad_enabled(learns):
+        with self._monitor.phase("replay", group.replayed_tokens) as progress, torch.set_grad_enabled(learns):
             for indices in self._blocks(group):
                 replay = self._replay(prompt, group, indices) if prompt else _recall(group, indices)
                 if indices[0] not in group.old_logprobs:
                     group.old_logprobs |= _unpadded(replay.logprobs, replay.mask, indices)
                     group.entropy |= _unpadded(replay.entropy, replay.mask, indices)
-                loss, statistics = summed_loss(_block(group, indices, replay, advantages), self._config)
+                block = _block(group, indices, replay, advantages, self._corrects(group))
+                loss, statistics = summed_loss(block, self._config)
                 if learns:
                     (loss * weight).backward()
-                totals.add(loss.item() * weight, {**statistics, "entropy": replay.entropy}, replay.mask)
+                totals.add(loss.item() * weight, {**statistics, "entropy": replay.entropy}, block.mask)
                 progress(int(replay.mask.sum()))
         if prompt:
             self._policy.sweep(prompt, group.example)
@@ -158,6 +166,10 @@ class Grpo:
     def _learns(self, group: Group) -> bool:
         return self._config.beta > 0 or group.has_signal
 
+    def _corrects(self, group: Group) -> bool:
+        wanted = self._config.importance_sampling_correction
+        return bool(group.responses[0].logprobs) and (group.example.rollouts is not None if wanted is None else wanted)
+
     def _shares_std(self, prompts: int) -> bool:
         return self._config.scale_rewards == "batch" and prompts > 1
 
@@ -165,7 +177,7 @@ class Grpo:
         return advantage_divisor(self._config.scale_rewards, group, self._batch)
 
     def _loss_divisor(self, batch: Sequence[Group]) -> int:
-        responses = len(batch) * self._config.num_generations
+        responses = sum(len(group.responses) for group in batch)
         return loss_divisor(self._config, responses, sum(group.trained_tokens for group in batch))
 
     def _watch_for_flat_groups(self, group: Group) -> None:
@@ -195,13 +207,18 @@ def _recall(group: Group, indices: list[int]) -> Replay:
     return Replay(_padded(group.old_logprobs, indices), _padded(group.entropy, indices), _padded(mask, indices))
 
 
-def _block(group: Group, indices: list[int], replay: Replay, advantages: list[float]) -> Block:
+def _block(group: Group, indices: list[int], replay: Replay, advantages: list[float], corrects: bool) -> Block:
     tensor = replay.logprobs.new_tensor
+    mask = _padded({i: tensor(group.counted(i)) for i in indices}, indices).bool()
+
+    def counted(record: Mapping[int, Tensor]) -> Tensor:
+        return _padded(record, indices).where(mask, 0)
+
     return Block(
-        logprobs=replay.logprobs,
-        old_logprobs=_padded(group.old_logprobs, indices),
-        sampler_logprobs=_padded({i: tensor(group.responses[i].logprobs) for i in indices}, indices),
-        reference_logprobs=_padded(group.reference_logprobs, indices) if group.reference_logprobs else None,
+        logprobs=replay.logprobs.where(mask, 0),
+        old_logprobs=counted(group.old_logprobs),
+        sampler_logprobs=counted({i: tensor(group.responses[i].logprobs) for i in indices}) if corrects else None,
+        reference_logprobs=counted(group.reference_logprobs) if group.reference_logprobs else None,
         advantages=tensor([[advantages[i]] for i in indices]),
-        mask=replay.mask,
+        mask=mask,
     )

@@ -7,8 +7,9 @@ from statistics import mean, stdev
 from torch import Tensor
 
 from longstraw.data.examples import Example
+from longstraw.data.rollouts import Rollouts
 from longstraw.engine.sample import Response
-from longstraw.rewards.scoring import Scores
+from longstraw.rewards.conventions import Scores
 
 _STD_FLOOR = 1e-4
 
@@ -29,7 +30,15 @@ class Group:
 
     @property
     def trained_tokens(self) -> int:
+        return sum(sum(self.counted(i)) for i in self.trained)
+
+    @property
+    def replayed_tokens(self) -> int:
         return sum(len(self.responses[i].ids) for i in self.trained)
+
+    def counted(self, index: int) -> list[int]:
+        """1 for each token of a response that the model wrote."""
+        return self.responses[index].mask or [1] * len(self.responses[index].ids)
 
     @property
     def has_signal(self) -> bool:
@@ -41,6 +50,12 @@ class Group:
         # `mean` is exact, so equal rewards give advantages of exactly 0.
         baseline = mean(present(self.scores.totals) or [0.0])
         return [0.0 if reward is None else (reward - baseline) / divisor for reward in self.scores.totals]
+
+
+def supplied_responses(rollouts: Rollouts) -> list[Response]:
+    return [
+        Response(list(map(int, one.response)), one.logprobs or [], one.truncated, one.mask) for one in rollouts.each
+    ]
 
 
 def advantage_divisor(scale_rewards: str, group: Group, batch: Sequence[Group]) -> float:

@@ -33,10 +33,10 @@ def planned_dtype(config: LongStrawConfig, model: Any) -> torch.dtype:
     return choose_dtype(config.dtype, choose_device(config.device))
 
 
-def fit_job(config: LongStrawConfig, source: ModelSource, model: Any, prompt_tokens: int) -> Fit:
+def fit_job(config: LongStrawConfig, source: ModelSource, model: Any, prompt_tokens: int, trains: bool = True) -> Fit:
     """`model` is the caller's own, or None."""
     dtype = planned_dtype(config, model)
-    job = Job(config, source.plan, count_weights(config, source, model, dtype), dtype.itemsize, prompt_tokens)
+    job = Job(config, source.plan, count_weights(config, source, model, dtype), dtype.itemsize, prompt_tokens, trains)
     disk_bytes = _free_on_disk(scratch_folder(config.offload_dir))
     if config.device in PRESETS:
         return Fit(job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None))

@@ -17,7 +17,7 @@ from longstraw.config.units import size
 from longstraw.errors import printable
 from longstraw.models.devices import synchronize
 
-SECONDS_BETWEEN_LOG_LINES = 30.0
+SECONDS_BETWEEN_LOG_LINES = 30.0  # the first comes after a sixth of that
 
 
 class Terminal:
@@ -40,13 +40,15 @@ class Terminal:
             disable=not self._console.is_terminal,
         )
         self._seconds: dict[str, float] = defaultdict(float)
+        self.warnings: list[str] = []  # each is shown once
 
     @contextmanager
     def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
         task_id = self._bars.add_task(name, total=total, unit=unit)
         task = self._bars.tasks[-1]
         outermost = len(self._bars.tasks) == 1
-        started = last_line = time.perf_counter()
+        started = time.perf_counter()
+        last_line = started - SECONDS_BETWEEN_LOG_LINES * 5 / 6
 
         def advance(done: int) -> None:
             nonlocal last_line
@@ -77,6 +79,9 @@ class Terminal:
         self._console.print(printable(message))
 
     def warn(self, message: str) -> None:
+        if message in self.warnings:
+            return
+        self.warnings.append(message)
         self._console.print(printable(f"Warning: {message}"), style="yellow")
 
     def show_settings(self, settings: Mapping[str, str]) -> None:

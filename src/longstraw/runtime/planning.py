@@ -13,9 +13,9 @@ from longstraw.models.source import ModelSource, find_source
 from longstraw.plan.budget import Fit
 from longstraw.plan.machines import PRESETS
 from longstraw.plan.report import Plan
+from longstraw.runtime.fitting import fit_job, memory_warnings, planned_dtype
 from longstraw.state.gauges import HOST, free_bytes
 from longstraw.state.tiers import scratch_folder
-from longstraw.train.fitting import fit_job, memory_warnings, planned_dtype
 
 
 def plan_run(config: LongStrawConfig | None = None, **settings: Any) -> Plan:
@@ -23,9 +23,14 @@ def plan_run(config: LongStrawConfig | None = None, **settings: Any) -> Plan:
     if not isinstance(config, LongStrawConfig | None):
         raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
     config = (config or LongStrawConfig()).updated(settings)
-    source, dtype = find_source(config, None), planned_dtype(config, None)
-    config = config.updated({"dtype": dtype_name(dtype), "max_context_length": source.context_length})
-    fit = fit_job(config, source, None, source.prompt_limit(config))
+    source, dtype = find_source(config, None, with_weights=False), planned_dtype(config, None)
+    config = source.settled(config).updated({"dtype": dtype_name(dtype)})
+    return plan_of_fit(fit_job(config, source, None, source.prompt_limit(config)), source)
+
+
+def plan_of_fit(fit: Fit, source: ModelSource) -> Plan:
+    """`fit`'s config has its dtype resolved."""
+    config, dtype = fit.job.config, planned_dtype(fit.job.config, None)
     if config.device in PRESETS:
         rates = PRESETS[config.device].rates(config.dtype)
     else:

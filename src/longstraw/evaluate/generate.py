@@ -1,0 +1,40 @@
+"""`generate`: one answer to one prompt, of any length that training takes."""
+
+import os
+from typing import Any
+
+from longstraw.data.examples import Examples
+from longstraw.data.rows import Rows
+from longstraw.evaluate.target import SAMPLING, Target
+from longstraw.models.source import find_source
+from longstraw.runtime.answering import Answerer
+from longstraw.runtime.terminal import Terminal
+
+
+def generate(
+    run_or_model: str | os.PathLike[str], prompt: str, checkpoint: str | int | None = None, **settings: Any
+) -> str:
+    """The prompt is a user's message, if the tokenizer has a chat template and `use_chat_template` is true.
+
+    The answer is greedy, unless a temperature above 0 or a filter is given.
+    """
+    is_zero = str(settings.get("temperature")) in ("0", "0.0")
+    settings = {name: value for name, value in settings.items() if not (is_zero and name == "temperature")}
+    config = Target.find(run_or_model, None if checkpoint is None else str(checkpoint), settings).only().config
+    source, terminal = find_source(config, None), Terminal()
+    config = source.settled(config).updated({"eval_responses": 1, "bad_rows": "error"})
+    if "max_completion_length" not in config.model_fields_set:  # the default must leave a small model room for a prompt
+        config.max_completion_length = min(config.max_completion_length, source.context_length // 2)
+    source.prompt_limit(config)
+    tokenizer = source.load_tokenizer(config)
+    is_chat = config.use_chat_template and tokenizer.chat_template
+    rows = Rows([{"prompt": [{"role": "user", "content": prompt}] if is_chat else prompt}], "The prompt")
+    examples = Examples(rows, tokenizer, config, lambda done: None)
+    examples.require_room()
+    if examples.overlong:
+        terminal.warn("The prompt is too long, and is cut in the middle.")
+    answerer = Answerer.load(config, source, tokenizer, examples.longest, terminal)
+    (response,) = answerer.answer(examples[0], 1, greedy=is_zero or not SAMPLING & settings.keys())
+    if response.truncated:
+        terminal.warn(f"The answer is cut off at max_completion_length, {config.max_completion_length:,} tokens.")
+    return tokenizer.decode(response.ids, skip_special_tokens=True)
