@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -104,3 +104,13 @@ def require(targets: dict[str, bool]) -> None:
     if missed := [target for target, is_met in targets.items() if not is_met]:
         raise SystemExit(f"Missed: {'; '.join(missed)}.")
     print("\nEvery target is met.")
+
+
+def require_parts(parts: Sequence[Callable[[], dict[str, bool]]], only: str | None) -> None:
+    """Each part prints its table and returns its targets."""
+    targets = {}
+    for part in parts:
+        if only in (None, part.__name__):
+            targets |= part()
+            print()
+    require(targets)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from benchmarks.command import GIB, Case, english, gib, model_name, print_row
 from benchmarks.process import measure
-from benchmarks.steps import RESPONSE_TOKENS, trl_step
+from benchmarks.steps import trl_step
 
-MODEL = "hybrid-4"
+MODEL, RESPONSE_TOKENS = "hybrid-4", 32
 OUR_LENGTHS = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)
 TRL_STOPS_PAST = 4 * GIB  # its length doubles until it has taken this much; a doubling can take four times the memory
 
@@ -20,7 +20,7 @@ def trl_in_this_process(model: str, tokens: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(model)
     prompt = tokenizer.decode(tokenizer(english(tokens), verbose=False).input_ids[:tokens])
     with tempfile.TemporaryDirectory() as folder:
-        step = trl_step(model, prompt, True, "cpu", "float32", 1, Path(folder))
+        step = trl_step(model, prompt, RESPONSE_TOKENS, True, "cpu", "float32", 1, Path(folder))
     assert step.prompt_tokens == tokens and step.grad_norm > 0
     print(json.dumps({"seconds": step.seconds}))
 

@@ -4,7 +4,7 @@ import argparse
 import random
 from statistics import median
 
-from benchmarks.command import GIB, Case, gib, print_row, require
+from benchmarks.command import GIB, Case, gib, print_row, require_parts
 
 MODEL = "SmolLM2-135M"
 BUDGET = {"memory_budget": "2GiB"}
@@ -43,7 +43,8 @@ def steps() -> dict[str, bool]:
 
 
 def disk() -> dict[str, bool]:
-    tiers = {"In memory": {}, "On disk": {"capsule_ratio": 0.003}}
+    """A small capsule rules out kept graphs, so neither run has any."""
+    tiers = {"In memory": {"kept_tokens": 0}, "On disk": {"capsule_ratio": 0.003}}
     runs = {tier: [] for tier in tiers}
     for tier in (*tiers, *reversed(tiers)):
         runs[tier].append(Case(MODEL, 8192, 32, tiers[tier]).train())
@@ -57,15 +58,10 @@ def disk() -> dict[str, bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (responses, steps, disk)}
+    parts = (responses, steps, disk)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    targets = {}
-    for name in [only] if only else parts:
-        targets |= parts[name]()
-        print()
-    require(targets)
+    parser.add_argument("--only", choices=[part.__name__ for part in parts])
+    require_parts(parts, parser.parse_args().only)
 
 
 if __name__ == "__main__":

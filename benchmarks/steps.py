@@ -1,4 +1,4 @@
-"""One trainer's GRPO steps on the reference work. Run as a process of its own, it prints a line of JSON."""
+"""One trainer's GRPO steps on one work. Run as a process of its own, it prints a line of JSON."""
 
 import argparse
 import json
@@ -10,17 +10,40 @@ from pydoc_data.topics import topics
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS = 2048
 RESPONSES = 8
-RESPONSE_TOKENS = 32
 LORA_RANK = 16
 
+OUR_SETTINGS = {"exact": {}, "exact-2GiB": {"memory_budget": "2GiB"}, "detached": {"gradient": "detached"}}
 TRAINERS = {
     "exact": "longstraw, exact",
+    "exact-2GiB": "longstraw, exact, in 2 GiB",
     "detached": "longstraw, detached",
     "trl": "TRL",
     "trl-no-checkpointing": "TRL, activation checkpointing off",
 }
+
+
+@dataclass(frozen=True)
+class Work:
+    document_tokens: int
+    response_tokens: int
+    questions: int = 1
+    question_tokens: int = 0
+
+    def prompts(self, model: str = MODEL) -> list[str]:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(model)
+
+        def start_of(text: str, tokens: int) -> str:
+            return tokenizer.decode(tokenizer(text, verbose=False).input_ids[:tokens])
+
+        document = start_of(topics["specialnames"], self.document_tokens)
+        subjects = [" ".join(topics[name].split()[8:80]) for name in sorted(topics)[: self.questions]]
+        return [document + start_of(f" {subject}", self.question_tokens) for subject in subjects]
+
+
+WORKS = {"reference": Work(2048, 32), "questions": Work(2048, 32, 8, 32), "short": Work(100, 128)}
 
 
 @dataclass
@@ -30,50 +53,53 @@ class Step:
     seconds: float
     grad_norm: float
     prompt_tokens: int
+    response_tokens: int  # of each
     trained_weights: int
     phases: dict[str, float] = field(default_factory=dict)
 
 
 def place_in_group(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """Differs within each group, so that no trainer can skip its backward pass."""
-    assert [len(ids) for ids in completion_ids] == [RESPONSE_TOKENS] * RESPONSES
+    assert len(completion_ids) == RESPONSES
     return [float(place) for place in range(RESPONSES)]
-
-
-def reference_prompt() -> str:
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    return tokenizer.decode(tokenizer(topics["specialnames"][:20000]).input_ids[:PROMPT_TOKENS])
 
 
 def trained_weights(model: Any) -> int:
     return sum(p.numel() for p in model.parameters() if p.requires_grad)
 
 
-def longstraw_step(gradient: str, device: str, dtype: str, steps: int, folder: Path) -> Step:
+def longstraw_step(prompts: list[str], response_tokens: int, steps: int, folder: Path, **settings: Any) -> Step:
     from longstraw import LongStrawConfig, LongStrawTrainer
 
-    (folder / "rows.jsonl").write_text(json.dumps({"prompt": reference_prompt()}))
+    (folder / "rows.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
     config = LongStrawConfig(
         model_name=MODEL,
         lora_rank=LORA_RANK,
+        prompts_per_step=len(prompts),
         num_generations=RESPONSES,
-        min_completion_length=RESPONSE_TOKENS,
-        max_completion_length=RESPONSE_TOKENS,
-        gradient=gradient,
-        device=device,
-        dtype=dtype,
+        min_completion_length=response_tokens,
+        max_completion_length=response_tokens,
+        **settings,
     )
     trainer = LongStrawTrainer(config, place_in_group)
     result = trainer.train(folder / "rows.jsonl", num_steps=steps, output_dir=folder / "run")
     last = json.loads((result.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
     phases = {phase: last[f"time/{phase}"] for phase in ("read", "sample", "replay", "sweep")}
-    assert (phases["sweep"] > 0) == (gradient == "exact")
-    return Step(last["time/step"], last["grad_norm"], last["prompt_tokens"], trained_weights(trainer.model), phases)
+    assert (phases["sweep"] > 0) == (config.gradient == "exact") and not last["memory/redone"]
+    lengths = (last["prompt_tokens"] // len(prompts), last["completions/min_length"])
+    return Step(last["time/step"], last["grad_norm"], *lengths, trained_weights(trainer.model), phases)
 
 
-def trl_step(model: str, prompt: str, checkpointing: bool, device: str, dtype: str, steps: int, folder: Path) -> Step:
+def trl_step(
+    model: str,
+    prompt: str,
+    response_tokens: int,
+    checkpointing: bool,
+    device: str,
+    dtype: str,
+    steps: int,
+    folder: Path,
+) -> Step:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -99,8 +125,8 @@ def trl_step(model: str, prompt: str, checkpointing: bool, device: str, dtype: s
         per_device_train_batch_size=1,
         gradient_accumulation_steps=RESPONSES,
         num_generations=RESPONSES,
-        max_completion_length=RESPONSE_TOKENS,
-        generation_kwargs={"min_new_tokens": RESPONSE_TOKENS},
+        max_completion_length=response_tokens,
+        generation_kwargs={"min_new_tokens": response_tokens},
         max_steps=steps,
         logging_steps=1,
         save_strategy="no",
@@ -113,12 +139,14 @@ def trl_step(model: str, prompt: str, checkpointing: bool, device: str, dtype: s
     trainer.train()
     assert any(getattr(module, "gradient_checkpointing", False) for module in trainer.model.modules()) == checkpointing
     last = trainer.state.log_history[steps - 1]
-    prompt_tokens = int(last["num_tokens"]) // steps // RESPONSES - RESPONSE_TOKENS
-    return Step(marks[-1] - marks[-2], last["grad_norm"], prompt_tokens, trained_weights(trainer.model))
+    prompt_tokens = int(last["num_tokens"]) // steps // RESPONSES - response_tokens
+    lengths = (prompt_tokens, last["completions/min_length"])
+    return Step(marks[-1] - marks[-2], last["grad_norm"], *lengths, trained_weights(trainer.model))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=WORKS)
     parser.add_argument("trainer", choices=TRAINERS)
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("dtype", choices=["auto", "float32", "bfloat16", "float16"])
@@ -132,14 +160,16 @@ def main() -> None:
     dtype = dtype_name(choose_dtype(arguments.dtype, device))
     on_gpu = device.type == "cuda"
     steps = 3 if on_gpu else 1  # a GPU spends its first step loading kernels
+    work, trainer = WORKS[arguments.work], arguments.trainer
+    prompts, tokens = work.prompts(), work.response_tokens
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.trainer.startswith("trl"):
-            step = trl_step(
-                MODEL, reference_prompt(), arguments.trainer == "trl", device.type, dtype, steps, Path(folder)
-            )
-        else:
-            step = longstraw_step(arguments.trainer, device.type, dtype, steps, Path(folder))
-    assert step.prompt_tokens == PROMPT_TOKENS
+        if trainer in OUR_SETTINGS:
+            settings = {**OUR_SETTINGS[trainer], "device": device.type, "dtype": dtype}
+            step = longstraw_step(prompts, tokens, steps, Path(folder), **settings)
+        else:  # it shares nothing between questions, so one is timed and stands for each
+            step = trl_step(MODEL, prompts[0], tokens, trainer == "trl", device.type, dtype, steps, Path(folder))
+            step.seconds *= len(prompts)
+    assert (step.prompt_tokens, step.response_tokens) == (work.document_tokens + work.question_tokens, tokens)
     assert 0 < step.grad_norm < torch.inf, "the backward pass did not run"
     gpu_bytes = torch.cuda.max_memory_allocated() if on_gpu else None
     print(json.dumps({**asdict(step), "gpu_bytes": gpu_bytes, "setup": f"{device_name(device)}, {dtype}"}))

@@ -44,8 +44,8 @@ def test_nf4_in_16_bits(verify):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_lost_gradient_fails(verify, monkeypatch, dtype):
-    take = PageStore.take_boundary_gradient
-    monkeypatch.setattr(PageStore, "take_boundary_gradient", lambda *given: take(*given) and None)
+    take = PageStore.take_gradients
+    monkeypatch.setattr(PageStore, "take_gradients", lambda *given: {n: g for n, g in take(*given).items() if n == 1})
     code, printed = verify(saved(tiny_model("qwen3_5_text")), "--dtype", dtype)
     assert code == 1 and "FAIL" in printed
 

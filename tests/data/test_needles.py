@@ -43,3 +43,8 @@ def test_the_seed_decides_the_rows():
 def test_too_few_tokens_for_the_keys():
     with pytest.raises(UserError, match="need more than 20 tokens"):
         next(needle_rows("train", 1, 20, 4, 0, count_tokens))
+
+
+def test_depth_keeps_the_codes_early():
+    for row in needle_rows("train", 5, 3000, 4, 0, lambda text: len(text.split()), depth=10):
+        assert row["prompt"].rindex("The secret code") < 0.2 * len(row["prompt"])

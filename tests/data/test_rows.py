@@ -5,7 +5,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from longstraw import UserError
-from longstraw.data.order import batch_indices
 from longstraw.data.rows import Rows
 from longstraw.data.tables import jsonl
 from tests.tiny import write_rows
@@ -83,15 +82,3 @@ def test_a_file_that_changes_during_a_run_is_noticed(tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "two"}])
     with pytest.raises(UserError, match="has changed"):
         rows[0]
-
-
-@given(count=st.integers(12, 30), size=st.integers(1, 40), seed=st.integers(0, 99))
-def test_each_pass_uses_every_row_once_in_a_new_order(count, size, seed):
-    batches = -(-count // size)
-
-    def one_pass(number, seed=seed, shuffle=True):
-        numbers = range(number * batches, (number + 1) * batches)
-        return [i for batch in numbers for i in batch_indices(batch, size, count, seed, shuffle)]
-
-    assert sorted(one_pass(0)) == sorted(one_pass(1)) == one_pass(1, shuffle=False) == list(range(count))
-    assert one_pass(1) != one_pass(0) == one_pass(0) != one_pass(0, seed + 1)

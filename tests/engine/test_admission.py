@@ -78,7 +78,7 @@ def test_a_wrong_selection_is_refused_though_index_topk_is_long(monkeypatch):
     monkeypatch.setattr(admission, "FAMILIES", ())
     longstraw.read(tiny_model("glm_moe_dsa", index_topk=2048), PROMPT)
     select_keys = indexer.select_keys
-    monkeypatch.setattr(indexer, "select_keys", lambda q, *rest: select_keys(-q, *rest))
+    monkeypatch.setattr(indexer, "select_keys", lambda q, *rest, count: select_keys(-q, *rest, count))
     with pytest.raises(longstraw.UnsupportedModelError, match="gradient is off by"):
         longstraw.read(tiny_model("glm_moe_dsa", index_topk=2048), PROMPT)
 

@@ -15,8 +15,6 @@ import longstraw
 from longstraw.attention import paged
 from longstraw.attention.tiled import Tiled
 from longstraw.engine import logprobs, replay
-from longstraw.engine.admission import attach
-from longstraw.engine.span import Span, no_progress
 from longstraw.models.support import FAMILIES
 from tests.tiny import (
     VOCAB,
@@ -152,19 +150,6 @@ def test_blocks_hold_each_response_once_within_the_limit(lengths, limit, most):
     assert max(map(len, blocks)) <= most
     assert sorted(index for block in blocks for index in block) == list(range(len(lengths)))
     assert all(len(block) == 1 or len(block) * max(lengths[i] for i in block) <= limit for block in blocks)
-
-
-def test_a_span_under_a_span_is_exact():
-    model = tiny_model()
-    attached = attach(model)
-    document = Span(attached, PROMPT[:30], 8, 16, keeps_gradient=True)
-    question = Span(attached, PROMPT[30:-1], 4, 4, keeps_gradient=True, parent=document)
-    document.read(no_progress)
-    question.read(no_progress)
-    weighted_loss(replay.replay(question, int(PROMPT[-1]), RESPONSES[:1], 1.0).logprobs[0], 0).backward()
-    question.sweep(no_progress)
-    document.sweep(no_progress)
-    assert relative_error(take_gradient(model), stock_gradient(model, PROMPT, RESPONSES[:1])) < 1e-4
 
 
 def test_sweeping_after_each_response_gives_the_same_gradient():

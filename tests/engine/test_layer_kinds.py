@@ -14,10 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import longstraw
 from longstraw.attention import sparse, topk
-from longstraw.engine import replay
-from longstraw.engine.admission import attach
-from longstraw.engine.sampling import Sampling
-from longstraw.engine.span import Span, no_progress
 from longstraw.models.layers import indexer
 from longstraw.models.stock import as_reference
 from longstraw.models.targets import add_lora
@@ -78,30 +74,6 @@ def test_each_weight_alone_has_the_right_gradient_in_a_padded_batch(family, chun
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
-def test_sampled_rows_keep_their_own_state_as_others_finish(family):
-    model = shared_model(family, True)
-    with longstraw.read(model, PROMPT, 8, page_size=16) as prompt:
-        responses = prompt.decode(Sampling(25, end_tokens=tuple(range(20))), range(6))
-    assert len({len(response.ids) for response in responses}) > 2
-    for response in responses:
-        wanted = stock_logprobs(model, PROMPT, torch.tensor(response.ids))
-        assert response.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
-
-
-@pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
-def test_a_span_under_a_span_is_exact(family):
-    model = shared_model(family, False)
-    document = Span(attach(model), PROMPT[:38], 8, 16, keeps_gradient=True)
-    question = Span(document.model, PROMPT[38:-1], 4, 4, keeps_gradient=True, parent=document)
-    document.read(no_progress)
-    question.read(no_progress)
-    weighted_loss(replay.replay(question, int(PROMPT[-1]), RESPONSES[:1], 1.0).logprobs[0], 0).backward()
-    question.sweep(no_progress)
-    document.sweep(no_progress)
-    assert relative_error(take_gradient(model), stock_gradient(model, PROMPT, RESPONSES[:1])) < 1e-4
-
-
-@pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_detached_has_the_same_logprobs_and_nothing_to_sweep(family):
     model = shared_model(family, True)
     with longstraw.read(model, PROMPT, 8, "detached") as prompt:
@@ -133,13 +105,15 @@ def test_autocast_changes_only_the_rounding(family):
 @pytest.mark.parametrize("dropped", [0, 1], ids=["convolution", "recurrent"])
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_these_tests_notice_a_dropped_state_gradient(family, dropped, monkeypatch):
-    take = PageStore.take_boundary_gradient
+    take = PageStore.take_gradients
 
     def lossy(*arguments):
-        gradients = take(*arguments)
-        return gradients and tuple(g * (index != dropped) for index, g in enumerate(gradients))
+        found = take(*arguments)
+        for layer in found.keys() - {1}:  # the other is attention
+            found[layer] = tuple(g * (index != dropped) for index, g in enumerate(found[layer]))
+        return found
 
-    monkeypatch.setattr(PageStore, "take_boundary_gradient", lossy)
+    monkeypatch.setattr(PageStore, "take_gradients", lossy)
     assert error_of(shared_model(family, True)) > 0.03
 
 
@@ -211,9 +185,9 @@ def test_attention_after_a_selection_or_under_a_window_costs_the_same_at_any_len
     model, calls, selecting = shared_model(family, True), [], []
     pages, select_keys = PageStore.pages, indexer.select_keys
 
-    def counted_selection(*arguments):
+    def counted_selection(*arguments, count):
         with FlopCounterMode(display=False) as counter:
-            selection = select_keys(*arguments)
+            selection = select_keys(*arguments, count)
         selecting.append(counter.get_total_flops())
         return selection
 

@@ -123,7 +123,7 @@ def test_nothing_outlives_a_prompt_or_waits_for_the_garbage_collector():
         ({"prompt_ids": [3, 999]}, "999"),
         ({"prompt_ids": [-100]}, "-100"),
         ({"chunk_size": 0}, "chunk_size"),
-        ({"gradient": "approximate"}, "'exact' or 'detached'"),
+        ({"gradient": "approximate"}, "'exact', 'sampled' or 'detached'"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):

@@ -3,8 +3,10 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import longstraw
-from longstraw.engine import memory
+from longstraw.engine import decoder
+from longstraw.engine.sample import Start, sample
 from longstraw.engine.sampling import Sampling
+from longstraw.engine.span import no_progress
 from longstraw.models.support import FAMILIES
 from tests.tiny import EOS, VOCAB, random_ids, stock_logprobs, tiny_model, tiny_tokenizer
 
@@ -19,7 +21,7 @@ def sampled(model, *arguments, **options):
 @pytest.mark.parametrize("length", [1, 2, 37])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_stock_generate(family, length, monkeypatch):
-    monkeypatch.setattr(memory, "DECODE_GROWTH", 8)
+    monkeypatch.setattr(decoder, "DECODE_GROWTH", 8)
     model, ids = tiny_model(family, lora=True), PROMPT[:length]
     wanted = model.generate(input_ids=ids[None], max_new_tokens=20, do_sample=False)[0, length:]
     with longstraw.read(model, ids, 8, page_size=16) as prompt:
@@ -60,8 +62,8 @@ def test_a_response_does_not_depend_on_its_batch_and_has_the_models_logprobs():
     model = tiny_model()
     sampling = Sampling(12, temperature=0.8, end_tokens=tuple(range(30)))
     with longstraw.read(model, PROMPT, 8) as prompt:
-        together = prompt.decode(sampling, range(8))
-        alone = [prompt.decode(sampling, [key])[0] for key in range(8)]
+        starts = [Start(prompt._span, int(PROMPT[-1]), key) for key in range(8)]
+        together, alone = (sample(starts, sampling, batch_size, no_progress) for batch_size in (8, 1))
     assert [r.ids for r in together] == [r.ids for r in alone]
     assert len({len(r.ids) for r in together}) > 2  # rows left the batch at different times
     for response in together:

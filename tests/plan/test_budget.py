@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from longstraw import LongStrawConfig
@@ -34,6 +34,8 @@ JOBS = {
             "max_completion_length": st.integers(1, 9000),
             "capsule_ratio": st.floats(0, 1),
             "gradient": st.just("detached"),
+            "prompts_per_step": st.integers(2, 40),
+            "sparse_sampling_tokens": st.just(1024),
             "beta": st.just(0.1),
             "num_gpus": st.integers(1, 9),
         },
@@ -51,9 +53,25 @@ def test_the_smallest_budget_is_the_edge_and_any_larger_one_is_kept(tokens, on_g
         assert found.sizes.chunk_size == settings.get("chunk_size", found.sizes.chunk_size)
 
 
+@given(**JOBS, more=st.floats(1, 8))
+@example(tokens=30_000, on_gpu=False, settings={"prompts_per_step": 2, "beta": 0.1}, more=3)
+def test_the_recorded_sizes_fit_again_and_offload_no_sooner(tokens, on_gpu, settings, more):
+    budget = int(more * fit(tokens, MIB, on_gpu, **settings).smallest_budget_bytes)
+    first = fit(tokens, budget, on_gpu, **settings)
+    again = fit(tokens, budget, on_gpu, **settings | first.sizes.settings | {"kept_tokens": "auto"})
+    assert again.fits and again.offloads <= first.offloads
+
+
 def test_sizes_give_way_as_the_budget_falls():
-    roomy, middling, tight = (fit(50_000, int(gib * GIB), num_generations=64) for gib in (64, 3, 1.7))
-    assert roomy.sizes.settings == {"chunk_size": 512, "replay_batch_size": 64, "sample_batch_size": 64}
+    roomy, middling, tight = (fit(50_000, int(gib * GIB), num_generations=64) for gib in (99, 3, 1.7))
+    assert roomy.sizes.settings == {
+        "chunk_size": 512,
+        "replay_batch_size": 64,
+        "replay_tokens": 512,
+        "sample_batch_size": 64,
+        "kept_tokens": 49_999,
+        "merge_lora": False,
+    }
     assert not roomy.offloads and middling.offloads
     assert tight.sizes.chunk_size < middling.sizes.chunk_size == 512
     assert tight.sizes.sample_batch_size < middling.sizes.sample_batch_size
@@ -84,6 +102,7 @@ def shrinking(found):
 
 def test_shrinking_ends_and_stops_at_the_chunk_that_needs_least():
     short, long = shrinking(fit(1000, 64 * GIB)), shrinking(fit(2**24, 64 * GIB))
+    assert short[0].kept_tokens == 999 and short[-1].kept_tokens == 0
     assert [each.chunk_size for each in short] == [512, 256, 128, 64, 32, 16, 8, 8]
     assert (short[-1].replay_batch_size, short[-1].sample_batch_size, short[-1].room.capsule_bytes) == (1, 1, 0)
     assert long[-1].chunk_size == 512 and long[-1].room.capsule_bytes == 0
@@ -95,7 +114,21 @@ def test_the_hosts_room_halves_again_and_again():
 
 
 def test_attention_is_counted_by_the_closed_formula():
-    found = fit(100_001, 64 * GIB)
+    found = fit(100_001, 64 * GIB, kept_tokens=0)
     work = step_work(found.job, found.sizes)
     assert work["read"].attention_flops == pytest.approx(7 * 4096 * 100_000**2 / 2)  # the last layer's is skipped
     assert work["sweep"].attention_flops == pytest.approx(3.5 * work["read"].attention_flops)
+    kept = step_work(found.job, replace(found.sizes, kept_tokens=100_000))
+    assert kept["sweep"].attention_flops == pytest.approx(2.5 * work["read"].attention_flops)
+
+
+def test_speed_is_bought_only_with_what_the_state_leaves():
+    settings = {"prompts_per_step": 8, "max_completion_length": 2000}
+    roomy, tight = (fit(20_000, gib * GIB, **settings) for gib in (90, 3))
+    assert (roomy.sizes.sample_batch_size, roomy.sizes.replay_tokens, roomy.sizes.kept_tokens > 40_000) == (
+        64,
+        2000,
+        True,
+    )
+    assert (tight.sizes.replay_tokens, tight.sizes.kept_tokens) == (tight.sizes.chunk_size, 0)
+    assert fit(20_000, 90 * GIB, capsule_ratio=0.1).sizes.kept_tokens == 1536

@@ -206,10 +206,10 @@ def test_no_tensor_leaks_from_step_to_step(train):
     gc.collect()
     gc.disable()
     try:
-        train(census, num_steps=5, beta=0.1, lora_rank=0, dtype="bfloat16")
+        train(census, num_steps=9, shuffle_dataset=False, beta=0.1, lora_rank=0, dtype="bfloat16")
     finally:
         gc.enable()
-    assert held[1] == held[4]
+    assert held[4] == held[8]  # the reference keeps each row's state
 
 
 def test_overlong_prompts_are_reported(train, capsys):

@@ -19,7 +19,7 @@ from longstraw.attention.merge import merge_lse
 from longstraw.attention.regions import Region, Shape, regions
 from longstraw.attention.select import select_kernel
 from longstraw.attention.tiled import Tiled
-from longstraw.state.memory import Memory
+from longstraw.state.memory import Memory, Past
 from longstraw.state.pages import OwnPage, Page, accumulation_dtype
 
 
@@ -43,40 +43,62 @@ def paged_attention(
     """
     if q.size(2) == 1 and not torch.is_grad_enabled():
         return _decode(q, k, v, sinks, memory, scoring)
-    return _PagedAttention.apply(q, k, v, sinks, memory, scoring)
+    ((_, past),) = memory.branches()
+    return _PagedAttention.apply(q, k, v, sinks, past, scoring)
 
 
 def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memory, scoring: Scoring) -> Tensor:
     """One query a row sees no triangle, so it is folded once for all pages."""
-    kernel, oldest = _kernel_for(q, v, scoring), scoring.oldest_key(memory.start)
+    kernel, group = _kernel_for(q, v, scoring), q.size(1) // k.size(1)
     if scoring.window:
         k, v = k[:, :, -scoring.window :], v[:, :, -scoring.window :]
-    grouped = q.reshape(q.size(0), k.size(1), -1, q.size(3))
+    grouped = q.reshape(q.size(0), k.size(1), group, q.size(3))
     own = kernel.forward(grouped, k, v, False, scoring.scale)
-    folded, out, lse = (_fold(tensor, k.size(1)) for tensor in (grouped, *own))
-    for page in memory.pages(oldest):
-        keys, values = _keys_and_values(page, slice(max(0, oldest - page.positions.start), None))
-        out, lse = merge_lse(out, lse, *kernel.forward(folded, keys, values, False, scoring.scale))
-    out, _ = _with_sinks(_unfold(out, q.shape), _unfold(lse, q.shape), sinks)
-    return out.to(q.dtype).transpose(1, 2).contiguous()
+    folded, out, lse = (tensor.transpose(0, 1).flatten(1, 2).unsqueeze(0) for tensor in (grouped, *own))
+    out = out.to(lse.dtype)
+    for rows, keys, values in _decoded_parts(q, memory, scoring):
+        if rows.stop - rows.start == q.size(0):
+            out, lse = merge_lse(out, lse, *kernel.forward(folded, keys, values, False, scoring.scale))
+        else:
+            some = (slice(None), slice(None), slice(rows.start * group, rows.stop * group))
+            part = kernel.forward(folded[some], keys, values, False, scoring.scale)
+            out[some], lse[some] = merge_lse(out[some], lse[some], *part)
+    if sinks is not None:
+        out, _ = merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, group).repeat(1, q.size(0)))
+    out = out.reshape(k.size(1), q.size(0), -1).transpose(0, 1)
+    return out.to(q.dtype, memory_format=torch.contiguous_format, copy=True).view(q.size(0), 1, q.size(1), -1)
+
+
+def _decoded_parts(q: Tensor, memory: Memory, scoring: Scoring) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    if not scoring.window:
+        for rows, page in memory.shared_pages(q, scoring.scale):
+            yield rows, page.tensors[0], page.tensors[-1]
+        return
+    for rows, past in memory.branches():
+        oldest = scoring.oldest_key(past.start)
+        for page in past.pages(oldest):
+            yield (
+                slice(*rows.indices(q.size(0))),
+                *_keys_and_values(page, slice(max(0, oldest - page.positions.start), None)),
+            )
 
 
 class _PagedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memory, scoring: Scoring
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, past: Past, scoring: Scoring
     ) -> Tensor:
         kernel, dtype = _kernel_for(q, v, scoring), accumulation_dtype(q.dtype)
         out = q.new_zeros(*q.shape[:3], v.size(3), dtype=dtype)
         lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
-        for count, (page, region) in enumerate(_parts(OwnPage(memory.start, (k, v)), memory, scoring)):
+        for count, (page, region) in enumerate(_parts(OwnPage(past.start, (k, v)), past, scoring)):
             rows = (slice(None), slice(None), region.queries)
             part = _forward(kernel, region.shape, scoring.scale, q[rows], *_keys_and_values(page, region.keys))
             out[rows], lse[rows] = merge_lse(out[rows], lse[rows], *part) if count else part
         out, lse = _with_sinks(out, lse, sinks)
         out = out.transpose(1, 2).to(q.dtype, memory_format=torch.contiguous_format, copy=True)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.kernel, ctx.memory, ctx.scoring = kernel, memory, scoring
+        ctx.kernel, ctx.past, ctx.scoring = kernel, past, scoring
         return out
 
     @staticmethod
@@ -85,11 +107,11 @@ class _PagedAttention(torch.autograd.Function):
         q, k, v, sinks, out, lse = ctx.saved_tensors
         grad, out = grad.contiguous().transpose(1, 2), out.transpose(1, 2)
         dq, dk, dv = (torch.zeros_like(tensor, dtype=lse.dtype) for tensor in (q, k, v))
-        own = OwnPage(ctx.memory.start, (k, v), (dk, dv))
+        own = OwnPage(ctx.past.start, (k, v), (dk, dv))
         # Pages depend on the trained weights exactly when this layer's own keys or values do.
         keys_need_gradient = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
         with torch.autocast(q.device.type, enabled=False):
-            for page, region in _parts(own, ctx.memory, ctx.scoring):
+            for page, region in _parts(own, ctx.past, ctx.scoring):
                 rows = (slice(None), slice(None), region.queries)
                 inputs = (grad[rows], q[rows], *_keys_and_values(page, region.keys), out[rows], lse[rows])
                 part_dq, part_dk, part_dv = _backward(ctx.kernel, region.shape, ctx.scoring.scale, *inputs)
@@ -111,9 +133,9 @@ def _kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
     return select_kernel(q.device, q.dtype, q.size(3), v.size(3))
 
 
-def _parts(own: Page, memory: Memory, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
+def _parts(own: Page, past: Past, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
     yield from ((own, region) for region in regions(own.positions, own.positions, scoring.window))
-    for page in memory.pages(scoring.oldest_key(own.positions.start)):
+    for page in past.pages(scoring.oldest_key(own.positions.start)):
         yield from ((page, region) for region in regions(own.positions, page.positions, scoring.window))
 
 

@@ -12,27 +12,27 @@ from torch.autograd.function import once_differentiable
 
 from longstraw.attention.topk import NO_KEY
 from longstraw.plan.tiles import GATHERED_PER_TILE
-from longstraw.state.memory import Memory
+from longstraw.state.memory import Past
 from longstraw.state.pages import OwnPage, Page, accumulation_dtype
 
 
-def sparse_attention(q: Tensor, latents: Tensor, selection: Tensor, memory: Memory, scale: float) -> Tensor:
+def sparse_attention(q: Tensor, latents: Tensor, selection: Tensor, past: Past, scale: float) -> Tensor:
     """`q` is `[batch, heads, tokens, width]`; the result is `[batch, tokens, heads, width]`.
 
-    `latents` is what `memory.keep` returned, and `selection` is from `select_keys`. The backward pass gathers
+    `latents` is what `Memory.keep` returned, and `selection` is from `select_keys`. The backward pass gathers
     again, and adds the pages' gradient to their gradient pages.
     """
-    return _SparseAttention.apply(q.transpose(1, 2).contiguous(), latents, selection, memory, scale)
+    return _SparseAttention.apply(q.transpose(1, 2).contiguous(), latents, selection, past, scale)
 
 
 class _SparseAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, latents: Tensor, selection: Tensor, memory: Memory, scale: float) -> Tensor:
+    def forward(ctx: Any, q: Tensor, latents: Tensor, selection: Tensor, past: Past, scale: float) -> Tensor:
         out = torch.empty_like(q)
-        for rows, _, keys, weights in _tiles(q, latents, None, selection, memory, scale):
+        for rows, _, keys, weights in _tiles(q, latents, None, selection, past, scale):
             out.flatten(0, 1)[rows] = weights @ keys
         ctx.save_for_backward(q, latents, selection)
-        ctx.memory, ctx.scale = memory, scale
+        ctx.past, ctx.scale = past, scale
         return out
 
     @staticmethod
@@ -43,7 +43,7 @@ class _SparseAttention(torch.autograd.Function):
         dq, dlatents = torch.empty_like(q), latents.new_zeros(latents.shape, dtype=dtype)
         grad = grad.flatten(0, 1)
         with torch.autocast(q.device.type, enabled=False):
-            for rows, gather, keys, weights in _tiles(q, latents, dlatents, selection, ctx.memory, ctx.scale):
+            for rows, gather, keys, weights in _tiles(q, latents, dlatents, selection, ctx.past, ctx.scale):
                 dout = grad[rows].to(dtype)
                 dweights = dout @ keys.mT
                 dscores = (dweights - (dweights * weights).sum(-1, keepdim=True)).mul_(weights).mul_(ctx.scale)
@@ -78,15 +78,15 @@ class _Gather:
 
 
 def _tiles(
-    q: Tensor, latents: Tensor, dlatents: Tensor | None, selection: Tensor, memory: Memory, scale: float
+    q: Tensor, latents: Tensor, dlatents: Tensor | None, selection: Tensor, past: Past, scale: float
 ) -> Iterator[tuple[slice, _Gather, Tensor, Tensor]]:
     """For each tile of queries: its rows, their gather, its `[rows, keys, width]`, and the softmax over those."""
     batch, tokens, _, width = q.shape
     own_tokens = latents.size(2)
-    own_start = memory.start + tokens - own_tokens
+    own_start = past.start + tokens - own_tokens
     # The rows' own latents, laid end to end, make one more page.
     own_gradient = () if dlatents is None else (dlatents.view(1, 1, -1, width),)
-    pages: list[Page] = [*memory.pages(), OwnPage(own_start, (latents.reshape(1, 1, -1, width),), own_gradient)]
+    pages: list[Page] = [*past.pages(), OwnPage(own_start, (latents.reshape(1, 1, -1, width),), own_gradient)]
 
     selection, q = selection.flatten(0, 1), q.flatten(0, 1)
     shifts = torch.arange(batch, device=q.device).repeat_interleave(tokens).unsqueeze(1) * own_tokens

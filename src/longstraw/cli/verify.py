@@ -41,7 +41,7 @@ def run(argv: Sequence[str]) -> int:
 def _as_object(found: "Verification") -> dict[str, Any]:
     rows = {
         name: {key: value if math.isfinite(value) else None for key, value in asdict(row).items()}
-        for name in ("exact", "detached", "stock")
+        for name in ("exact", "detached", "sampled", "stock")
         if (row := getattr(found, name))
     }
     return {
@@ -57,7 +57,12 @@ def _as_object(found: "Verification") -> dict[str, Any]:
 def _as_text(found: "Verification") -> str:
     config = found.config
     lowered = f", with index_topk lowered to {found.index_topk}" if found.index_topk else ""
-    rows = {"exact": found.exact, "detached": found.detached, f"stock {config.dtype}": found.stock}
+    rows = {
+        "exact": found.exact,
+        "detached": found.detached,
+        "sampled, one draw": found.sampled,
+        f"stock {config.dtype}": found.stock,
+    }
     reason = "twice the stock model's own error" if found.stock else "the limit for this model in float32"
     retried = f" This is text number {found.attempt}: the earlier ones failed." if found.attempt > 1 else ""
     return "\n".join(

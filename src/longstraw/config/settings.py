@@ -164,13 +164,18 @@ class LongStrawConfig(BaseModel):
     output_dir: Text | None = _setting(None, "The run folder. Unset: a new folder under runs/.")
     objective: Annotated[Literal["grpo"], AnyCase] = _setting("grpo", "What to train for.")
     num_steps: Whole | None = _setting(None, "Optimizer steps. Unset: one pass over the data.", ge=1)
-    prompts_per_step: Whole = _setting(1, "Groups in each step.", ge=1, le=_MOST)
+    prompts_per_step: Whole = _setting(1, "Groups in each step. Unset: questions_per_document.", ge=1, le=_MOST)
+    questions_per_document: Whole = _setting(
+        1, "Put so many rows of one document into the same step, where it is read once.", ge=1, le=_MOST
+    )
     seed: Whole = _setting(0, "Sets LoRA's start, the order of rows and every draw.", ge=0, lt=2**32)
 
     # Engine
-    gradient: Annotated[Literal["exact", "detached"], AnyCase] = _setting(
-        "exact", "detached skips the sweep: faster, but the prompt's share of the gradient is lost."
+    gradient: Annotated[Literal["exact", "sampled", "detached"], AnyCase] = _setting(
+        "exact", "sampled sweeps some chunks, for an unbiased estimate. detached sweeps none, and is biased."
     )
+    sweep_share: Number = _setting(0.25, "The share of the chunks that sampled sweeps, on average.", gt=0, le=1)
+    cuda_graphs: bool = _setting(False, "On a GPU, decode with CUDA graphs. Not for routed experts or indexers.")
 
     # Memory
     memory_budget: Annotated[str | None, BeforeValidator(_size_text)] = _setting(
@@ -180,7 +185,14 @@ class LongStrawConfig(BaseModel):
     memory_critical_threshold: Number = _setting(0.95, "At this share, shrink and redo the step.", ge=0.1, le=1)
     chunk_size: Count = _setting("auto", "Tokens in one graph. auto: from the budget.")
     replay_batch_size: Count = _setting("auto", "The most responses in one graph. auto: from the budget.")
+    replay_tokens: Count = _setting("auto", "The most tokens of responses in one graph. auto: from the budget.")
     sample_batch_size: Count = _setting("auto", "Responses sampled in one wave. auto: from the budget.")
+    kept_tokens: Annotated[Whole, Field(ge=0)] | Annotated[Literal["auto"], AnyCase] = _setting(
+        "auto", "Tokens whose graphs are kept from the read for the sweep. auto: from the budget."
+    )
+    merge_lora: bool | Annotated[Literal["auto"], AnyCase] = _setting(
+        "auto", "In float32, sample from a copy of the weights with LoRA merged in. auto: from the budget."
+    )
     capsule_ratio: Annotated[Number | None, BeforeValidator(_none_if_auto)] = _setting(
         None, "The most of a prompt's state that stays on the device. Unset: what fits.", ge=0, le=1
     )
@@ -189,6 +201,9 @@ class LongStrawConfig(BaseModel):
 
     # Sampling
     num_generations: Whole = _setting(8, "Responses to each prompt.", ge=2, le=_MOST)
+    max_extra_generations: Whole = _setting(
+        0, "While a group's rewards are all equal, add up to so many more responses.", ge=0, le=_MOST
+    )
     max_completion_length: Whole = _setting(512, "Most tokens in a response.", ge=1)
     min_completion_length: Whole = _setting(0, "Tokens before a response may end.", ge=0)
     temperature: Number = _setting(1.0, "Divides the logits, in sampling and in training.", gt=0)
@@ -196,6 +211,9 @@ class LongStrawConfig(BaseModel):
     top_k: Whole = _setting(0, "Sample from this many tokens; 0 is all.", ge=0)
     min_p: Number | None = _setting(None, "Leave out tokens under this share of the likeliest.", ge=0, le=1)
     stop_strings: Texts | None = _setting(None, "Texts that end a response.")
+    sparse_sampling_tokens: Whole | None = _setting(
+        None, "In training, sample against only so many of a prompt's tokens. Unset: all.", ge=128
+    )
 
     # Loss
     loss_type: Annotated[LossType, AnyCase] = _setting("dapo", "The policy loss, by TRL's name.")
@@ -215,7 +233,7 @@ class LongStrawConfig(BaseModel):
     use_bias_correction_kl: bool = _setting(True, "Multiply the KL term by the ratio.")
     mask_truncated_completions: bool = _setting(False, "Leave out responses that hit the length limit.")
     importance_sampling_correction: bool | None = _setting(
-        None, "Weight each token by its trainer's probability over its sampler's. Unset: for supplied responses."
+        None, "Weight each token by its trainer's probability over its sampler's. Unset: if supplied or sparse."
     )
     importance_sampling_clip_max: Number = _setting(3.0, "Where that weight is truncated.", gt=0)
     sapo_temperature_pos: Number = _setting(1.0, "sapo's gate for positive advantages.", gt=0)
@@ -247,7 +265,9 @@ class LongStrawConfig(BaseModel):
             raise UserError(_explain(error, settings)) from None
 
     def __setattr__(self, key: str, value: Any) -> None:
-        super().__setattr__(key, getattr(self.updated({key: value}), key))
+        changed = self.updated({key: value})
+        super().__setattr__(key, getattr(changed, key))
+        vars(self).update(vars(changed))  # a default may follow from it
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A validated copy with `changes`. It remembers which settings were given and which are defaults."""
@@ -299,6 +319,17 @@ class LongStrawConfig(BaseModel):
             raise ValueError(
                 f"min_completion_length ({self.min_completion_length}) is above "
                 f"max_completion_length ({self.max_completion_length})"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _fit_questions_into_steps(self) -> Self:
+        if "prompts_per_step" not in self.model_fields_set:
+            vars(self)["prompts_per_step"] = self.questions_per_document  # it still counts as unset
+        if self.prompts_per_step % self.questions_per_document:
+            raise ValueError(
+                f"prompts_per_step ({self.prompts_per_step}) must be a multiple of questions_per_document "
+                f"({self.questions_per_document}), or unset"
             )
         return self
 

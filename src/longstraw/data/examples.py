@@ -66,6 +66,10 @@ class Examples:
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
 
+    def documents(self) -> NDArray[np.int64]:
+        """For each example, a label that those of one document share."""
+        return self.rows.fingerprints.documents()[self.indices]
+
     def require_room(self) -> None:
         config, rows = self._config, len(self.rows)
         if self.overlong and (config.overlong == "error" or not len(self)):

@@ -24,14 +24,23 @@ _INTRODUCTION = "Secret codes are hidden in the text below."
 
 
 def needle_rows(
-    split: Split, rows: int, prompt_tokens: int, num_keys: int, seed: int, count_tokens: Callable[[str], int]
+    split: Split,
+    rows: int,
+    prompt_tokens: int,
+    num_keys: int,
+    seed: int,
+    count_tokens: Callable[[str], int],
+    depth: int = 100,
 ) -> Iterator[dict[str, Any]]:
     """Rows of `prompt` and `answer`, each prompt at most `prompt_tokens` long and within a few words of it.
 
-    The two splits share no sentence and no random draws. Past the text's own length it repeats.
+    The two splits share no sentence and no random draws. Past the text's own length it repeats. The codes lie in
+    its first `depth` percent.
     """
     if not 1 <= num_keys <= len(KEYS):
         raise UserError(f"num_keys must be from 1 to {len(KEYS)}, not {num_keys}.")
+    if not 1 <= depth <= 100:
+        raise UserError(f"depth must be from 1 to 100, not {depth}.")
     sentences = _sentences(split)
     cost = cache(lambda word: count_tokens(f" {word}"))
     for index in range(rows):
@@ -40,13 +49,13 @@ def needle_rows(
         key = draw.choice(list(codes))
         needles = [f"The secret code for {name} is {code}." for name, code in codes.items()]
         question = f"Question: What is the secret code for {key}?\nAnswer:"
-        room = prompt_tokens - count_tokens(_assemble([], needles, question, draw))
+        room = prompt_tokens - count_tokens(_assemble([], needles, question, draw, depth))
         first = draw.randrange(len(sentences))
         # Words are not always tokenized apart, so the sum of their costs can be off either way.
         for attempt in count():
             if room < 0:
                 raise UserError(f"{num_keys} keys and the question need more than {prompt_tokens} tokens.")
-            prompt = _assemble(_filler(sentences, first, room, cost), needles, question, draw)
+            prompt = _assemble(_filler(sentences, first, room, cost), needles, question, draw, depth)
             excess = count_tokens(prompt) - prompt_tokens
             if excess <= 0 and (excess >= -_SLACK_TOKENS or attempt >= _TRIES_TO_FILL):
                 break
@@ -76,8 +85,8 @@ def _filler(sentences: list[str], first: int, tokens: int, cost: Callable[[str],
     return filler
 
 
-def _assemble(filler: list[str], needles: list[str], question: str, draw: random.Random) -> str:
+def _assemble(filler: list[str], needles: list[str], question: str, draw: random.Random, depth: int) -> str:
     pieces = list(filler)
     for needle in needles:
-        pieces.insert(draw.randrange(max(1, len(pieces))), needle)
+        pieces.insert(draw.randrange(max(1, len(pieces) * depth // 100)), needle)
     return f"{_INTRODUCTION}\n\n{' '.join(filter(None, pieces))}\n\n{question}"

@@ -1,25 +1,53 @@
 """Which examples each batch holds."""
 
 import random
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from longstraw.config.settings import LongStrawConfig
 
 
-def batch_indices(batch: int, batch_size: int, count: int, seed: int, shuffle: bool) -> list[int]:
-    """The examples of batch number `batch`, from 0: a function of its arguments alone, with no state to save.
+@dataclass
+class Order:
+    """A function of the settings and the data alone, with no state to save."""
 
-    Each pass uses every example once, so its last batch may be short.
-    """
-    epoch, place = divmod(batch, batches_per_pass(count, batch_size))
-    order = _shuffled(count, seed, epoch) if shuffle else range(count)
-    return list(order[place * batch_size : (place + 1) * batch_size])
+    config: LongStrawConfig
+    documents: Sequence[int]  # a label for each example
+    _pass: tuple[int, list[int]] | None = None
+
+    def batch(self, number: int) -> list[int]:
+        """From 0. Each pass uses every example once, so its last batch may be short."""
+        size = self.config.prompts_per_step
+        epoch, place = divmod(number, batches_per_pass(len(self.documents), size))
+        if self._pass is None or self._pass[0] != epoch:
+            self._pass = epoch, self._arranged(epoch)
+        return self._pass[1][place * size : (place + 1) * size]
+
+    def _arranged(self, epoch: int) -> list[int]:
+        """In bundles of one document's rows. What each document has left over is bundled with that of others."""
+        # Of `random`, only random() is promised to give the same numbers in every version of Python.
+        draw = random.Random(f"{self.config.seed}/{epoch}").random
+        shuffles, size = self.config.shuffle_dataset, self.config.questions_per_document
+        rows = sorted(range(len(self.documents)), key=lambda row: draw() if shuffles else row)
+        if size == 1:
+            return rows
+        questions = by_document(rows, self.documents)
+        whole = [row for own in questions for row in own[: len(own) - len(own) % size]]
+        rows = whole + [row for own in questions for row in own[len(own) - len(own) % size :]]
+        starts = range(0, len(rows) - size + 1, size)
+        bundles = (rows[start : start + size] for start in sorted(starts, key=lambda n: draw() if shuffles else n))
+        return [*chain.from_iterable(bundles), *rows[len(starts) * size :]]
+
+
+def by_document(rows: Sequence[int], documents: Sequence[int]) -> list[list[int]]:
+    """Documents come in the order of their first rows."""
+    found = defaultdict(list)
+    for row in rows:
+        found[documents[row]].append(row)
+    return list(found.values())
 
 
 def batches_per_pass(count: int, batch_size: int) -> int:
     return -(-count // batch_size)
-
-
-@lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int, epoch: int) -> tuple[int, ...]:
-    # Of `random`, only random() is promised to give the same numbers in every version of Python.
-    draw = random.Random(f"{seed}/{epoch}").random
-    return tuple(sorted(range(count), key=lambda _: draw()))

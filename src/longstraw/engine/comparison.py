@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from longstraw.engine.gradient_sums import GradientSums
+from longstraw.engine.odds import Lottery
 from longstraw.engine.replay import replay
 from longstraw.engine.sampling import log_softmax
 from longstraw.engine.span import Span, no_progress
@@ -93,13 +94,20 @@ def float32_tolerance(model: AttachedModel, text: Text, leaves: Sequence[Tensor]
     return max(FLOAT32_TOLERANCE, min(10 * own, _MOST_TOLERATED))
 
 
-def by_engine(model: AttachedModel, text: Text, leaves: Sequence[Tensor], chunk_size: int, exact: bool) -> Outcome:
+def by_engine(
+    model: AttachedModel,
+    text: Text,
+    leaves: Sequence[Tensor],
+    chunk_size: int,
+    exact: bool,
+    lottery: Lottery | None = None,
+) -> Outcome:
     with _collecting(leaves) as gradients:
         span = Span(model, text.prompt[:-1], chunk_size, 2 * chunk_size, keeps_gradient=exact)
         span.read(no_progress)
-        logprobs = replay(span, int(text.prompt[-1]), list(text.responses), 1.0).logprobs
+        logprobs = replay(span, int(text.prompt[-1]), list(text.responses), 1.0, chunk_size).logprobs
         (logprobs * text.weights.to(model.device)).sum().backward()
-        span.sweep(no_progress)
+        span.sweep(no_progress, lottery=lottery)
     return Outcome(logprobs.detach().cpu(), gradients)
 
 

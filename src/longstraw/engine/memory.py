@@ -1,15 +1,14 @@
-"""The two kinds of `Memory` that the engine hands to layers: for a run of new tokens, and for decoding."""
+"""The `Memory` that the engine hands to layers for a run of new tokens."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import pad
 
-from longstraw.plan.tiles import DECODE_GROWTH
+from longstraw.state.memory import Past
 from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
 
 
@@ -45,6 +44,12 @@ class SpanMemory:
     def pages(self, since: int = 0) -> Iterable[Page]:
         return self._span.pages(self._layer, since, self.start)
 
+    def branches(self) -> Sequence[tuple[slice, Past]]:
+        return [(slice(None), self)]
+
+    def shared_pages(self, q: Tensor, scale: float) -> Iterable[tuple[slice, Page]]:
+        return ((slice(0, q.size(0)), page) for page in self.pages())
+
     def recall(self, *sources: Tensor) -> Tensors | None:
         boundary = self._span.boundary(self._layer, min(self.start, self._span.stop))
         if boundary is None:
@@ -53,31 +58,6 @@ class SpanMemory:
 
     def carry(self, *tensors: Tensor) -> None:
         self._record(LayerState(self._layer, tensors, paged=False))
-
-
-class DecodeMemory(SpanMemory):
-    """For one token a row after another, with no gradient. It holds the state of the rows' own tokens."""
-
-    _own: Tensors = ()  # kept: each [rows, heads, capacity, width]; carried: each [rows, ...]
-
-    def keep(self, *tensors: Tensor) -> Tensors:
-        length = self.start - self._span.stop
-        if length % DECODE_GROWTH == 0:
-            full = self._own or [tensor[:, :, :0] for tensor in tensors]
-            self._own = tuple(pad(held, (0, 0, 0, DECODE_GROWTH)) for held in full)
-        own = tuple(held[:, :, : length + 1] for held in self._own)
-        for held, tensor in zip(own, tensors, strict=True):
-            held[:, :, -1:] = tensor
-        return own
-
-    def recall(self, *sources: Tensor) -> Tensors | None:
-        return self._own or super().recall(*sources)
-
-    def carry(self, *tensors: Tensor) -> None:
-        self._own = tensors
-
-    def keep_rows(self, rows: Tensor) -> None:
-        self._own = tuple(held.index_select(0, rows) for held in self._own)
 
 
 class _Fork(torch.autograd.Function):

@@ -1,40 +1,40 @@
 """The engine's public face: `read`, and the prompt that it returns."""
 
 import os
-from collections.abc import Iterator, Sequence, Sized
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from types import TracebackType
 from typing import Any, Literal, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longstraw.config.settings import MAX_CONTEXT_LENGTH
 from longstraw.engine.admission import attach
+from longstraw.engine.checks import Ids, checked_ids, require_count, require_positions
+from longstraw.engine.odds import Lottery
 from longstraw.engine.replay import Replay, replay
-from longstraw.engine.sample import Response, sample
+from longstraw.engine.sample import Start, sample
 from longstraw.engine.sampling import Sampling, end_tokens, noise_key
 from longstraw.engine.span import Progress, Span, no_progress
 from longstraw.errors import UnsweptGradientError, UserError, brief
-from longstraw.models.attach import AttachedModel
-from longstraw.models.rope import rope_settings
 from longstraw.plan.budget import pinnable_bytes
 from longstraw.plan.placement import Room
 from longstraw.plan.sizes import PAGE_SIZE
+from longstraw.plan.tiles import KEY_BLOCK
 from longstraw.state.gauges import HOST, free_bytes
 from longstraw.state.tier import Usage
 from longstraw.state.tiers import Storage
-
-Ids = Sequence[int] | np.ndarray | Tensor
 
 
 def read(
     model: nn.Module,
     prompt_ids: Ids,
     chunk_size: int = 512,
-    gradient: Literal["exact", "detached"] = "exact",
+    gradient: Literal["exact", "sampled", "detached"] = "exact",
     *,
+    sweep_share: float = 0.25,
+    kept_tokens: int = 0,
+    sparse_sampling_tokens: int | None = None,
     page_size: int | None = None,
     capsule_ratio: float | None = None,
     capsule_bytes: int | None = None,
@@ -48,49 +48,51 @@ def read(
     the prompt's state is a constant, and `backward()` has nothing to do. `page_size`, rounded up to whole
     chunks, is how many past tokens one attention call covers.
 
+    With `gradient="sampled"` the sweep visits about `sweep_share` of the chunks, for an unbiased estimate. The
+    chunks within the last `kept_tokens` keep their graphs until the sweep. With `sparse_sampling_tokens`,
+    `sample` attends to only so many of the prompt's tokens.
+
     At most `capsule_ratio` of the state, and `capsule_bytes` of it and its gradient, stay on the device. The rest
     goes to pinned host memory, behind a GPU and with `cpu_offload`, and then to a nameless file in `offload_dir`.
     """
-    if gradient not in ("exact", "detached"):
-        raise UserError(f"gradient must be 'exact' or 'detached', not {brief(gradient)}.")
+    if gradient not in ("exact", "sampled", "detached"):
+        raise UserError(f"gradient must be 'exact', 'sampled' or 'detached', not {brief(gradient)}.")
+    if not 0 < sweep_share <= 1:
+        raise UserError(f"sweep_share must be above 0 and at most 1, not {brief(sweep_share)}.")
+    if sparse_sampling_tokens is not None:
+        require_count("sparse_sampling_tokens", sparse_sampling_tokens, least=2 * KEY_BLOCK)
     if capsule_ratio is not None and not 0 <= capsule_ratio <= 1:
         raise UserError(f"capsule_ratio must be from 0 to 1, not {brief(capsule_ratio)}.")
     attached = attach(model)
     page_size = PAGE_SIZE[attached.device.type == "cuda"] if page_size is None else page_size
-    _require_count("chunk_size", chunk_size)
-    _require_count("page_size", page_size)
+    require_count("chunk_size", chunk_size)
+    require_count("page_size", page_size)
     host_bytes = pinnable_bytes(free_bytes(HOST), cpu_offload) if attached.device.type == "cuda" else 0
     storage = Storage(Room(capsule_ratio, capsule_bytes, host_bytes), offload_dir)
-    return read_into(storage, attached, prompt_ids, chunk_size, page_size, gradient == "exact", progress)
-
-
-def read_into(
-    storage: Storage,
-    model: AttachedModel,
-    prompt_ids: Ids,
-    chunk_size: int,
-    page_size: int,
-    exact: bool,
-    progress: Progress,
-) -> "Prompt":
-    """`read` for the trainer, which has divided the memory itself."""
-    ids = _checked_ids("prompt", prompt_ids, model)
-    _require_positions(model, len(ids))
+    ids = checked_ids("prompt", prompt_ids, attached)
+    require_positions(attached, len(ids))
     # The last token starts every response, so the first response token is scored like all the others.
-    span = Span(model, ids[:-1], chunk_size, page_size, keeps_gradient=exact, storage=storage)
+    span = Span(
+        attached, ids[:-1], chunk_size, page_size, gradient != "detached", None, storage, sparse_sampling_tokens
+    )
+    _read(span, kept_tokens, progress)
+    return Prompt(span, int(ids[-1]), sweep_share if gradient == "sampled" else 1.0)
+
+
+def _read(span: Span, kept_tokens: int, progress: Progress) -> None:
     try:
-        span.read(progress)
+        require_count("kept_tokens", kept_tokens, least=0)
+        span.read(progress, kept_tokens=kept_tokens)
     except BaseException:
         span.close()
         raise
-    return Prompt(span, head=int(ids[-1]))
 
 
 class Prompt:
     """A prompt that has been read. It is valid until it is closed or the weights change."""
 
-    def __init__(self, span: Span, head: int) -> None:
-        self._span, self._head = span, head
+    def __init__(self, span: Span, head: int, sweep_share: float = 1.0) -> None:
+        self._span, self._head, self._sweep_share = span, head, sweep_share
         self._model = span.model
 
     def __enter__(self) -> Self:
@@ -99,7 +101,7 @@ class Prompt:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        unswept = self.needs_sweep
+        unswept = self._span.has_gradient
         self._span.close()
         if unswept and error is None:
             raise UnsweptGradientError(
@@ -110,7 +112,7 @@ class Prompt:
     @property
     def state_bytes(self) -> int:
         """The size of the prompt's pages, and of its recurrent state at chunk boundaries."""
-        return self._span.store.state_bytes
+        return sum(span.store.state_bytes for span in self._span.lineage)
 
     @property
     def usage(self) -> Usage:
@@ -121,6 +123,13 @@ class Prompt:
     def needs_sweep(self) -> bool:
         """Whether the prompt holds gradient that `backward()` has yet to carry to the weights."""
         return self._span.store.has_gradient
+
+    def read(self, more_ids: Ids, *, kept_tokens: int = 0, progress: Progress = no_progress) -> "Prompt":
+        """This prompt followed by more tokens, as a document by a question. Only those are read.
+
+        The result's `backward()` carries its gradient as far as this prompt, whose own `backward()` comes after.
+        """
+        return self._followed_by("continuation", more_ids, self._span.keeps_gradient, kept_tokens, progress)
 
     def sample(
         self,
@@ -147,27 +156,19 @@ class Prompt:
         `after` is the response so far, such as one that was sampled and then a tool's output. Sampling goes on
         from there, and only the new tokens are returned.
         """
-        _require_count("num_responses", num_responses)
+        require_count("num_responses", num_responses)
         stops = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings or ())
         ends = end_tokens(self._model.lm, tokenizer)
         sampling = Sampling(max_new_tokens, min_new_tokens, temperature, top_k, top_p, min_p, ends, stops, tokenizer)
-        seed = int(torch.randint(2**62, ())) if seed is None else seed
-        with nullcontext(self) if after is None else self._followed_by(after) as prompt:
-            responses = prompt.decode(
-                sampling, [noise_key(seed, i) for i in range(num_responses)], progress, batch_size
-            )
-        return [torch.tensor(response.ids, device=self._model.device) for response in responses]
-
-    def decode(
-        self, sampling: Sampling, keys: Sequence[int], progress: Progress = no_progress, batch_size: int | None = None
-    ) -> list[Response]:
-        """`sample` for the trainer: one response for each noise key, with the sampler's log-probabilities."""
+        batch_size = num_responses if batch_size is None else batch_size
+        require_count("batch_size", batch_size)
         self._require_fresh()
-        _require_positions(self._model, self._span.stop + sampling.max_new_tokens)
-        batch_size = len(keys) if batch_size is None else batch_size
-        _require_count("batch_size", batch_size)
-        waves = (keys[first : first + batch_size] for first in range(0, len(keys), batch_size))
-        return [response for wave in waves for response in sample(self._span, self._head, sampling, wave, progress)]
+        seed = _seed(seed)
+        with nullcontext(self) if after is None else self._followed_by("response so far", after, False) as prompt:
+            require_positions(self._model, prompt._span.stop + max_new_tokens)
+            starts = [Start(prompt._span, prompt._head, noise_key(seed, i)) for i in range(num_responses)]
+            responses = sample(starts, sampling, batch_size, progress)
+        return [torch.tensor(response.ids, device=self._model.device) for response in responses]
 
     def logprobs(self, response: Ids, temperature: float = 1.0) -> Tensor:
         """The log-probability of each token of `response`, with a graph."""
@@ -177,65 +178,43 @@ class Prompt:
         """`logprobs` for several responses in one padded batch, with their entropy and mask."""
         if not 0 < temperature < torch.inf:
             raise UserError(f"temperature must be above 0 to take log-probabilities, not {temperature}.")
-        _require_count("the number of responses", len(responses))
+        require_count("the number of responses", len(responses))
         self._require_fresh()
-        checked = [_checked_ids("response", response, self._model) for response in responses]
-        _require_positions(self._model, self._span.stop + max(map(len, checked)))
-        return replay(self._span, self._head, checked, temperature)
+        checked = [checked_ids("response", response, self._model) for response in responses]
+        require_positions(self._model, self._span.stop + max(map(len, checked)))
+        return replay(self._span, self._head, checked, temperature, self._span.chunk_size)
 
-    def backward(self, progress: Progress = no_progress) -> None:
-        """The sweep: carry the gradient that has reached the prompt's state on to the weights."""
+    def backward(self, progress: Progress = no_progress, *, seed: int | None = None) -> None:
+        """The sweep: carry the gradient that has reached the prompt's state on to the weights.
+
+        `seed` sets the chunks of a sampled sweep. Without it, torch's generator picks one.
+        """
         self._require_fresh()
+        lottery = (
+            Lottery(self._sweep_share, noise_key(_seed(seed), self._span.start)) if self._sweep_share < 1 else None
+        )
         try:
-            self._span.sweep(progress)
+            self._span.sweep(progress, lottery=lottery)
         except BaseException:
             self._span.close()  # sweeping again would count the finished chunks twice
             raise
 
-    @contextmanager
-    def _followed_by(self, tokens: Ids) -> Iterator["Prompt"]:
+    def _followed_by(
+        self, name: str, tokens: Ids, keeps_gradient: bool, kept_tokens: int = 0, progress: Progress = no_progress
+    ) -> "Prompt":
         self._require_fresh()
-        parent, ids = self._span, _checked_ids("response so far", tokens, self._model)
-        _require_positions(self._model, parent.stop + len(ids) + 1)
+        parent, ids = self._span, checked_ids(name, tokens, self._model)
+        require_positions(self._model, parent.stop + len(ids) + 1)
         before_last = torch.cat([ids.new_tensor([self._head]), ids[:-1]])
-        with closing(Span(self._model, before_last, parent.chunk_size, parent.page_size, False, parent)) as span:
-            span.read(no_progress)
-            yield Prompt(span, head=int(ids[-1]))
+        sizes = (parent.chunk_size, parent.page_size)
+        span = Span(self._model, before_last, *sizes, keeps_gradient, parent, visible_tokens=parent.visible_tokens)
+        _read(span, kept_tokens, progress)
+        return Prompt(span, int(ids[-1]), self._sweep_share)
 
     def _require_fresh(self) -> None:
         self._span.store.require_open()
         self._model.require_same_weights()
 
 
-def _require_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or value < 1:
-        raise UserError(f"{name} must be a whole number, at least 1, not {brief(value)}.")
-
-
-def _checked_ids(name: str, ids: Ids, model: AttachedModel) -> Tensor:
-    """A private copy in host memory, so that the sweep recomputes the tokens that were read."""
-    if isinstance(ids, Sized) and getattr(ids, "ndim", None) != 0 and len(ids) > MAX_CONTEXT_LENGTH:
-        raise UserError(f"The {name} has {len(ids):,} tokens, and the most is {MAX_CONTEXT_LENGTH:,}.")
-    try:
-        tensor = torch.as_tensor(ids)
-    except (TypeError, ValueError, RuntimeError):
-        raise UserError(f"The {name} must be token ids, as a list or a 1-D tensor, not {brief(ids)}.") from None
-    if tensor.ndim != 1 or len(tensor) == 0:
-        raise UserError(f"The {name} must be one non-empty row of token ids; its shape is {list(tensor.shape)}.")
-    if tensor.is_floating_point() or tensor.dtype == torch.bool:
-        raise UserError(f"The {name}'s token ids must be integers, not {tensor.dtype}.")
-    tensor = tensor.to("cpu", torch.int32 if tensor.dtype == torch.int32 else torch.long)
-    outside = tensor[(tensor < 0) | (tensor >= model.vocab_size)]
-    if len(outside):
-        raise UserError(
-            f"The {name} holds token id {int(outside[0])}, but the model has {model.vocab_size} tokens. "
-            "Is the tokenizer this model's own?"
-        )
-    return tensor.to(torch.int32, copy=True)
-
-
-def _require_positions(model: AttachedModel, positions: int) -> None:
-    """Rotary positions run on past a model's length, as in stock transformers; learned ones do not exist."""
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if limit and positions > limit and not rope_settings(model.config):
-        raise UserError(f"This needs {positions:,} positions, and the model has embeddings for {limit:,}.")
+def _seed(given: int | None) -> int:
+    return int(torch.randint(2**62, ())) if given is None else given

@@ -26,15 +26,18 @@ class Replay:
     mask: Tensor  # true at a response's own tokens
 
 
-def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: float) -> Replay:
-    """`head` is the token that follows `parent`, and whose logits give each response's first token."""
+def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: float, longest: int) -> Replay:
+    """`head` is the token that follows `parent`, and whose logits give each response's first token.
+
+    A response of more than `longest` tokens gets no graph of its own.
+    """
     model = parent.model
     targets = pad_sequence(list(responses), batch_first=True).to(model.device, torch.long)
     lengths = torch.tensor([len(response) for response in responses], device=model.device)
     mask = torch.arange(targets.size(1), device=model.device) < lengths.unsqueeze(1)
     # Padding comes last, so under causal attention no real token sees it.
     inputs = torch.cat([torch.full_like(targets[:, :1], head), targets[:, :-1]], dim=1)
-    if inputs.size(1) > parent.chunk_size:
+    if inputs.size(1) > longest:
         rows = zip(inputs, targets, mask, strict=True)
         scored = [_score_as_span(parent, ids[own], wanted[own], temperature) for ids, wanted, own in rows]
         logprobs, entropy = (torch.cat(parts) for parts in zip(*scored, strict=True))

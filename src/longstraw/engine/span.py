@@ -1,7 +1,7 @@
 """A span: a run of tokens, its pages, and the span it follows. Reading fills the pages; sweeping
 carries their gradient to the weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Self
 from weakref import WeakSet
@@ -11,9 +11,12 @@ from torch import Tensor
 
 from longstraw.engine.gradient_sums import GradientSums
 from longstraw.engine.memory import LayerState, SpanMemory
+from longstraw.engine.odds import Lottery, Odds
 from longstraw.models.attach import AttachedModel
 from longstraw.plan.placement import StateShape, whole_chunks
-from longstraw.state.pages import Boundary, Page
+from longstraw.plan.tiles import KEY_BLOCK
+from longstraw.state.bounds import KeyBounds
+from longstraw.state.pages import Boundary, Page, Tensors
 from longstraw.state.store import PageStore
 from longstraw.state.tiers import Storage, Tiers
 
@@ -39,24 +42,45 @@ class Span:
         keeps_gradient: bool,
         parent: Self | None = None,
         storage: Storage | None = None,
+        visible_tokens: int | None = None,
     ) -> None:
+        """With `visible_tokens`, decoding attends to only so many of this span's tokens."""
         self.model, self.ids, self.chunk_size, self.parent = model, ids, chunk_size, parent
+        self.keeps_gradient, self.visible_tokens = keeps_gradient, visible_tokens
         self.start: int = parent.stop if parent else 0
         self.stop: int = self.start + len(ids)
         self.page_size = whole_chunks(page_size, chunk_size)
         storage = storage or (parent.storage if parent else Storage())
         shape = StateShape(model.plan, model.lm.dtype.itemsize, len(ids), chunk_size, self.page_size, keeps_gradient)
-        placement = storage.room.place(shape)
-        self.storage: Storage = storage.after(placement)
-        tiers = Tiers(model.device, placement, storage)
+        self.placement = storage.room.place(shape)
+        self.storage: Storage = storage.after(self.placement)
+        tiers = Tiers(model.device, self.placement, storage)
         self.store = PageStore(self.start, self.stop, self.page_size, keeps_gradient, tiers)
+        self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # by chunk
+        self._bounds: dict[int, KeyBounds] = {}  # by layer
         self._children: WeakSet[Span] = WeakSet()
         if parent:
             parent._children.add(self)
 
+    @property
+    def lineage(self) -> list[Self]:
+        """Its ancestors, oldest first, and itself."""
+        return [*(self.parent.lineage if self.parent else ()), self]
+
+    @property
+    def kept_tokens(self) -> int:
+        return sum(stop - start for start, stop in self._graphs)
+
+    @property
+    def has_gradient(self) -> bool:
+        """Here, or in a span under this one."""
+        return self.store.has_gradient or any(child.has_gradient for child in self._children)
+
     def close(self) -> None:
         for child in list(self._children):
             child.close()
+        self._graphs.clear()
+        self._bounds.clear()
         self.store.close()
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
@@ -64,47 +88,79 @@ class Span:
             yield from self.parent.pages(layer, since, before)
         yield from self.store.pages(layer, since, before)
 
+    def pages_to_decode(self, layer: int, q: Tensor, scale: float) -> Iterable[Page]:
+        """This span's own, for one query a row. All rows and heads share one choice, as they share one fetch."""
+        bounds = self._bounds.get(layer)
+        if not (bounds and self.visible_tokens):
+            return self.store.pages(layer, self.start, self.stop)
+        by_key_head = q.unflatten(1, (len(bounds.least), -1)).transpose(0, 1).flatten(1, 3)
+        blocks = bounds.likeliest(by_key_head * scale, self.visible_tokens // KEY_BLOCK)
+        offsets = (blocks.unsqueeze(1) * KEY_BLOCK + torch.arange(KEY_BLOCK, device=q.device)).flatten()
+        return [self.store.gather(layer, offsets[offsets < len(self.ids)])]
+
     def boundary(self, layer: int, position: int) -> Boundary | None:
         if position > self.start:
             return self.store.boundary(layer, position)
         return self.parent.boundary(layer, position) if self.parent else None
 
     @torch.no_grad()
-    def read(self, progress: Progress, output: Output | None = None) -> None:
+    def read(self, progress: Progress, output: Output | None = None, kept_tokens: int = 0) -> None:
+        """The chunks within the last `kept_tokens` keep their graphs, so that the sweep need not compute them again."""
         with self.model.running():
             for start, stop in self._chunks():
-                states, _ = self._compute_state(start, stop, output)
+                keeps_graph = self.keeps_gradient and self.stop - start <= kept_tokens
+                with torch.set_grad_enabled(keeps_graph):
+                    states, _ = self._compute_state(start, stop, output)
                 for state in states:
-                    if state.paged:
-                        self.store.write(state.layer, start, state.tensors)
-                    else:
-                        self.store.write_boundary(state.layer, start, stop, state.tensors)
+                    self._write(state, start, stop)
+                if keeps_graph:
+                    self._graphs[start, stop] = states
                 progress(stop - start)
 
     @torch.enable_grad()
-    def sweep(self, progress: Progress, loss: Output | None = None) -> None:
-        """Last chunk to first. A chunk's gradient is complete once everything after it has been swept."""
-        if not (loss or self.store.has_gradient):
-            return
-        with self.model.running(), GradientSums(self.model.lm) as sums:
-            for start, stop in reversed(self._chunks()):
-                self._sweep_chunk(start, stop, loss)
-                sums.collect()
-                progress(stop - start)
+    def sweep(self, progress: Progress, loss: Output | None = None, lottery: Lottery | None = None) -> int:
+        """Last chunk to first. A chunk's gradient is complete once everything after it has been swept.
 
-    def _sweep_chunk(self, start: int, stop: int, loss: Output | None) -> None:
-        states, value = self._compute_state(start, stop, loss)
+        Returns how many tokens it visited, which is fewer with a `lottery`.
+        """
+        if not (loss or self.store.has_gradient):
+            return 0
+        chunks, visited = self._chunks(), 0
+        odds = lottery and Odds(lottery, [_size(self.store.gradients(*chunk)) for chunk in chunks])
+        with self.model.running(), GradientSums(self.model.lm) as sums:
+            for number, (start, stop) in reversed(list(enumerate(chunks))):
+                gradients = self.store.take_gradients(start, stop)
+                weight = odds.draw(number, _size(gradients)) if odds else 1.0
+                if weight and (gradients or loss):
+                    self._sweep_chunk(start, stop, gradients, weight, loss)
+                    sums.collect()
+                    visited += stop - start
+                self._graphs.pop((start, stop), None)
+                progress(stop - start)
+        return visited
+
+    def _sweep_chunk(
+        self, start: int, stop: int, gradients: dict[int, Tensors], weight: float, loss: Output | None
+    ) -> None:
+        kept = self._graphs.get((start, stop))
+        states, value = (kept, None) if kept else self._compute_state(start, stop, loss)
         roots, seeds = ([value], [torch.ones_like(value)]) if value is not None else ([], [])
-        for state in states:
-            if state.paged:
-                gradients = self.store.take_gradient(state.layer, start, stop)
-            else:
-                gradients = self.store.take_boundary_gradient(state.layer, stop)
-            for tensor, gradient in zip(state.tensors, gradients, strict=True) if gradients else ():
+        for state in (state for state in states if state.layer in gradients):
+            for tensor, gradient in zip(state.tensors, gradients.pop(state.layer), strict=True):
                 if tensor.requires_grad:
                     roots.append(tensor)
-                    seeds.append(gradient.to(tensor.dtype))
+                    seeds.append((gradient if weight == 1 else gradient * weight).to(tensor.dtype))
         torch.autograd.backward(roots, seeds)
+
+    def _write(self, state: LayerState, start: int, stop: int) -> None:
+        if not state.paged:
+            self.store.write_boundary(state.layer, start, stop, state.tensors)
+            return
+        self.store.write(state.layer, start, state.tensors)
+        if self.visible_tokens and self.visible_tokens < len(self.ids) and self.model.plan.layers[state.layer].sees_all:
+            if state.layer not in self._bounds:
+                self._bounds[state.layer] = KeyBounds(len(self.ids), state.tensors[0])
+            self._bounds[state.layer].add(start - self.start, state.tensors[0])
 
     def _chunks(self) -> list[tuple[int, int]]:
         starts = range(self.start, self.stop, self.chunk_size)
@@ -126,3 +182,8 @@ class Span:
             value = output(slice(start - self.start, stop - self.start), hidden[0]) if output else None
         states, found = found, []  # the graph holds `record`, which must not hold the graph
         return states, value
+
+
+def _size(gradients: dict[int, Tensors]) -> float:
+    norms = [tensor.norm() for tensors in gradients.values() for tensor in tensors]
+    return torch.stack(norms).norm().item() if norms else 0.0

@@ -34,7 +34,7 @@ def generate(
     if examples.overlong:
         terminal.warn("The prompt is too long, and is cut in the middle.")
     answerer = Answerer.load(config, source, tokenizer, examples.longest, terminal)
-    (response,) = answerer.answer(examples[0], 1, greedy=is_zero or not SAMPLING & settings.keys())
+    (response,) = next(answerer.answers(examples, 1, greedy=is_zero or not SAMPLING & settings.keys())).responses
     if response.truncated:
         terminal.warn(f"The answer is cut off at max_completion_length, {config.max_completion_length:,} tokens.")
     return tokenizer.decode(response.ids, skip_special_tokens=True)

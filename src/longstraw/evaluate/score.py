@@ -32,13 +32,13 @@ def score_examples(
     policy, documents, found = answerer.policy, examples.rows.fingerprints.documents(), {}
     count = policy.config.eval_responses
     with policy.monitor.phase("eval", len(examples), "rows") as progress:
-        for example in examples:
-            row, responses = example.row, answerer.answer(example, count, greedy=count == 1)
-            scores = scorer.score(row, [one.ids for one in responses], policy.tokenizer, example.opens_thought)
+        for answer in answerer.answers(examples, count, greedy=count == 1):
+            row, responses = examples.rows[answer.row_index], answer.responses
+            scores = scorer.score(row, [one.ids for one in responses], policy.tokenizer, answer.opens_thought)
             shared = {
                 "row": row.index,
                 "source": row.source,
-                "prompt_tokens": len(example.prompt_ids),
+                "prompt_tokens": answer.prompt_tokens,
                 "answer": row.answer,
             }
             record(
@@ -55,7 +55,7 @@ def score_examples(
             )
             if rewards := [total for total in scores.totals if total is not None]:
                 truncated = fmean(one.truncated for one in responses)
-                found[row.index] = RowScore(int(documents[row.index]), len(example.prompt_ids), rewards, truncated)
+                found[row.index] = RowScore(int(documents[row.index]), answer.prompt_tokens, rewards, truncated)
             progress(1)
     return found
 

@@ -20,6 +20,7 @@ from longstraw.engine.comparison import (
     draw_text,
     float32_tolerance,
 )
+from longstraw.engine.odds import Lottery
 from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
 from longstraw.models.prepare import prepare_model
@@ -42,6 +43,7 @@ class Verification:
     attempt: int  # from 1
     exact: Difference
     detached: Difference
+    sampled: Difference | None  # one draw, if that gradient is set
     stock: Difference | None  # the stock model's own, in a 16-bit type
     tolerance: float  # of the gradient's relative error
 
@@ -71,7 +73,7 @@ def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
     attached = attach(model)
     with selecting_at_most(attached.lm, max(1, prompt_tokens // 2)) as index_topk:
         for attempt, part in enumerate(ids.view(ATTEMPTS, -1), start=1):
-            differences = _compare(attached, draw_text(part, RESPONSES, RESPONSE_TOKENS), config.chunk_size)
+            differences = _compare(attached, draw_text(part, RESPONSES, RESPONSE_TOKENS), config)
             found = Verification(
                 config, str(source.plan), kind_of_text, prompt_tokens, index_topk, attempt, *differences
             )
@@ -81,18 +83,23 @@ def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
 
 
 def _compare(
-    model: AttachedModel, text: Text, chunk_size: int
-) -> tuple[Difference, Difference, Difference | None, float]:
+    model: AttachedModel, text: Text, config: LongStrawConfig
+) -> tuple[Difference, Difference, Difference | None, Difference | None, float]:
     trained = [parameter for parameter in model.lm.parameters() if parameter.requires_grad]
     with in_float32(model.lm):
         wanted = by_autograd(model, text, trained)
-    exact = Difference.between(by_engine(model, text, trained, chunk_size, exact=True), wanted)
-    detached = Difference.between(by_engine(model, text, trained, chunk_size, exact=False), wanted)
+
+    def error(exact: bool, lottery: Lottery | None = None) -> Difference:
+        return Difference.between(by_engine(model, text, trained, int(config.chunk_size), exact, lottery), wanted)
+
+    exact, detached = error(True), error(False)
+    sampled = error(True, Lottery(config.sweep_share, config.seed)) if config.gradient == "sampled" else None
     if model.lm.dtype.itemsize < 4:
         stock = Difference.between(by_autograd(model, text, trained), wanted)
-        return exact, detached, stock, 2 * stock.relative_error
+        return exact, detached, sampled, stock, 2 * stock.relative_error
     usual = exact.is_within(FLOAT32_TOLERANCE)
-    return exact, detached, None, FLOAT32_TOLERANCE if usual else float32_tolerance(model, text, trained, wanted)
+    tolerance = FLOAT32_TOLERANCE if usual else float32_tolerance(model, text, trained, wanted)
+    return exact, detached, sampled, None, tolerance
 
 
 def _tokens(source: ModelSource, config: LongStrawConfig, count: int) -> tuple[Tensor, str]:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from longstraw.errors import StalePagesError
-from longstraw.models.layers.attention import IMPLEMENTATION
+from longstraw.models.layers.attention import ATTEND, IMPLEMENTATION
 from longstraw.models.layers.find import find_layers, plan_of, text_decoder
-from longstraw.models.lora import lean_lora_forward
+from longstraw.models.lean.gated import lean_mlp
+from longstraw.models.lean.lora import LeanLora
+from longstraw.models.lean.norm import lean_norm
 from longstraw.models.patching import repeatable, replaced
 from longstraw.models.refusal import refuse
 from longstraw.models.support import causal_lm, require_real_weights
@@ -32,7 +35,7 @@ class AttachedModel:
         require_real_weights(self.lm)
         self.config = self.lm.config.get_text_config()
         self.layers = find_layers(self.lm)
-        self.plan = plan_of(self.layers)
+        self.plan = plan_of(self.lm, self.layers)
         # How many layer calls keep state. Some models run a layer twice, so the first whole pass counts them.
         self.num_states = num_states
         self.vocab_size: int = self.lm.get_input_embeddings().weight.size(0)
@@ -40,7 +43,9 @@ class AttachedModel:
         self._decoder = text_decoder(self.lm)
         self._trunk = next(name for name, part in self.lm.named_children() if self._decoder in set(part.modules()))
         self._modules = list(self.lm.modules())
-        self._lean_forwards = [(m, forward) for m in self._modules if (forward := lean_lora_forward(m))]
+        self._lean_forwards = [
+            (m, forward) for m in self._modules if (forward := LeanLora.of(m) or lean_mlp(m) or lean_norm(m))
+        ]
         self._version = WeightsVersion(self._modules)
         # The sweep must recompute what the read computed, whatever autocast says by then.
         self._autocast = torch.is_autocast_enabled(self.device.type)
@@ -69,16 +74,44 @@ class AttachedModel:
                         undo.enter_context(replaced(vars(layer.module), name, value))
             yield
 
-    def hidden_states(self, ids: Tensor, start: int, memories: Memories) -> Tensor:
-        """The input of the LM head for `ids`, `[batch, tokens]`, whose first column is at position `start`."""
-        positions = torch.arange(start, start + ids.size(1), device=self.device).expand_as(ids)
+    @contextmanager
+    def decoding(self, merges_lora: bool) -> Iterator[None]:
+        """`running` for many small passes with no gradient. Merging takes a copy of the adapted weights."""
+        with self.running(), ExitStack() as undo:
+            for module, forward in self._lean_forwards:
+                if isinstance(forward, LeanLora):
+                    prepared = forward.for_decoding(merges_lora and not self._autocast)
+                    undo.enter_context(replaced(vars(module), "forward", prepared))
+            yield
+
+    def hidden_states(self, ids: Tensor, start: int | Tensor, memories: Memories) -> Tensor:
+        """The input of the LM head for `ids`, `[batch, tokens]`, whose first column is at position `start`.
+
+        A tensor gives each row its own, as `[batch, 1]`.
+        """
+        positions = (torch.arange(ids.size(1), device=self.device) + start).expand_as(ids)
+        with self.remembering(memories):
+            output = self._decoder(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True)
+        return output.last_hidden_state
+
+    @contextmanager
+    def remembering(self, memories: Memories) -> Iterator[None]:
+        """For one pass through the layers that keep state."""
         self._calls = 0
         with self.running(), self._precision(), replaced(vars(self), "_memories", memories):
-            output = self._decoder(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True)
+            yield
         self.num_states = self.num_states or self._calls
         if self._calls != self.num_states or not self._calls:
             refuse(f"one pass called {self._calls} layers that keep state, and another {self.num_states}")
-        return output.last_hidden_state
+
+    @contextmanager
+    def wrapping_layers(self, wrapper: Callable[..., Tensor]) -> Iterator[None]:
+        """Each call that uses a memory goes to `wrapper`, which gets the function and then its arguments."""
+        with self.running(), ExitStack() as undo:
+            for attributes in (vars(layer.module) for layer in self.layers):
+                name = ATTEND if ATTEND in attributes else "forward"
+                undo.enter_context(replaced(attributes, name, partial(wrapper, attributes[name])))
+            yield
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[tokens, width]` to `[tokens, vocabulary]`.

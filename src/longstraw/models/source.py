@@ -92,7 +92,8 @@ def layer_plan(model: nn.Module | PreTrainedConfig | str | os.PathLike[str]) -> 
     if isinstance(model, str | os.PathLike):
         model = load_config(find_location(os.fspath(model), None).config, trust_remote_code=False)
     with refusing_failures("reading its layers"):
-        return plan_of(find_layers(causal_lm(skeleton(model) if isinstance(model, PreTrainedConfig) else model)))
+        lm = causal_lm(skeleton(model) if isinstance(model, PreTrainedConfig) else model)
+        return plan_of(lm, find_layers(lm))
 
 
 def skeleton(model_config: Any) -> Any:

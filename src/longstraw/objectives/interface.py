@@ -34,3 +34,7 @@ class Objective(Protocol):
         If it runs out of memory, it is called again for the same step, with the gradient cleared.
         """
         ...
+
+    def release(self) -> None:
+        """Give back the memory that it holds between steps to save time."""
+        ...

@@ -1,20 +1,22 @@
-"""A model with the run's settings: the engine's phases, timed and shown."""
+"""A model with the run's settings and sizes, and what its work has taken."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.examples import Example
-from longstraw.engine.admission import attach
-from longstraw.engine.prompt import Prompt, read_into
-from longstraw.engine.sample import Response
+from longstraw.data.prefixes import PrefixTree
+from longstraw.data.tokens import Ids
 from longstraw.engine.sampling import Sampling, end_tokens
+from longstraw.engine.span import Span
+from longstraw.models.attach import AttachedModel
 from longstraw.objectives.interface import Monitor
-from longstraw.plan.placement import Room
-from longstraw.plan.sizes import Sizes
+from longstraw.plan.placement import Room, StateShape
+from longstraw.plan.sizes import LEAST_SHARED_TOKENS, Sizes
 from longstraw.state.tier import Usage
 from longstraw.state.tiers import Storage
 
@@ -26,27 +28,43 @@ class Policy:
     config: LongStrawConfig
     monitor: Monitor
     sizes: Sizes  # they shrink if memory runs out
-    usages: list[Usage] = field(default_factory=list)  # of the prompts read since it was last cleared
+    usage: Usage = field(default_factory=Usage)
+    tokens: Counter[str] = field(default_factory=Counter)  # of prompts: read, kept, swept and reference
 
-    def read(self, example: Example) -> Prompt:
-        return self._read("read", self.model, example, self.config.gradient == "exact", self.sizes.room)
+    def restart_counts(self) -> None:
+        self.usage.restart()
+        self.tokens.clear()
 
-    def read_to_answer(self, example: Example) -> Prompt:
-        return self._read("read", self.model, example, False, self.sizes.room)
+    def prefix_tree(self, prompts: Iterable[Ids] = ()) -> PrefixTree:
+        tree = PrefixTree(LEAST_SHARED_TOKENS[self.sizes.on_gpu])
+        for ids in prompts:
+            tree.add(ids)
+        return tree
 
-    def read_by_reference(self, model: nn.Module, example: Example, beside: Prompt) -> Prompt:
-        """It is open beside the policy's own prompt, and closed before that has a gradient."""
-        return self._read("reference", model, example, False, self.sizes.room.less(beside.usage.held_bytes))
+    def shape(self, model: AttachedModel, tokens: int, keeps_gradient: bool) -> StateShape:
+        sizes = self.sizes
+        return StateShape(
+            model.plan, model.lm.dtype.itemsize, tokens, sizes.chunk_size, sizes.page_size, keeps_gradient
+        )
 
-    def _read(self, phase: str, model: nn.Module, example: Example, exact: bool, room: Room) -> Prompt:
-        storage, sizes, ids = Storage(room, self.config.offload_dir), self.sizes, example.prompt_ids
-        self.usages.append(storage.usage)
-        with self.monitor.phase(phase, len(ids) - 1) as progress:
-            return read_into(storage, attach(model), ids, sizes.chunk_size, sizes.page_size, exact, progress)
+    def span(
+        self,
+        model: AttachedModel,
+        ids: Ids,
+        keeps_gradient: bool,
+        parent: Span | None,
+        room: Room,
+        visible_tokens: int | None = None,
+    ) -> Span:
+        sizes, storage = (
+            (self.sizes.chunk_size, self.sizes.page_size),
+            Storage(room, self.config.offload_dir, self.usage),
+        )
+        return Span(model, torch.from_numpy(ids), *sizes, keeps_gradient, parent, storage, visible_tokens)
 
-    def sample(self, prompt: Prompt, keys: Sequence[int], greedy: bool = False) -> list[Response]:
+    def sampling(self, greedy: bool) -> Sampling:
         config = self.config
-        sampling = Sampling(
+        return Sampling(
             max_new_tokens=config.max_completion_length,
             min_new_tokens=config.min_completion_length,
             temperature=0.0 if greedy else config.temperature,
@@ -57,10 +75,3 @@ class Policy:
             stop_strings=tuple(config.stop_strings or ()),
             tokenizer=self.tokenizer,
         )
-        with self.monitor.phase("sample", len(keys) * sampling.max_new_tokens) as progress:
-            return prompt.decode(sampling, keys, progress, self.sizes.sample_batch_size)
-
-    def sweep(self, prompt: Prompt, example: Example) -> None:
-        if prompt.needs_sweep:
-            with self.monitor.phase("sweep", len(example.prompt_ids) - 1) as progress:
-                prompt.backward(progress)

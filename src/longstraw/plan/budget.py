@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,10 +11,11 @@ from longstraw.plan.footprint import Footprint, footprint
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
 from longstraw.plan.placement import Room
-from longstraw.plan.sizes import LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
+from longstraw.plan.sizes import DERIVED, LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
 
 _PLANNED_SHARE = 0.9  # of the critical threshold. The rest is for the error of the prediction.
-_DERIVED = ("chunk_size", "replay_batch_size", "sample_batch_size")
+_TOKENS_WORTH_MERGING = 16  # of a response
+_UNASKED_SHARE = 0.5  # of what is spare, the most that is spent on speed where no budget is set
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Fit:
 
     job: Job
     machine: Machine
+    hastens: bool = True  # spends what is spare on speed
 
     @property
     def budget_bytes(self) -> int:
@@ -60,7 +62,7 @@ class Fit:
 
     @cached_property
     def sizes(self) -> Sizes:
-        """The chunk comes first, then the two batches, and the state gets what is left.
+        """The chunk comes first, then a group's two batches, then the state. What is left is spent on speed.
 
         Pages off the device are fetched once for each chunk, so a large chunk is worth more than a large capsule.
         The chunk gives way only where one halving keeps all of the state on the device.
@@ -69,15 +71,22 @@ class Fit:
         if not fitting:
             return self._least
         filled = [self._filled(sizes) for sizes in fitting[:2]]
-        return next((sizes for sizes in filled if not self._offloads(sizes)), filled[0])
+        chosen = next((sizes for sizes in filled if not self._offloads(sizes)), filled[0])
+        chosen = self._hastened(chosen) if self.hastens else chosen
+        prompts = self.job.shape(chosen, self.job.open_tokens(chosen), self.job.exact)
+        boundaries = self.job.open_prompts(chosen) * self.job.layers.boundary_bytes(self.job.item_bytes)
+        return replace(chosen, open_bytes=prompts.bytes_with_gradient() + boundaries)
 
     def shrunk(self, sizes: Sizes) -> Sizes:
         """For when `sizes` ran out. A smaller chunk leaves more boundaries, so past some point it saves nothing."""
-        smaller, same_chunk = (
-            replace(sizes.halved(), chunk_size=n) for n in (sizes.halved().chunk_size, sizes.chunk_size)
+        smaller = sizes.halved()
+        same_chunk = replace(
+            smaller,
+            chunk_size=sizes.chunk_size,
+            replay_tokens=max(smaller.replay_tokens, min(sizes.replay_tokens, sizes.chunk_size)),
         )
-        bare = [replace(each, room=replace(each.room, capsule_bytes=0)) for each in (smaller, same_chunk)]
-        if self._peak(bare[0]) < self._peak(bare[1]):
+        bare = [each.with_rooms(lambda room: replace(room, capsule_bytes=0)) for each in (smaller, same_chunk)]
+        if self._peak(replace(bare[0], kept_tokens=0)) < self._peak(replace(bare[1], kept_tokens=0)):
             return smaller
         return same_chunk if same_chunk.settings != sizes.settings else bare[1]
 
@@ -89,7 +98,7 @@ class Fit:
         largest = sorted(least.parts.items(), key=lambda part: -part[1])[:3]
         is_dense = not self.job.layers.experts_per_token  # routed experts stay in 16 bits
         remedies = {
-            **{f"{name} auto": getattr(config, name) != "auto" for name in _DERIVED},
+            **{f"{name} auto": getattr(config, name) != "auto" for name in DERIVED},
             "LoRA": not self.job.weights.adapter,
             "a 16-bit dtype": self.job.item_bytes > 2,
             "quantization nf4": not config.quantization and largest[0][0] == "weights" and is_dense,
@@ -107,7 +116,7 @@ class Fit:
         """The most tokens, up to `most`, whose fit `accepts`; 0 if there is none."""
 
         def fails(tokens: int) -> bool:
-            fit = Fit(replace(self.job, prompt_tokens=tokens), self.machine)
+            fit = Fit(replace(self.job, prompt_tokens=tokens), self.machine, hastens=False)
             return not (fit.fits and accepts(fit))
 
         return bisect_left(range(1, most + 1), True, key=fails)
@@ -122,11 +131,11 @@ class Fit:
         config, on_gpu = self.job.config, self.machine.on_gpu
         powers = range((LARGEST_CHUNK[on_gpu] * self.job.ranks).bit_length() - 1, SMALLEST_CHUNK.bit_length() - 2, -1)
         chunks = [2**power for power in powers] if config.chunk_size == "auto" else [config.chunk_size]
-        replayed, sampled = (
-            1 if given == "auto" else given for given in (config.replay_batch_size, config.sample_batch_size)
-        )
-        room = Room(config.capsule_ratio, 0, pinnable_bytes(self.machine.host_bytes, config.cpu_offload))
-        return [Sizes(chunk, replayed, sampled, room, on_gpu) for chunk in chunks]
+        host_bytes = pinnable_bytes(self.machine.host_bytes, config.cpu_offload)
+        reference_bytes = host_bytes // (4 if self.job.exact else 2) if self.job.trains and config.beta else 0
+        rooms = [Room(config.capsule_ratio, 0, count) for count in (host_bytes - reference_bytes, reference_bytes)]
+        given = {name: value for name in DERIVED if (value := getattr(config, name)) != "auto"}
+        return [replace(Sizes(chunk, 1, 1, chunk, 0, False, rooms[0], rooms[1], on_gpu), **given) for chunk in chunks]
 
     @property
     def _least(self) -> Sizes:
@@ -136,7 +145,7 @@ class Fit:
         for name in ("sample_batch_size", "replay_batch_size"):
             if getattr(self.job.config, name) == "auto":
                 sizes = self._with_most(name, sizes)
-        return self._with_capsule(sizes)
+        return self._with_reference(self._with_capsule(sizes))
 
     def _with_most(self, name: str, sizes: Sizes) -> Sizes:
         def batched(count: int) -> Sizes:
@@ -147,9 +156,58 @@ class Fit:
         return batched(math.ceil(len(counts) / math.ceil(len(counts) / most)))  # as few batches, but even
 
     def _with_capsule(self, sizes: Sizes) -> Sizes:
-        without = footprint(self.job, sizes, self.machine)
+        """All that the rest leaves."""
+        without = footprint(self.job, replace(sizes, room=replace(sizes.room, capsule_bytes=0)), self.machine)
         spare = self.usable_bytes - without.peak_bytes + without.parts["loading"]
-        return replace(sizes, room=replace(sizes.room, capsule_bytes=spare))
+        return replace(sizes, room=replace(sizes.room, capsule_bytes=max(0, spare)))
+
+    def _with_reference(self, sizes: Sizes) -> Sizes:
+        """After the policy's state, the reference gets room for one prompt, and half of the rest for more."""
+        job = self.job
+        if not (job.trains and job.config.beta):
+            return sizes
+        one_group = replace(sizes, sample_batch_size=min(sizes.sample_batch_size, job.responses))
+        taken = sum(placement.bytes_with_gradient["device"] for placement in job.placements(one_group)[:-1])
+        spare = max(0, (sizes.room.capsule_bytes or 0) - taken)
+        one, every = (job.shape(sizes, n, False).state_bytes() for n in (job.prompt_tokens, job.recurring_tokens))
+        one += job.layers.boundary_bytes(job.item_bytes)
+        share = min(spare, one + min(every, max(0, spare - one) // 2))
+        room = replace(sizes.room, capsule_bytes=(sizes.room.capsule_bytes or 0) - share)
+        return replace(sizes, room=room, reference_room=replace(sizes.reference_room, capsule_bytes=share))
+
+    def _hastened(self, sizes: Sizes) -> Sizes:
+        """Several prompts sample together, responses need no sweep, and chunks no second pass, as far as fits."""
+        job, config, peak = self.job, self.job.config, self._peak(sizes)
+        limit = peak + (self.usable_bytes - peak) * (1 if config.budget_bytes else _UNASKED_SHARE)
+
+        def with_most(sizes: Sizes, name: str, values: Sequence[int]) -> Sizes:
+            def changed(value: int) -> Sizes:
+                found = replace(sizes, **{name: value})  # type: ignore[arg-type]
+                room = self._with_capsule(found).room
+                return replace(found, room=min(room, sizes.room, key=lambda each: each.capsule_bytes or 0))
+
+            def costs_too_much(value: int) -> bool:
+                found = changed(value)
+                before, after = (job.placements(each) for each in (sizes, found))
+                moved = after[0].device_start > before[0].device_start or self._offloads(found) > self._offloads(sizes)
+                return moved or self._peak(found) > limit
+
+            count = bisect_left(values, True, key=costs_too_much) if getattr(config, name) == "auto" else 0
+            return changed(values[count - 1]) if count else sizes
+
+        if sizes.sample_batch_size == job.responses:
+            sizes = with_most(sizes, "sample_batch_size", range(0, job.responses * job.prompts + 1, job.responses)[2:])
+        if job.trains and config.chunk_size == "auto" and job.response_tokens > sizes.replay_tokens:
+            sizes = with_most(sizes, "replay_tokens", [job.response_tokens])
+        if job.merged_bytes and job.response_tokens >= _TOKENS_WORTH_MERGING:
+            sizes = with_most(sizes, "merge_lora", [True])
+        if job.exact:  # a graph holds its chunk's state too
+            tokens = job.open_tokens(sizes)
+            most = tokens if config.capsule_ratio is None else int(config.capsule_ratio * tokens)
+            sizes = with_most(
+                sizes, "kept_tokens", [*range(sizes.chunk_size, most, sizes.chunk_size), *[tokens][: most == tokens]]
+            )
+        return sizes
 
     def _offloads(self, sizes: Sizes) -> bool:
         return any(placement.device_start for placement in self.job.placements(sizes))

@@ -8,7 +8,7 @@ from longstraw.plan.layers import WIDE_BYTES
 from longstraw.plan.machines import Machine
 from longstraw.plan.placement import TIERS, Placement
 from longstraw.plan.sizes import Sizes
-from longstraw.plan.tiles import DECODE_GROWTH, LOGITS_PER_BLOCK, LOGITS_PER_TILE
+from longstraw.plan.tiles import DECODE_GROWTH, KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE
 
 # Measured on Linux with torch's CPU build.
 _LIBRARY_BYTES = 400 * MIB  # Python with torch and transformers imported
@@ -17,6 +17,7 @@ _TEXT_BYTES_PER_TOKEN = 12  # a row's text and its ids
 _BYTES_PER_STORED_TENSOR = 1000  # Python's own record of it
 _KERNEL_BYTES = {2: 48 * MIB, 4: 32 * MIB}  # their code and caches, by the size of the model's type
 _ALLOCATOR_SLACK = {False: 1.5, True: 1.0}  # by "on a GPU": glibc's holes among a graph's tensors stay resident
+_KEPT_SLACK = {False: 1.25, True: 1.0}  # a later chunk's graph fills some of an earlier one's holes
 _GPU_WORKSPACE_BYTES = 64 * MIB  # cuBLAS's, for the forward and the backward thread
 
 
@@ -38,13 +39,16 @@ def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
     placements, weights = job.placements(sizes), job.weights
     state = {tier: sum(placement.state_bytes[tier] for placement in placements) for tier in TIERS}
     gradient = {tier: sum(placement.gradient_bytes[tier] for placement in placements) for tier in TIERS}
+    state["device"] += (job.open_prompts(sizes) - 1) * job.layers.boundary_bytes(job.item_bytes)  # each has its last
     reference = weights.held_bytes if job.trains and job.config.beta and not weights.adapter else 0
     parts = {
         "runtime": _runtime_bytes(job, machine) + (0 if machine.on_gpu else _record_bytes(job, placements)),
         "weights": weights.held_bytes + reference,
         "optimizer": weights.optimizer_bytes if job.trains else 0,
         "activations": int(max(_sample_bytes(job, sizes), _ALLOCATOR_SLACK[sizes.on_gpu] * _graph_bytes(job, sizes))),
+        "kept": int(_KEPT_SLACK[sizes.on_gpu] * _kept_bytes(job, sizes)),
         "logits": _logit_bytes(job, sizes),
+        "statistics": _statistics_bytes(job, sizes),
         "state": state["device"],
         "gradient": gradient["device"],
         "transit": transit_bytes(job, sizes) if any(placement.device_start for placement in placements) else 0,
@@ -108,7 +112,27 @@ def _sample_bytes(job: Job, sizes: Sizes) -> int:
     moved = own // max(1, sum(layer.paged_per_token > 0 for layer in layers.layers))  # one layer's, as it grows
     scores = layers.vocabulary * WIDE_BYTES * (12 if job.config.top_p < 1 else 6)
     row = _ALLOCATOR_SLACK[sizes.on_gpu] * (own + moved + 2 * layers.boundary_bytes(job.item_bytes) + scores)
-    return int(min(sizes.sample_batch_size, job.responses) * row)
+    return (
+        int(min(sizes.sample_batch_size, job.responses * job.open_prompts(sizes)) * row)
+        + sizes.merge_lora * job.merged_bytes
+    )
+
+
+def _kept_bytes(job: Job, sizes: Sizes) -> int:
+    """A chunk's last block ends at its state."""
+    tokens = min(sizes.kept_tokens, job.most_open_tokens(sizes)) if job.exact and sizes.kept_tokens else 0
+    per_token, graphs = job.graph_bytes_per_token(), -(-tokens // sizes.chunk_size) + job.open_prompts(sizes) - 1
+    saved = tokens * (per_token - per_token // job.layers.blocks * 2 // 3) // job.ranks
+    return saved + graphs * (job.weights.graph_bytes + 2 * job.layers.boundary_bytes(job.item_bytes)) if tokens else 0
+
+
+def _statistics_bytes(job: Job, sizes: Sizes) -> int:
+    """Two keys for each block. A latent is all key; other pages are half."""
+    if not (job.trains and job.config.sparse_sampling_tokens):
+        return 0
+    layers = (layer for layer in job.layers.layers if layer.sees_all)
+    per_block = sum(layer.paged_per_token * (1 + (layer.kind == "latent")) for layer in layers) * job.item_bytes
+    return job.most_open_tokens(sizes) // KEY_BLOCK * per_block // job.ranks
 
 
 def _graph_bytes(job: Job, sizes: Sizes) -> int:
@@ -122,7 +146,8 @@ def _graph_bytes(job: Job, sizes: Sizes) -> int:
 
     chunk = -(-min(sizes.chunk_size, job.prompt_tokens) // job.ranks)
     # A chunk's last block ends at its state. With no graph, a chunk's state alone is held to its end.
-    saved = per_token - one_block * 2 // 3 if job.exact else layers.state_bytes_per_token(job.item_bytes)
+    recomputes = job.exact and sizes.kept_tokens < job.most_open_tokens(sizes)
+    saved = per_token - one_block * 2 // 3 if recomputes else layers.state_bytes_per_token(job.item_bytes)
     replay = one_pass(_replayed_tokens(job, sizes), _replayed_rows(job, sizes), per_token)
     one_gradient = 2 * job.trains * job.weights.largest_trained * job.item_bytes  # as it is made, and added to its sum
     return max(one_pass(chunk, 1, saved), replay) + job.weights.graph_bytes + one_gradient
@@ -140,11 +165,16 @@ def _scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
 
 
 def _replayed_rows(job: Job, sizes: Sizes) -> int:
-    return min(sizes.replay_batch_size, job.responses, sizes.chunk_size) if job.trains else 0
+    return min(sizes.replay_batch_size, job.responses, sizes.replay_tokens) if job.trains else 0
 
 
 def _replayed_tokens(job: Job, sizes: Sizes) -> int:
-    return -(-min(sizes.chunk_size, _replayed_rows(job, sizes) * job.response_tokens) // job.ranks)
+    most = (
+        sizes.replay_tokens
+        if job.response_tokens <= sizes.replay_tokens
+        else max(sizes.replay_tokens, sizes.chunk_size)
+    )
+    return -(-min(most, _replayed_rows(job, sizes) * job.response_tokens) // job.ranks)
 
 
 def _logit_bytes(job: Job, sizes: Sizes) -> int:

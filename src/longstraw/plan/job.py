@@ -1,11 +1,14 @@
 """All that the planner knows of a run: its settings, its model, and its longest prompt."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.plan.layers import LayerPlan
-from longstraw.plan.placement import Placement, StateShape
-from longstraw.plan.sizes import Sizes
+from longstraw.plan.placement import Placement, Room, StateShape
+from longstraw.plan.sizes import QUESTION_TOKENS, Sizes
+
+_ANSWERED_AT_ONCE = 64  # prompts
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,12 @@ class Job:
     item_bytes: int
     prompt_tokens: int
     trains: bool = True  # or else it only reads and samples
+    recurring_tokens: int = 0  # of the documents that the run reads more than once
 
     @property
     def exact(self) -> bool:
-        return self.trains and self.config.gradient == "exact"
+        """Whether the prompt's state has a gradient."""
+        return self.trains and self.config.gradient != "detached"
 
     @property
     def ranks(self) -> int:
@@ -46,8 +51,18 @@ class Job:
         return self.config.num_generations if self.trains else self.config.eval_responses
 
     @property
+    def prompts(self) -> int:
+        """The most that could sample together."""
+        return self.config.prompts_per_step if self.trains else _ANSWERED_AT_ONCE
+
+    @property
     def response_tokens(self) -> int:
         return self.config.max_completion_length
+
+    @property
+    def merged_bytes(self) -> int:
+        """The copy of the adapted weights that sampling can use. There is none in 16 bits."""
+        return self.weights.per_token * self.item_bytes if self.weights.adapter and self.item_bytes >= 4 else 0
 
     def graph_bytes_per_token(self) -> int:
         layers = self.layers
@@ -56,20 +71,44 @@ class Job:
         extra = 7 * self.config.lora_rank if self.weights.adapter else (2 + layers.experts_per_token) * layers.hidden
         return layers.graph_bytes_per_token(self.item_bytes) + layers.blocks * (widened + extra * self.item_bytes)
 
+    def shape(self, sizes: Sizes, tokens: int, exact: bool) -> StateShape:
+        return StateShape(self.layers, self.item_bytes, tokens, sizes.chunk_size, sizes.page_size, exact, self.ranks)
+
+    def open_prompts(self, sizes: Sizes) -> int:
+        return min(max(1, sizes.sample_batch_size // self.responses), self.prompts)
+
+    def open_tokens(self, sizes: Sizes) -> int:
+        """Of the prompts that are open at once."""
+        return sum(placement.shape.tokens for placement in self.placements(sizes)[: 1 + (self.open_prompts(sizes) > 1)])
+
+    def most_open_tokens(self, sizes: Sizes) -> int:
+        """The same where there is room for every document."""
+        prompts, tokens = self.open_prompts(sizes), self.prompt_tokens - 1
+        documents = -(-prompts // (self.config.questions_per_document if self.trains else 1))
+        return min(documents * tokens + (prompts - 1) * QUESTION_TOKENS, prompts * tokens)
+
     def placements(self, sizes: Sizes) -> list[Placement]:
         """The spans that hold state at the peak, the prompt first. Each gets the room that the others leave."""
-        spans = [(self.prompt_tokens - 1, self.exact)]
-        if (
-            self.trains and self.config.beta and not self.exact
-        ):  # beside an exact prompt, it takes the room of the gradient to come
-            spans.append((self.prompt_tokens - 1, False))
-        if self.trains and self.response_tokens > sizes.chunk_size:
-            spans.append((self.response_tokens, True))
-        found, room = [], sizes.room
-        for tokens, exact in spans:
-            shape = StateShape(
-                self.layers, self.item_bytes, tokens, sizes.chunk_size, sizes.page_size, exact, self.ranks
-            )
-            found.append(room.place(shape))
+        found = [sizes.room.place(self.shape(sizes, self.prompt_tokens - 1, self.exact))]
+        room = sizes.room.less(found[0].bytes_with_gradient)
+        if self.open_prompts(sizes) > 1:
+            found.append(room.place(self.shape(sizes, self._other_tokens(sizes, room), self.exact)))
             room = room.less(found[-1].bytes_with_gradient)
+        if self.trains and self.response_tokens > sizes.replay_tokens:
+            found.append(room.place(self.shape(sizes, self.response_tokens, True)))
+        if self.trains and self.config.beta:
+            most = self._most_held(sizes, sizes.reference_room, self.prompt_tokens + self.recurring_tokens, False)
+            found.append(sizes.reference_room.place(self.shape(sizes, max(self.prompt_tokens - 1, most), False)))
         return found
+
+    def _other_tokens(self, sizes: Sizes, room: Room) -> int:
+        """Of the prompts that are open beside the longest: their questions, and whole documents while they fit."""
+        questions = (self.open_prompts(sizes) - 1) * min(self.prompt_tokens - 1, QUESTION_TOKENS)
+        wanted = self.most_open_tokens(sizes) - (self.prompt_tokens - 1)
+        return max(questions, self._most_held(sizes, room, wanted, self.exact))
+
+    def _most_held(self, sizes: Sizes, room: Room, tokens: int, exact: bool) -> int:
+        def overflows(count: int) -> bool:
+            return not room.holds(self.shape(sizes, count, exact).bytes_with_gradient())
+
+        return bisect_left(range(1, tokens + 1), True, key=overflows) if overflows(tokens) else tokens

@@ -42,6 +42,11 @@ class LayerSpec:
     def window(self) -> int | None:
         return self.pairs.reach if self.pairs and not self.pairs.scattered else None
 
+    @property
+    def sees_all(self) -> bool:
+        """It attends to every earlier token."""
+        return bool(self.pairs and not self.pairs.reach and self.has_gradient)
+
     def graph_bytes_per_token(self, item_bytes: int) -> int:
         return self.graph_per_token * item_bytes + self.graph_fp32_per_token * WIDE_BYTES
 
@@ -57,6 +62,7 @@ class LayerPlan:
     vocabulary: int = 0
     experts_per_token: int = 0
     mlp_tensors: int = 4  # that a graph saves, of the MLP's width
+    has_lean_norms: bool = False  # or else they save their input in fp32
 
     @property
     def counts(self) -> dict[str, int]:
@@ -82,9 +88,9 @@ class LayerPlan:
     def graph_bytes_per_token(self, item_bytes: int) -> int:
         """What autograd saves with LoRA on every linear layer.
 
-        A block saves an fp32 input and an output for each of its two norms, its MLP's tensors, and each visited
+        A block saves an input and an output for each of its two norms, its MLP's tensors, and each visited
         expert's input and output.
         """
         narrow = self.mlp_tensors * self.mlp + (2 + 2 * self.experts_per_token) * self.hidden
-        block = 2 * self.hidden * WIDE_BYTES + narrow * item_bytes
+        block = 2 * self.hidden * (item_bytes if self.has_lean_norms else WIDE_BYTES) + narrow * item_bytes
         return self.blocks * block + sum(layer.graph_bytes_per_token(item_bytes) for layer in self.layers)

@@ -113,6 +113,10 @@ class Room:
         device_start = first_page(fits_device, shape.tokens)
         return Placement(shape, first_page(fits_host, device_start) if self.host_bytes else device_start, device_start)
 
+    def holds(self, size: int) -> bool:
+        """Whether so many bytes would all stay on the device."""
+        return self.capsule_ratio in (None, 1) and (self.capsule_bytes is None or size <= self.capsule_bytes)
+
     def less(self, taken: dict[str, int]) -> Self:
         """What is left beside so many bytes in each tier."""
         capsule_bytes = None if self.capsule_bytes is None else max(0, self.capsule_bytes - taken["device"])

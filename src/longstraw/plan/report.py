@@ -9,10 +9,13 @@ from longstraw.plan.budget import Fit
 from longstraw.plan.footprint import ordinary_footprint
 from longstraw.plan.machines import Rates
 from longstraw.plan.placement import TIERS
+from longstraw.plan.sizes import shown
 from longstraw.plan.work import step_work
 
 _PART_NAMES = {
     "runtime": "Libraries and text",
+    "kept": "Kept graphs",
+    "statistics": "Key statistics",
     "state": "State",
     "gradient": "State's gradient",
     "transit": "Pages in transit",
@@ -114,7 +117,7 @@ class Plan:
             f"{self.model_name} ({self.layers}) in {self.dtype} on {self.device}, for a prompt of "
             f"{self.prompt_tokens:,} tokens",
             f"Pages: {self.state_bytes_per_token:,} bytes a token, {size(self.state_bytes)} in all{ranks}",
-            ", ".join(f"{name} {value:,}" for name, value in self.sizes.items()),
+            ", ".join(f"{name} {shown(value)}" for name, value in self.sizes.items()),
         ]
         verdict = [
             "It fits." if self.fits else "It does not fit.",
@@ -134,7 +137,7 @@ class Plan:
             ]
         ]
         for part, count in self.parts.items():
-            if count or part not in ("transit", "loading"):
+            if count or part not in ("kept", "statistics", "transit", "loading"):
                 theirs = size(self.ordinary_parts[part]) if part in self.ordinary_parts else ""
                 share = f"{count / self.peak_device_bytes:.0%}"
                 rows.append([_PART_NAMES.get(part, part.capitalize()), size(count), share, theirs])

@@ -1,5 +1,6 @@
 """The sizes that set a step's memory. They change its result only by rounding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,9 +10,13 @@ from longstraw.plan.placement import Room, whole_chunks
 # thousands of tokens to hide the launch of each kernel.
 LARGEST_CHUNK = {False: 512, True: 8192}
 PAGE_SIZE = {False: 4096, True: 32768}
+LEAST_SHARED_TOKENS = {False: 64, True: 512}  # fewer cost less to read again than a pass of their own does
+QUESTION_TOKENS = 256  # the room that is planned for each further prompt of a wave
 SMALLEST_CHUNK = 64  # that is planned
 _SMALLEST_SHRUNK_CHUNK = 8
 _MOST_CHUNKS_PER_PAGE = 16  # so that the pages in transit shrink with the chunk
+
+DERIVED = ("chunk_size", "replay_batch_size", "replay_tokens", "sample_batch_size", "kept_tokens", "merge_lora")
 
 
 @dataclass(frozen=True)
@@ -19,8 +24,13 @@ class Sizes:
     chunk_size: int
     replay_batch_size: int
     sample_batch_size: int
+    replay_tokens: int
+    kept_tokens: int
+    merge_lora: bool
     room: Room
+    reference_room: Room
     on_gpu: bool
+    open_bytes: int = 0  # planned for the prompts that are open at once
 
     @property
     def page_size(self) -> int:
@@ -28,21 +38,33 @@ class Sizes:
 
     @property
     def settings(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("chunk_size", "replay_batch_size", "sample_batch_size")}
+        return {name: getattr(self, name) for name in DERIVED}
+
+    @property
+    def shown(self) -> dict[str, str]:
+        return {name: shown(value) for name, value in self.settings.items()}
 
     def halved(self) -> Self:
+        chunk_size = max(self.chunk_size // 2, min(self.chunk_size, _SMALLEST_SHRUNK_CHUNK))
         return replace(
             self,
-            chunk_size=max(self.chunk_size // 2, min(self.chunk_size, _SMALLEST_SHRUNK_CHUNK)),
+            chunk_size=chunk_size,
             replay_batch_size=-(-self.replay_batch_size // 2),
             sample_batch_size=-(-self.sample_batch_size // 2),
-            room=replace(self.room, capsule_bytes=(self.room.capsule_bytes or 0) // 2),
-        )
+            replay_tokens=max(self.replay_tokens // 2, min(self.replay_tokens, chunk_size)),
+            kept_tokens=self.kept_tokens // 2 if self.kept_tokens >= 2 * SMALLEST_CHUNK else 0,
+            merge_lora=False,
+        ).with_rooms(lambda room: replace(room, capsule_bytes=(room.capsule_bytes or 0) // 2))
 
     def with_less_on_host(self, held_bytes: int) -> Self:
         """For a GPU's host, whose tier held `held_bytes` when memory ran short."""
-        return (
-            replace(self, room=replace(self.room, host_bytes=min(held_bytes, self.room.host_bytes) // 2))
-            if held_bytes
-            else self
-        )
+        if not held_bytes:
+            return self
+        return self.with_rooms(lambda room: replace(room, host_bytes=min(held_bytes, room.host_bytes) // 2))
+
+    def with_rooms(self, change: Callable[[Room], Room]) -> Self:
+        return replace(self, room=change(self.room), reference_room=change(self.reference_room))
+
+
+def shown(value: int) -> str:
+    return str(value).lower() if isinstance(value, bool) else f"{value:,}"

@@ -9,3 +9,4 @@ INDEX_SCORES_PER_TILE = {False: 2**21, True: 2**27}
 GATHERED_PER_TILE = {False: 2**22, True: 2**27}  # the latents that sparse attention selected
 UNFUSED_SCORES_PER_TILE = 2**24
 DECODE_GROWTH = 128  # tokens by which the responses' own state is extended when full
+KEY_BLOCK = 64  # tokens that sparse sampling ranks as one

@@ -60,14 +60,17 @@ class Work:
 
 def step_work(job: Job, sizes: Sizes) -> dict[str, Work]:
     """By phase, for a step whose prompts and responses are all as long as they may be."""
-    config, passes = job.config, _Passes(job, sizes)
+    config, passes, tokens = job.config, _Passes(job, sizes), job.prompt_tokens - 1
+    once = 1 / config.num_iterations  # later iterations read again, and use the same responses
+    shared = 1 / config.questions_per_document
+    read, kept = passes.over_prompt(False), int(tokens * min(1, sizes.kept_tokens / max(1, job.open_tokens(sizes))))
+    swept = max(config.sweep_share, min(1, sizes.chunk_size / max(1, tokens))) if config.gradient == "sampled" else 1
     batch = {
-        "read": passes.over_prompt(backward=False),
-        # Later iterations read again, and use the same responses.
-        "sample": passes.decoding() * (1 / config.num_iterations),
-        "reference": (passes.over_prompt(False) + passes.over_responses(False)) * (1 / config.num_iterations),
+        "read": read * shared,
+        "sample": passes.decoding() * once,
+        "reference": (read * shared + passes.over_responses(False)) * once,
         "replay": passes.over_responses(backward=True),
-        "sweep": passes.over_prompt(backward=True),
+        "sweep": (passes.over_prompt(True) + passes.forward_of_last(kept) * -1) * swept * shared,
     }
     skipped = {"reference": not config.beta, "sweep": not job.exact}
     phases = {phase: work * config.prompts_per_step for phase, work in batch.items() if not skipped.get(phase)}
@@ -80,47 +83,61 @@ class _Passes:
         self._placement: Placement = job.placements(sizes)[0]
 
     def over_prompt(self, backward: bool) -> Work:
-        """It ends at the last layer's state."""
-        job, tokens = self._job, self._job.prompt_tokens - 1
-        chunks = math.ceil(tokens / self._sizes.chunk_size)
-        last = max(index for index, layer in enumerate(job.layers.layers) if layer.has_gradient)
-        work = self._dense(tokens, chunks, backward) * (1 - 0.75 / job.layers.blocks)
-        for layer in (layer for index, layer in enumerate(job.layers.layers) if index != last):
-            work += self._mixing(layer, tokens, chunks, range(tokens), backward)
         # The read stores the state. The sweep fetches the boundaries, and the gradient of the pages.
         stored = self._placement.bytes_with_gradient if backward else self._placement.state_bytes
-        return work + Work(host_bytes=stored["host"], disk_bytes=stored["disk"]) * job.ranks
+        moved = Work(host_bytes=stored["host"], disk_bytes=stored["disk"]) * self._job.ranks
+        return self._chunks(range(self._job.prompt_tokens - 1), backward) + moved
+
+    def forward_of_last(self, tokens: int) -> Work:
+        return self._chunks(range(self._job.prompt_tokens - 1 - tokens, self._job.prompt_tokens - 1), False)
+
+    def _chunks(self, positions: range, backward: bool) -> Work:
+        """Each ends at the last layer's state."""
+        layers, tokens = self._job.layers, len(positions)
+        chunks = math.ceil(tokens / self._sizes.chunk_size)
+        last = max(index for index, layer in enumerate(layers.layers) if layer.has_gradient)
+        work = self._dense(tokens, chunks, backward) * (1 - 0.75 / layers.blocks)
+        for layer in (layer for index, layer in enumerate(layers.layers) if index != last):
+            work += self._mixing(layer, tokens, chunks, positions, backward)
+        return work
 
     def over_responses(self, backward: bool) -> Work:
         job, sizes, length = self._job, self._sizes, self._job.response_tokens
-        rows = max(1, min(sizes.replay_batch_size, sizes.chunk_size // length))
-        calls = math.ceil(job.config.num_generations / rows) * math.ceil(length / sizes.chunk_size)
-        work = self._after_prompt(calls, backward, _TRAFFIC_PER_LOGIT)
-        return work + self.over_responses(False) if backward and length > sizes.chunk_size else work
+        is_span = length > sizes.replay_tokens
+        rows = max(1, min(sizes.replay_batch_size, sizes.replay_tokens // length))
+        calls = math.ceil(job.config.num_generations / rows) * (math.ceil(length / sizes.chunk_size) if is_span else 1)
+        work = self._after_prompt(calls, backward, _TRAFFIC_PER_LOGIT, job.prompt_tokens)
+        return work + self.over_responses(False) if backward and is_span else work
 
     def decoding(self) -> Work:
+        """One prompt's share."""
         job, rows = self._job, min(self._sizes.sample_batch_size, self._job.config.num_generations)
         calls = math.ceil(job.config.num_generations / rows) * job.response_tokens
-        pages = job.prompt_tokens * job.layers.state_bytes_per_token(job.item_bytes) / job.ranks
+        seen = min(job.prompt_tokens, job.config.sparse_sampling_tokens or job.prompt_tokens)
+        pages = seen * job.layers.state_bytes_per_token(job.item_bytes) / job.ranks
         recurrent = 6 * job.config.num_generations * job.response_tokens * job.layers.boundary_bytes(job.item_bytes)
         streamed = Work(activation_bytes=recurrent, weight_bytes=calls * pages)
-        return self._after_prompt(calls, False, _TRAFFIC_PER_DRAWN_LOGIT) + streamed
+        return (
+            self._after_prompt(calls, False, _TRAFFIC_PER_DRAWN_LOGIT, seen, job.open_prompts(self._sizes)) + streamed
+        )
 
-    def _after_prompt(self, calls: int, backward: bool, traffic_per_logit: int) -> Work:
+    def _after_prompt(self, calls: int, backward: bool, traffic_per_logit: int, seen: int, prompts: int = 1) -> Work:
+        """Full attention sees `seen` of the prompt's tokens. So many `prompts` share each call."""
         job, layers = self._job, self._job.layers
         tokens, head = job.config.num_generations * job.response_tokens, layers.vocabulary * layers.hidden
-        work = self._dense(tokens, calls, backward)
+        work = self._dense(tokens, calls / prompts, backward)
         for layer in layers.layers:
-            positions = range(job.prompt_tokens, job.prompt_tokens + job.response_tokens)
+            start = seen if layer.sees_all else job.prompt_tokens
+            positions = range(start, start + job.response_tokens)
             work += self._mixing(layer, tokens, calls, positions, backward)
         logits = Work(
             matmul_flops=2 * tokens * head,
             activation_bytes=tokens * layers.vocabulary * traffic_per_logit,
-            weight_bytes=calls * head * job.item_bytes,
+            weight_bytes=calls / prompts * head * job.item_bytes,
         )
         return work + logits * (1 + backward + (backward and not job.weights.adapter))
 
-    def _dense(self, tokens: int, calls: int, backward: bool) -> Work:
+    def _dense(self, tokens: int, calls: float, backward: bool) -> Work:
         """All that acts on each token alone. A matrix's backward pass is one product, and one more if it is trained."""
         job, layers, weights = self._job, self._job.layers, self._job.weights
         visited = min(weights.in_layers, weights.per_token * tokens / max(1, calls))

@@ -1,11 +1,14 @@
 """A model that is loaded to answer prompts, inside the memory budget."""
 
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.examples import Example
+from longstraw.data.examples import Examples
+from longstraw.data.order import by_document
+from longstraw.data.prefixes import PrefixTree
 from longstraw.engine.admission import attach
 from longstraw.engine.sample import Response
 from longstraw.engine.sampling import noise_key
@@ -14,16 +17,28 @@ from longstraw.models.devices import bound_kernel_caches, explaining_memory
 from longstraw.models.opening import open_model
 from longstraw.models.source import ModelSource
 from longstraw.objectives.policy import Policy
+from longstraw.objectives.prompts import Prompts
 from longstraw.runtime.fitting import fit_job, memory_warnings, refit, require_room
 from longstraw.runtime.guard import Guard
 from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import HOST, peak_bytes
+
+_TOKENS_AT_ONCE = 2**17  # past this, no further document waits to be answered with those before it
+
+
+@dataclass(frozen=True)
+class Answer:
+    row_index: int
+    prompt_tokens: int
+    opens_thought: bool
+    responses: list[Response]
 
 
 @dataclass(frozen=True)
 class Answerer:
     policy: Policy
     guard: Guard
+    release: Callable[[], None] = lambda: None  # gives back what training holds, if memory runs out
 
     @classmethod
     def load(
@@ -46,12 +61,35 @@ class Answerer:
             if weight.is_floating_point() and weight.numel() and not all(end.isfinite() for end in weight.aminmax()):
                 raise UserError(f"Its weight {name} is not finite: training had diverged.")
 
-    def answer(self, example: Example, count: int, greedy: bool) -> list[Response]:
-        """The draws depend on the seed and the row alone, so that two models are compared on the same noise."""
-        keys = [noise_key(self.policy.config.seed, 0, example.row.index, i) for i in range(count)]
-        return self.guard.redoing(self.policy, partial(self._sample, example, keys, greedy))
+    def answers(self, examples: Examples, count: int, greedy: bool) -> Iterator[Answer]:
+        """Document by document, each read once. Short prompts decode together.
 
-    def _sample(self, example: Example, keys: list[int], greedy: bool) -> list[Response]:
-        self.policy.usages.clear()
-        with self.policy.read_to_answer(example) as prompt:
-            return self.policy.sample(prompt, keys, greedy)
+        The draws depend on the seed and the row alone, so that two models are compared on the same noise.
+        """
+        tree, waiting = self.policy.prefix_tree(), []
+        for questions in by_document(range(len(examples)), examples.documents().tolist()):
+            for place in questions:
+                example = examples[place]
+                tree.add(example.prompt_ids)
+                waiting.append(Answer(example.row.index, len(example.prompt_ids), example.opens_thought, []))
+                is_full = tree.prompts >= self.policy.sizes.sample_batch_size or tree.tokens >= _TOKENS_AT_ONCE
+                if is_full if place == questions[-1] else tree.tokens >= 2 * len(example.prompt_ids) + _TOKENS_AT_ONCE:
+                    yield from self._answer_all(tree, waiting, count, greedy)
+                    tree, waiting = self.policy.prefix_tree(), []
+        if waiting:
+            yield from self._answer_all(tree, waiting, count, greedy)
+
+    def _answer_all(self, tree: PrefixTree, answers: list[Answer], count: int, greedy: bool) -> list[Answer]:
+        seed, paths = self.policy.config.seed, tree.paths()
+
+        def work() -> None:
+            left = {number: path for number, path in paths.items() if not answers[number].responses}
+            with closing(Prompts(self.policy, left)) as prompts:
+                for wave in prompts.waves(count):
+                    keys = {n: [noise_key(seed, 0, answers[n].row_index, i) for i in range(count)] for n in wave}
+                    for number, responses in prompts.sample(keys, greedy).items():
+                        answers[number].responses.extend(responses)
+                        prompts.finish(number)
+
+        self.guard.redoing(self.policy, work, self.release)
+        return answers

@@ -33,10 +33,22 @@ def planned_dtype(config: LongStrawConfig, model: Any) -> torch.dtype:
     return choose_dtype(config.dtype, choose_device(config.device))
 
 
-def fit_job(config: LongStrawConfig, source: ModelSource, model: Any, prompt_tokens: int, trains: bool = True) -> Fit:
+def fit_job(
+    config: LongStrawConfig,
+    source: ModelSource,
+    model: Any,
+    prompt_tokens: int,
+    trains: bool = True,
+    recurring_tokens: int = 0,
+) -> Fit:
     """`model` is the caller's own, or None."""
+    if config.cuda_graphs and (source.plan.experts_per_token or "indexer" in source.plan.counts):
+        raise UserError(
+            "cuda_graphs cannot record routed experts or an indexer, whose work depends on the tokens. Unset it."
+        )
     dtype = planned_dtype(config, model)
-    job = Job(config, source.plan, count_weights(config, source, model, dtype), dtype.itemsize, prompt_tokens, trains)
+    weights = count_weights(config, source, model, dtype)
+    job = Job(config, source.plan, weights, dtype.itemsize, prompt_tokens, trains, recurring_tokens)
     disk_bytes = _free_on_disk(scratch_folder(config.offload_dir))
     if config.device in PRESETS:
         return Fit(job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None))

@@ -84,12 +84,10 @@ class Guard:
             # Only now is the error gone, and with it the frames that hold the failed step's tensors.
             undo()
             smaller = self._smaller(policy, short)
-            policy.usages.clear()
+            policy.restart_counts()
             gauges.release(self._device)
             self._require_hope(cause, short, can_shrink=smaller != policy.sizes)
-            changes = [
-                f"{name} {value:,}" for name, value in smaller.settings.items() if value != policy.sizes.settings[name]
-            ]
+            changes = [f"{name} {value}" for name, value in smaller.shown.items() if value != policy.sizes.shown[name]]
             self.warn(f"{cause}. Doing this again with {', '.join(changes) or 'more of the state offloaded'}.")
             policy.sizes, self.redone = smaller, self.redone + 1
 
@@ -185,7 +183,7 @@ class Guard:
     def _smaller(self, policy: Policy, short: torch.device) -> Sizes:
         if short == self._device:
             return self._fit.shrunk(policy.sizes)
-        return policy.sizes.with_less_on_host(max((usage.peak_bytes["host"] for usage in policy.usages), default=0))
+        return policy.sizes.with_less_on_host(policy.usage.peak_bytes["host"])
 
     def _short_device(self, error: Exception) -> torch.device:
         if isinstance(error, _Shortage):

@@ -1,24 +1,33 @@
 """All that a layer knows of the engine: its memory of the tokens before the new ones."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from longstraw.state.pages import Page, Tensors
 
 
-class Memory(Protocol):
-    """Serves one call of one layer, the same way in every phase.
-
-    A layer with state for each token uses `keep` and `pages`. A layer with state of a fixed size uses `recall`
-    and `carry`. Either of `keep` and `carry` may end the forward pass by raising, once no more state is needed.
-    """
+class Past(Protocol):
+    """What lies before some rows that follow the same tokens."""
 
     @property
     def start(self) -> int:
         """The position of the first new token."""
         ...
+
+    def pages(self, since: int = 0) -> Iterable[Page]:
+        """The state of the earlier tokens, leaving out pages that end before `since`."""
+        ...
+
+
+class Memory(Protocol):
+    """Serves one call of one layer, the same way in every phase.
+
+    A layer with state for each token uses `keep` and `branches`. A layer with state of a fixed size uses `recall`
+    and `carry`. Either of `keep` and `carry` may end the forward pass by raising, once no more state is needed.
+    """
 
     def keep(self, *tensors: Tensor) -> Tensors:
         """Take the new tokens' state, each `[batch, heads, tokens, width]`.
@@ -27,12 +36,16 @@ class Memory(Protocol):
         """
         ...
 
-    def pages(self, since: int = 0) -> Iterable[Page]:
-        """The state of the earlier tokens, which all rows share, leaving out pages that end before `since`."""
+    def branches(self) -> Sequence[tuple[slice, Past]]:
+        """The rows, by what lies before them. Only in decoding can there be several branches."""
+        ...
+
+    def shared_pages(self, q: Tensor, scale: float) -> Iterable[tuple[slice, Page]]:
+        """For one query a row: each page of all branches once, with the rows that see it."""
         ...
 
     def recall(self, *sources: Tensor) -> Tensors | None:
-        """The state that the earlier tokens left, each `[batch, ...]`, or None before the first token.
+        """The state that the earlier tokens left, each `[batch, ...]`, or None before the first token, where it is 0.
 
         `sources` are what the next state is computed from. If any has a gradient, so has the recalled state.
         """
@@ -41,3 +54,11 @@ class Memory(Protocol):
     def carry(self, *tensors: Tensor) -> None:
         """Take the state that the new tokens leave."""
         ...
+
+
+def by_branch(memory: Memory, compute: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`compute` takes a branch's rows of each tensor, and its `Past`."""
+    branches = memory.branches()
+    if len(branches) == 1:
+        return compute(*tensors, branches[0][1])
+    return torch.cat([compute(*(tensor[rows] for tensor in tensors), past) for rows, past in branches])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from longstraw.errors import StalePagesError, UserError
-from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
+from longstraw.state.pages import Boundary, OwnPage, Page, Tensors, accumulation_dtype
 from longstraw.state.tier import Fetch, Rows, Slab
 from longstraw.state.tiers import Tiers
 
@@ -57,6 +57,7 @@ class PageStore:
         # Both are keyed by layer and position.
         self._pages: dict[tuple[int, int], _Entry] = {}
         self._boundaries: dict[tuple[int, int], _Entry] = {}
+        self._layers: set[int] = set()
         self._closed = False
 
     @property
@@ -70,6 +71,7 @@ class PageStore:
     def write(self, layer: int, start: int, tensors: Sequence[Tensor]) -> None:
         first, offset = self._locate(start)
         rows = [_by_token(tensor) for tensor in tensors]
+        self._layers.add(layer)
         if (layer, first) not in self._pages:
             tokens = min(self._page_size, self._stop - first)
             self._pages[layer, first] = _Entry(self._tiers, first - self._start, tokens, rows)
@@ -95,17 +97,40 @@ class PageStore:
             entry, positions = self._pages[layer, first], range(first, min(first + self._page_size, before))
             yield _StoredPage(positions, entry, partial(load, first), self._gradient_taker(entry))
 
-    def take_gradient(self, layer: int, start: int, stop: int) -> Tensors | None:
-        """The gradient of one chunk. Chunks are taken last to first, so a page's first one frees it."""
+    def gather(self, layer: int, offsets: Tensor) -> Page:
+        """The tokens at these ascending offsets from the start, as one page whose positions mean nothing."""
+        numbers, counts = (offsets // self._page_size).unique_consecutive(return_counts=True)
+        under_way = [
+            [slab.read(rows % self._page_size) for slab in self._pages[layer, first].slabs]
+            for first, rows in zip(
+                (self._start + numbers * self._page_size).tolist(), offsets.split(counts.tolist()), strict=True
+            )
+        ]
+        parts = zip(*under_way, strict=True)
+        return OwnPage(0, tuple(_by_head(torch.cat([fetch() for fetch in fetches])) for fetches in parts))
+
+    def gradients(self, start: int, stop: int) -> dict[int, Tensors]:
+        """Of one chunk's state, by layer."""
         first, offset = self._locate(start)
-        entry = self._pages[layer, first]
-        gradients = _read(entry.gradients, slice(offset, offset + stop - start))
-        if offset == 0:
-            entry.gradients = []
-        return tuple(map(_by_head, gradients)) or None
+        found = {}
+        for layer in self._layers:
+            if page := self._pages.get((layer, first)):
+                found[layer] = tuple(map(_by_head, _read(page.gradients, slice(offset, offset + stop - start))))
+            else:
+                found[layer] = _read(self._boundaries[layer, stop].gradients, _ALL)
+        return {layer: gradients for layer, gradients in found.items() if gradients}
+
+    def take_gradients(self, start: int, stop: int) -> dict[int, Tensors]:
+        """Chunks are taken last to first, so a page's first one frees it."""
+        found = self.gradients(start, stop)
+        for layer in found:
+            if entry := self._pages.get((layer, start)) or self._boundaries.get((layer, stop)):
+                entry.gradients = []
+        return found
 
     def write_boundary(self, layer: int, start: int, stop: int, tensors: Sequence[Tensor]) -> None:
         """The state after the chunk from `start` to `stop`. Only a sweep needs the one before it."""
+        self._layers.add(layer)
         if not self._keeps_gradient:
             self._boundaries.pop((layer, start), None)
         stays = stop == self._stop or not self._keeps_gradient
@@ -117,11 +142,6 @@ class PageStore:
         entry = self._boundaries[layer, position]
         taker = self._gradient_taker(entry)
         return Boundary(_read(entry.slabs, _ALL), partial(taker, _ALL) if taker else None)
-
-    def take_boundary_gradient(self, layer: int, position: int) -> Tensors | None:
-        entry = self._boundaries[layer, position]
-        gradients, entry.gradients = _read(entry.gradients, _ALL), []
-        return gradients or None
 
     def require_open(self) -> None:
         if self._closed:

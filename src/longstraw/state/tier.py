@@ -14,7 +14,7 @@ Fetch = Callable[[], Tensor]  # waits for a read that is under way
 
 @dataclass
 class Usage:
-    """What one prompt's state and its gradient took."""
+    """What some prompts' state and its gradient took."""
 
     peak_bytes: Counter[str] = field(default_factory=Counter)  # by tier
     moved_bytes: int = 0  # to and from the device
@@ -27,6 +27,9 @@ class Usage:
             tier, size = self._given_back.popleft()
             self._held[tier] -= size
         return self._held
+
+    def restart(self) -> None:
+        self.peak_bytes, self.moved_bytes = self.held_bytes.copy(), 0
 
     def take(self, tier: str, size: int) -> None:
         self.held_bytes[tier] += size

@@ -131,7 +131,7 @@ def _machine(config: LongStrawConfig) -> dict[str, Any]:
 def _plan(inputs: Inputs, dtype: str, problems: list[str]) -> Plan:
     config = inputs.config.updated({"dtype": dtype})
     longest = min(max(1, inputs.tokenized.longest_prompt), inputs.source.prompt_limit(config))
-    fit = fit_job(config, inputs.source, None, longest)
+    fit = fit_job(config, inputs.source, None, longest, True, inputs.recurring_tokens)
     for require in (inputs.require_room, lambda: require_room(fit)):
         try:
             require()

@@ -34,10 +34,10 @@ def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> d
         "max_context_length": f"{config.max_context_length:,}{extension}",
         "reward": describe_rewards(inputs.data),
         "num_steps": f"{config.num_steps:,}, each of {config.prompts_per_step} x {config.num_generations} responses",
-        "gradient": config.gradient,
+        "gradient": config.gradient + f", over {config.sweep_share:.0%} of the chunks" * (config.gradient == "sampled"),
         "memory_budget": f"{size(fit.budget_bytes)}{'' if config.memory_budget else ' (what is free)'}, "
         f"for a predicted peak of {size(fit.footprint.peak_bytes)}",
-        **{name: f"{value:,}" for name, value in fit.sizes.settings.items()},
+        **fit.sizes.shown,
         "state": where_state_lies(fit),
         "output_dir": str(config.output_dir),
     }

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.examples import Examples
 from longstraw.data.order import batches_per_pass
@@ -32,6 +34,18 @@ class Inputs:
     def train(self) -> Examples:
         assert self.tokenized.train is not None
         return self.tokenized.train
+
+    @property
+    def recurring_tokens(self) -> int:
+        """Of the documents that several rows ask about, or that the run comes back to, each counted once."""
+        examples, config = self.tokenized.train, self.config
+        if not examples:
+            return 0
+        _, first_rows, counts = np.unique(examples.documents(), return_index=True, return_counts=True)
+        passes = (
+            (config.num_steps or 0) / config.num_iterations / batches_per_pass(len(examples), config.prompts_per_step)
+        )
+        return int(examples.lengths[first_rows[(counts > 1) | (passes > 1)]].sum())
 
     def require_room(self) -> None:
         for examples in self.tokenized.sets:

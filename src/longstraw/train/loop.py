@@ -5,7 +5,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from longstraw.data.order import batch_indices, batches_per_pass
+from longstraw.data.order import Order, batches_per_pass
 from longstraw.evaluate.score import Generation, RowScores, score_examples, summarize
 from longstraw.models.locating import BASE_CONFIG
 from longstraw.models.saving import Saver
@@ -18,7 +18,6 @@ from longstraw.runtime.guard import Guard
 from longstraw.runtime.output import replace_json
 from longstraw.runtime.terminal import Terminal, number
 from longstraw.state.gauges import HOST, peak_bytes, used_bytes
-from longstraw.state.tier import Usage
 from longstraw.train.inputs import Inputs
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.run_folder import RunFolder
@@ -44,6 +43,7 @@ class Loop:
         assert self._config.num_steps is not None
         self._num_steps = inputs.data.scorer.state.max_steps = self._config.num_steps
         self._objective: Objective = Grpo(policy, inputs.data.scorer)
+        self._order = Order(self._config, inputs.train.documents().tolist())
         self._steps_done = self._saved_step = 0
         self._first_scores: dict[str, RowScores] = {}
         self._best: float | None = None
@@ -60,6 +60,8 @@ class Loop:
             if self._steps_done > self._saved_step:
                 self._save()
             raise
+        finally:
+            self._objective.release()
         if self._config.eval_steps and self._num_steps % self._config.eval_steps == 0:
             self._save()
         final, after = self._save("final"), self._evaluate()
@@ -69,13 +71,12 @@ class Loop:
     def _step(self, step: int) -> None:
         config, examples, terminal = self._config, self._inputs.train, self._terminal
         terminal.take_seconds()
-        self._policy.usages.clear()
+        self._policy.restart_counts()
         started = time.perf_counter()
-        batch = (step - 1) // self._objective.steps_per_batch
-        indices = batch_indices(batch, config.prompts_per_step, len(examples), config.seed, config.shuffle_dataset)
+        indices = self._order.batch((step - 1) // self._objective.steps_per_batch)
 
         backward = partial(self._objective.backward, step, [examples[i] for i in indices], self._optimizer.loss_scale)
-        result = self._guard.redoing(self._policy, backward, undo=self._optimizer.clear_gradient)
+        result = self._guard.redoing(self._policy, backward, undo=self._undo)
         with terminal.phase("update", 1, "updates"):
             update = self._optimizer.step(learning_rate(config, step), result.gradient_factor)
 
@@ -90,7 +91,9 @@ class Loop:
             "epoch": state.epoch,
             "time/step": time.perf_counter() - started,
             **{f"time/{phase}": seconds.get(phase, 0.0) for phase in PHASES},
-            **_tier_metrics(self._policy.usages),
+            **{f"memory/tier/{tier}_bytes": self._policy.usage.peak_bytes[tier] for tier in TIERS},
+            "memory/moved_bytes": self._policy.usage.moved_bytes,
+            **{f"tokens/{work}": self._policy.tokens[work] for work in ("read", "kept", "swept", "reference")},
             "memory/host_bytes": used_bytes(HOST),
             "memory/predicted_peak_bytes": self._guard.predicted_bytes,
             "memory/redone": self._guard.redone,
@@ -102,12 +105,17 @@ class Loop:
         terminal.show_step(metrics, self._num_steps)
         self._optimizer.require_progress()
 
+    def _undo(self) -> None:
+        self._optimizer.clear_gradient()
+        self._objective.release()
+
     def _evaluate(self) -> float | None:
         step, rewards = self._steps_done, []
         for name, examples in self._inputs.tokenized.evals.items():
             shared = {"step": step, "data": name}
             record = partial(self._append_generations, shared)
-            scores = score_examples(Answerer(self._policy, self._guard), examples, self._inputs.data.scorer, record)
+            answerer = Answerer(self._policy, self._guard, self._objective.release)
+            scores = score_examples(answerer, examples, self._inputs.data.scorer, record)
             summary = summarize(scores, self._config.pass_threshold, self._first_scores.get(name))
             self._first_scores.setdefault(name, scores)
             self._folder.append("evals.jsonl", [{**shared, **summary}])
@@ -136,9 +144,3 @@ class Loop:
             self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")
         self._saved_step = self._steps_done
         return name
-
-
-def _tier_metrics(usages: list[Usage]) -> dict[str, int]:
-    held = {tier: max((usage.peak_bytes[tier] for usage in usages), default=0) for tier in TIERS}
-    moved = sum(usage.moved_bytes for usage in usages)
-    return {**{f"memory/tier/{tier}_bytes": count for tier, count in held.items()}, "memory/moved_bytes": moved}

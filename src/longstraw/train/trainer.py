@@ -89,7 +89,9 @@ class LongStrawTrainer:
         check_settings(config)
         inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal, given)
         inputs.require_room()
-        fit = fit_job(inputs.config, inputs.source, self.model, inputs.tokenized.longest_prompt)
+        fit = fit_job(
+            inputs.config, inputs.source, self.model, inputs.tokenized.longest_prompt, True, inputs.recurring_tokens
+        )
         require_room(fit)
         for warning in memory_warnings(fit):
             terminal.warn(warning)
@@ -97,7 +99,8 @@ class LongStrawTrainer:
         with explaining_memory("Use LoRA, or set quantization to nf4."):
             resolved = self._prepare(inputs, terminal)
             fit = refit(fit, attach(self.model).plan)  # a refusal comes before there is a run folder
-            resolved = resolved.updated(fit.sizes.settings)
+            # Kept graphs take whatever is left and change no bit of the result, so a rerun finds its own number.
+            resolved = resolved.updated({**fit.sizes.settings, "kept_tokens": config.kept_tokens})
             self._model_name, self._init_from, terminal.device = config.model_name, config.init_from, self.model.device
             with (
                 closing(inputs.data.scorer),

@@ -9,6 +9,8 @@ from longstraw.models.layers.delta_net import GatedDeltaNet
 from longstraw.models.layers.indexer import Indexer
 from longstraw.models.layers.kind import Layer
 from longstraw.models.layers.latent import LatentAttention
+from longstraw.models.lean.gated import lean_mlp
+from longstraw.models.lean.norm import lean_norm
 from longstraw.models.refusal import refuse
 from longstraw.plan.layers import LayerPlan
 
@@ -47,7 +49,7 @@ def find_layers(lm: Any) -> list[Layer]:
     return layers
 
 
-def plan_of(layers: list[Layer]) -> LayerPlan:
+def plan_of(lm: Any, layers: list[Layer]) -> LayerPlan:
     config = layers[0].config
 
     def width(*names: str) -> int:
@@ -61,4 +63,6 @@ def plan_of(layers: list[Layer]) -> LayerPlan:
     specs = tuple(layer.spec() for layer in layers)
     blocks = width("num_hidden_layers") or len(layers)
     saved = 5 if getattr(config, "activation_function", None) == "gelu_new" else 4  # it is written out in small ops
-    return LayerPlan(specs, blocks, hidden, mlp, width("vocab_size"), visited, saved)
+    saved = 2 if not visited and any(map(lean_mlp, lm.modules())) else saved
+    has_lean_norms = any(map(lean_norm, lm.modules()))
+    return LayerPlan(specs, blocks, hidden, mlp, width("vocab_size"), visited, saved, has_lean_norms)

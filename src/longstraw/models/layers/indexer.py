@@ -13,7 +13,7 @@ from longstraw.models.layers.kind import Layer, has_parts, names_in_forward
 from longstraw.models.refusal import refuse
 from longstraw.plan.layers import LayerSpec, Pairs
 from longstraw.plan.tiles import INDEX_SCORES_PER_TILE
-from longstraw.state.memory import Memory
+from longstraw.state.memory import Memory, by_branch
 
 _SELECTION = "longstraw_selection"
 
@@ -65,14 +65,14 @@ class Indexer(Layer):
         (keys,) = memory.keep(k.transpose(1, 2))
 
         selection = None  # while every key is selected
-        if memory.start + q.size(1) > module.index_topk:
+        if max(past.start for _, past in memory.branches()) + q.size(1) > module.index_topk:
             # The stock scores have two more constant factors, which change no order.
             weight = module.weights_proj.weight
             weights = module.weights_proj(
                 hidden_states.to(weight.dtype) if weight.is_floating_point() else hidden_states
             )
             with torch.autocast(q.device.type, enabled=False):
-                selection = select_keys(q, weights, keys, memory, module.index_topk)
+                selection = by_branch(memory, partial(select_keys, count=module.index_topk), q, weights, keys)
         indices = torch.empty(1, 1, 0, dtype=torch.int32, device=q.device)
         setattr(indices, _SELECTION, selection)
         return indices

@@ -21,7 +21,7 @@ from longstraw.models.layers.masks import window_of
 from longstraw.models.refusal import refuse
 from longstraw.plan.layers import LayerSpec, Pairs
 from longstraw.plan.tiles import GATHERED_PER_TILE
-from longstraw.state.memory import Memory
+from longstraw.state.memory import Memory, by_branch
 
 
 class LatentAttention(Layer):
@@ -93,7 +93,7 @@ class LatentAttention(Layer):
         if selection is None:
             out = paged_attention(q, latents, latents, memory, scoring, s_aux)
         else:
-            out = sparse_attention(q, latents, selection, memory, scaling)
+            out = by_branch(memory, partial(sparse_attention, scale=scaling), q, latents, selection)
         return torch.einsum("bthc,hdc->bthd", out[..., :rank], to_values).contiguous()
 
     def _expansion(self, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,11 +1,14 @@
 """Learning which mask a model asks transformers for, without building it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 
+from longstraw.models.patching import replaced
 from longstraw.models.refusal import refuse
 
 _WINDOW = "longstraw_window"
@@ -30,6 +33,11 @@ def describe_mask(
     if is_known:  # any other is refused only once it is used: models also ask for masks that no layer takes
         setattr(mask, _WINDOW, local_size)
     return mask
+
+
+def never_packed() -> AbstractContextManager[None]:
+    """While a CUDA graph is recorded, transformers cannot look at the positions, and would mask for packed rows."""
+    return replaced(vars(masking_utils), "find_packed_sequence_indices", lambda _positions: None)
 
 
 def window_of(mask: Any, argument: int | None) -> int | None:

@@ -79,21 +79,25 @@ def samples(batch: Sequence[Group], config: LongStrawConfig) -> list[dict[str, A
 
 
 def _reward_metrics(batch: Sequence[Group], config: LongStrawConfig) -> Metrics:
-    totals = [reward for group in batch for reward in group.scores.totals]
+    """Extra responses are left out of the rewards' means, or groups that drew them would count for more."""
+    totals = [reward for group in batch for reward in group.scores.totals[: group.first_drawn]]
     found: Metrics = {
         "reward": _mean(totals),
         "reward_std": deviation(totals),
         "frac_reward_zero_std": fmean(reward_std(config.scale_rewards, g, batch) <= 1e-8 for g in batch),
     }
     for name in dict.fromkeys(name for group in batch for name in group.scores.by_function):
-        values = [value for group in batch for value in group.scores.by_function.get(name, ())]
+        values = [value for group in batch for value in group.scores.by_function.get(name, [])[: group.first_drawn]]
         found[f"rewards/{name}/mean"], found[f"rewards/{name}/std"] = _mean(values), deviation(values)
     return found
 
 
 def _length_metrics(batch: Sequence[Group]) -> Metrics:
     responses = [response for group in batch for response in group.responses]
-    found: Metrics = {"completions/clipped_ratio": fmean(response.truncated for response in responses)}
+    found: Metrics = {
+        "completions/clipped_ratio": fmean(response.truncated for response in responses),
+        "completions/extra": len(responses) - sum(group.first_drawn for group in batch),
+    }
     for kind, counted in (
         ("length", responses),
         ("terminated_length", [r for r in responses if not r.truncated]),

@@ -1,8 +1,9 @@
 """The plain record between collecting responses and updating on them, and its advantages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import mean, stdev
+from typing import Any
 
 from torch import Tensor
 
@@ -22,11 +23,29 @@ class Group:
     responses: list[Response]
     scores: Scores
     trained: list[int]  # the responses that count in the loss
-    state_bytes: int
+    first_drawn: int  # how many came before any were added for want of a signal
+    state_bytes: int = 0
     reference_logprobs: dict[int, Tensor] = field(default_factory=dict)
     # These two come from the first replay, whose weights are the ones that sampled.
     old_logprobs: dict[int, Tensor] = field(default_factory=dict)
     entropy: dict[int, Tensor] = field(default_factory=dict)
+
+    def __add__(self, more: "Group") -> "Group":
+        """Before either has been replayed."""
+        ours, theirs, count = self.scores, more.scores, len(self.responses)
+
+        def joined(a: dict[str, list[Any]], b: dict[str, list[Any]]) -> dict[str, list[Any]]:
+            return {name: a.get(name, [None] * count) + b.get(name, [None] * len(more.responses)) for name in a | b}
+
+        scores = Scores(
+            ours.texts + theirs.texts,
+            joined(ours.by_function, theirs.by_function),
+            ours.totals + theirs.totals,
+            ours.logged_metrics + theirs.logged_metrics,
+            joined(ours.logged_columns, theirs.logged_columns),
+        )
+        trained = self.trained + [count + i for i in more.trained]
+        return replace(self, responses=self.responses + more.responses, scores=scores, trained=trained)
 
     @property
     def trained_tokens(self) -> int:

@@ -1,0 +1,48 @@
+"""Checking what a caller hands to the engine."""
+
+from collections.abc import Sequence, Sized
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longstraw.config.settings import MAX_CONTEXT_LENGTH
+from longstraw.errors import UserError, brief
+from longstraw.models.attach import AttachedModel
+from longstraw.models.rope import rope_settings
+
+Ids = Sequence[int] | np.ndarray | Tensor
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, int) or value < least:
+        raise UserError(f"{name} must be a whole number, at least {least}, not {brief(value)}.")
+
+
+def checked_ids(name: str, ids: Ids, model: AttachedModel) -> Tensor:
+    """A private copy in host memory, so that the sweep recomputes the tokens that were read."""
+    if isinstance(ids, Sized) and getattr(ids, "ndim", None) != 0 and len(ids) > MAX_CONTEXT_LENGTH:
+        raise UserError(f"The {name} has {len(ids):,} tokens, and the most is {MAX_CONTEXT_LENGTH:,}.")
+    try:
+        tensor = torch.as_tensor(ids)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"The {name} must be token ids, as a list or a 1-D tensor, not {brief(ids)}.") from None
+    if tensor.ndim != 1 or len(tensor) == 0:
+        raise UserError(f"The {name} must be one non-empty row of token ids; its shape is {list(tensor.shape)}.")
+    if tensor.is_floating_point() or tensor.dtype == torch.bool:
+        raise UserError(f"The {name}'s token ids must be integers, not {tensor.dtype}.")
+    tensor = tensor.to("cpu", torch.int32 if tensor.dtype == torch.int32 else torch.long)
+    outside = tensor[(tensor < 0) | (tensor >= model.vocab_size)]
+    if len(outside):
+        raise UserError(
+            f"The {name} holds token id {int(outside[0])}, but the model has {model.vocab_size} tokens. "
+            "Is the tokenizer this model's own?"
+        )
+    return tensor.to(torch.int32, copy=True)
+
+
+def require_positions(model: AttachedModel, positions: int) -> None:
+    """Rotary positions run on past a model's length, as in stock transformers; learned ones do not exist."""
+    limit = getattr(model.config, "max_position_embeddings", None)
+    if limit and positions > limit and not rope_settings(model.config):
+        raise UserError(f"This needs {positions:,} positions, and the model has embeddings for {limit:,}.")

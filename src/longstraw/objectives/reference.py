@@ -1,0 +1,95 @@
+"""Log-probabilities under the reference model. Its weights never move, so a document's state serves later steps too."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import numpy as np
+import torch
+
+from longstraw.data.examples import Example
+from longstraw.data.prefixes import Path
+from longstraw.data.tokens import Ids, tokenize
+from longstraw.engine.admission import attach
+from longstraw.engine.replay import Replay, replay
+from longstraw.engine.sample import Response
+from longstraw.engine.span import Span
+from longstraw.models.attach import AttachedModel
+from longstraw.models.reference import Reference
+from longstraw.objectives.policy import Policy
+from longstraw.plan.placement import Room
+from longstraw.plan.sizes import LEAST_SHARED_TOKENS, QUESTION_TOKENS
+
+_TEMPLATE_TOKENS = 32  # allowed for what a chat template writes after the question
+
+
+class ReferenceReader:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._reference = policy, Reference(policy.model)
+        self._documents: list[Span] = []  # the least recently used first
+
+    @contextmanager
+    def reading(self, example: Example, path: Path) -> Iterator[Callable[[Sequence[Response]], Replay]]:
+        """Yields a function that replays responses to this prompt."""
+        policy, ids = self._policy, example.prompt_ids[:-1]
+
+        def score(responses: Sequence[Response]) -> Replay:
+            targets = [torch.tensor(response.ids) for response in responses]
+            return replay(question, path.head, targets, policy.config.temperature, policy.sizes.replay_tokens)
+
+        with torch.no_grad(), self._reference.model() as reference:
+            model = attach(reference)
+            document = self._take_document(ids)
+            self._make_room(model, len(ids))
+            self._documents.append(document or self._read(model, ids[: self._document_tokens(example, path)], None))
+            with closing(self._read(model, ids[self._documents[-1].stop :], self._documents[-1])) as question:
+                yield score
+            # An adapter may train some of the base model's own weights, such as its biases.
+            if any(weight.requires_grad for weight in reference.parameters()):
+                self.forget()
+
+    def forget(self) -> None:
+        while self._documents:
+            self._documents.pop().close()
+
+    @property
+    def _room(self) -> Room:
+        room = self._policy.sizes.reference_room
+        for span in self._documents:
+            room = room.less(span.placement.state_bytes)
+        return room
+
+    def _take_document(self, ids: Ids) -> Span | None:
+        """The longest that `ids` begin with, if that is most of them."""
+        fitting = (span for span in self._documents if len(ids) // 2 < span.stop <= len(ids))
+        found = [span for span in fitting if np.array_equal(span.ids.numpy(), ids[: span.stop])]
+        if not found:
+            return None
+        self._documents.remove(longest := max(found, key=lambda span: span.stop))
+        return longest
+
+    def _make_room(self, model: AttachedModel, tokens: int) -> None:
+        shape = self._policy.shape(model, tokens, False)
+        needed = shape.state_bytes() + shape.state_bytes(tokens)  # the question has a last boundary too
+        while self._documents and not self._room.holds(needed):
+            self._documents.pop(0).close()
+
+    def _document_tokens(self, example: Example, path: Path) -> int:
+        """How much of this prompt other questions are likely to share: no more than the step's own do."""
+        row, tokens = example.row, len(example.prompt_ids) - 1
+        after = "\n".join(row.texts).rpartition((row.context or "").strip() or "\n\n")[2]
+        question = len(tokenize(self._policy.tokenizer, after, False, 8 * QUESTION_TOKENS)) + _TEMPLATE_TOKENS
+        is_found = question <= min(8 * QUESTION_TOKENS, tokens // 2)
+        guesses = [tokens - question if is_found else tokens, tokens - len(path.runs[-1].ids)]
+        least = max(tokens // 2, LEAST_SHARED_TOKENS[self._policy.sizes.on_gpu])
+        return min((guess for guess in guesses if guess > least), default=tokens)
+
+    def _read(self, model: AttachedModel, ids: Ids, parent: Span | None) -> Span:
+        span = self._policy.span(model, ids, False, parent, self._room)
+        try:
+            with self._policy.monitor.phase("reference", len(ids)) as progress:
+                span.read(progress)
+        except BaseException:
+            span.close()
+            raise
+        self._policy.tokens["reference"] += len(ids)
+        return span
