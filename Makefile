@@ -37,6 +37,11 @@ test-gpu: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.reference
+	$(BIN)/python -m benchmarks.reference --work questions
+	$(BIN)/python -m benchmarks.reference --work short
+	$(BIN)/python -m benchmarks.grouper
+	$(BIN)/python -m benchmarks.rates
+	$(BIN)/python -m benchmarks.estimates
 	$(BIN)/python -m benchmarks.sparse
 	$(BIN)/python -m benchmarks.long
 	$(BIN)/python -m benchmarks.exactness

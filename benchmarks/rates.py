@@ -1,85 +1,109 @@
-"""Each phase's FLOP/s, against the bound that this machine's matrix products and fused attention set."""
+"""Each phase's FLOP/s, against the bound that this machine's matrix products and fused attention set.
 
-import argparse
-import json
+A shared machine's speed drifts. So the bare loops run between a phase's chunks, with its clock stopped.
+"""
+
 import time
-from statistics import median
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
-from benchmarks.command import PHASES, Case, print_row, require
-from benchmarks.process import measure
-from benchmarks.steps import MODEL
+import torch
 
-TOKENS, RESPONSE_TOKENS, LEAST_SHARE = 8192, 32, 0.75
+import longstraw
+from benchmarks.command import print_row, require
+from benchmarks.estimates import RESPONSE_TOKENS, english_ids, smol
+from benchmarks.steps import LORA_RANK, RESPONSES
+from longstraw.attention.select import select_kernel
+from longstraw.models.source import find_source
+from longstraw.models.targets import add_lora
+from longstraw.plan.work import FUSED_BACKWARD, step_work
+from longstraw.runtime.fitting import fit_job
+
+TOKENS, CHUNK_SIZE, PAGE_SIZE, LEAST_SHARE = 8192, 512, 4096, 0.75
+SECONDS_PER_LOOP = 0.1
+
+Loops = dict[str, tuple[float, Callable[[], object]]]  # the FLOPs of each, and what does them
 
 
-def bounds(kept_tokens: int) -> dict[str, object]:
-    """The rates of bare loops on a chunk's shapes, and the FLOPs that the planner counts in each phase."""
-    import torch
-
-    from longstraw import LongStrawConfig
-    from longstraw.attention.select import select_kernel
-    from longstraw.models.source import find_source
-    from longstraw.plan.work import FUSED_BACKWARD, step_work
-    from longstraw.runtime.fitting import fit_job, planned_dtype
-
-    config = LongStrawConfig(
-        model_name=MODEL, device="cpu", max_completion_length=RESPONSE_TOKENS, kept_tokens=kept_tokens
-    )
-    source, dtype = find_source(config, None), planned_dtype(config, None)
-    fit, shape = fit_job(config, source, None, TOKENS), source.config
-    chunk, width = fit.sizes.chunk_size, shape.hidden_size // shape.num_attention_heads
+def bare_loops(model: Any) -> Loops:
+    """On a chunk's shapes, with everything in the cache and the same work for each thread."""
+    shape, heads = model.config, torch.get_num_threads()
 
     def draw(*size: int) -> torch.Tensor:
-        return torch.randn(size).to(dtype)
+        return torch.randn(size).to(model.dtype)
 
-    def rate(flops: float, run) -> float:
-        times = []
-        while sum(times) < 3:
-            started = time.perf_counter()
-            run()
-            times.append(time.perf_counter() - started)
-        return flops / median(times)
-
-    x, weight = draw(chunk, shape.hidden_size), draw(shape.intermediate_size, shape.hidden_size)
-    out = draw(chunk, shape.intermediate_size)
-    q, k = draw(1, 2 * torch.get_num_threads(), 3 * chunk, width), draw(1, 2 * torch.get_num_threads(), 4096, width)
-    kernel, pairs = select_kernel(q.device, dtype, width, width), 4 * q.numel() * k.size(2)
+    x, weight = draw(CHUNK_SIZE, shape.hidden_size), draw(shape.intermediate_size, shape.hidden_size)
+    out = draw(CHUNK_SIZE, shape.intermediate_size)
+    q, k = draw(1, heads, 3 * CHUNK_SIZE, shape.head_dim), draw(1, heads, PAGE_SIZE, shape.head_dim)
+    kernel, pairs = select_kernel(q.device, q.dtype, shape.head_dim, shape.head_dim), 4 * q.numel() * PAGE_SIZE
     result = kernel.forward(q, k, k, False, 0.1)
     return {
-        "matmul": rate(2 * chunk * weight.numel(), lambda: torch.mm(x, weight.T, out=out)),
-        "forward": rate(pairs, lambda: kernel.forward(q, k, k, False, 0.1)),
-        "backward": rate(FUSED_BACKWARD * pairs, lambda: kernel.backward(q, q, k, k, *result, False, 0.1)),
-        "flops": {
-            name: (work.matmul_flops, work.attention_flops) for name, work in step_work(fit.job, fit.sizes).items()
-        },
-        "backward_passes": FUSED_BACKWARD,
+        "matrices": (2 * CHUNK_SIZE * weight.numel(), lambda: torch.mm(x, weight.T, out=out)),
+        "forward": (pairs, lambda: kernel.forward(q, k, k, False, 0.1)),
+        "backward": (FUSED_BACKWARD * pairs, lambda: kernel.backward(q, q, k, k, *result, False, 0.1)),
     }
+
+
+class Clock:
+    """One phase's time, and the loops' rates during it."""
+
+    def __init__(self, loops: Loops) -> None:
+        self._loops, self._flops, self._spent = loops, Counter(), Counter()
+        self._started = time.perf_counter()
+        self.pause()
+
+    def pause(self, _tokens: int = 0) -> None:
+        self.seconds = time.perf_counter() - self._started - self._spent.total()
+        for name, (flops, run) in self._loops.items():
+            started = time.perf_counter()
+            while time.perf_counter() - started < SECONDS_PER_LOOP:
+                run()
+                self._flops[name] += flops
+            self._spent[name] += time.perf_counter() - started
+
+    def rate(self, name: str) -> float:
+        return self._flops[name] / self._spent[name]
+
+
+def timed_step(model: Any) -> dict[str, Clock]:
+    """Every chunk keeps its graph, as the trainer's do where memory allows."""
+    loops, ids, clocks = bare_loops(model), english_ids(TOKENS), {}
+    longstraw.read(model, ids[:2])  # the checks of a model's first use are not timed
+
+    def start(phase: str) -> Callable[[int], None]:
+        clocks[phase] = Clock(loops)
+        return clocks[phase].pause
+
+    with longstraw.read(model, ids, CHUNK_SIZE, kept_tokens=TOKENS, progress=start("read")) as prompt:
+        responses = prompt.sample(RESPONSES, RESPONSE_TOKENS, min_new_tokens=RESPONSE_TOKENS, progress=start("sample"))
+        stop = start("replay")
+        (prompt.replay(responses).logprobs.sum(1) @ torch.linspace(-1, 1, RESPONSES)).backward()
+        stop(0)
+        prompt.backward(start("sweep"))
+    return clocks
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bounds", type=int, metavar="KEPT_TOKENS", help="Measure the bounds, in this process.")
-    if (kept_tokens := parser.parse_args().bounds) is not None:
-        print(json.dumps(bounds(kept_tokens)))
-        return
-    (step,) = Case("SmolLM2-135M", TOKENS, RESPONSE_TOKENS).train().steps
-    found = measure("benchmarks.rates", "--bounds", str(step["tokens/kept"]), first_key="matmul")
-    rates = ", ".join(f"{name} {found[name] / 1e9:.0f}" for name in ("matmul", "forward", "backward"))
-    print(f"GFLOP/s of matrix products, and of attention: {rates}. {step['tokens/kept']:,} tokens kept their graphs.\n")
-    print_row("Phase", "TFLOP: matrices, attention", "Time", "GFLOP/s", "Share of the bound", header=True)
-    passes, shares = found["backward_passes"], {}
-    backward = {
-        "replay": found["flops"]["replay"][1] * passes / (1 + passes),
-        "sweep": found["flops"]["read"][1] * passes,
-    }
-    for phase in PHASES:
-        (matrices, attention), seconds, back = found["flops"][phase], step[f"time/{phase}"], backward.get(phase, 0)
-        shares[phase] = (
-            matrices / found["matmul"] + (attention - back) / found["forward"] + back / found["backward"]
-        ) / seconds
-        counts = f"{matrices / 1e12:.2f}, {attention / 1e12:.2f}"
+    model = add_lora(smol(), LORA_RANK, 2 * LORA_RANK, False)
+    config = longstraw.LongStrawConfig(device="cpu", max_completion_length=RESPONSE_TOKENS, kept_tokens=TOKENS)
+    fit = fit_job(config, find_source(config, model), model, TOKENS)
+    work, shares = step_work(fit.job, fit.sizes), {}
+    backward_share = {"replay": FUSED_BACKWARD / (1 + FUSED_BACKWARD), "sweep": 1}
+    columns = ("TFLOP: matrices, attention", "Time", "GFLOP/s", "Bare GFLOP/s: matrices, forward, backward")
+    print_row("Phase", *columns, "Share of the bound", header=True)
+    for phase, clock in timed_step(model).items():
+        matrices, attention = work[phase].matmul_flops, work[phase].attention_flops
+        backward = attention * backward_share.get(phase, 0)
+        flops = {"matrices": matrices, "forward": attention - backward, "backward": backward}
+        shares[phase] = sum(count / clock.rate(name) for name, count in flops.items()) / clock.seconds
         print_row(
-            phase, counts, f"{seconds:.1f} s", f"{(matrices + attention) / seconds / 1e9:.0f}", f"{shares[phase]:.0%}"
+            phase,
+            f"{matrices / 1e12:.2f}, {attention / 1e12:.2f}",
+            f"{clock.seconds:.1f} s",
+            f"{(matrices + attention) / clock.seconds / 1e9:.0f}",
+            ", ".join(f"{clock.rate(name) / 1e9:.0f}" for name in flops),
+            f"{shares[phase]:.0%}",
         )
     require({f"{phase} reaches {LEAST_SHARE:.0%}": shares[phase] >= LEAST_SHARE for phase in ("read", "sweep")})
 

@@ -204,9 +204,8 @@ class Fit:
         if job.exact:  # a graph holds its chunk's state too
             tokens = job.open_tokens(sizes)
             most = tokens if config.capsule_ratio is None else int(config.capsule_ratio * tokens)
-            sizes = with_most(
-                sizes, "kept_tokens", [*range(sizes.chunk_size, most, sizes.chunk_size), *[tokens][: most == tokens]]
-            )
+            choices = [*range(sizes.chunk_size, tokens, sizes.chunk_size), tokens]
+            sizes = with_most(sizes, "kept_tokens", [count for count in choices if count <= most])
         return sizes
 
     def _offloads(self, sizes: Sizes) -> bool:

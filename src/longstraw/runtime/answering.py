@@ -72,8 +72,11 @@ class Answerer:
                 example = examples[place]
                 tree.add(example.prompt_ids)
                 waiting.append(Answer(example.row.index, len(example.prompt_ids), example.opens_thought, []))
-                is_full = tree.prompts >= self.policy.sizes.sample_batch_size or tree.tokens >= _TOKENS_AT_ONCE
-                if is_full if place == questions[-1] else tree.tokens >= 2 * len(example.prompt_ids) + _TOKENS_AT_ONCE:
+                if place == questions[-1]:
+                    is_full = tree.prompts >= self.policy.sizes.sample_batch_size or tree.tokens >= _TOKENS_AT_ONCE
+                else:  # rows of one document may share no prefix
+                    is_full = tree.tokens >= 2 * len(example.prompt_ids) + _TOKENS_AT_ONCE
+                if is_full:
                     yield from self._answer_all(tree, waiting, count, greedy)
                     tree, waiting = self.policy.prefix_tree(), []
         if waiting:
