@@ -36,7 +36,7 @@ def longstraw_step(tokens: int, folder: Path) -> dict:
     prompt = tokenizer.decode(tokenizer("\n".join(topics.values()), verbose=False).input_ids[:tokens])
     (folder / "rows.jsonl").write_text(json.dumps({"prompt": prompt}))
     lengths = {"min_completion_length": RESPONSE_TOKENS, "max_completion_length": RESPONSE_TOKENS}
-    config = LongStrawConfig(device="cpu", num_generations=RESPONSES, **lengths)
+    config = LongStrawConfig(device="cpu", kept_tokens=0, num_generations=RESPONSES, **lengths)
     trainer = LongStrawTrainer(config, lambda completions: list(range(len(completions))), small_glm(), tokenizer)
     result = trainer.train(folder / "rows.jsonl", num_steps=1, output_dir=folder / "run")
     metrics = json.loads((result.output_dir / "metrics.jsonl").read_text())

@@ -16,7 +16,7 @@ def responses() -> dict[str, bool]:
     print_row("Responses", "Peak, median (range)", "Against 2", header=True)
     peaks = {}
     for count in (2, 8, 64):
-        settings = {**BUDGET, "chunk_size": 512, "replay_batch_size": 2, "num_generations": count}
+        settings = {**BUDGET, "chunk_size": 512, "replay_batch_size": 2, "kept_tokens": 0, "num_generations": count}
         runs = [Case(MODEL, 2048, 32, settings).train() for _ in range(1 if count == 64 else REPEATS)]
         assert not any(run.steps[-1]["memory/redone"] for run in runs)
         found = [run.peak_bytes / 2**20 for run in runs]

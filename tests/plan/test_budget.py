@@ -132,3 +132,4 @@ def test_speed_is_bought_only_with_what_the_state_leaves():
     )
     assert (tight.sizes.replay_tokens, tight.sizes.kept_tokens) == (tight.sizes.chunk_size, 0)
     assert fit(20_000, 90 * GIB, capsule_ratio=0.1).sizes.kept_tokens == 1536
+    assert fit(2**21, 90 * GIB, capsule_ratio=0.003).sizes.kept_tokens == 0

@@ -15,6 +15,7 @@ from longstraw.plan.sizes import DERIVED, LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
 
 _PLANNED_SHARE = 0.9  # of the critical threshold. The rest is for the error of the prediction.
 _TOKENS_WORTH_MERGING = 16  # of a response
+_SHARE_WORTH_KEEPING = 1 / 16  # of a prompt's graphs. Less would save under 2% of a step.
 _UNASKED_SHARE = 0.5  # of what is spare, the most that is spent on speed where no budget is set
 
 
@@ -205,7 +206,8 @@ class Fit:
             tokens = job.open_tokens(sizes)
             most = tokens if config.capsule_ratio is None else int(config.capsule_ratio * tokens)
             choices = [*range(sizes.chunk_size, tokens, sizes.chunk_size), tokens]
-            sizes = with_most(sizes, "kept_tokens", [count for count in choices if count <= most])
+            least = _SHARE_WORTH_KEEPING * job.prompt_tokens
+            sizes = with_most(sizes, "kept_tokens", [count for count in choices if least <= count <= most])
         return sizes
 
     def _offloads(self, sizes: Sizes) -> bool:
