@@ -35,16 +35,8 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m cuda
 	$(BIN)/python -m benchmarks.reference --device cuda
 
+BENCHMARKS := reference 'reference --work questions' 'reference --work short' grouper rates estimates sparse long \
+	exactness steady predictions lengths
+
 benchmark: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks.reference
-	$(BIN)/python -m benchmarks.reference --work questions
-	$(BIN)/python -m benchmarks.reference --work short
-	$(BIN)/python -m benchmarks.grouper
-	$(BIN)/python -m benchmarks.rates
-	$(BIN)/python -m benchmarks.estimates
-	$(BIN)/python -m benchmarks.sparse
-	$(BIN)/python -m benchmarks.long
-	$(BIN)/python -m benchmarks.exactness
-	$(BIN)/python -m benchmarks.steady
-	$(BIN)/python -m benchmarks.predictions
-	$(BIN)/python -m benchmarks.lengths
+	status=0; for one in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$one || status=1; done; exit $$status
