@@ -13,7 +13,7 @@ SUMMARY = "Check the machine, the data, the rewards and the fit. Loads no weight
 
 def run(argv: Sequence[str]) -> None:
     parser = SettingsParser("check", SUMMARY)
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    parser.add_json_flag()
     arguments = parser.parse(argv)
     config = settings_from(arguments)
 

@@ -16,7 +16,7 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--base", type=str.lower, choices=["true", "false"], default="true", help="Score that model too."
     )
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    parser.add_json_flag()
     arguments = parser.parse(argv)
     settings_from(arguments)  # a mistake is answered before torch is imported
 

@@ -11,7 +11,7 @@ SUMMARY = "Predict a run's memory and time, without loading weights."
 
 def run(argv: Sequence[str]) -> None:
     parser = SettingsParser("plan", SUMMARY)
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    parser.add_json_flag()
     arguments = parser.parse(argv)
     config = settings_from(arguments)
 

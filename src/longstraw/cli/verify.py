@@ -22,7 +22,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--prompt_tokens", type=int, default=256, metavar="N", help="The prompt's length. Default: 256."
     )
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    parser.add_json_flag()
     arguments = parser.parse(argv)
     config = settings_from(arguments)
     if not 1 <= arguments.prompt_tokens <= MOST_PROMPT_TOKENS:

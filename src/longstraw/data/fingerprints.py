@@ -18,6 +18,7 @@ _KEYS = 4  # the prompt's, and three of its document
 class Fingerprints:
     def __init__(self) -> None:
         self._keys = array("q")
+        self._documents: Numbers | None = None
 
     def add(self, row: Row) -> None:
         """A long prompt that marks no document is known by its start, its end and its longest line."""
@@ -31,6 +32,7 @@ class Fingerprints:
             middle = _hash(line) if len(line) >= _LONG_LINE_CHARACTERS else prompt
             document = [_hash(text[:_END_CHARACTERS]), _hash(text[-_END_CHARACTERS:]), middle]
         self._keys.extend((prompt, *document))
+        self._documents = None
 
     def repeats(self) -> int:
         """How many rows have the prompt of an earlier one."""
@@ -39,6 +41,11 @@ class Fingerprints:
 
     def documents(self) -> Numbers:
         """For each row, the first row of those that it is joined to by any key, directly or through others."""
+        if self._documents is None:
+            self._documents = self._join()
+        return self._documents
+
+    def _join(self) -> Numbers:
         table = self._table()
         labels = np.arange(len(table))
         while True:

@@ -62,20 +62,17 @@ class CapturedSteps:
                     for action in self._actions:
                         action()
             elif self._logits is None:  # libraries set themselves up at a first call, which cannot be recorded
-                self._logits = self._run(ids, starts)
+                self._logits = self._model.next_logits(ids, starts, self._memories)
             else:
                 self._record()
         assert self._logits is not None
         return self._logits[: self._live]
 
-    def _run(self, ids: Tensor, starts: Tensor) -> Tensor:
-        return self._model.logits(self._model.hidden_states(ids, starts, self._memories).squeeze(1))
-
     def _record(self) -> None:
         self._graphs.begin()
         try:
             with self._model.wrapping_layers(self._between_graphs), never_packed():
-                self._logits = self._run(self._ids, self._starts)
+                self._logits = self._model.next_logits(self._ids, self._starts, self._memories)
         except BaseException:
             with suppress(RuntimeError):  # it is not capturing, or the failure has spoiled the capture
                 self._graphs.end()

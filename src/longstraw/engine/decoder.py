@@ -25,10 +25,7 @@ class Decoder:
     def step(self, tokens: Tensor) -> Tensor:
         """The logits after one more token in each row."""
         ids, starts = tokens.unsqueeze(1), self._rows.starts + self._rows.length
-        if self._captured:
-            logits = self._captured(ids, starts)
-        else:
-            logits = self._model.logits(self._model.hidden_states(ids, starts, self._memory).squeeze(1))
+        logits = self._captured(ids, starts) if self._captured else self._model.next_logits(ids, starts, self._memory)
         self._rows.length += 1
         return logits
 

@@ -67,6 +67,7 @@ def read(
     page_size = PAGE_SIZE[attached.device.type == "cuda"] if page_size is None else page_size
     require_count("chunk_size", chunk_size)
     require_count("page_size", page_size)
+    require_count("kept_tokens", kept_tokens, least=0)
     host_bytes = pinnable_bytes(free_bytes(HOST), cpu_offload) if attached.device.type == "cuda" else 0
     storage = Storage(Room(capsule_ratio, capsule_bytes, host_bytes), offload_dir)
     ids = checked_ids("prompt", prompt_ids, attached)
@@ -75,17 +76,8 @@ def read(
     span = Span(
         attached, ids[:-1], chunk_size, page_size, gradient != "detached", None, storage, sparse_sampling_tokens
     )
-    _read(span, kept_tokens, progress)
+    span.read(progress, kept_tokens=kept_tokens)
     return Prompt(span, int(ids[-1]), sweep_share if gradient == "sampled" else 1.0)
-
-
-def _read(span: Span, kept_tokens: int, progress: Progress) -> None:
-    try:
-        require_count("kept_tokens", kept_tokens, least=0)
-        span.read(progress, kept_tokens=kept_tokens)
-    except BaseException:
-        span.close()
-        raise
 
 
 class Prompt:
@@ -112,7 +104,7 @@ class Prompt:
     @property
     def state_bytes(self) -> int:
         """The size of the prompt's pages, and of its recurrent state at chunk boundaries."""
-        return sum(span.store.state_bytes for span in self._span.lineage)
+        return self._span.state_bytes
 
     @property
     def usage(self) -> Usage:
@@ -129,6 +121,7 @@ class Prompt:
 
         The result's `backward()` carries its gradient as far as this prompt, whose own `backward()` comes after.
         """
+        require_count("kept_tokens", kept_tokens, least=0)
         return self._followed_by("continuation", more_ids, self._span.keeps_gradient, kept_tokens, progress)
 
     def sample(
@@ -208,7 +201,7 @@ class Prompt:
         before_last = torch.cat([ids.new_tensor([self._head]), ids[:-1]])
         sizes = (parent.chunk_size, parent.page_size)
         span = Span(self._model, before_last, *sizes, keeps_gradient, parent, visible_tokens=parent.visible_tokens)
-        _read(span, kept_tokens, progress)
+        span.read(progress, kept_tokens=kept_tokens)
         return Prompt(span, int(ids[-1]), self._sweep_share)
 
     def _require_fresh(self) -> None:

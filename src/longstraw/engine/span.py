@@ -68,6 +68,11 @@ class Span:
         return [*(self.parent.lineage if self.parent else ()), self]
 
     @property
+    def state_bytes(self) -> int:
+        """With that of its ancestors."""
+        return sum(span.store.state_bytes for span in self.lineage)
+
+    @property
     def kept_tokens(self) -> int:
         return sum(stop - start for start, stop in self._graphs)
 
@@ -105,17 +110,26 @@ class Span:
 
     @torch.no_grad()
     def read(self, progress: Progress, output: Output | None = None, kept_tokens: int = 0) -> None:
-        """The chunks within the last `kept_tokens` keep their graphs, so that the sweep need not compute them again."""
-        with self.model.running():
-            for start, stop in self._chunks():
-                keeps_graph = self.keeps_gradient and self.stop - start <= kept_tokens
-                with torch.set_grad_enabled(keeps_graph):
-                    states, _ = self._compute_state(start, stop, output)
-                for state in states:
-                    self._write(state, start, stop)
-                if keeps_graph:
-                    self._graphs[start, stop] = states
-                progress(stop - start)
+        """The chunks within the last `kept_tokens` keep their graphs, so that the sweep need not compute them again.
+
+        A span whose read fails is closed.
+        """
+        try:
+            with self.model.running():
+                for start, stop in self._chunks():
+                    self._read_chunk(start, stop, output, self.keeps_gradient and self.stop - start <= kept_tokens)
+                    progress(stop - start)
+        except BaseException:
+            self.close()
+            raise
+
+    def _read_chunk(self, start: int, stop: int, output: Output | None, keeps_graph: bool) -> None:
+        with torch.set_grad_enabled(keeps_graph):
+            states, _ = self._compute_state(start, stop, output)
+        for state in states:
+            self._write(state, start, stop)
+        if keeps_graph:
+            self._graphs[start, stop] = states
 
     @torch.enable_grad()
     def sweep(self, progress: Progress, loss: Output | None = None, lottery: Lottery | None = None) -> int:

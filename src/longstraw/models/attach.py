@@ -123,6 +123,10 @@ class AttachedModel:
         with self.running(), self._precision(), replaced(self.lm._modules, self._trunk, stand_in):
             return self.lm(inputs_embeds=hidden.unsqueeze(0), use_cache=False, return_dict=True).logits.squeeze(0)
 
+    def next_logits(self, ids: Tensor, starts: Tensor, memories: Memories) -> Tensor:
+        """`[batch, vocabulary]`, after one token a row."""
+        return self.logits(self.hidden_states(ids, starts, memories).squeeze(1))
+
     def _next_memory(self) -> Memory:
         assert self._memories is not None
         self._calls += 1

@@ -57,7 +57,7 @@ class Prompts:
 
     def state_bytes(self, number: int) -> int:
         """Reads the prompt, unless it is open."""
-        return sum(span.store.state_bytes for span in self._span(number).lineage)
+        return self._span(number).state_bytes
 
     def replay(self, number: int, responses: Sequence[Response]) -> Replay:
         span, ids = self._span(number), [torch.tensor(response.ids) for response in responses]

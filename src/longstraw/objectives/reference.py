@@ -84,12 +84,8 @@ class ReferenceReader:
         return min((guess for guess in guesses if guess > least), default=tokens)
 
     def _read(self, model: AttachedModel, ids: Ids, parent: Span | None) -> Span:
-        span = self._policy.span(model, ids, False, parent, self._room)
-        try:
-            with self._policy.monitor.phase("reference", len(ids)) as progress:
-                span.read(progress)
-        except BaseException:
-            span.close()
-            raise
+        with self._policy.monitor.phase("reference", len(ids)) as progress:
+            span = self._policy.span(model, ids, False, parent, self._room)
+            span.read(progress)
         self._policy.tokens["reference"] += len(ids)
         return span

@@ -119,11 +119,16 @@ def _sample_bytes(job: Job, sizes: Sizes) -> int:
 
 
 def _kept_bytes(job: Job, sizes: Sizes) -> int:
-    """A chunk's last block ends at its state."""
     tokens = min(sizes.kept_tokens, job.most_open_tokens(sizes)) if job.exact and sizes.kept_tokens else 0
-    per_token, graphs = job.graph_bytes_per_token(), -(-tokens // sizes.chunk_size) + job.open_prompts(sizes) - 1
-    saved = tokens * (per_token - per_token // job.layers.blocks * 2 // 3) // job.ranks
+    graphs = -(-tokens // sizes.chunk_size) + job.open_prompts(sizes) - 1
+    saved = tokens * _saved_per_prompt_token(job) // job.ranks
     return saved + graphs * (job.weights.graph_bytes + 2 * job.layers.boundary_bytes(job.item_bytes)) if tokens else 0
+
+
+def _saved_per_prompt_token(job: Job) -> int:
+    """A chunk's last block ends at its state."""
+    per_token = job.graph_bytes_per_token()
+    return per_token - per_token // job.layers.blocks * 2 // 3
 
 
 def _statistics_bytes(job: Job, sizes: Sizes) -> int:
@@ -145,9 +150,9 @@ def _graph_bytes(job: Job, sizes: Sizes) -> int:
         return tokens * (saved_per_token + one_block) + _scratch_bytes(job, sizes, tokens) + 3 * rows * boundary
 
     chunk = -(-min(sizes.chunk_size, job.prompt_tokens) // job.ranks)
-    # A chunk's last block ends at its state. With no graph, a chunk's state alone is held to its end.
+    # With no graph, a chunk's state alone is held to its end.
     recomputes = job.exact and sizes.kept_tokens < job.most_open_tokens(sizes)
-    saved = per_token - one_block * 2 // 3 if recomputes else layers.state_bytes_per_token(job.item_bytes)
+    saved = _saved_per_prompt_token(job) if recomputes else layers.state_bytes_per_token(job.item_bytes)
     replay = one_pass(_replayed_tokens(job, sizes), _replayed_rows(job, sizes), per_token)
     one_gradient = 2 * job.trains * job.weights.largest_trained * job.item_bytes  # as it is made, and added to its sum
     return max(one_pass(chunk, 1, saved), replay) + job.weights.graph_bytes + one_gradient

@@ -171,7 +171,7 @@ def _describe(rows: Rows, unusable: int) -> dict[str, Any]:
 
 
 def _describe_examples(found: Examples) -> dict[str, Any]:
-    documents = len(np.unique(found.rows.fingerprints.documents()[found.indices]))
+    documents = len(np.unique(found.documents()))
     described = {**_describe(found.rows, found.bad.count), "examples": len(found), "documents": documents}
     powers, counts = np.unique(np.ceil(np.log2(found.lengths)).astype(int), return_counts=True)
     histogram = {str(2 ** int(power)): int(count) for power, count in zip(powers, counts, strict=True)}
