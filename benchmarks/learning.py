@@ -14,6 +14,7 @@ from benchmarks.process import run_to_the_end
 from benchmarks.steps import MODEL
 
 GRADIENTS = ("exact", "sampled", "detached")
+SETTINGS = {"learning_rate": 2e-4, "max_completion_length": 6, "replay_tokens": 512}
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,14 @@ class Task:
 
 TASKS = {
     "short": Task(
-        {"prompt_tokens": 256, "num_keys": 12, "eval_rows": 60},
-        {"num_steps": 24, "eval_steps": 8, "learning_rate": 1e-4},
+        {"prompt_tokens": 320, "num_keys": 24, "questions": 8, "train_rows": 600, "eval_rows": 64},
+        {"num_steps": 18, "eval_steps": 6, "num_generations": 24},
         seeds=3,
-        sampled_chunk_size=32,
+        sampled_chunk_size=64,
     ),
     "long": Task(
-        {"prompt_tokens": 4096, "num_keys": 4, "depth": 10, "eval_rows": 24},
-        {"num_steps": 16, "eval_steps": 8, "learning_rate": 2e-4},
+        {"prompt_tokens": 4096, "num_keys": 8, "questions": 8, "depth": 10, "eval_rows": 40},
+        {"num_steps": 12, "eval_steps": 6, "num_generations": 16, "questions_per_document": 4},
         seeds=1,
         sampled_chunk_size=256,
     ),
@@ -50,8 +51,8 @@ def curve(task: Task, folder: Path, gradient: str, seed: int) -> dict[int, tuple
     if not (run / "final").exists():
         data = {"train_data": folder / "train.jsonl", "eval_data": folder / "eval.jsonl", "output_dir": run}
         chunk_size = task.sampled_chunk_size if gradient == "sampled" else "auto"
-        own = {"gradient": gradient, "seed": seed, "chunk_size": chunk_size, "max_completion_length": 6}
-        run_to_the_end("longstraw", "train", *flags({**data, **own, **task.settings}))
+        own = {"gradient": gradient, "seed": seed, "chunk_size": chunk_size}
+        run_to_the_end("longstraw", "train", *flags({**data, **SETTINGS, **own, **task.settings}))
     steps, evals = (
         [*map(json.loads, (run / name).read_text().splitlines())] for name in ("metrics.jsonl", "evals.jsonl")
     )

@@ -48,3 +48,13 @@ def test_too_few_tokens_for_the_keys():
 def test_depth_keeps_the_codes_early():
     for row in needle_rows("train", 5, 3000, 4, 0, lambda text: len(text.split()), depth=10):
         assert row["prompt"].rindex("The secret code") < 0.2 * len(row["prompt"])
+
+
+def test_questions_share_a_text_and_ask_for_different_codes():
+    rows = list(needle_rows("train", 7, 300, 4, 0, count_tokens, questions=3))
+    texts = [row["prompt"].rpartition("Question:")[0] for row in rows]
+    assert [texts.index(text) for text in texts] == [0, 0, 0, 3, 3, 3, 6]
+    assert len({row["answer"] for row in rows}) == 7
+    for row in rows:
+        assert dict(re.findall(NEEDLE, row["prompt"]))[re.search(r"for (\w+)\?", row["prompt"])[1]] == row["answer"]
+        assert count_tokens(row["prompt"]) <= 300

@@ -21,6 +21,7 @@ def run(argv: Sequence[str]) -> None:
         ("prompt_tokens", 450, "Tokens in each prompt."),
         ("num_keys", 4, "Codes in each prompt."),
         ("depth", 100, "The codes lie in so many percent of the text, from its start."),
+        ("questions", 1, "Rows that share each text, and ask for different codes."),
         ("train_rows", 200, "Rows to train on."),
         ("eval_rows", 50, "Held-out rows, from other text."),
         ("seed", 0, "Sets every draw."),
@@ -49,7 +50,7 @@ def run(argv: Sequence[str]) -> None:
     tokens = arguments.prompt_tokens - tokenizer.num_special_tokens_to_add()
     for split, path in paths.items():
         sizes = (counts[split], tokens, arguments.num_keys)
-        _write(path, needle_rows(split, *sizes, arguments.seed, count_tokens, arguments.depth))
+        _write(path, needle_rows(split, *sizes, arguments.seed, count_tokens, arguments.depth, arguments.questions))
         print(printable(f"Wrote {counts[split]:,} rows to {path}"))
 
 

@@ -21,6 +21,7 @@ _HELD_OUT_SHARE = 0.2
 _SLACK_TOKENS = 16
 _TRIES_TO_FILL = 8
 _INTRODUCTION = "Secret codes are hidden in the text below."
+_QUESTION = "Question: What is the secret code for {}?\nAnswer:"
 
 
 def needle_rows(
@@ -31,24 +32,27 @@ def needle_rows(
     seed: int,
     count_tokens: Callable[[str], int],
     depth: int = 100,
+    questions: int = 1,
 ) -> Iterator[dict[str, Any]]:
     """Rows of `prompt` and `answer`, each prompt at most `prompt_tokens` long and within a few words of it.
 
     The two splits share no sentence and no random draws. Past the text's own length it repeats. The codes lie in
-    its first `depth` percent.
+    its first `depth` percent. Each text serves for `questions` rows in turn, which ask for different codes.
     """
     if not 1 <= num_keys <= len(KEYS):
         raise UserError(f"num_keys must be from 1 to {len(KEYS)}, not {num_keys}.")
     if not 1 <= depth <= 100:
         raise UserError(f"depth must be from 1 to 100, not {depth}.")
+    if not 1 <= questions <= num_keys:
+        raise UserError(f"questions must be from 1 to num_keys, {num_keys}, not {questions}.")
     sentences = _sentences(split)
     cost = cache(lambda word: count_tokens(f" {word}"))
-    for index in range(rows):
+    for index, done in enumerate(range(0, rows, questions)):
         draw = random.Random(f"{seed}/{split}/{index}")
         codes = dict(zip(draw.sample(KEYS, num_keys), draw.sample(range(1000, 10000), num_keys), strict=True))
-        key = draw.choice(list(codes))
+        asked = draw.sample(list(codes), questions)
         needles = [f"The secret code for {name} is {code}." for name, code in codes.items()]
-        question = f"Question: What is the secret code for {key}?\nAnswer:"
+        question = max(map(_QUESTION.format, asked), key=count_tokens)
         room = prompt_tokens - count_tokens(_assemble([], needles, question, draw, depth))
         first = draw.randrange(len(sentences))
         # Words are not always tokenized apart, so the sum of their costs can be off either way.
@@ -60,7 +64,8 @@ def needle_rows(
             if excess <= 0 and (excess >= -_SLACK_TOKENS or attempt >= _TRIES_TO_FILL):
                 break
             room -= excess
-        yield {"prompt": prompt, "answer": str(codes[key])}
+        for key in asked[: rows - done]:
+            yield {"prompt": prompt.removesuffix(question) + _QUESTION.format(key), "answer": str(codes[key])}
 
 
 def _sentences(split: Split) -> list[str]:

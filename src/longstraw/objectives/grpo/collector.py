@@ -81,7 +81,8 @@ class Collector:
             return
         if group.trained:
             cause = "equal rewards, so there is nothing to learn from them. Look at samples.jsonl: the task may be "
-            cause += "too hard or solved, or the reward may not tell responses apart"
+            cause += "too hard or solved, or the reward may not tell responses apart. For a hard one, set "
+            cause += "max_extra_generations"
         else:
             cause = "nothing to train on: mask_truncated_completions left out every response. Raise "
             cause += "max_completion_length"
