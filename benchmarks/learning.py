@@ -27,8 +27,8 @@ class Task:
 
 TASKS = {
     "short": Task(
-        {"prompt_tokens": 320, "num_keys": 24, "questions": 8, "train_rows": 600, "eval_rows": 64},
-        {"num_steps": 18, "eval_steps": 6, "num_generations": 24},
+        {"prompt_tokens": 256, "num_keys": 16, "questions": 8, "train_rows": 600, "eval_rows": 64},
+        {"num_steps": 12, "eval_steps": 4, "num_generations": 24, "max_extra_generations": 48},
         seeds=3,
         sampled_chunk_size=64,
     ),
