@@ -35,8 +35,8 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m cuda
 	$(BIN)/python -m benchmarks.reference --device cuda
 
-BENCHMARKS := reference 'reference --work questions' 'reference --work short' grouper rates estimates sparse long \
-	exactness steady predictions lengths 'learning short' 'learning long'
+BENCHMARKS := reference 'reference --work questions' 'reference --work short' survival grouper rates estimates sparse \
+	long exactness steady predictions lengths 'learning short' 'learning long'
 
 benchmark: $(VENV)/.installed-dev
 	status=0; for one in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$one || status=1; done; exit $$status

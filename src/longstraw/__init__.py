@@ -6,7 +6,7 @@ Names load on first use, so that the command line can answer before torch is imp
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from longstraw.errors import StalePagesError, UnsupportedModelError, UnsweptGradientError, UserError
+from longstraw.errors import StalePagesError, Stopped, UnsupportedModelError, UnsweptGradientError, UserError
 
 if TYPE_CHECKING:
     from longstraw.attention.merge import merge_lse
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from longstraw.evaluate.generate import generate
     from longstraw.models.source import layer_plan
     from longstraw.plan.report import Plan
+    from longstraw.records.status import run_status, stop_run
+    from longstraw.report.page import write_report
     from longstraw.runtime.planning import plan_run
     from longstraw.train.check import check_run
     from longstraw.train.trainer import LongStrawTrainer, TrainResult
@@ -29,6 +31,7 @@ __all__ = [
     "Plan",
     "Prompt",
     "StalePagesError",
+    "Stopped",
     "TrainResult",
     "UnsupportedModelError",
     "UnsweptGradientError",
@@ -41,6 +44,9 @@ __all__ = [
     "merge_lse",
     "plan_run",
     "read",
+    "run_status",
+    "stop_run",
+    "write_report",
 ]
 
 _HOMES = {
@@ -57,6 +63,9 @@ _HOMES = {
     "merge_lse": "attention.merge",
     "plan_run": "runtime.planning",
     "read": "engine.prompt",
+    "run_status": "records.status",
+    "stop_run": "records.status",
+    "write_report": "report.page",
 }
 
 

@@ -1,8 +1,11 @@
 """The errors that longstraw raises on purpose, and the wording of their messages."""
 
 import re
+import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class UserError(ValueError):
@@ -19,6 +22,21 @@ class StalePagesError(RuntimeError):
 
 class UnsweptGradientError(RuntimeError):
     """A prompt was closed while it held gradient that had not reached the weights."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended training. The last whole step was saved first."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(signal_number).name}")
+        self.signal_number = signal_number
+
+
+def exit_code(error: BaseException) -> int:
+    """Of the command, when `error` ends it."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + (error.signal_number if isinstance(error, Stopped) else signal.SIGINT)
+    return 2 if isinstance(error, UserError) else 1
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

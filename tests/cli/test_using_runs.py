@@ -43,7 +43,7 @@ def test_eval_repeats_the_runs_scores_and_goes_on_past_a_broken_checkpoint(run, 
     assert last["difference_low"] <= last["difference"] == logged[5] - found["base"][0]["reward"]
     assert sum(part["examples"] for part in last["by_length"]) == last["examples"] == 8
     broken, _, final = csv.DictReader((run / "metrics_summary.csv").read_text().splitlines())
-    assert "Cannot load" in broken["error"] and (float(final["reward"]), final["data"]) == (logged[5], "'=held.jsonl")
+    assert "is damaged" in broken["error"] and (float(final["reward"]), final["data"]) == (logged[5], "'=held.jsonl")
     assert len(read_rows(run / found["output_dir"] / "generations.jsonl")) == 3 * 8
 
 

@@ -16,7 +16,12 @@ def test_a_setting_that_trl_also_has_keeps_its_default():
     ours = LongStrawConfig().model_dump()
     shared = ours.keys() & theirs.keys()
     assert len(shared) > 30
-    assert {name for name in shared if ours[name] != theirs[name]} == {"seed", "lr_scheduler_type"}
+    assert {name for name in shared if ours[name] != theirs[name]} == {
+        "seed",
+        "lr_scheduler_type",
+        *("save_steps", "save_total_limit", "logging_steps"),
+        *("report_to", "debug", "project"),  # these are unset in other words
+    }
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from longstraw import LongStrawConfig, UserError
 from longstraw.data.rows import Rows
 from longstraw.data.tables import json_values
-from longstraw.runtime.spreadsheet import write_csv
+from longstraw.records.spreadsheet import write_csv
 from tests.tiny import write_rows
 
 RECORDS = [

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UnsupportedModelError, UserError, layer_plan
 from longstraw.models import opening
-from longstraw.train.provenance import without_secrets
+from longstraw.records.secrets import without_secrets
 from tests.tiny import (
     random_ids,
     read_rows,

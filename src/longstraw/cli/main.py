@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from longstraw import __version__
-from longstraw.cli import check, export, generate, needles, plan, train, verify
+from longstraw.cli import check, export, generate, goodput, needles, plan, report, status, stop, train, verify
 from longstraw.cli import eval as eval_command
 from longstraw.config.files import load_environment
-from longstraw.errors import UserError, brief, did_you_mean, printable
+from longstraw.errors import UserError, brief, did_you_mean, exit_code, printable
 
 COMMANDS = {
     "train": train,
+    "status": status,
+    "stop": stop,
+    "report": report,
     "check": check,
     "plan": plan,
+    "goodput": goodput,
     "eval": eval_command,
     "generate": generate,
     "export": export,
@@ -40,10 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UserError(f"Unknown command {brief(command)}.{hint} The commands are {', '.join(COMMANDS)}.")
     except UserError as error:
         print(f"longstraw: {printable(str(error))}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("longstraw: interrupted.", file=sys.stderr)
-        return 130
+        return exit_code(error)
+    except KeyboardInterrupt as error:
+        print(f"longstraw: {str(error) or 'interrupted'}.", file=sys.stderr)
+        return exit_code(error)
     return 0
 
 

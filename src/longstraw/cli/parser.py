@@ -24,6 +24,9 @@ class Parser(argparse.ArgumentParser):
             spelled.append(argument)
         return self.parse_args(spelled)
 
+    def add_json_flag(self) -> None:
+        self.add_argument("--json", action="store_true", help="Print the result as JSON.")
+
     def unknown_flag(self, name: str) -> None:
         known = [flag.lstrip("-") for flag in self._option_string_actions]
         raise UserError(f"Unknown flag --{name}.{did_you_mean(name, known, cutoff=0.3)}")

@@ -39,9 +39,6 @@ class SettingsParser(Parser):
     def unknown_flag(self, name: str) -> None:
         require_known_setting(name)
 
-    def add_json_flag(self) -> None:
-        self.add_argument("--json", action="store_true", help="Print the result as JSON.")
-
 
 def settings_from(arguments: argparse.Namespace) -> LongStrawConfig:
     return LongStrawConfig(**given_settings(arguments))

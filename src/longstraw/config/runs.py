@@ -16,7 +16,10 @@ _NOT_INHERITED = (
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / "run.json").is_file() and (folder / "config.yaml").is_file()
+    try:
+        return (folder / "run.json").is_file() and (folder / "config.yaml").is_file()
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -29,10 +32,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
-def inherited_settings(folder: Path) -> dict[str, Any]:
-    """Those of a run, for scoring or using its model. A reward that was only the layout's usual one is left unset."""
+def read_record(folder: Path) -> dict[str, Any]:
+    """Its `run.json`."""
     record = read_json(folder / "run.json")
     if record.get("format_version") != FORMAT_VERSION:
         raise UserError(f"{folder} is in format {record.get('format_version')}. Use a newer longstraw for it.")
+    return record
+
+
+def inherited_settings(folder: Path) -> dict[str, Any]:
+    """Those of a run, for scoring or using its model. A reward that was only the layout's usual one is left unset."""
+    record = read_record(folder)
     left_out = [*_NOT_INHERITED, *(["reward", "reward_weights"] if record.get("reward_was_unset") else [])]
     return {name: value for name, value in read_settings(folder / "config.yaml").items() if name not in left_out}

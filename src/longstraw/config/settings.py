@@ -1,8 +1,10 @@
 """Every setting, in the one flat namespace that Python, YAML and flags share."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from longstraw.config.units import parse_size
+from longstraw.config.units import parse_duration, parse_size
 from longstraw.errors import UserError, brief, did_you_mean
 
 MAX_CONTEXT_LENGTH = 16_777_216
@@ -44,6 +46,14 @@ _KNOWN_ELSEWHERE = {
     "fp16": "dtype",
     "load_in_4bit": "quantization",
     "max_prompt_length": "max_context_length",
+    "resume_from_checkpoint": "resume",
+    "save_freq": "save_steps",
+    "save_strategy": "save_steps",
+    "run_name": "name",
+    "experiment_name": "name",
+    "project_name": "project",
+    "logger": "report_to",
+    "log_completions": "report_samples",
     "warmup_ratio": "warmup_steps",
     "per_device_train_batch_size": "prompts_per_step",
     "gradient_accumulation_steps": "prompts_per_step",
@@ -75,6 +85,23 @@ def _size_text(value: Any) -> Any:
     return str(value)
 
 
+def _time_text(value: Any) -> Any:
+    if not parse_duration(str(value)):
+        raise ValueError("it should be above 0")
+    return str(value)
+
+
+def _trackers(value: Any) -> Any:
+    names = _listed(value)
+    if not isinstance(names, list | tuple):
+        return names
+    return [*dict.fromkeys(name for name in map(str.lower, map(str, names)) if name != "none")] or None
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float | date) and not isinstance(value, bool) else value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
@@ -87,6 +114,7 @@ Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
 Text = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
+Label = Annotated[Text, BeforeValidator(_number_as_text), Field(max_length=10_000)]
 Numbers = Annotated[list[Number], BeforeValidator(_listed)]
 AnyCase = BeforeValidator(_lower)
 Count = Annotated[Whole, Field(ge=1, le=MAX_CONTEXT_LENGTH)] | Annotated[Literal["auto"], AnyCase]
@@ -169,6 +197,31 @@ class LongStrawConfig(BaseModel):
         1, "Put so many rows of one document into the same step, where it is read once.", ge=1, le=_MOST
     )
     seed: Whole = _setting(0, "Sets LoRA's start, the order of rows and every draw.", ge=0, lt=2**32)
+
+    # Saving and resuming
+    resume: bool = _setting(False, "Go on from output_dir's newest whole checkpoint, or start afresh if it has none.")
+    save_steps: Annotated[Number, Field(ge=0)] | Annotated[Literal["auto"], AnyCase] = _setting(
+        "auto", "Steps between checkpoints; under 1, a share of num_steps; 0, none on the way. auto: from mtbf."
+    )
+    mtbf: Annotated[str, BeforeValidator(_time_text)] = _setting("4h", "The mean time between failures, for auto.")
+    save_total_limit: Whole | None = _setting(3, "Keep so many checkpoints, and the best. Unset: all.", ge=1)
+    compress_checkpoints: bool = _setting(False, "Compress the state for resuming with Zstandard.")
+
+    # Watching
+    name: Label | None = _setting(None, "The run's name, in run.json, reports and trackers.")
+    description: Label | None = _setting(None, "What the run is for.")
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "swanlab"]] | None, BeforeValidator(_trackers)] = (
+        _setting(None, "Trackers to send metrics and samples to.")
+    )
+    project: Label | None = _setting(None, "The trackers' project. Unset: their own variable's, or longstraw.")
+    report_offline: bool = _setting(False, "Have the trackers write to the run folder alone.")
+    logging_steps: Number = _setting(1.0, "Send the mean of so many steps; under 1, a share of num_steps.", gt=0)
+    report_samples: Whole = _setting(4, "With each, send so many responses, from the best to the worst.", ge=0)
+    peak_tflops: Number | None = _setting(None, "The device's peak, for MFU. Unset: known or measured.", gt=0)
+    profile: Annotated[list[Annotated[Whole, Field(ge=1)]], BeforeValidator(_listed)] | None = _setting(
+        None, "Steps to write a torch profiler trace of."
+    )
+    debug: bool = _setting(False, "Run CUDA synchronously, and turn on NCCL's logs.")
 
     # Engine
     gradient: Annotated[Literal["exact", "sampled", "detached"], AnyCase] = _setting(
@@ -276,6 +329,18 @@ class LongStrawConfig(BaseModel):
     @property
     def budget_bytes(self) -> int | None:
         return None if self.memory_budget is None else parse_size(self.memory_budget)
+
+    def steps_of(self, count_or_share: float) -> int:
+        """As in transformers, a number under 1 is a share of `num_steps`."""
+        assert self.num_steps is not None
+        return int(count_or_share) if count_or_share >= 1 else math.ceil(count_or_share * self.num_steps)
+
+    @field_validator("save_steps", "logging_steps")
+    @classmethod
+    def _check_steps(cls, value: float | str) -> Any:
+        if not isinstance(value, str) and value > 1 and value % 1:
+            raise ValueError("it should be a whole number of steps, or a share under 1")
+        return value
 
     @field_validator("scale_rewards", mode="before")
     @classmethod

@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
+from longstraw.data.digests import digest
 from longstraw.data.rollouts import Rollouts
 from longstraw.data.row import Row
 from longstraw.data.rows import BadRows, Rows
@@ -50,17 +51,21 @@ class Examples:
         self._limit = config.max_context_length - config.max_completion_length
         self.bad, self.largest_id, self.overlong, self._first_overlong = BadRows(rows.bad.skips), 0, 0, ""
         self._longest_overlong = 0
-        kept, lengths = array("i"), array("q")
+        kept, lengths, digests = array("i"), array("q"), array("q")
         for row in rows:
             try:
                 inspect(row)
-                if length := self._measure(row):
+                text, ids = self._encode(row)
+                rollouts = self._rollouts(row)
+                if length := self._measure(row, text, ids):
+                    digests.append(digest(row.index, ids.astype("<i4", copy=False), row.columns, rollouts))
                     kept.append(row.index)
                     lengths.append(length)
             except BadRow as error:
                 self.bad.add(row.source, error)
             progress(1)
         self.indices, self.lengths = np.array(kept), np.array(lengths)  # of rows, and of their prompts
+        self.digests = np.array(digests)
 
     @property
     def longest(self) -> int:
@@ -86,7 +91,7 @@ class Examples:
     def only(self, chosen: NDArray[Any]) -> Self:
         """Those at these places, or where this mask is true."""
         part = copy.copy(self)
-        part.indices, part.lengths = self.indices[chosen], self.lengths[chosen]
+        part.indices, part.lengths, part.digests = self.indices[chosen], self.lengths[chosen], self.digests[chosen]
         return part
 
     def __len__(self) -> int:
@@ -101,10 +106,8 @@ class Examples:
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
 
-    def _measure(self, row: Row) -> int:
+    def _measure(self, row: Row, text: str, ids: Ids) -> int:
         """The prompt's length, or 0 if it is left out."""
-        text, ids = self._encode(row)
-        self._rollouts(row)
         self.largest_id = max(self.largest_id, int(ids.max()))
         if len(ids) <= self._limit:
             return len(ids)

@@ -16,11 +16,11 @@ from longstraw.errors import UserError
 from longstraw.evaluate.score import RowScores, score_examples, summarize
 from longstraw.evaluate.target import SAMPLING, Candidate, Target
 from longstraw.models.source import find_source
+from longstraw.records.output import append_lines, new_folder, replace_json, writing
+from longstraw.records.spreadsheet import write_csv
 from longstraw.rewards.conventions import RewardFunction
 from longstraw.runtime.answering import Answerer
 from longstraw.runtime.data import Data, read_data, tokenize_data, try_on_made_up_responses
-from longstraw.runtime.output import append_lines, new_folder, replace_json, writing
-from longstraw.runtime.spreadsheet import write_csv
 from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import release
 

@@ -25,7 +25,7 @@ from longstraw.models.quantization import is_4_bit
 from longstraw.models.saving import Saver, save_base, save_whole
 from longstraw.models.source import ModelSource, find_source
 from longstraw.models.stock import as_reference, in_float32
-from longstraw.runtime.output import writing
+from longstraw.records.output import writing
 from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import HOST, release
 
@@ -131,7 +131,8 @@ def _write_adapter(model: PeftModel, source: ModelSource, tokenizer: Any, folder
         model.active_peft_config.base_model_name_or_path = str(destination / KEPT_BASE)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Could not find a config file")  # the base is not at its destination yet
-        replace(saver, extended_config=None).save(folder, model, model.state_dict(), tokenizer)
+        replace(saver, extended_config=None).save(folder, model, model.state_dict())
+        tokenizer.save_pretrained(folder)
 
 
 def _reload(folder: Path) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from longstraw.config.runs import is_run
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype
@@ -14,6 +15,7 @@ from longstraw.models.loading import Loaded, load_adapter, load_config, load_sta
 from longstraw.models.locating import named_base
 from longstraw.models.quantization import is_4_bit, nf4_options, stored_format, widening_options
 from longstraw.models.source import ModelSource, skeleton
+from longstraw.records.manifest import MANIFEST, verified
 
 Say = Callable[[str], None]
 
@@ -28,6 +30,7 @@ def open_model(config: LongStrawConfig, source: ModelSource, say: Say = say_noth
 
 def open_base(config: LongStrawConfig, source: ModelSource, say: Say = say_nothing) -> Any:
     assert source.location is not None
+    _require_undamaged(Path(source.location.base))
     base, device = source.location.base, choose_device(config.device)
     dtype, options = choose_dtype(config.dtype, device), widening_options(source.config)
     if config.quantization and not stored_format(source.config):
@@ -52,6 +55,7 @@ def with_adapter(lm: Any, config: LongStrawConfig, source: ModelSource, say: Say
     if source.adapter is None:
         return lm
     assert source.location is not None
+    _require_undamaged(source.adapter)
     base, named = source.location.base, named_base(source.adapter)
     notes = [f"on {base}"]
     if named and Path(named).resolve() != Path(base).resolve():
@@ -107,3 +111,9 @@ def _fill(loaded: Loaded, base: str, dtype: torch.dtype) -> str:
     return (
         f"from {base}" if taken == loaded.missing else f"from {base}, but for {len(loaded.missing) - len(taken)} random"
     )
+
+
+def _require_undamaged(folder: Path) -> None:
+    """Only a run's own checkpoints have checksums."""
+    if is_run(folder.parent.parent) and (folder / MANIFEST).exists():
+        verified(folder, with_state=False)

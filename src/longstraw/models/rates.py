@@ -1,7 +1,9 @@
 """Measuring the present device's speed, in a few seconds, on tensors shaped like a model's."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import cycle
 from math import prod
 from statistics import median
@@ -12,14 +14,15 @@ from torch.nn.functional import linear, silu
 
 from longstraw.attention.select import select_kernel
 from longstraw.config.units import MIB
-from longstraw.models.devices import synchronize
+from longstraw.models.devices import device_name, dtype_name, synchronize
 from longstraw.plan.layers import LayerPlan
-from longstraw.plan.machines import ASSUMED_DISK_RATE, Rates
+from longstraw.plan.machines import ASSUMED_DISK_RATE, PRESETS, Rates
 from longstraw.plan.sizes import LARGEST_CHUNK
 from longstraw.plan.work import FUSED_BACKWARD
 
 _ROUNDS, _SECONDS_PER_TRIAL = 15, 0.04  # trials take turns, so that a busy moment spoils only one of each
 _WIDEST = {False: 2048, True: 8192}  # by "on a GPU"
+_SQUARE_SIDE = {False: 512, True: 4096}
 _STREAMED_BYTES = 128 * MIB  # more than a cache holds
 _DECODED_ROWS, _RANK = 8, 16
 # Among a model's other work, against a loop of one op. Fitted to steps of six small models on a CPU.
@@ -94,3 +97,14 @@ def _rate(trial: Trial, device: torch.device) -> float:
         count += 1
     synchronize(device)
     return amount * count / (time.perf_counter() - started)
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The maker's figure for a GPU that is known by name. Otherwise the best rate of a bare matrix product."""
+    words = re.split(r"[ -]", device_name(device).lower().replace("rtx ", "rtx"))
+    if device.type == "cuda" and (known := PRESETS.keys() & words) and not {"pcie", "nvl", "laptop"} & set(words):
+        return PRESETS[known.pop()].peak_flops(dtype_name(dtype))
+    side = _SQUARE_SIDE[device.type == "cuda"]
+    x, product = (torch.ones(side, side, device=device, dtype=dtype) for _ in range(2))
+    return max(_rate((2 * side**3, lambda: torch.mm(x, x.T, out=product)), device) for _ in range(3))

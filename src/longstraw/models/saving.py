@@ -21,6 +21,7 @@ from longstraw.models.patching import replaced
 from longstraw.models.quantization import is_4_bit
 from longstraw.models.source import ModelSource
 
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TEXT_PREFIX, _MULTIMODAL_PREFIX = "base_model.model.model.", "base_model.model.model.language_model."
 
 
@@ -40,11 +41,10 @@ class Saver:
             self.has_embeddings or bool(source.adapter and adapter_vocabulary(source.adapter)),
         )
 
-    def save(self, folder: Path, model: Any, state: Mapping[str, Tensor], tokenizer: Any) -> None:
+    def save(self, folder: Path, model: Any, state: Mapping[str, Tensor]) -> None:
         options = {"save_embedding_layers": True} if self.has_embeddings and isinstance(model, PeftModel) else {}
         with without_progress_bars():
             model.save_pretrained(folder, state_dict=dict(state), **options)
-        tokenizer.save_pretrained(folder)
         if not isinstance(model, PeftModel):
             _declare_float32(folder)
             return
@@ -53,7 +53,7 @@ class Saver:
         if is_4_bit(model):
             (folder / QUANTIZATION).write_text(model.config.quantization_config.to_json_string(use_diff=False))
         if self.has_two_classes:
-            _add_other_names(folder / "adapter_model.safetensors")
+            _add_other_names(folder / ADAPTER_WEIGHTS)
 
 
 def save_base(folder: Path, model: PeftModel) -> None:

@@ -1,6 +1,6 @@
 """What the training loop and an objective know of each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +14,18 @@ class Monitor(Protocol):
         ...
 
     def warn(self, message: str) -> None: ...
+
+
+class Journal(Protocol):
+    """Results of the present step that outlast the process, so that they are not worked out twice. All are JSON."""
+
+    def recall(self, key: str) -> Any:
+        """None if it was not kept."""
+        ...
+
+    def keep(self, entries: Mapping[str, Any]) -> None:
+        """All of them or none."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,14 @@ class Objective(Protocol):
 
         If it runs out of memory, it is called again for the same step, with the gradient cleared.
         """
+        ...
+
+    def state(self, step: int) -> dict[str, Any]:
+        """All that the steps after `step`, which is done, depend on. It is JSON, and shares nothing that changes."""
+        ...
+
+    def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Example]) -> None:
+        """`examples` are those of `step`."""
         ...
 
     def release(self) -> None:

@@ -1,7 +1,7 @@
 """A model with the run's settings and sizes, and what its work has taken."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,14 @@ from torch import nn
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.prefixes import PrefixTree
 from longstraw.data.tokens import Ids
+from longstraw.engine.sample import Response
 from longstraw.engine.sampling import Sampling, end_tokens
 from longstraw.engine.span import Span
 from longstraw.models.attach import AttachedModel
 from longstraw.objectives.interface import Monitor
 from longstraw.plan.placement import Room, StateShape
 from longstraw.plan.sizes import LEAST_SHARED_TOKENS, Sizes
+from longstraw.plan.work import Pass
 from longstraw.state.tier import Usage
 from longstraw.state.tiers import Storage
 
@@ -30,10 +32,18 @@ class Policy:
     sizes: Sizes  # they shrink if memory runs out
     usage: Usage = field(default_factory=Usage)
     tokens: Counter[str] = field(default_factory=Counter)  # of prompts: read, kept, swept and reference
+    passes: list[Pass] = field(default_factory=list)  # without what the sweep computes a second time
 
     def restart_counts(self) -> None:
         self.usage.restart()
+        self.passes.clear()
         self.tokens.clear()
+
+    def count_responses(self, parent: Span, responses: Sequence[Response], backward: bool = False) -> None:
+        tokens = sum(len(response.ids) for response in responses)
+        length = -(-tokens // len(responses))
+        times = tokens / length
+        self.passes.append(Pass(range(parent.stop, parent.stop + length), times, times * backward, has_logits=True))
 
     def prefix_tree(self, prompts: Iterable[Ids] = ()) -> PrefixTree:
         tree = PrefixTree(LEAST_SHARED_TOKENS[self.sizes.on_gpu])

@@ -16,6 +16,7 @@ from longstraw.engine.span import Span
 from longstraw.objectives.policy import Policy
 from longstraw.plan.placement import Room
 from longstraw.plan.sizes import QUESTION_TOKENS
+from longstraw.plan.work import Pass
 
 _MOST_OFFLOADED = 64  # prompts at once. Each may have a file and a thread.
 
@@ -53,7 +54,10 @@ class Prompts:
         with self._policy.monitor.phase("sample", len(starts) * sampling.max_new_tokens) as progress:
             shortcuts = (self._sizes.merge_lora, self._config.cuda_graphs and self._sizes.on_gpu)
             responses = iter(sample(starts, sampling, self._sizes.sample_batch_size, progress, *shortcuts))
-        return {number: [next(responses) for _ in own] for number, own in keys.items()}
+        found = {number: [next(responses) for _ in own] for number, own in keys.items()}
+        for number, own in found.items():
+            self._policy.count_responses(self._span(number), own)
+        return found
 
     def state_bytes(self, number: int) -> int:
         """Reads the prompt, unless it is open."""
@@ -62,6 +66,7 @@ class Prompts:
     def replay(self, number: int, responses: Sequence[Response]) -> Replay:
         span, ids = self._span(number), [torch.tensor(response.ids) for response in responses]
         span.storage = replace(span.storage, room=self._room)  # for a response that is read as a span
+        self._policy.count_responses(span, responses, torch.is_grad_enabled())
         return replay(span, self._paths[number].head, ids, self._config.temperature, self._sizes.replay_tokens)
 
     def finish(self, number: int) -> None:
@@ -108,6 +113,7 @@ class Prompts:
             span.read(progress, kept_tokens=kept_tokens)
         self._policy.tokens["read"] += len(run.ids)
         self._policy.tokens["kept"] += span.kept_tokens
+        self._policy.passes.append(Pass(range(span.start, span.stop), 1))
         return span
 
     def _sweep(self, span: Span, number: int) -> None:
@@ -117,4 +123,6 @@ class Prompts:
         seed = noise_key(self._config.seed, self._step or 0, number, span.start, span.stop)
         lottery = Lottery(self._config.sweep_share, seed) if self._config.gradient == "sampled" else None
         with self._policy.monitor.phase("sweep", len(span.ids)) as progress:
-            self._policy.tokens["swept"] += span.sweep(progress, lottery=lottery)
+            swept = span.sweep(progress, lottery=lottery)
+        self._policy.tokens["swept"] += swept
+        self._policy.passes.append(Pass(range(span.start, span.stop), 0, swept / len(span.ids)))

@@ -18,8 +18,10 @@ from longstraw.models.reference import Reference
 from longstraw.objectives.policy import Policy
 from longstraw.plan.placement import Room
 from longstraw.plan.sizes import LEAST_SHARED_TOKENS, QUESTION_TOKENS
+from longstraw.plan.work import Pass
 
 _TEMPLATE_TOKENS = 32  # allowed for what a chat template writes after the question
+_CUT_EVERY = 32  # tokens, so that questions which join the text differently still agree on the cut
 
 
 class ReferenceReader:
@@ -34,13 +36,15 @@ class ReferenceReader:
 
         def score(responses: Sequence[Response]) -> Replay:
             targets = [torch.tensor(response.ids) for response in responses]
+            policy.count_responses(question, responses)
             return replay(question, path.head, targets, policy.config.temperature, policy.sizes.replay_tokens)
 
         with torch.no_grad(), self._reference.model() as reference:
             model = attach(reference)
-            document = self._take_document(ids)
+            document_ids = ids[: self._document_tokens(example, path)]
+            document = self._take_document(document_ids)
             self._make_room(model, len(ids))
-            self._documents.append(document or self._read(model, ids[: self._document_tokens(example, path)], None))
+            self._documents.append(document or self._read(model, document_ids, None))
             with closing(self._read(model, ids[self._documents[-1].stop :], self._documents[-1])) as question:
                 yield score
             # An adapter may train some of the base model's own weights, such as its biases.
@@ -59,13 +63,11 @@ class ReferenceReader:
         return room
 
     def _take_document(self, ids: Ids) -> Span | None:
-        """The longest that `ids` begin with, if that is most of them."""
-        fitting = (span for span in self._documents if len(ids) // 2 < span.stop <= len(ids))
-        found = [span for span in fitting if np.array_equal(span.ids.numpy(), ids[: span.stop])]
-        if not found:
-            return None
-        self._documents.remove(longest := max(found, key=lambda span: span.stop))
-        return longest
+        """Only one of just these tokens. Another cut would round differently, and a resumed run has none stored."""
+        found = next((span for span in self._documents if np.array_equal(span.ids.numpy(), ids)), None)
+        if found:
+            self._documents.remove(found)
+        return found
 
     def _make_room(self, model: AttachedModel, tokens: int) -> None:
         shape = self._policy.shape(model, tokens, False)
@@ -81,11 +83,12 @@ class ReferenceReader:
         is_found = question <= min(8 * QUESTION_TOKENS, tokens // 2)
         guesses = [tokens - question if is_found else tokens, tokens - len(path.runs[-1].ids)]
         least = max(tokens // 2, LEAST_SHARED_TOKENS[self._policy.sizes.on_gpu])
-        return min((guess for guess in guesses if guess > least), default=tokens)
+        return min((guess - guess % _CUT_EVERY for guess in guesses if least < guess < tokens), default=tokens)
 
     def _read(self, model: AttachedModel, ids: Ids, parent: Span | None) -> Span:
         with self._policy.monitor.phase("reference", len(ids)) as progress:
             span = self._policy.span(model, ids, False, parent, self._room)
             span.read(progress)
         self._policy.tokens["reference"] += len(ids)
+        self._policy.passes.append(Pass(range(span.start, span.stop), 1))
         return span

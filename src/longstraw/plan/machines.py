@@ -53,9 +53,12 @@ class Preset:
         device_bytes = int(self.memory_gib * GIB) - _CUDA_CONTEXT_BYTES
         return Machine(self.name, True, device_bytes, _ASSUMED_HOST_BYTES, disk_bytes)
 
-    def rates(self, dtype: str) -> Rates:
+    def peak_flops(self, dtype: str) -> float:
         has_units = dtype == self.dtype or (dtype, self.dtype) == ("float16", "bfloat16")
-        flops = 1e12 * (self.tflops if has_units else self.fp32_tflops)
+        return 1e12 * (self.tflops if has_units else self.fp32_tflops)
+
+    def rates(self, dtype: str) -> Rates:
+        flops = self.peak_flops(dtype)
         bandwidth = 1e9 * self.memory_gb_per_second * _ASSUMED_BANDWIDTH_SHARE
         return Rates(
             matmul_flops=flops * _ASSUMED_MATMUL_SHARE,

@@ -1,8 +1,9 @@
 """What each phase of a step computes and moves, and how long that takes."""
 
 import math
-from dataclasses import astuple, dataclass
-from typing import Self
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from longstraw.plan.job import Job
 from longstraw.plan.layers import WIDE_BYTES, LayerSpec
@@ -33,10 +34,10 @@ class Work:
     disk_bytes: float = 0
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return type(self)(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def __mul__(self, factor: float) -> Self:
-        return type(self)(*(factor * amount for amount in astuple(self)))
+        return type(self)(*(factor * amount for amount in vars(self).values()))
 
     @property
     def flops(self) -> float:
@@ -56,6 +57,23 @@ class Work:
         compute = work / ranks + self.weight_bytes / rates.weight_bytes
         times = (compute, self.operations / rates.operations, self.transfer_seconds(rates) / ranks)
         return max(times) if on_gpu else sum(times)
+
+
+class Pass(NamedTuple):
+    """How many times the model went forward, and backward, over some positions."""
+
+    positions: range
+    forward: float
+    backward: float = 0
+    has_logits: bool = False
+
+
+def model_flops(job: Job, sizes: Sizes, passes: Iterable[Pass]) -> float:
+    flops, total = _Passes(job, sizes).flops, 0.0
+    for each in passes:
+        total += (each.forward - each.backward) * flops(each.positions, False, each.has_logits)
+        total += each.backward and each.backward * flops(each.positions, True, each.has_logits)
+    return total
 
 
 def step_work(job: Job, sizes: Sizes) -> dict[str, Work]:
@@ -81,6 +99,16 @@ class _Passes:
     def __init__(self, job: Job, sizes: Sizes) -> None:
         self._job, self._sizes = job, sizes
         self._placement: Placement = job.placements(sizes)[0]
+
+    def flops(self, positions: range, backward: bool, has_logits: bool) -> float:
+        """With `backward`, of both directions."""
+        if not has_logits:
+            return self._chunks(positions, backward).flops
+        tokens = len(positions)
+        work = self._dense(tokens, 1, backward) + self._logits(tokens, 1, backward, 0)
+        return sum(
+            (self._mixing(layer, tokens, 1, positions, backward) for layer in self._job.layers.layers), work
+        ).flops
 
     def over_prompt(self, backward: bool) -> Work:
         # The read stores the state. The sweep fetches the boundaries, and the gradient of the pages.
@@ -124,18 +152,23 @@ class _Passes:
     def _after_prompt(self, calls: int, backward: bool, traffic_per_logit: int, seen: int, prompts: int = 1) -> Work:
         """Full attention sees `seen` of the prompt's tokens. So many `prompts` share each call."""
         job, layers = self._job, self._job.layers
-        tokens, head = job.config.num_generations * job.response_tokens, layers.vocabulary * layers.hidden
+        tokens = job.config.num_generations * job.response_tokens
         work = self._dense(tokens, calls / prompts, backward)
         for layer in layers.layers:
             start = seen if layer.sees_all else job.prompt_tokens
             positions = range(start, start + job.response_tokens)
             work += self._mixing(layer, tokens, calls, positions, backward)
+        return work + self._logits(tokens, calls / prompts, backward, traffic_per_logit)
+
+    def _logits(self, tokens: int, calls: float, backward: bool, traffic_per_logit: int) -> Work:
+        job, layers = self._job, self._job.layers
+        head = layers.vocabulary * layers.hidden
         logits = Work(
             matmul_flops=2 * tokens * head,
             activation_bytes=tokens * layers.vocabulary * traffic_per_logit,
-            weight_bytes=calls / prompts * head * job.item_bytes,
+            weight_bytes=calls * head * job.item_bytes,
         )
-        return work + logits * (1 + backward + (backward and not job.weights.adapter))
+        return logits * (1 + backward + (backward and not job.weights.adapter))
 
     def _dense(self, tokens: int, calls: float, backward: bool) -> Work:
         """All that acts on each token alone. A matrix's backward pass is one product, and one more if it is trained."""

@@ -41,6 +41,22 @@ class Terminal:
         )
         self._seconds: dict[str, float] = defaultdict(float)
         self.warnings: list[str] = []  # each is shown once
+        self._said: list[str] = []
+        self._copy: Callable[[str], None] = self._said.append
+        self.on_progress: Callable[[], None] = lambda: None
+
+    def copy_to(self, write: Callable[[str], None]) -> None:
+        """All that it has said, and will say."""
+        self._copy = write
+        while self._said:
+            write(self._said.pop(0))
+
+    def present_phase(self) -> dict[str, Any]:
+        """The outermost. Any thread may ask."""
+        for task in self._bars.tasks:
+            done = task.percentage / 100
+            return {"phase": task.description, "phase_done": done, "phase_seconds_left": task.time_remaining}
+        return {}
 
     @contextmanager
     def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
@@ -54,6 +70,7 @@ class Terminal:
             nonlocal last_line
             synchronize(self.device)  # or a GPU's bar would count work that is only queued
             self._bars.advance(task_id, done)
+            self.on_progress()
             if self._bars.disable and time.perf_counter() - last_line >= SECONDS_BETWEEN_LOG_LINES:
                 last_line = time.perf_counter()
                 left = "" if task.time_remaining is None else f"  {timedelta(seconds=int(task.time_remaining))} left"
@@ -62,8 +79,9 @@ class Terminal:
         if outermost and not self._bars.disable:
             self._bars.start()
         try:
-            yield advance
-            synchronize(self.device)
+            with torch.profiler.record_function(name):
+                yield advance
+                synchronize(self.device)
             self._seconds[name] += time.perf_counter() - started
         finally:
             if outermost and not self._bars.disable:
@@ -75,14 +93,15 @@ class Terminal:
         seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds
 
-    def say(self, message: str) -> None:
-        self._console.print(printable(message))
+    def say(self, message: str, style: str | None = None) -> None:
+        self._copy(message)
+        self._console.print(printable(message), style=style)
 
     def warn(self, message: str) -> None:
         if message in self.warnings:
             return
         self.warnings.append(message)
-        self._console.print(printable(f"Warning: {message}"), style="yellow")
+        self.say(f"Warning: {message}", "yellow")
 
     def show_settings(self, settings: Mapping[str, str]) -> None:
         width = max(map(len, settings))

@@ -16,6 +16,7 @@ from longstraw.data.rows import Rows
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
 from longstraw.plan.report import Plan
+from longstraw.records.place import check_output_dir
 from longstraw.rewards.conventions import RewardFunction
 from longstraw.runtime.data import check_answers, read_data, try_on_made_up_responses
 from longstraw.runtime.fitting import fit_job, require_room
@@ -84,6 +85,7 @@ def check_run(
     config, terminal = (config or LongStrawConfig()).updated(settings), Terminal()
     if config.train_data or not config.eval_data:
         check_settings(config)
+        check_output_dir(config)
     machine, plan, problems = _machine(config), None, list[str]()
     if config.model_name or config.init_from:
         inputs = check_inputs(config, reward_funcs, None, None, terminal)

@@ -15,8 +15,10 @@ from longstraw.plan.budget import Fit
 from longstraw.plan.footprint import transit_bytes
 from longstraw.rewards.conventions import USUAL
 from longstraw.runtime.data import Data
+from longstraw.runtime.terminal import Terminal
 from longstraw.state.tiers import scratch_folder
 from longstraw.train.inputs import Inputs
+from longstraw.train.resuming import Earlier
 
 
 def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> dict[str, str]:
@@ -39,8 +41,22 @@ def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> d
         f"for a predicted peak of {size(fit.footprint.peak_bytes)}",
         **fit.sizes.shown,
         "state": where_state_lies(fit),
+        "save_steps": f"auto, for a failure every {config.mtbf}"
+        if config.save_steps == "auto"
+        else f"{config.save_steps:g}",
         "output_dir": str(config.output_dir),
     }
+
+
+def tell_of_resuming(earlier: Earlier, config: LongStrawConfig, continues: bool, terminal: Terminal) -> None:
+    for fault in earlier.damaged.values():
+        terminal.warn(f"{fault} It was moved to {earlier.folder / 'set-aside'}.")
+    if earlier.progress:
+        terminal.say(f"resuming after step {earlier.step} of {config.num_steps}")
+    else:
+        terminal.say("starting afresh, as " + ("there is no whole checkpoint" if continues else "the run has no step"))
+    if earlier.progress and earlier.changes_schedule(config):
+        terminal.warn("The learning rate follows the new num_steps from here on, as the earlier steps did not.")
 
 
 def describe_rewards(data: Data) -> str:

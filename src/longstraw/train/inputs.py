@@ -18,7 +18,8 @@ from longstraw.objectives.interface import Monitor
 from longstraw.rewards.conventions import RewardFunction
 from longstraw.rewards.trials import Trial
 from longstraw.runtime.data import Data, Tokenized, read_data, tokenize_data, try_on_made_up_responses
-from longstraw.train.run_folder import check_output_dir
+from longstraw.train.tensor_files import require_compression
+from longstraw.train.tracking.tracking import require_clients
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ class Inputs:
 def check_settings(config: LongStrawConfig) -> None:
     if config.train_data is None:
         raise UserError("train_data is not set. Give a file, a folder or a hub data set with --train_data.")
-    check_output_dir(config.output_dir)
+    if config.compress_checkpoints:
+        require_compression()
+    require_clients(config)
     choose_device(config.device)
     if config.num_gpus > 1:
         raise UserError("Training runs on one device; num_gpus above 1 is for `longstraw plan`. Leave it unset.")
@@ -83,6 +86,8 @@ def check_inputs(
     tokenized = tokenize_data(data, tokenizer, config, source.config.get_text_config().vocab_size, monitor)
     trials = try_on_made_up_responses(data, tokenizer, monitor)
     one_pass = batches_per_pass(len(tokenized.train or ()), config.prompts_per_step) * config.num_iterations
+    if config.profile and max(config.profile) > (steps := config.num_steps or one_pass):
+        monitor.warn(f"profile names step {max(config.profile):,}, but the run ends at step {steps:,}.")
     return Inputs(
         config.updated({"num_steps": config.num_steps or one_pass or None}), source, tokenizer, data, tokenized, trials
     )

@@ -1,6 +1,7 @@
 """AdamW on fp32 weights and gradients, with clipping, loss scaling and a guard against non-finite steps."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from longstraw.errors import UserError
 
 # A skipped step can cost an hour, so the scale starts lower than torch's default and falls faster.
 _LOSS_SCALING: dict[str, Any] = {"init_scale": 2.0**12, "backoff_factor": 1 / 8, "growth_interval": 200}
+_MOMENTS = ("exp_avg", "exp_avg_sq")  # a weight has them in one tensor, as a checkpoint's time goes by the count
 
 
 class Optimizer:
@@ -26,7 +28,8 @@ class Optimizer:
         self._hooks = [
             p.register_post_accumulate_grad_hook(partial(_move_gradient, m)) for p, m in self._masters.items()
         ]
-        self._weights = [self._masters.get(p, p) for p in trained]
+        self._trained = {self._names[p]: self._masters.get(p, p) for p in trained}
+        self._weights = list(self._trained.values())
         groups = [
             {"params": [w for w in self._weights if w.ndim >= 2], "weight_decay": config.weight_decay},
             {"params": [w for w in self._weights if w.ndim < 2], "weight_decay": 0.0},
@@ -38,9 +41,11 @@ class Optimizer:
         self._skipped = self._skipped_in_a_row = 0
         model.zero_grad()
         # All that later steps need is taken now: what fits in the first step fits in every one.
-        for weight in self._weights:
+        self._moments = {name: weight.new_zeros(len(_MOMENTS), *weight.shape) for name, weight in self._trained.items()}
+        for name, weight in self._trained.items():
             weight.grad = torch.zeros_like(weight)
-            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            alike = (flat.as_strided(weight.shape, weight.grad.stride()) for flat in self._moments[name])
+            moments = dict(zip(_MOMENTS, alike, strict=True))
             self._adamw.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
 
     @property
@@ -82,6 +87,28 @@ class Optimizer:
         state = model.state_dict(keep_vars=True)
         return {name: self._masters.get(tensor, tensor).detach() for name, tensor in state.items()}
 
+    def tensors(self) -> dict[str, dict[str, Tensor]]:
+        """The trained weights in fp32 and their moments, by name and not copied. Only `step` changes them."""
+        return {"weight": {name: weight.detach() for name, weight in self._trained.items()}, "moments": self._moments}
+
+    def state(self) -> dict[str, Any]:
+        """All but `tensors`, as JSON."""
+        return {
+            "updates": int(self._adamw.state[self._weights[0]]["step"].item()),
+            "skipped": self._skipped,
+            "skipped_in_a_row": self._skipped_in_a_row,
+            "loss_scaler": self._scaler.state_dict(),
+        }
+
+    @torch.no_grad()
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Once `tensors` have been filled."""
+        for weight in self._weights:
+            self._adamw.state[weight]["step"].fill_(state["updates"])
+        self._skipped, self._skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
+        self._scaler.load_state_dict(state["loss_scaler"])
+        self._round_masters()
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -99,6 +126,9 @@ class Optimizer:
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
         self._adamw.step()
+        self._round_masters()
+
+    def _round_masters(self) -> None:
         for parameter, master in self._masters.items():
             parameter.copy_(master)
 

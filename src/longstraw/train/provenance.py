@@ -2,10 +2,8 @@
 
 import os
 import platform
-import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -13,12 +11,9 @@ import psutil
 
 import longstraw
 from longstraw.models.devices import device_name
+from longstraw.records.secrets import without_secrets
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers")
-_SECRET_NAME = re.compile(r"(?i)(?:token|key|secret|password|passwd|credentials?)(?![a-z])")
-_TOKEN_OR_LOGIN = re.compile(r"\b(?:hf_|sk-|ghp_)[\w-]{16,}|(?<=://)[^/@\s]+(?=@)")
-_SHORTEST_SECRET = 8
-_HIDDEN = "<hidden>"
 
 
 def provenance(model: Any) -> dict[str, Any]:
@@ -35,22 +30,6 @@ def provenance(model: Any) -> dict[str, Any]:
             "platform": platform.platform(),
         },
     }
-
-
-def without_secrets(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """A user's script may take a key as an argument. Hide what is named, shaped or exported like one."""
-    secrets = [v for name, v in environment.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET]
-    cleaned = []
-    for previous, argument in zip(["", *command], command, strict=False):
-        name, equals, _ = argument.partition("=")
-        if previous.startswith("-") and "=" not in previous and _SECRET_NAME.search(previous):
-            argument = _HIDDEN
-        elif equals and _SECRET_NAME.search(name):
-            argument = f"{name}={_HIDDEN}"
-        for secret in secrets:
-            argument = argument.replace(secret, _HIDDEN)
-        cleaned.append(_TOKEN_OR_LOGIN.sub(_HIDDEN, argument))
-    return cleaned
 
 
 def _git_commit() -> str | None:

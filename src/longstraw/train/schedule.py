@@ -18,7 +18,7 @@ def learning_rate(config: LongStrawConfig, step: int) -> float:
     """For step number `step`, from 1. As in transformers, warm-up starts from 0."""
     assert config.num_steps is not None
     finished = step - 1
-    warmup = int(config.warmup_steps) if config.warmup_steps >= 1 else math.ceil(config.warmup_steps * config.num_steps)
+    warmup = config.steps_of(config.warmup_steps)
     if finished < warmup:
         return config.learning_rate * finished / warmup
     return config.learning_rate * _DECAYS[config.lr_scheduler_type]((finished - warmup) / (config.num_steps - warmup))

@@ -1,8 +1,9 @@
 """`LongStrawTrainer`: from settings to a finished run folder."""
 
 import os
+import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,27 @@ from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.engine.admission import attach
 from longstraw.errors import UserError
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
+from longstraw.models.locating import KEPT_BASE
 from longstraw.models.prepare import prepare_model, unrounded_weights
 from longstraw.models.saving import Saver, save_base
 from longstraw.objectives.policy import Policy
+from longstraw.plan.budget import Fit
+from longstraw.records.log import is_supervised
 from longstraw.rewards.conventions import RewardFunction
 from longstraw.runtime.fitting import fit_job, memory_warnings, refit, require_room
 from longstraw.runtime.guard import Guard
 from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import HOST, peak_bytes
-from longstraw.train.description import describe
+from longstraw.train.assembly import assembled
+from longstraw.train.description import describe, tell_of_resuming
+from longstraw.train.diagnosis import debugging
+from longstraw.train.identity import identity_of_inputs, identity_of_model, needs_first_weights
 from longstraw.train.inputs import Inputs, check_inputs, check_settings
-from longstraw.train.loop import Loop
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import provenance
+from longstraw.train.resuming import Earlier
 from longstraw.train.run_folder import RunFolder
+from longstraw.train.stopping import Stopper
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ class LongStrawTrainer:
         """One run, in its own folder. Any setting may be overridden for it.
 
         `train_data` and `eval_data` may also be a `datasets.Dataset` or a list of dicts.
-        A second call goes on from the weights that the first one left, with a new optimizer.
+        A second call goes on from the weights that the first one left, with a new optimizer, unless it resumes.
         """
         settings = settings if train_data is None else {**settings, "train_data": train_data}
         given = {name: settings[name] for name in ("train_data", "eval_data") if _is_rows(settings.get(name))}
@@ -82,39 +90,80 @@ class LongStrawTrainer:
             raise UserError("init_from is set, but the model is loaded already. Give model_name in place of the model.")
         if self.model is not None and self._model_name not in (None, config.model_name):
             raise UserError(f"This trainer holds {self._model_name}. Make a new trainer for {config.model_name}.")
-        terminal = Terminal()
+        terminal, started = Terminal(), time.time()
+        with (
+            Stopper() as stopper,
+            debugging(terminal.warn) if config.debug else nullcontext(),
+            RunFolder(config, started) as folder,
+        ):
+            terminal.on_progress = stopper.check
+            return self._run(config, given, folder, terminal, stopper)
+
+    def _run(
+        self, asked: LongStrawConfig, given: dict[str, Any], folder: RunFolder, terminal: Terminal, stopper: Stopper
+    ) -> TrainResult:
+        earlier, earlier_peak, was_loaded = folder.earlier, peak_bytes(HOST), self.model is not None
+        config = earlier.completed(asked, bool(self.reward_funcs)) if earlier else asked
         set_seed(config.seed)
         bound_kernel_caches()
-        earlier_peak = peak_bytes(HOST)
         check_settings(config)
         inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal, given)
         inputs.require_room()
-        fit = fit_job(
-            inputs.config, inputs.source, self.model, inputs.tokenized.longest_prompt, True, inputs.recurring_tokens
-        )
-        require_room(fit)
-        for warning in memory_warnings(fit):
-            terminal.warn(warning)
-        record = {"reward_was_unset": inputs.data.reward_was_unset, "model_was_loaded": self.model is not None}
-        with explaining_memory("Use LoRA, or set quantization to nf4."):
+        identity = identity_of_inputs(inputs.config, inputs)
+        if earlier:
+            earlier.is_continued_by(identity, inputs)  # most differences show before the weights load
+        fit = self._fit(inputs, earlier, terminal)
+        with explaining_memory("Use LoRA, or set quantization to nf4."), closing(inputs.data.scorer):
             resolved = self._prepare(inputs, terminal)
             fit = refit(fit, attach(self.model).plan)  # a refusal comes before there is a run folder
             # Kept graphs take whatever is left and change no bit of the result, so a rerun finds its own number.
             resolved = resolved.updated({**fit.sizes.settings, "kept_tokens": config.kept_tokens})
-            self._model_name, self._init_from, terminal.device = config.model_name, config.init_from, self.model.device
+            self._model_name, self._init_from, terminal.device = asked.model_name, asked.init_from, self.model.device
+            identity |= {"settings": resolved.model_dump(mode="json"), **identity_of_model(self.model, self.tokenizer)}
+            # A model in memory may have been trained by this very run. The checkpoint replaces what that changed.
+            is_replaced = earlier and earlier.progress and was_loaded and not needs_first_weights(self.model, resolved)
+            compared = {
+                part: value for part, value in identity.items() if not (is_replaced and part == "first_weights")
+            }
+            continues = bool(earlier and earlier.is_continued_by(compared, inputs))
+            record = {"reward_was_unset": inputs.data.reward_was_unset, "model_was_loaded": was_loaded}
             with (
-                closing(inputs.data.scorer),
                 closing(Optimizer(self.model, resolved, self._unrounded)) as optimizer,
-                RunFolder(resolved, {**provenance(self.model), **record}) as folder,
+                folder.opened(resolved, identity, {**provenance(self.model), **record}, continues) as resolved,
             ):
-                terminal.show_settings(describe(folder.config, self.model, inputs, fit))
-                if inputs.source.foreign and isinstance(self.model, PeftModel):
-                    base = folder.save_model("base", lambda path: save_base(path, self.model))
-                    self.model.active_peft_config.base_model_name_or_path = str(base)
+                stopper.last_words = folder.note_abrupt_end
+                terminal.copy_to((lambda message: None) if is_supervised() else folder.log.write)
+                terminal.show_settings(describe(resolved, self.model, inputs, fit))
+                if earlier:
+                    tell_of_resuming(earlier, resolved, continues, terminal)
+                self._keep_base(inputs, folder)
                 guard = Guard(terminal, fit, self.model.device, earlier_peak)
-                policy = Policy(self.model, self.tokenizer, folder.config, guard, fit.sizes)
-                before, after = Loop(policy, inputs, optimizer, folder, self._saver, terminal, guard).run()
-        return TrainResult(folder.path, folder.config, before, after)
+                policy = Policy(self.model, self.tokenizer, resolved, guard, fit.sizes)
+                with assembled(policy, guard, fit, inputs, optimizer, self._saver, folder, terminal, stopper) as loop:
+                    loop.run(earlier.progress if earlier else None)
+        rewards = (loop.held_out.reward(step) for step in (0, resolved.num_steps or 0))
+        return TrainResult(folder.path, resolved, *rewards)
+
+    def _fit(self, inputs: Inputs, earlier: Earlier | None, terminal: Terminal) -> Fit:
+        def fit_of(config: LongStrawConfig) -> Fit:
+            longest = inputs.tokenized.longest_prompt
+            return fit_job(config, inputs.source, self.model, longest, True, inputs.recurring_tokens)
+
+        sizes = earlier.sizes(inputs.config) if earlier else {}
+        fit = fit_of(inputs.config.updated(sizes))
+        if sizes and fit.excess_bytes:
+            terminal.warn("The run's sizes do not fit here, so they are chosen anew. That changes it by rounding.")
+            fit = fit_of(inputs.config.updated(dict.fromkeys(sizes, "auto")))
+        require_room(fit)
+        for warning in memory_warnings(fit):
+            terminal.warn(warning)
+        return fit
+
+    def _keep_base(self, inputs: Inputs, folder: RunFolder) -> None:
+        if inputs.source.foreign and isinstance(self.model, PeftModel):
+            if not (folder.path / KEPT_BASE).exists():
+                folder.publish(KEPT_BASE, lambda path: save_base(path, self.model))
+            self.model.active_peft_config.base_model_name_or_path = str(folder.path / KEPT_BASE)
 
     def _prepare(self, inputs: Inputs, terminal: Terminal) -> LongStrawConfig:
         """Get the model, and return the settings with all that it decides filled in."""

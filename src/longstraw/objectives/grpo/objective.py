@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from longstraw.data.examples import Example
 from longstraw.data.prefixes import Path
 from longstraw.engine.replay import Replay, blocks
-from longstraw.objectives.grpo.collector import Collector
+from longstraw.objectives.grpo.collector import Collector, Counts
 from longstraw.objectives.grpo.losses import Block, loss_divisor, summed_loss
 from longstraw.objectives.grpo.metrics import ReplayTotals, batch_metrics, samples
 from longstraw.objectives.grpo.rollouts import Group, advantage_divisor
-from longstraw.objectives.interface import StepResult
+from longstraw.objectives.interface import Journal, StepResult
 from longstraw.objectives.policy import Policy
 from longstraw.objectives.prompts import Prompts
 from longstraw.objectives.reference import ReferenceReader
@@ -22,9 +24,9 @@ from longstraw.rewards.scoring import Scorer
 
 
 class Grpo:
-    def __init__(self, policy: Policy, scorer: Scorer) -> None:
+    def __init__(self, policy: Policy, scorer: Scorer, journal: Journal) -> None:
         self._policy, self._config, self._monitor = policy, policy.config, policy.monitor
-        self._collector = Collector(policy, scorer)
+        self._collector = Collector(policy, scorer, journal)
         self._reference = ReferenceReader(policy) if self._config.beta else None
         self.steps_per_batch = self._config.num_iterations
         self._paths: dict[int, Path] = {}  # by the example's place in the batch
@@ -33,8 +35,7 @@ class Grpo:
         totals = ReplayTotals()
         fresh = (step - 1) % self.steps_per_batch == 0
         if fresh:
-            self._collector.begin(step, examples)
-            self._paths = self._policy.prefix_tree(example.prompt_ids for example in examples).paths()
+            self._begin(step, examples)
         # A standard deviation over the batch scales the policy term and not the KL term, so no one factor
         # can put it in afterwards. That case alone collects every group first, and reads twice.
         collect_first = self._shares_std and self._config.beta > 0
@@ -49,13 +50,29 @@ class Grpo:
             **batch_metrics(self._batch, self._config),
             **totals.metrics(),
             "loss": totals.loss / loss_scale * factor,
-            "num_tokens": self._collector.tokens_seen,
+            "num_tokens": self._collector.counts.tokens_seen,
         }
         return StepResult(metrics, samples(self._batch, self._config) if fresh else [], factor)
+
+    def state(self, step: int) -> dict[str, Any]:
+        """Between the iterations on one batch, that includes its groups."""
+        groups = [group.as_record() for group in self._batch] if step % self.steps_per_batch else []
+        return {**asdict(self._collector.counts), "groups": groups}
+
+    def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Example]) -> None:
+        self._begin(step, examples)
+        self._collector.counts = Counts(state["tokens_seen"], state["flat_groups"])
+        device = next(self._policy.model.parameters()).device
+        for place, record in enumerate(state["groups"]):
+            self._collector.groups[place] = Group.of_record(record, examples[place], device)
 
     def release(self) -> None:
         if self._reference:
             self._reference.forget()
+
+    def _begin(self, step: int, examples: Sequence[Example]) -> None:
+        self._collector.begin(step, examples)
+        self._paths = self._policy.prefix_tree(example.prompt_ids for example in examples).paths()
 
     @property
     def _batch(self) -> list[Group]:

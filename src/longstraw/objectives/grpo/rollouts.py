@@ -1,18 +1,21 @@
 """The plain record between collecting responses and updating on them, and its advantages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from longstraw.data.examples import Example
 from longstraw.data.rollouts import Rollouts
 from longstraw.engine.sample import Response
+from longstraw.records.output import as_json
 from longstraw.rewards.conventions import Scores
 
 _STD_FLOOR = 1e-4
+_TENSORS = ("reference_logprobs", "old_logprobs", "entropy")
 
 
 @dataclass
@@ -29,6 +32,28 @@ class Group:
     # These two come from the first replay, whose weights are the ones that sampled.
     old_logprobs: dict[int, Tensor] = field(default_factory=dict)
     entropy: dict[int, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of_record(cls, record: Mapping[str, Any], example: Example, device: torch.device) -> Self:
+        tensors = {
+            name: {int(index): torch.tensor(values, device=device) for index, values in record[name].items()}
+            for name in _TENSORS
+        }
+        responses, scores = [Response(**each) for each in record["responses"]], Scores(**record["scores"])
+        return cls(
+            example, responses, scores, record["trained"], record["first_drawn"], record["state_bytes"], **tensors
+        )
+
+    def as_record(self) -> dict[str, Any]:
+        """As JSON, without its example."""
+        return {
+            "responses": [vars(response) for response in self.responses],
+            "scores": scores_record(self.scores),
+            "trained": self.trained,
+            "first_drawn": self.first_drawn,
+            "state_bytes": self.state_bytes,
+            **{name: {str(i): values.tolist() for i, values in getattr(self, name).items()} for name in _TENSORS},
+        }
 
     def __add__(self, more: "Group") -> "Group":
         """Before either has been replayed."""
@@ -69,6 +94,10 @@ class Group:
         # `mean` is exact, so equal rewards give advantages of exactly 0.
         baseline = mean(present(self.scores.totals) or [0.0])
         return [0.0 if reward is None else (reward - baseline) / divisor for reward in self.scores.totals]
+
+
+def scores_record(scores: Scores) -> dict[str, Any]:
+    return {**vars(scores), "logged_columns": as_json(scores.logged_columns)}
 
 
 def supplied_responses(rollouts: Rollouts) -> list[Response]:

@@ -1,0 +1,43 @@
+"""Reading a JSON Lines file that may still be growing, or whose writer was killed."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from longstraw.errors import UserError
+from longstraw.records.output import writing
+
+Line = dict[str, Any]
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """The whole ones. A file that is not there has none."""
+    return (line for line, _ in _with_ends(path))
+
+
+def keep_up_to(path: Path, keeps: Callable[[Line], bool]) -> None:
+    """Cut the file after the last line that it `keeps`."""
+    end = max((end for line, end in _with_ends(path) if keeps(line)), default=0)
+    if path.exists():
+        with writing(path.parent):
+            os.truncate(path, end)
+
+
+def _with_ends(path: Path) -> Iterator[tuple[Line, int]]:
+    end = 0
+    try:
+        with path.open("rb") as file:
+            for text in file:
+                end += len(text)
+                try:
+                    line = json.loads(text)
+                except (ValueError, RecursionError):
+                    continue
+                if isinstance(line, dict) and text.endswith(b"\n"):
+                    yield line, end
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,39 @@
+"""Whether a run may write to a folder."""
+
+import os
+from pathlib import Path
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.errors import UserError
+from longstraw.records.claim import require_unclaimed
+
+IDENTITY = "identity.json"  # the first file that a run writes
+
+_RUN_ENTRIES = (
+    "run.json metrics.jsonl metrics.csv samples.jsonl evals.jsonl checkpoints final base best.json generations.jsonl "
+    f"config.yaml ledger.jsonl status.json journal {IDENTITY}"
+).split()
+
+
+def check_output_dir(config: LongStrawConfig) -> None:
+    """Refuse one that cannot be written, or that holds what a run would overwrite, without making anything yet."""
+    if config.resume and config.output_dir is None:
+        raise UserError("resume is true, but output_dir is not set. Give the folder of the run.")
+    path = Path(config.output_dir or "runs").expanduser().absolute()
+    try:
+        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+        taken = [name for name in _RUN_ENTRIES if config.output_dir and nearest == path and (path / name).exists()]
+    except OSError as error:
+        raise UserError(f"Cannot use {path} as output_dir: {error.strerror}.") from None
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write a run under {nearest}: it is not a writable folder. Choose another output_dir.")
+    require_unclaimed(path)
+    was_killed_at_once = IDENTITY in taken and set(taken) <= {IDENTITY, "config.yaml"}
+    if config.resume and ("run.json" in taken or was_killed_at_once):
+        return
+    if "run.json" in taken:
+        raise UserError(f"output_dir {path} already holds a run. Set resume to go on with it, or choose another.")
+    if taken:
+        raise UserError(
+            f"output_dir {path} already holds {taken[0]}, which a run would overwrite. Choose another output_dir."
+        )

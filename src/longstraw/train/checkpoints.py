@@ -1,0 +1,125 @@
+"""Writing checkpoints in the background, when to, and which to keep."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from longstraw.config.units import parse_duration
+from longstraw.errors import UserError
+from longstraw.models.locating import BASE_CONFIG
+from longstraw.models.resaving import Resaver
+from longstraw.models.saving import Saver
+from longstraw.objectives.policy import Policy
+from longstraw.plan.goodput import young_daly_interval
+from longstraw.records.manifest import STATE, checkpoint_name, saved_steps, seal
+from longstraw.records.output import remove, writing
+from longstraw.runtime.terminal import Terminal
+from longstraw.train.journal import StepJournal
+from longstraw.train.optimizer import Optimizer
+from longstraw.train.run_folder import FINAL, RunFolder
+from longstraw.train.stopping import Stopper
+from longstraw.train.tensor_files import load_tensors, save_tensors
+
+Progress = dict[str, Any]  # all of a run's state after one step, but for its tensors
+
+
+class Checkpoints:
+    """The writer reads the live tensors, so it takes no second copy of them. Call `wait` before they change."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        optimizer: Optimizer,
+        saver: Saver,
+        folder: RunFolder,
+        journal: StepJournal,
+        terminal: Terminal,
+        stopper: Stopper,
+    ) -> None:
+        self._optimizer, self._folder, self._journal = optimizer, folder, journal
+        self._config, self._terminal, self._stopper = policy.config, terminal, stopper
+        # transformers copies a whole model's weights as it saves them, and a step may need all of the budget.
+        self.runs_beside_steps = isinstance(policy.model, PeftModel) or not policy.config.memory_budget
+        with writing(folder.path):
+            self._weights = Resaver(saver, policy.model, policy.tokenizer, optimizer.full_precision_state)
+        self._writer = ThreadPoolExecutor(1, "longstraw-checkpoint")
+        self._under_way: Future[None] | None = None
+        self._begun_step = self.saved_step = 0
+        self._begun_at = time.monotonic()
+        self.seconds: float | None = None  # that the last one took to write
+
+    @property
+    def is_writing(self) -> bool:
+        return self._under_way is not None and not self._under_way.done()
+
+    def load(self, progress: Progress) -> None:
+        load_tensors(self._folder.path / checkpoint_name(progress["step"]) / STATE, self._optimizer.tensors())
+        self._optimizer.restore(progress["optimizer"])
+        self._begun_step = self.saved_step = progress["step"]
+
+    def is_due(self, step: int, step_seconds: float) -> bool:
+        """For `auto`, at the step that ends nearest to the Young-Daly interval. The first one measures the cost."""
+        if self._config.save_steps != "auto":
+            every = self._config.steps_of(self._config.save_steps)
+            return bool(every) and step % every == 0
+        interval = young_daly_interval(parse_duration(self._config.mtbf), self.seconds or 0.0)
+        return time.monotonic() - self._begun_at + step_seconds / 2 >= interval
+
+    def save(self, progress: Progress) -> None:
+        """Begin to, unless that step is saved."""
+        self.wait()
+        if progress["step"] > self.saved_step:
+            self._begun_step, self._begun_at = progress["step"], time.monotonic()
+            with self._stopper.deferred():
+                self._under_way = self._writer.submit(self._write, progress)
+
+    def wait(self) -> None:
+        """A save that fails is no reason to lose what is in memory too, so training goes on."""
+        try:
+            if self._under_way:
+                self._under_way.result()
+        except UserError as error:
+            last = f"The last whole one is of step {self.saved_step}" if self.saved_step else "There is none yet"
+            self._terminal.warn(f"The checkpoint of step {self._begun_step} was not saved. {error}. {last}.")
+        finally:
+            self._under_way = self._under_way if self.is_writing else None
+
+    def save_final(self) -> None:
+        self.wait()
+        if not (self._folder.path / FINAL).exists():
+            self._publish(FINAL, self._weights.save, "the final weights")
+
+    def prune(self, best: dict[str, Any] | None) -> None:
+        steps, limit = saved_steps(self._folder.path), self._config.save_total_limit
+        for step in steps[:-limit] if limit else ():
+            if not (best and best["step"] == step):
+                remove(self._folder.path / checkpoint_name(step))
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write(self, progress: Progress) -> None:
+        def write(folder: Path) -> None:
+            self._weights.save(folder)
+            save_tensors(folder / STATE, self._optimizer.tensors(), self._config.compress_checkpoints)
+            seal(folder, progress)
+            self._folder.sync_logs()  # a checkpoint must not outlast the lines of its steps
+
+        started, step = time.monotonic(), progress["step"]
+        self._publish(checkpoint_name(step), write, f"step {step}")
+        self.saved_step, self.seconds = step, time.monotonic() - started
+        try:
+            self._journal.forget_up_to(step)
+            self.prune(progress["best"])
+        except UserError as error:
+            self._terminal.warn(f"Older checkpoints are left. {error}.")
+
+    def _publish(self, name: str, write: Callable[[Path], None], what: str) -> None:
+        path = self._folder.publish(name, write)
+        self._terminal.say(f"saved {what} in {path}")
+        if name == FINAL and (path / BASE_CONFIG).exists():
+            self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")

@@ -1,0 +1,104 @@
+"""Tensors on disk, through torch Distributed Checkpoint. Its own index is a pickle, so one in JSON is read instead."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint._extension import ZStandard
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.storage import WriteResult
+
+from longstraw.config.runs import read_json
+from longstraw.errors import UserError
+from longstraw.models.devices import dtype_name
+
+_INDEX = "index.json"
+
+Tensors = Mapping[str, Mapping[str, Tensor]]  # by kind, and then by name
+
+
+def require_compression() -> None:
+    if not ZStandard.is_available():
+        raise UserError("Compressed checkpoints need the package zstandard. Install longstraw[zstd].")
+
+
+def save_tensors(folder: Path, tensors: Tensors, compresses: bool) -> None:
+    writer = _Writer(folder, sync_files=False, _extensions=[ZStandard()] if compresses else None)
+    with _in_one_process():
+        dcp.save(dict(tensors), storage_writer=writer, no_dist=True)
+
+
+@torch.no_grad()
+def load_tensors(folder: Path, tensors: Tensors) -> None:
+    """Into `tensors`, which must be all that were saved."""
+    index = read_json(folder / _INDEX)
+    if odd := sorted(index.keys() ^ {f"{kind}.{name}" for kind, named in tensors.items() for name in named}):
+        raise UserError(f"{folder} is for other trained weights: only one of the two has {odd[0]}.")
+    if any(chunk["transform_descriptors"] for entry in index.values() for chunk in entry["chunks"]):
+        require_compression()
+    with _in_one_process():
+        dcp.load(dict(tensors), storage_reader=_Reader(folder), no_dist=True)
+
+
+@contextmanager
+def _in_one_process() -> Iterator[None]:
+    """torch wraps whatever goes wrong in a class that is no `Exception`."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `catch_warnings` is not for threads
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        while isinstance(cause, RuntimeError) and cause.__context__:  # as `torch.save` reports a full disk
+            cause = cause.__context__
+        raise cause from None
+
+
+@dataclass(frozen=True)
+class _Place:
+    relative_path: str
+    offset: int
+    length: int
+    transform_descriptors: Sequence[str] | None
+
+
+class _Writer(dcp.FileSystemWriter):
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        super().finish(metadata, results)
+
+        def chunk_of(name: str, chunk: Any) -> dict[str, Any]:
+            place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+            return {**vars(chunk), **{field: getattr(place, field) for field in _Place.__annotations__}}
+
+        entries: dict[str, Any] = metadata.state_dict_metadata
+        index = {
+            name: {
+                "dtype": dtype_name(entry.properties.dtype),
+                "size": entry.size,
+                "chunks": [chunk_of(name, chunk) for chunk in entry.chunks],
+            }
+            for name, entry in entries.items()
+        }
+        (Path(self.path) / _INDEX).write_text(json.dumps(index), encoding="utf-8")
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *_args: Any, **_kwargs: Any) -> dcp.Metadata:
+        metadata = dcp.Metadata({}, storage_data={})
+        for name, entry in read_json(Path(self.path) / _INDEX).items():
+            chunks = []
+            for chunk in entry["chunks"]:
+                offsets, sizes = torch.Size(chunk.pop("offsets")), torch.Size(chunk.pop("sizes"))
+                chunks.append(dcp.ChunkStorageMetadata(offsets, sizes))
+                metadata.storage_data[MetadataIndex(name, offsets)] = _Place(**chunk)
+            properties = TensorProperties(getattr(torch, entry["dtype"]))
+            metadata.state_dict_metadata[name] = dcp.TensorStorageMetadata(
+                properties, torch.Size(entry["size"]), chunks
+            )
+        return metadata

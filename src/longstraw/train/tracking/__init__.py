@@ -1,0 +1,1 @@
+"""Sending a run's metrics and samples to other programs."""
