@@ -95,3 +95,12 @@ def test_the_gpus_allocator_enforces_the_budget_and_the_step_is_redone(train):
 def test_plan_measures_the_gpu():
     found = longstraw.plan_run(model_name=saved(tiny_model()), device="cuda", max_completion_length=8)
     assert found.fits and 0 < found.step_seconds < 60
+
+
+@pytest.mark.parametrize("lora_rank", [0, 8])
+def test_a_resumed_run_equals_a_whole_one_to_rounding(train, step_gradients, lora_rank):
+    settings = {"device": "cuda", "lora_rank": lora_rank, "save_steps": 1, "learning_rate": 1e-3}
+    train(num_steps=3, **settings)
+    for steps in (1, 3):
+        train(num_steps=steps, output_dir="cut", resume=True, **settings)
+    assert relative_error(step_gradients[5], step_gradients[2]) < 1e-2

@@ -53,6 +53,7 @@ def test_a_hopeless_interval_gives_no_overflow(goodput):
     [
         "cause,count\nGPU,3\nnetwork,1\n",
         "\ufeffComponent;Interruption Count\r\n\r\nGPU; 3\r\nnetwork;1\r\nTotal;4\r\n",
+        "cause,count\nGPU,3.00E+00\nnetwork,1.0\n",
         "time,cause\n1,GPU\n2,GPU\n3,network\n4,GPU\n",
     ],
 )
@@ -76,11 +77,13 @@ def test_a_failure_report(goodput, capsys, text):
         ("--mtbf 3h --mfu 46", "0.46 or 46%"),
         ("--mtbf 3h --days nan", "will not do"),
         ("--mtbf 0.01s --restart_time 0", "the most to simulate"),
+        ("--failure_report empty.csv --days 2", "no header with a column 'cause'"),
         ("--failure_report bad.csv --days 2", "line 2: its count should be a whole number"),
     ],
 )
 def test_mistakes(capsys, flags, message):
     Path("bad.csv").write_text("cause,count\nGPU,many\n")
+    Path("empty.csv").touch()
     assert main(["goodput", *flags.split()]) == 2
     assert message in capsys.readouterr().err
 

@@ -53,7 +53,7 @@ class RunStatus:
         found = {
             "name": self.name,
             "status": self.status + (f", as process {now['pid']} on {now['host']}" if now else code),
-            "error": self.error,
+            "cause": self.error,
             "step": self.num_steps and f"{self.step:,} of {self.num_steps:,} done",
             "phase": phase and phase + (f", {duration(phase_left)} left" if phase_left else ""),
             "time left": "memory_bytes" in now

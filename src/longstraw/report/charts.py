@@ -62,7 +62,7 @@ def charts(runs: Sequence[Run]) -> Iterator[Chart]:
     yield of_metrics("Response length, tokens", lengths, from_zero=True)
     yield of_metrics("Prompt tokens in a step", {"": "prompt_tokens"}, from_zero=True)
     memory = {"peak": "memory/peak_bytes", "budget": "memory/budget_bytes", "predicted": "memory/predicted_peak_bytes"}
-    yield of_metrics("Memory against budget, GiB", memory, GIB, from_zero=True)
+    yield of_metrics("Memory, GiB", memory, GIB, from_zero=True)
     yield of_metrics("Time of a step, seconds", {"": "time/step"}, from_zero=True)
     yield _phases(runs)
     yield of_metrics("MFU, %", {"": "time/mfu"}, 0.01, from_zero=True)

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -54,11 +55,13 @@ def _is_number(value: Any) -> bool:
 
 
 def _extremes(path: Path) -> tuple[list[Line], list[Line]]:
-    """Of equal rewards, the latest."""
+    """Of equal rewards, the latest. A group gives at most one of each, since its responses tend to be alike."""
     heaps: dict[int, list[tuple[float, int, Line]]] = {1: [], -1: []}
-    for number, line in enumerate(read_lines(path)):
-        for sign, heap in heaps.items() if _is_number(line.get("reward")) else ():
-            add = heapq.heappush if len(heap) < SAMPLES_SHOWN else heapq.heappushpop
-            add(heap, (sign * line["reward"], number, line))
+    scored = (line for line in read_lines(path) if _is_number(line.get("reward")))
+    for number, (_, group) in enumerate(groupby(scored, lambda line: (line.get("step"), line.get("row")))):
+        ranked = sorted(group, key=lambda line: line["reward"])
+        for sign, line in ((1, ranked[-1]), (-1, ranked[0])):
+            add = heapq.heappush if len(heaps[sign]) < SAMPLES_SHOWN else heapq.heappushpop
+            add(heaps[sign], (sign * line["reward"], number, line))
     best, worst = ([line for *_, line in sorted(heap, reverse=True)] for heap in heaps.values())
     return best, worst

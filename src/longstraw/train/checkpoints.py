@@ -43,7 +43,9 @@ class Checkpoints:
         self._optimizer, self._folder, self._journal = optimizer, folder, journal
         self._config, self._terminal, self._stopper = policy.config, terminal, stopper
         # transformers copies a whole model's weights as it saves them, and a step may need all of the budget.
-        self.runs_beside_steps = isinstance(policy.model, PeftModel) or not policy.config.memory_budget
+        # While a CUDA graph is recorded, no other thread may copy from the GPU.
+        has_room = isinstance(policy.model, PeftModel) or not policy.config.memory_budget
+        self.runs_beside_steps = has_room and not (policy.config.cuda_graphs and policy.sizes.on_gpu)
         with writing(folder.path):
             self._weights = Resaver(saver, policy.model, policy.tokenizer, optimizer.full_precision_state)
         self._writer = ThreadPoolExecutor(1, "longstraw-checkpoint")

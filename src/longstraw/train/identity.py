@@ -54,15 +54,11 @@ def identity_of_model(model: Any, tokenizer: Any) -> Identity:
     ]
     sums = {name: (tuple(weight.shape), _checksum(weight)) for name, weight in named}
     return {
+        "has_adapter": isinstance(model, PeftModel),
         "end_tokens": list(end_tokens(model, tokenizer)),
         "frozen_weights": digest({name: sums[name] for name, weight in named if not weight.requires_grad}),
         "first_weights": digest({name: sums[name] for name, weight in named if weight.requires_grad}),
     }
-
-
-def needs_first_weights(model: Any, config: LongStrawConfig) -> bool:
-    """With no adapter to switch off, they are the reference."""
-    return config.beta > 0 and not isinstance(model, PeftModel)
 
 
 def differences(was: Identity, now: Identity, inputs: Inputs) -> Iterator[str]:

@@ -84,8 +84,14 @@ class Earlier:
         last = self.progress["sizes"] if self.progress else {}
         return {name: self.settings[name] for name in last if getattr(config, name) == last[name]}
 
-    def is_continued_by(self, identity: Identity, inputs: Inputs) -> bool:
-        """If not, it is replaced where it has no step to lose, and else this raises."""
+    def is_continued_by(self, identity: Identity, inputs: Inputs, was_in_memory: bool = False) -> bool:
+        """If not, it is replaced where it has no step to lose, and else this raises.
+
+        A model that `was_in_memory` may have been trained by this very run, and the checkpoint replaces what that
+        changed. But with no adapter to switch off, its first weights are needed as the reference.
+        """
+        if was_in_memory and self.progress and (identity["has_adapter"] or not inputs.config.beta):
+            identity = {**identity, "first_weights": self.identity["first_weights"]}
         found = list(differences(self.identity, identity, inputs))
         if found and self.has_steps:
             more = f"; and {len(found) - _MOST_DIFFERENCES} more" * (len(found) > _MOST_DIFFERENCES)

@@ -30,7 +30,8 @@ def require_compression() -> None:
 
 
 def save_tensors(folder: Path, tensors: Tensors, compresses: bool) -> None:
-    writer = _Writer(folder, sync_files=False, _extensions=[ZStandard()] if compresses else None)
+    extensions = [ZStandard()] if compresses else None
+    writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0, _extensions=extensions)  # one tensor at a time
     with _in_one_process():
         dcp.save(dict(tensors), storage_writer=writer, no_dist=True)
 

@@ -31,7 +31,7 @@ from longstraw.state.gauges import HOST, peak_bytes
 from longstraw.train.assembly import assembled
 from longstraw.train.description import describe, tell_of_resuming
 from longstraw.train.diagnosis import debugging
-from longstraw.train.identity import identity_of_inputs, identity_of_model, needs_first_weights
+from longstraw.train.identity import identity_of_inputs, identity_of_model
 from longstraw.train.inputs import Inputs, check_inputs, check_settings
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import provenance
@@ -120,12 +120,7 @@ class LongStrawTrainer:
             resolved = resolved.updated({**fit.sizes.settings, "kept_tokens": config.kept_tokens})
             self._model_name, self._init_from, terminal.device = asked.model_name, asked.init_from, self.model.device
             identity |= {"settings": resolved.model_dump(mode="json"), **identity_of_model(self.model, self.tokenizer)}
-            # A model in memory may have been trained by this very run. The checkpoint replaces what that changed.
-            is_replaced = earlier and earlier.progress and was_loaded and not needs_first_weights(self.model, resolved)
-            compared = {
-                part: value for part, value in identity.items() if not (is_replaced and part == "first_weights")
-            }
-            continues = bool(earlier and earlier.is_continued_by(compared, inputs))
+            continues = earlier is not None and earlier.is_continued_by(identity, inputs, was_loaded)
             record = {"reward_was_unset": inputs.data.reward_was_unset, "model_was_loaded": was_loaded}
             with (
                 closing(Optimizer(self.model, resolved, self._unrounded)) as optimizer,

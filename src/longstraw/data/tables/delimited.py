@@ -26,6 +26,10 @@ _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from)['"]\s*:""")
 _ITEM = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|\})(\s+(?=['"{]))?""")
 
 
+class NoHeader(UserError):
+    """No line names the columns that are wanted."""
+
+
 class Delimited:
     unit = "line"
 
@@ -77,7 +81,7 @@ class Delimited:
             elif found and line.strip(_DELIMITERS + " \n"):
                 break
         if not found:
-            raise UserError(
+            raise NoHeader(
                 f"{self.name} has no header that names 'prompt', 'question' or another known layout's columns. It "
                 f"starts {brief(seen)}. Add a header, or name your columns with prompt_column, question_column and the "
                 "like."
