@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test test-gpu benchmark
+.PHONY: install demo test test-ranks test-gpu benchmark
 
 install: $(VENV)/.installed
 
@@ -30,13 +30,16 @@ test: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
+test-ranks: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m exhaustive
+
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA GPU.')"
 	$(BIN)/pytest -q -m cuda
 	$(BIN)/python -m benchmarks.reference --device cuda
 
 BENCHMARKS := reference 'reference --work questions' 'reference --work short' survival grouper rates estimates sparse \
-	long exactness steady predictions lengths 'learning short' 'learning long'
+	long exactness steady predictions lengths ranks 'learning short' 'learning long'
 
 benchmark: $(VENV)/.installed-dev
 	status=0; for one in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$one || status=1; done; exit $$status

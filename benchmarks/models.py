@@ -46,6 +46,14 @@ SMALL_GLM = {
     "moe_intermediate_size": 32,
     "eos_token_id": 2,
 }
+WIDE_GLM = {
+    **SMALL_GLM,
+    "hidden_size": 768,
+    "num_hidden_layers": 20,
+    "indexer_types": ["full", "shared"] * 10,
+    "n_routed_experts": 32,
+    "moe_intermediate_size": 512,
+}
 SMALL_QWEN3 = {
     "vocab_size": 49152,
     "hidden_size": 768,
@@ -61,6 +69,7 @@ RANDOM_MODELS = {
     "hybrid-4": ("qwen3_5_text", SMALL_HYBRID),
     "hybrid-8": ("qwen3_5_text", {**SMALL_HYBRID, "num_hidden_layers": 8}),
     "small GLM": ("glm_moe_dsa", SMALL_GLM),
+    "wide GLM": ("glm_moe_dsa", WIDE_GLM),
     "small Qwen3": ("qwen3", SMALL_QWEN3),
     "small Mistral": ("mistral", SMALL_MISTRAL),
 }

@@ -6,7 +6,14 @@ Names load on first use, so that the command line can answer before torch is imp
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from longstraw.errors import StalePagesError, Stopped, UnsupportedModelError, UnsweptGradientError, UserError
+from longstraw.errors import (
+    RankFailure,
+    StalePagesError,
+    Stopped,
+    UnsupportedModelError,
+    UnsweptGradientError,
+    UserError,
+)
 
 if TYPE_CHECKING:
     from longstraw.attention.merge import merge_lse
@@ -30,6 +37,7 @@ __all__ = [
     "LongStrawTrainer",
     "Plan",
     "Prompt",
+    "RankFailure",
     "StalePagesError",
     "Stopped",
     "TrainResult",

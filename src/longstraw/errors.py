@@ -24,6 +24,10 @@ class UnsweptGradientError(RuntimeError):
     """A prompt was closed while it held gradient that had not reached the weights."""
 
 
+class RankFailure(RuntimeError):
+    """A rank died, hung or crashed. The command prints its message alone and exits with 1."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended training. The last whole step was saved first."""
 

@@ -85,7 +85,7 @@ def test_the_flops_of_the_matrices_are_those_that_torch_counts():
         (["plan", "--device", "H300"], "device cannot be 'H300'"),
         (["plan", "--max_context_length", "16777217"], "less than or equal to 16777216"),
         (["train", "--train_data", "x", "--device", "H100"], "H100 is for `longstraw plan`"),
-        (["train", "--train_data", "x", "--num_gpus", "2"], "Training runs on one device"),
+        (["train", "--train_data", "x", "--num_gpus", "200"], "num_gpus is 200, but this machine has"),
     ],
 )
 def test_mistakes(capsys, flags, message):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from longstraw.parallel.shares import Share
 from longstraw.state.pages import accumulation_dtype
 
 
@@ -18,3 +19,13 @@ def merge_lse(output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor) 
     # b's share of the softmax is e^b / (e^a + e^b) = sigmoid(b - a). Two empty parts give inf - inf.
     share_b = torch.sigmoid(lse_b - lse_a).nan_to_num(0.0).unsqueeze(-1)
     return torch.lerp(output_a.to(dtype), output_b.to(dtype), share_b), torch.logaddexp(lse_a, lse_b)
+
+
+def merge_ranks(share: Share, output: Tensor, lse: Tensor, axis: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """From all tokens' attention over this rank's keys to this rank's tokens' over all. Outputs travel in `dtype`."""
+    if share.is_alone:
+        return output, lse
+    (output, lse), *others = zip(share.parts(output.to(dtype), axis), share.parts(lse, axis), strict=True)
+    for part in others:
+        output, lse = merge_lse(output, lse, *part)
+    return output, lse

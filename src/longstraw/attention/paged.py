@@ -3,7 +3,8 @@
 Pages are visited one at a time and are never joined, masked or saved for the backward pass. Where every query
 sees the same keys, batch rows and grouped heads fold into the query axis: one kernel call a page.
 
-A page holds keys and values, or one tensor that is both.
+A page holds keys and values, or one tensor that is both. On several ranks, all queries go to every rank, which attends
+over the keys that it holds. Keys, values and their gradients never travel.
 """
 
 from collections.abc import Iterator
@@ -15,11 +16,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from longstraw.attention.kernel import Gradients, Kernel
-from longstraw.attention.merge import merge_lse
+from longstraw.attention.merge import merge_lse, merge_ranks
 from longstraw.attention.regions import Region, Shape, regions
 from longstraw.attention.select import select_kernel
 from longstraw.attention.tiled import Tiled
-from longstraw.state.memory import Memory, Past
+from longstraw.state.memory import Memory, Past, new_and_kept
 from longstraw.state.pages import OwnPage, Page, accumulation_dtype
 
 
@@ -41,7 +42,7 @@ def paged_attention(
     `k` and `v` are what `memory.keep` returned. `sinks` has, for each head, the score of one more key whose
     value is zero. The backward pass adds the pages' gradient to their gradient pages.
     """
-    if q.size(2) == 1 and not torch.is_grad_enabled():
+    if q.size(2) == 1 and not (torch.is_grad_enabled() or memory.share.divides):
         return _decode(q, k, v, sinks, memory, scoring)
     ((_, past),) = memory.branches()
     return _PagedAttention.apply(q, k, v, sinks, past, scoring)
@@ -53,7 +54,7 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memor
     if scoring.window:
         k, v = k[:, :, -scoring.window :], v[:, :, -scoring.window :]
     grouped = q.reshape(q.size(0), k.size(1), group, q.size(3))
-    own = kernel.forward(grouped, k, v, False, scoring.scale)
+    own = kernel.forward(grouped, k, v, False, scoring.scale) if k.size(2) else _over_no_keys(grouped, v)
     folded, out, lse = (tensor.transpose(0, 1).flatten(1, 2).unsqueeze(0) for tensor in (grouped, *own))
     out = out.to(lse.dtype)
     for rows, keys, values in _decoded_parts(q, memory, scoring):
@@ -63,6 +64,7 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memor
             some = (slice(None), slice(None), slice(rows.start * group, rows.stop * group))
             part = kernel.forward(folded[some], keys, values, False, scoring.scale)
             out[some], lse[some] = merge_lse(out[some], lse[some], *part)
+    out, lse = merge_ranks(memory.share, out, lse, 2, q.dtype)
     if sinks is not None:
         out, _ = merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, group).repeat(1, q.size(0)))
     out = out.reshape(k.size(1), q.size(0), -1).transpose(0, 1)
@@ -77,10 +79,9 @@ def _decoded_parts(q: Tensor, memory: Memory, scoring: Scoring) -> Iterator[tupl
     for rows, past in memory.branches():
         oldest = scoring.oldest_key(past.start)
         for page in past.pages(oldest):
-            yield (
-                slice(*rows.indices(q.size(0))),
-                *_keys_and_values(page, slice(max(0, oldest - page.positions.start), None)),
-            )
+            unseen = sum(len(range(run.start, min(run.stop, oldest))) for run in page.runs)
+            if unseen < len(page.places):
+                yield slice(*rows.indices(q.size(0))), *_keys_and_values(page, slice(unseen, None))
 
 
 class _PagedAttention(torch.autograd.Function):
@@ -88,14 +89,14 @@ class _PagedAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, past: Past, scoring: Scoring
     ) -> Tensor:
-        kernel, dtype = _kernel_for(q, v, scoring), accumulation_dtype(q.dtype)
-        out = q.new_zeros(*q.shape[:3], v.size(3), dtype=dtype)
-        lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
-        for count, (page, region) in enumerate(_parts(OwnPage(past.start, (k, v)), past, scoring)):
+        kernel, (new, kept) = _kernel_for(q, v, scoring), new_and_kept(past, q.size(2), k.size(2))
+        queries = past.share.whole(q, 2)
+        out, lse = _over_no_keys(queries, v)
+        for count, (page, region) in enumerate(_parts(new, OwnPage(kept.start, (k, v)), past, scoring)):
             rows = (slice(None), slice(None), region.queries)
-            part = _forward(kernel, region.shape, scoring.scale, q[rows], *_keys_and_values(page, region.keys))
+            part = _forward(kernel, region.shape, scoring.scale, queries[rows], *_keys_and_values(page, region.keys))
             out[rows], lse[rows] = merge_lse(out[rows], lse[rows], *part) if count else part
-        out, lse = _with_sinks(out, lse, sinks)
+        out, lse = _with_sinks(*merge_ranks(past.share, out, lse, 2, q.dtype), sinks)
         out = out.transpose(1, 2).to(q.dtype, memory_format=torch.contiguous_format, copy=True)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.kernel, ctx.past, ctx.scoring = kernel, past, scoring
@@ -105,13 +106,19 @@ class _PagedAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
-        grad, out = grad.contiguous().transpose(1, 2), out.transpose(1, 2)
+        grad, out, share = grad.contiguous().transpose(1, 2), out.transpose(1, 2), ctx.past.share
+        dsinks = None
+        if ctx.needs_input_grad[3]:  # a key's score has the gradient p * (grad . value - grad . out)
+            weights = (sinks.view(-1, 1) - lse).exp()
+            dsinks = -(weights * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
+        new, kept = new_and_kept(ctx.past, q.size(2), k.size(2))
+        grad, q, out, lse = (share.whole(tensor, 2) for tensor in (grad, q, out, lse))
         dq, dk, dv = (torch.zeros_like(tensor, dtype=lse.dtype) for tensor in (q, k, v))
-        own = OwnPage(ctx.past.start, (k, v), (dk, dv))
+        own = OwnPage(kept.start, (k, v), (dk, dv))
         # Pages depend on the trained weights exactly when this layer's own keys or values do.
         keys_need_gradient = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
         with torch.autocast(q.device.type, enabled=False):
-            for page, region in _parts(own, ctx.past, ctx.scoring):
+            for page, region in _parts(new, own, ctx.past, ctx.scoring):
                 rows = (slice(None), slice(None), region.queries)
                 inputs = (grad[rows], q[rows], *_keys_and_values(page, region.keys), out[rows], lse[rows])
                 part_dq, part_dk, part_dv = _backward(ctx.kernel, region.shape, ctx.scoring.scale, *inputs)
@@ -120,11 +127,7 @@ class _PagedAttention(torch.autograd.Function):
                     page.add_gradient(region.keys, part_dk.to(lse.dtype) + part_dv)
                 elif keys_need_gradient:
                     page.add_gradient(region.keys, part_dk, part_dv)
-        dsinks = None
-        if ctx.needs_input_grad[3]:  # a key's score has the gradient p * (grad . value - grad . out)
-            weights = (sinks.view(-1, 1) - lse).exp()
-            dsinks = -(weights * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
-        return dq, dk, dv, dsinks, None, None
+        return share.summed(dq, 2), dk, dv, dsinks, None, None
 
 
 def _kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
@@ -133,10 +136,24 @@ def _kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
     return select_kernel(q.device, q.dtype, q.size(3), v.size(3))
 
 
-def _parts(own: Page, past: Past, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
-    yield from ((own, region) for region in regions(own.positions, own.positions, scoring.window))
-    for page in past.pages(scoring.oldest_key(own.positions.start)):
-        yield from ((page, region) for region in regions(own.positions, page.positions, scoring.window))
+def _over_no_keys(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = accumulation_dtype(q.dtype)
+    return q.new_zeros(*q.shape[:3], v.size(3), dtype=dtype), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+
+
+def _parts(new: range, own: Page, past: Past, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
+    """`own` holds a run of the `new` positions, which the queries before it do not see."""
+    for queries in (own.places, range(own.places.stop, new.stop)) if own.places else ():
+        found = regions(queries, own.places, scoring.window)
+        yield from ((own, region.shifted(queries.start - new.start, 0)) for region in found)
+    for page in past.pages(scoring.oldest_key(new.start)):
+        if not scoring.window:
+            yield page, Region(slice(0, len(new)), slice(0, len(page.places)), "full")
+            continue
+        offset = 0
+        for run in page.runs:
+            yield from ((page, region.shifted(0, offset)) for region in regions(new, run, scoring.window))
+            offset += len(run)
 
 
 def _keys_and_values(page: Page, tokens: slice) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,11 @@ class Region:
     keys: slice
     shape: Shape  # a triangle is always square
 
+    def shifted(self, by_queries: int, by_keys: int) -> "Region":
+        queries, keys = self.queries, self.keys
+        moved = slice(queries.start + by_queries, queries.stop + by_queries)
+        return Region(moved, slice(keys.start + by_keys, keys.stop + by_keys), self.shape)
+
 
 def regions(queries: range, keys: range, window: int | None) -> Iterator[Region]:
     """Each visible pair of positions, once. A query sees itself and the `window - 1` keys before it.

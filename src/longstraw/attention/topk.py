@@ -1,12 +1,13 @@
 """Choosing each query's best keys from all pages, a tile of scores at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from longstraw.parallel.shares import Share
 from longstraw.plan.tiles import INDEX_SCORES_PER_TILE
-from longstraw.state.memory import Past
+from longstraw.state.memory import Past, new_and_kept
 
 NO_KEY = -1
 
@@ -15,32 +16,47 @@ _UNSEEN = -(2**63)
 
 
 def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int) -> Tensor:
-    """The positions of the `count` best keys that each query sees, `[batch, tokens, count]`, padded with NO_KEY.
+    """Of the `count` best keys that each query sees on all ranks, the places of those that are on this one.
 
-    `q` is `[batch, tokens, heads, width]` and `own_keys` is what `Memory.keep` returned. A key's score is the sum
-    over heads of `weights * relu(q . key)`. Of keys that tie the earliest wins, so chunks and pages change nothing.
+    The result is `[batch, tokens of all ranks, at most count]`, padded with NO_KEY. `q` is `[batch, tokens, heads,
+    width]` and `own_keys` is what `Memory.keep` returned. A key's score is the sum over heads of
+    `weights * relu(q . key)`. Of keys that tie the earliest wins, so chunks, pages and ranks change nothing.
     """
-    batch, tokens = q.shape[:2]
-    q, weights = q.float(), weights.float().unsqueeze(2)
-    best = torch.full((batch, tokens, count), _UNSEEN, device=q.device)
-    query_positions = torch.arange(past.start, past.start + tokens, device=q.device).unsqueeze(1)
-    for start, keys in _key_runs(own_keys, tokens, past):
+    share, (new, kept) = past.share, new_and_kept(past, q.size(1), own_keys.size(2))
+    q, weights = share.whole(q, 1).float(), share.whole(weights, 1).float().unsqueeze(2)
+    batch, held = q.size(0), [q.new_empty(0, dtype=torch.long)]
+    best = torch.full((batch, len(new), count), _UNSEEN, device=q.device)
+    query_positions = torch.arange(new.start, new.stop, device=q.device).unsqueeze(1)
+    for runs, keys in _keys_by_page(own_keys, kept, past):
         keys = keys.float().mT  # [1 or batch, width, keys]
-        positions = torch.arange(start, start + keys.size(2), device=q.device)
+        positions = torch.cat([torch.arange(run.start, run.stop, device=q.device) for run in runs])
+        held += [] if share.is_alone else [positions]
         height = max(1, INDEX_SCORES_PER_TILE[q.is_cuda] // (batch * q.size(2) * keys.size(2)))
-        for first in range(0, tokens, height):
+        for first in range(0, len(new), height):
             rows = slice(first, first + height)
             by_head = (q[:, rows].flatten(1, 2) @ keys).relu_().unflatten(1, (-1, q.size(2)))
             ranks = _ranks((weights[:, rows] @ by_head).squeeze(2), positions)
-            if start + keys.size(2) > past.start:
+            if runs[-1].stop > new.start:
                 ranks.masked_fill_(positions > query_positions[rows], _UNSEEN)
             best[:, rows] = torch.cat([best[:, rows], ranks], dim=2).topk(count, sorted=False).values
-    return torch.where(best == _UNSEEN, NO_KEY, _LAST_POSITION - (best & _LAST_POSITION)).int()
+    best = best if share.is_alone else _best_of_all(best, share)
+    positions = _LAST_POSITION - (best & _LAST_POSITION)
+    places = positions if share.is_alone else torch.searchsorted(torch.cat(held), positions)
+    return torch.where(best == _UNSEEN, NO_KEY, places).int()
 
 
-def _key_runs(own_keys: Tensor, tokens: int, past: Past) -> Iterator[tuple[int, Tensor]]:
-    yield from ((page.positions.start, page.tensors[0].squeeze(1)) for page in past.pages())
-    yield past.start + tokens - own_keys.size(2), own_keys.squeeze(1)
+def _best_of_all(best: Tensor, share: Share) -> Tensor:
+    """Those of this rank's that reach the worst of the best on all ranks. No two keys are equally good."""
+    candidates = share.parts(best, 1).movedim(0, 2).flatten(2)
+    worst = share.whole(candidates.topk(best.size(2), sorted=False).values.amin(2, keepdim=True), 1)
+    best = best.masked_fill(best < worst, _UNSEEN)
+    return best.topk(max(1, int((best != _UNSEEN).sum(2).max())), sorted=False).values
+
+
+def _keys_by_page(own_keys: Tensor, kept: range, past: Past) -> Iterator[tuple[Sequence[range], Tensor]]:
+    yield from ((page.runs, page.tensors[0].squeeze(1)) for page in past.pages())
+    if kept:
+        yield [kept], own_keys.squeeze(1)
 
 
 def _ranks(scores: Tensor, positions: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from longstraw import __version__
 from longstraw.cli import check, export, generate, goodput, needles, plan, report, status, stop, train, verify
 from longstraw.cli import eval as eval_command
 from longstraw.config.files import load_environment
-from longstraw.errors import UserError, brief, did_you_mean, exit_code, printable
+from longstraw.errors import RankFailure, UserError, brief, did_you_mean, exit_code, printable
 
 COMMANDS = {
     "train": train,
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             hint = did_you_mean(command, COMMANDS)
             raise UserError(f"Unknown command {brief(command)}.{hint} The commands are {', '.join(COMMANDS)}.")
-    except UserError as error:
+    except (UserError, RankFailure) as error:
         print(f"longstraw: {printable(str(error))}", file=sys.stderr)
         return exit_code(error)
     except KeyboardInterrupt as error:

@@ -8,7 +8,8 @@ from pathlib import Path
 from longstraw.cli.settings import SettingsParser, settings_from
 from longstraw.config.runs import is_run
 from longstraw.config.settings import LongStrawConfig
-from longstraw.errors import printable
+from longstraw.errors import UserError, printable
+from longstraw.records.launcher import Launcher
 from longstraw.records.ledger import read_heartbeat
 from longstraw.records.log import LOG
 from longstraw.records.output import new_folder, writing
@@ -27,7 +28,13 @@ def run(argv: Sequence[str]) -> None:
     config = settings_from(arguments)
     if "output_dir" not in arguments and _is_in_run(arguments.config_file):
         _choose_folder(config, arguments.config_file.resolve().parent)
-    check_output_dir(config)
+    launcher = Launcher.find()
+    if launcher and arguments.detach:
+        raise UserError(
+            "--detach cannot be used under a launcher such as torchrun. Put the launcher in the background."
+        )
+    if not launcher:  # under one, the leader checks it for all
+        check_output_dir(config)
     if arguments.detach:
         _in_background(config, [argument for argument in argv if argument.lower() != "--detach"])
         return
@@ -35,6 +42,8 @@ def run(argv: Sequence[str]) -> None:
     from longstraw.train.trainer import LongStrawTrainer
 
     result = LongStrawTrainer(config).train()
+    if launcher and launcher.rank:
+        return
     for when, reward in (("before", result.reward_before), ("after", result.reward_after)):
         if reward is not None:
             print(f"Held-out reward {when} training: {reward:.3f}")

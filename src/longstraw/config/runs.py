@@ -11,7 +11,8 @@ FORMAT_VERSION = 1
 # They suit the machine that the run was on, or are for its owner alone to allow, or come with each checkpoint.
 _NOT_INHERITED = (
     "output_dir device memory_budget offload_dir chunk_size replay_batch_size replay_tokens sample_batch_size "
-    "kept_tokens merge_lora cuda_graphs trust_remote_code tokenizer_name lora_rank"
+    "kept_tokens merge_lora cuda_graphs trust_remote_code tokenizer_name lora_rank num_gpus data_parallel_size "
+    "shard_weights expert_parallel"
 ).split()
 
 

@@ -24,6 +24,7 @@ from longstraw.errors import UserError, brief, did_you_mean
 
 MAX_CONTEXT_LENGTH = 16_777_216
 _MOST = 2**20  # of a count that sets memory or time
+_MOST_RANKS = 4096
 MODEL_ALIASES = {"Qwen3.6-27B": "Qwen/Qwen3.6-27B", "GLM-5.2": "zai-org/GLM-5.2"}
 
 # What other trainers call our settings, where the spelling is too far off to guess.
@@ -54,6 +55,12 @@ _KNOWN_ELSEWHERE = {
     "project_name": "project",
     "logger": "report_to",
     "log_completions": "report_samples",
+    "world_size": "num_gpus",
+    "num_processes": "num_gpus",
+    "context_parallel_size": "data_parallel_size",
+    "fsdp": "shard_weights",
+    "ddp_timeout": "rank_timeout",
+    "main_process_port": "master_port",
     "warmup_ratio": "warmup_steps",
     "per_device_train_batch_size": "prompts_per_step",
     "gradient_accumulation_steps": "prompts_per_step",
@@ -144,9 +151,18 @@ class LongStrawConfig(BaseModel):
         None, "nf4 holds the frozen linear layers in 4 bits (QLoRA)."
     )
     device: Annotated[Device, AnyCase] = _setting("auto", "Where to compute. The names of GPUs are for plan.")
-    num_gpus: Whole = _setting(1, "Ranks that share each prompt. More than 1 is for plan.", ge=1, le=_MOST)
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = _setting(
         "auto", "The type to compute in. auto: the fastest that this device has units for."
+    )
+
+    # Ranks
+    num_gpus: Whole = _setting(1, "Ranks, which share each prompt. Unset: 1, or the launcher's.", ge=1, le=_MOST_RANKS)
+    data_parallel_size: Whole = _setting(1, "Teams of ranks, each with prompts of its own.", ge=1, le=_MOST_RANKS)
+    shard_weights: bool = _setting(False, "Divide the weights among all ranks, with FSDP2.")
+    expert_parallel: bool = _setting(False, "Divide the routed experts among all ranks, and send tokens to them.")
+    master_port: Whole | None = _setting(None, "Where ranks that it starts meet. Unset: a free one.", ge=1, le=65535)
+    rank_timeout: Annotated[str, BeforeValidator(_time_text)] = _setting(
+        "15m", "End the job when a rank is silent, or makes no progress in a step, for so long."
     )
 
     # Data and rewards

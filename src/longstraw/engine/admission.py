@@ -22,6 +22,8 @@ from longstraw.models.attach import AttachedModel
 from longstraw.models.refusal import refuse, refusing_failures
 from longstraw.models.stock import in_float32, selecting_at_most
 from longstraw.models.support import FAMILIES, causal_lm
+from longstraw.parallel.shares import Share
+from longstraw.parallel.team import Team
 from longstraw.plan.layers import LayerPlan
 
 _PROMPT_TOKENS, _CHUNK_SIZE, _RESPONSES, _RESPONSE_TOKENS, _SELECTED_KEYS = 40, 16, 2, 4, 12
@@ -30,8 +32,8 @@ _PROMPT_TOKENS, _CHUNK_SIZE, _RESPONSES, _RESPONSE_TOKENS, _SELECTED_KEYS = 40, 
 _admitted: WeakKeyDictionary[nn.Module, tuple[int, LayerPlan]] = WeakKeyDictionary()
 
 
-def attach(model: nn.Module) -> AttachedModel:
-    """Raises `UnsupportedModelError` unless the engine runs `model` exactly."""
+def attach(model: nn.Module, team: Team | None = None) -> AttachedModel:
+    """Raises `UnsupportedModelError` unless the engine runs `model` exactly. The ranks of `team` share its spans."""
     lm = causal_lm(model)
     with refusing_failures("attaching to it"):
         attached = AttachedModel(model)
@@ -43,7 +45,7 @@ def attach(model: nn.Module) -> AttachedModel:
                 with torch.autocast(attached.device.type, enabled=False):
                     _require_agreement(AttachedModel(model, attached.num_states))  # one that knows no autocast
         _admitted[lm] = len(attached.layers), plan
-    attached.plan, attached.num_states = plan, len(plan.layers)
+    attached.plan, attached.num_states, attached.team = plan, len(plan.layers), team or attached.team
     return attached
 
 
@@ -53,7 +55,7 @@ def _observe(model: AttachedModel) -> LayerPlan:
     ids = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     nothing = Span(model, ids[0, :0], 1, 1, keeps_gradient=False)
     states: list[LayerState] = []
-    model.hidden_states(ids, 0, lambda layer: SpanMemory(nothing, layer, 0, states.append))
+    model.hidden_states(ids, 0, lambda layer: SpanMemory(nothing, layer, 0, Share(model.team), states.append))
     paged = sum(tensor.numel() for state in states if state.paged for tensor in state.tensors)
     return model.plan.as_observed(len(states), paged)
 

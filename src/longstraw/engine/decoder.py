@@ -1,4 +1,7 @@
-"""Running one token a row, with no gradient. Rows may follow different spans, which may share ancestors."""
+"""Running one token a row, with no gradient. Rows may follow different spans, which may share ancestors.
+
+Each rank of a team runs all rows, over its own pages.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -10,6 +13,7 @@ from torch.nn.functional import pad
 from longstraw.engine.capture import CapturedSteps
 from longstraw.engine.memory import SpanMemory
 from longstraw.engine.span import Span
+from longstraw.parallel.shares import Share
 from longstraw.plan.tiles import DECODE_GROWTH
 from longstraw.state.memory import Past
 from longstraw.state.pages import Page, Tensors
@@ -42,7 +46,7 @@ class Decoder:
 
     def _memory(self, layer: int) -> "_DecodeMemory":
         if layer not in self._memories:
-            self._memories[layer] = _DecodeMemory(self._rows, layer)
+            self._memories[layer] = _DecodeMemory(self._rows, layer, Share(self._model.team))
         return self._memories[layer]
 
 
@@ -74,11 +78,13 @@ def _runs(spans: Sequence[Span | None]) -> Iterator[tuple[slice, Span]]:
 class _DecodeMemory:
     """One layer's. It holds the state of the rows' own tokens."""
 
-    def __init__(self, rows: _Rows, layer: int) -> None:
-        self._rows, self._layer = rows, layer
+    def __init__(self, rows: _Rows, layer: int, share: Share) -> None:
+        self._rows, self._layer, self.share = rows, layer, share
         self._own: Tensors = ()  # kept: each [rows, heads, capacity, width]; carried: each [rows, ...]
 
     def keep(self, *tensors: Tensor) -> Tensors:
+        if self.share.team.rank:
+            return tuple(tensor[:, :, :0] for tensor in tensors)
         length = self._rows.length
         if length % DECODE_GROWTH == 0:
             full = self._own or [tensor[:, :, :0] for tensor in tensors]
@@ -89,7 +95,7 @@ class _DecodeMemory:
 
     def branches(self) -> Sequence[tuple[slice, Past]]:
         length = self._rows.length
-        return [(rows, SpanMemory(span, self._layer, span.stop + length)) for rows, span in self._rows.branches]
+        return [(rows, self._after(span, length)) for rows, span in self._rows.branches]
 
     def shared_pages(self, q: Tensor, scale: float) -> Iterator[tuple[slice, Page]]:
         for rows, span in self._rows.spans:
@@ -98,9 +104,7 @@ class _DecodeMemory:
     def recall(self, *sources: Tensor) -> Tensors | None:
         if self._own:
             return self._own
-        parts = [
-            SpanMemory(span, self._layer, span.stop).recall(sources[0][rows]) for rows, span in self._rows.branches
-        ]
+        parts = [self._after(span, 0).recall(sources[0][rows]) for rows, span in self._rows.branches]
         if len(parts) == 1 or not any(parts):
             return parts[0]
         blank = [torch.zeros_like(tensor[:1]) for tensor in next(filter(None, parts))]  # before the first token
@@ -115,3 +119,6 @@ class _DecodeMemory:
 
     def keep_rows(self, rows: Tensor) -> None:
         self._own = tuple(held.index_select(0, rows) for held in self._own)
+
+    def _after(self, span: Span, tokens: int) -> SpanMemory:
+        return SpanMemory(span, self._layer, span.stop + tokens, self.share)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from longstraw.parallel.shares import Share
 from longstraw.state.memory import Past
 from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
 
@@ -33,11 +34,17 @@ class SpanMemory:
     """For tokens from `start` on: a chunk of the span, whose state goes to `record`, or responses after it."""
 
     def __init__(
-        self, span: History, layer: int, start: int, record: Callable[[LayerState], None] = lambda state: None
+        self,
+        span: History,
+        layer: int,
+        start: int,
+        share: Share,
+        record: Callable[[LayerState], None] = lambda state: None,
     ) -> None:
-        self._span, self._layer, self.start, self._record = span, layer, start, record
+        self._span, self._layer, self.start, self.share, self._record = span, layer, start, share, record
 
     def keep(self, *tensors: Tensor) -> Tensors:
+        tensors = tuple(self.share.trim(tensor, 2) for tensor in tensors)
         self._record(LayerState(self._layer, tensors, paged=True))
         return tensors
 

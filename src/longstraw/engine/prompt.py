@@ -114,7 +114,7 @@ class Prompt:
     @property
     def needs_sweep(self) -> bool:
         """Whether the prompt holds gradient that `backward()` has yet to carry to the weights."""
-        return self._span.store.has_gradient
+        return self._span.needs_sweep
 
     def read(self, more_ids: Ids, *, kept_tokens: int = 0, progress: Progress = no_progress) -> "Prompt":
         """This prompt followed by more tokens, as a document by a question. Only those are read.

@@ -14,6 +14,8 @@ from longstraw.engine.logprobs import score_tokens
 from longstraw.engine.memory import SpanMemory
 from longstraw.engine.span import Span, no_progress
 from longstraw.errors import UserError
+from longstraw.models.attach import AttachedModel
+from longstraw.parallel.shares import Share
 from longstraw.state.store import require_whole_backward
 
 
@@ -40,13 +42,28 @@ def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: fl
     if inputs.size(1) > longest:
         rows = zip(inputs, targets, mask, strict=True)
         scored = [_score_as_span(parent, ids[own], wanted[own], temperature) for ids, wanted, own in rows]
-        logprobs, entropy = (torch.cat(parts) for parts in zip(*scored, strict=True))
-    else:
-        with model.running():
-            hidden = model.hidden_states(inputs, parent.stop, lambda layer: SpanMemory(parent, layer, parent.stop))
-            logprobs, entropy = score_tokens(model, hidden[mask], targets[mask], temperature)
-    blank = logprobs.new_zeros(mask.shape)
-    return Replay(blank.masked_scatter(mask, logprobs), blank.masked_scatter(mask, entropy), mask)
+        logprobs, entropy = (_placed(torch.cat(parts), mask) for parts in zip(*scored, strict=True))
+        return Replay(logprobs, entropy, mask)
+    share, start = Share.of(model.team, inputs.size(1)), parent.stop
+    with model.running():
+        hidden = model.own_hidden_states(inputs, start, share, lambda layer: SpanMemory(parent, layer, start, share))
+        logprobs, entropy = _score(model, hidden, targets, mask, share, temperature)
+    return Replay(logprobs, entropy, mask)
+
+
+def _score(
+    model: AttachedModel, hidden: Tensor, targets: Tensor, mask: Tensor, share: Share, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Each rank scores the tokens that it has `hidden` of, and all get the whole result."""
+    own = share.take(mask, 1).clone()
+    own[0, 0] = True  # a rank with none to score still takes part in the backward pass
+    scored = score_tokens(model, hidden[own], share.take(targets, 1)[own], temperature)
+    logprobs, entropy = (share.whole(_placed(values, own), 1).where(mask, 0) for values in scored)
+    return logprobs, entropy
+
+
+def _placed(values: Tensor, mask: Tensor) -> Tensor:
+    return values.new_zeros(mask.shape).masked_scatter(mask, values)
 
 
 def blocks(lengths: Sequence[int], max_tokens: int, max_responses: int) -> list[list[int]]:
@@ -71,16 +88,18 @@ def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: floa
     span = Span(parent.model, ids, parent.chunk_size, parent.page_size, keeps_gradient=learns, parent=parent)
     scored: list[tuple[Tensor, Tensor]] = []
 
-    def score(tokens: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        return score_tokens(span.model, hidden, targets[tokens], temperature)
+    def score(tokens: slice, hidden: Tensor, share: Share) -> tuple[Tensor, Tensor]:
+        wanted = targets[None, tokens]
+        logprobs, entropy = _score(span.model, hidden, wanted, torch.ones_like(wanted).bool(), share, temperature)
+        return logprobs[0], entropy[0]
 
     def sweep(gradient: Tensor) -> None:
         span.store.require_open()
         span.model.require_same_weights()
         with closing(span):
-            span.sweep(no_progress, lambda tokens, hidden: score(tokens, hidden)[0] @ gradient[tokens])
+            span.sweep(no_progress, lambda tokens, *chunk: score(tokens, *chunk)[0] @ gradient[tokens])
 
-    span.read(no_progress, lambda tokens, hidden: scored.append(score(tokens, hidden)))
+    span.read(no_progress, lambda *chunk: scored.append(score(*chunk)))
     logprobs, entropy = (torch.cat(parts) for parts in zip(*scored, strict=True))
     if not learns:
         span.close()

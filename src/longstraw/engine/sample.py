@@ -54,6 +54,7 @@ def _sample_wave(decoder: Decoder, starts: Sequence[Start], sampling: Sampling, 
     tokens = torch.tensor([start.head for start in starts], device=model.device)
     for position in range(sampling.max_new_tokens):
         tokens, logprobs = sampling.draw(decoder.step(tokens), [starts[i].key for i in live], position)
+        model.team.copy_first([tokens, logprobs])  # rounding must never part the ranks
         for i, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
             _require_finite(logprob, model.lm.dtype)
             responses[i].ids.append(token)

@@ -1,6 +1,7 @@
 """A span: a run of tokens, its pages, and the span it follows. Reading fills the pages; sweeping
-carries their gradient to the weights."""
+carries their gradient to the weights. The ranks of a team make the same calls, and each gets a share of every chunk."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Self
@@ -13,15 +14,18 @@ from longstraw.engine.gradient_sums import GradientSums
 from longstraw.engine.memory import LayerState, SpanMemory
 from longstraw.engine.odds import Lottery, Odds
 from longstraw.models.attach import AttachedModel
-from longstraw.plan.placement import StateShape, whole_chunks
+from longstraw.parallel.shares import Share
+from longstraw.plan.placement import whole_chunks
 from longstraw.plan.tiles import KEY_BLOCK
 from longstraw.state.bounds import KeyBounds
+from longstraw.state.deal import Deal
 from longstraw.state.pages import Boundary, Page, Tensors
 from longstraw.state.store import PageStore
 from longstraw.state.tiers import Storage, Tiers
 
 Progress = Callable[[int], None]  # told how many more tokens are done
-Output = Callable[[slice, Tensor], Tensor | None]  # given a chunk's place in the span, and the LM head's input for it
+# Given where a chunk lies in the span, and the LM head's input for this rank's share of it.
+Output = Callable[[slice, Tensor, Share], Tensor | None]
 
 
 def no_progress(tokens: int) -> None:
@@ -46,16 +50,18 @@ class Span:
     ) -> None:
         """With `visible_tokens`, decoding attends to only so many of this span's tokens."""
         self.model, self.ids, self.chunk_size, self.parent = model, ids, chunk_size, parent
-        self.keeps_gradient, self.visible_tokens = keeps_gradient, visible_tokens
+        self.keeps_gradient, self.visible_tokens, self._team = keeps_gradient, visible_tokens, model.team
         self.start: int = parent.stop if parent else 0
         self.stop: int = self.start + len(ids)
         self.page_size = whole_chunks(page_size, chunk_size)
         storage = storage or (parent.storage if parent else Storage())
-        shape = StateShape(model.plan, model.lm.dtype.itemsize, len(ids), chunk_size, self.page_size, keeps_gradient)
-        self.placement = storage.room.place(shape)
+        self.placement = storage.room.place(model.state_shape(len(ids), chunk_size, self.page_size, keeps_gradient))
         self.storage: Storage = storage.after(self.placement)
         tiers = Tiers(model.device, self.placement, storage)
-        self.store = PageStore(self.start, self.stop, self.page_size, keeps_gradient, tiers)
+        first_place = parent._places.stop if parent else 0
+        self._deal = Deal(self.start, self.stop, chunk_size, self._team.rank, self._team.size, first_place)
+        self._places: range = self._deal.places(self.start, self.stop)
+        self.store = PageStore(self._deal, self.page_size, keeps_gradient, tiers)
         self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # by chunk
         self._bounds: dict[int, KeyBounds] = {}  # by layer
         self._children: WeakSet[Span] = WeakSet()
@@ -69,8 +75,13 @@ class Span:
 
     @property
     def state_bytes(self) -> int:
-        """With that of its ancestors."""
-        return sum(span.store.state_bytes for span in self.lineage)
+        """With that of its ancestors, on the rank that holds most."""
+        return max(self._team.each(sum(span.store.state_bytes for span in self.lineage)))
+
+    @property
+    def needs_sweep(self) -> bool:
+        """On any rank."""
+        return any(self._team.each(self.store.has_gradient))
 
     @property
     def kept_tokens(self) -> int:
@@ -96,12 +107,12 @@ class Span:
     def pages_to_decode(self, layer: int, q: Tensor, scale: float) -> Iterable[Page]:
         """This span's own, for one query a row. All rows and heads share one choice, as they share one fetch."""
         bounds = self._bounds.get(layer)
-        if not (bounds and self.visible_tokens):
+        if not bounds:
             return self.store.pages(layer, self.start, self.stop)
         by_key_head = q.unflatten(1, (len(bounds.least), -1)).transpose(0, 1).flatten(1, 3)
-        blocks = bounds.likeliest(by_key_head * scale, self.visible_tokens // KEY_BLOCK)
+        blocks = bounds.likeliest(by_key_head * scale, self._visible_blocks)
         offsets = (blocks.unsqueeze(1) * KEY_BLOCK + torch.arange(KEY_BLOCK, device=q.device)).flatten()
-        return [self.store.gather(layer, offsets[offsets < len(self.ids)])]
+        return [self.store.gather(layer, offsets[offsets < len(self._places)])]
 
     def boundary(self, layer: int, position: int) -> Boundary | None:
         if position > self.start:
@@ -137,14 +148,16 @@ class Span:
 
         Returns how many tokens it visited, which is fewer with a `lottery`.
         """
-        if not (loss or self.store.has_gradient):
+        if not (loss or self.needs_sweep):
             return 0
         chunks, visited = self._chunks(), 0
-        odds = lottery and Odds(lottery, [_size(self.store.gradients(*chunk)) for chunk in chunks])
+        odds = lottery and Odds(lottery, [self._size(self.store.gradients(*chunk)) for chunk in chunks])
         with self.model.running(), GradientSums(self.model.lm) as sums:
             for number, (start, stop) in reversed(list(enumerate(chunks))):
                 gradients = self.store.take_gradients(start, stop)
-                weight = odds.draw(number, _size(gradients)) if odds else 1.0
+                weight = odds.draw(number, self._size(gradients)) if odds else 1.0
+                # Every rank runs the same backward pass, though some may have no gradient of their own for a layer.
+                gradients = {layer: () for layers in self._team.each(list(gradients)) for layer in layers} | gradients
                 if weight and (gradients or loss):
                     self._sweep_chunk(start, stop, gradients, weight, loss)
                     sums.collect()
@@ -160,7 +173,8 @@ class Span:
         states, value = (kept, None) if kept else self._compute_state(start, stop, loss)
         roots, seeds = ([value], [torch.ones_like(value)]) if value is not None else ([], [])
         for state in (state for state in states if state.layer in gradients):
-            for tensor, gradient in zip(state.tensors, gradients.pop(state.layer), strict=True):
+            own = gradients.pop(state.layer) or tuple(map(torch.zeros_like, state.tensors))
+            for tensor, gradient in zip(state.tensors, own, strict=True):
                 if tensor.requires_grad:
                     roots.append(tensor)
                     seeds.append((gradient if weight == 1 else gradient * weight).to(tensor.dtype))
@@ -171,10 +185,19 @@ class Span:
             self.store.write_boundary(state.layer, start, stop, state.tensors)
             return
         self.store.write(state.layer, start, state.tensors)
-        if self.visible_tokens and self.visible_tokens < len(self.ids) and self.model.plan.layers[state.layer].sees_all:
+        if 0 < self._visible_blocks * KEY_BLOCK < len(self._places) and self.model.plan.layers[state.layer].sees_all:
             if state.layer not in self._bounds:
-                self._bounds[state.layer] = KeyBounds(len(self.ids), state.tensors[0])
-            self._bounds[state.layer].add(start - self.start, state.tensors[0])
+                self._bounds[state.layer] = KeyBounds(len(self._places), state.tensors[0])
+            self._bounds[state.layer].add(self._deal.place(start) - self._places.start, state.tensors[0])
+
+    @property
+    def _visible_blocks(self) -> int:
+        """Each rank chooses among its own. The first and the last are always among them."""
+        return max(2, self.visible_tokens // KEY_BLOCK // self._team.size) if self.visible_tokens else 0
+
+    def _size(self, gradients: dict[int, Tensors]) -> float:
+        norms = [tensor.norm() for tensors in gradients.values() for tensor in tensors]
+        return math.hypot(*self._team.each(torch.stack(norms).norm().item() if norms else 0.0))
 
     def _chunks(self) -> list[tuple[int, int]]:
         starts = range(self.start, self.stop, self.chunk_size)
@@ -184,20 +207,20 @@ class Span:
         """Each layer's state for one chunk, and what `output` makes of the chunk."""
         ids = self.ids[start - self.start : stop - self.start].to(self.model.device, torch.long)
         found: list[LayerState] = []
+        share = Share.of(self._team, len(ids))
 
         def record(state: LayerState) -> None:
             found.append(state)
+            self.model.note_roots(state.tensors)
             if output is None and len(found) == self.model.num_states:
                 raise _StateComplete
 
+        def memory(layer: int) -> SpanMemory:
+            return SpanMemory(self, layer, start, share, record)
+
         value = None
         with suppress(_StateComplete):
-            hidden = self.model.hidden_states(ids[None], start, lambda layer: SpanMemory(self, layer, start, record))
-            value = output(slice(start - self.start, stop - self.start), hidden[0]) if output else None
+            hidden = self.model.own_hidden_states(ids[None], start, share, memory)
+            value = output(slice(start - self.start, stop - self.start), hidden, share) if output else None
         states, found = found, []  # the graph holds `record`, which must not hold the graph
         return states, value
-
-
-def _size(gradients: dict[int, Tensors]) -> float:
-    norms = [tensor.norm() for tensors in gradients.values() for tensor in tensors]
-    return torch.stack(norms).norm().item() if norms else 0.0

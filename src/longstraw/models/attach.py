@@ -1,6 +1,6 @@
 """Running a stock transformers model with the engine's memory, and leaving it as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,8 +16,12 @@ from longstraw.models.lean.lora import LeanLora
 from longstraw.models.lean.norm import lean_norm
 from longstraw.models.patching import repeatable, replaced
 from longstraw.models.refusal import refuse
+from longstraw.models.spreading import spread_of
 from longstraw.models.support import causal_lm, require_real_weights
 from longstraw.models.version import WeightsVersion
+from longstraw.parallel.shares import Share
+from longstraw.parallel.team import Team
+from longstraw.plan.placement import StateShape
 from longstraw.state.memory import Memory
 
 Memories = Callable[[int], Memory]  # by a layer's number: its place among the calls of one forward pass
@@ -40,6 +44,7 @@ class AttachedModel:
         self.num_states = num_states
         self.vocab_size: int = self.lm.get_input_embeddings().weight.size(0)
         self.device: torch.device = self.lm.device
+        self.team, self._spread = Team(), spread_of(self.lm)
         self._decoder = text_decoder(self.lm)
         self._trunk = next(name for name, part in self.lm.named_children() if self._decoder in set(part.modules()))
         self._modules = list(self.lm.modules())
@@ -61,12 +66,23 @@ class AttachedModel:
                 "before optimizer.step(), and read the prompt again after every update."
             )
 
+    def state_shape(self, tokens: int, chunk_size: int, page_size: int, keeps_gradient: bool) -> StateShape:
+        item_bytes = self.lm.dtype.itemsize
+        return StateShape(self.plan, item_bytes, tokens, chunk_size, page_size, keeps_gradient, self.team.size)
+
+    def note_roots(self, tensors: Iterable[Tensor]) -> None:
+        """From inside a layer: a backward pass may begin at these."""
+        if self._spread:
+            self._spread.units.note_roots(tensors)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as undo:
             if not self._running:
                 undo.enter_context(replaced(vars(self), "_running", True))
                 undo.enter_context(repeatable(self._modules, IMPLEMENTATION))
+                if self._spread:
+                    undo.enter_context(self._spread.running())
                 for module, forward in self._lean_forwards:
                     undo.enter_context(replaced(vars(module), "forward", forward))
                 for layer in self.layers:
@@ -93,6 +109,10 @@ class AttachedModel:
         with self.remembering(memories):
             output = self._decoder(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True)
         return output.last_hidden_state
+
+    def own_hidden_states(self, ids: Tensor, start: int, share: Share, memories: Memories) -> Tensor:
+        """The same for this rank's share of the tokens."""
+        return self.hidden_states(share.take(ids, 1), start + share.own(ids.size(1)).start, memories)
 
     @contextmanager
     def remembering(self, memories: Memories) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """From settings to a model that is ready to train."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,20 +10,26 @@ from torch import Tensor
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, dtype_name
-from longstraw.models.opening import Say, merged, open_model, say_nothing
+from longstraw.models.opening import Say, merged, open_base, open_model, say_nothing, with_adapter
 from longstraw.models.rope import extend_in_place
-from longstraw.models.source import ModelSource
+from longstraw.models.source import ModelSource, skeleton
+from longstraw.models.spreading import Spread, loading_shards, seeming_whole
 from longstraw.models.support import causal_lm
 from longstraw.models.targets import add_lora
+from longstraw.parallel.shards import held
+from longstraw.parallel.world import World
 
 
 def prepare_model(
-    config: LongStrawConfig, source: ModelSource, model: Any, say: Say = say_nothing
+    config: LongStrawConfig, source: ModelSource, model: Any, say: Say = say_nothing, world: World | None = None
 ) -> tuple[Any, LongStrawConfig]:
     """Load the model unless it is given, and add LoRA unless it has an adapter."""
     device = choose_device(config.device)
     if model is None:
-        model = open_model(config, source, say)
+        with _own_part(source, world):
+            lm = open_base(config, source, say)
+        with seeming_whole(lm):
+            model = with_adapter(lm, config, source, say)
         if source.adapter and not config.lora_rank:
             model = merged(model).requires_grad_()
             say("merged that adapter into the weights, as lora_rank is 0")
@@ -37,24 +44,35 @@ def prepare_model(
         lora = _own_adapter_settings(config, model.active_peft_config)
     elif config.lora_rank:
         lora = {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
-        model = add_lora(model, config.lora_rank, lora["lora_alpha"], config.lora_experts)
+        with seeming_whole(model):
+            model = add_lora(model, config.lora_rank, lora["lora_alpha"], config.lora_experts)
     else:
         lora = {}
         _require_valid_generation_config(model)
     if not any(p.requires_grad for p in model.parameters()):
         raise UserError("The model has no weight to train. Load an adapter with is_trainable=True.")
+    if world and world.layout.spreads_weights:
+        Spread(causal_lm(model), world)
     return model, config.updated({"device": device.type, "dtype": dtype_name(model.dtype), **lora})
 
 
-def unrounded_weights(config: LongStrawConfig, source: ModelSource, model: Any) -> dict[str, Tensor]:
+def unrounded_weights(config: LongStrawConfig, source: ModelSource, model: Any, world: World) -> dict[str, Tensor]:
     """The weights of a checkpoint that may be in fp32, and was loaded in 16 bits to train them all, in host memory."""
     is_narrow = source.config.dtype != torch.float32 and not source.foreign and not source.adapter
     if isinstance(model, PeftModel) or model.dtype.itemsize >= 4 or is_narrow:
         return {}
-    unrounded = open_model(config.updated({"device": "cpu", "dtype": "float32"}), source)
+    device = config.device if world.layout.spreads_weights else "cpu"  # a shard must lie where its mesh does
+    with _own_part(source, world):
+        unrounded = open_model(config.updated({"device": device, "dtype": "float32"}), source)
     if source.adapter:
         unrounded = merged(unrounded)
-    return {name: weight.detach() for name, weight in unrounded.named_parameters()}
+    return {name: held(weight).detach().cpu() for name, weight in unrounded.named_parameters()}
+
+
+def _own_part(source: ModelSource, world: World | None) -> AbstractContextManager[None]:
+    if world and world.layout.spreads_weights:
+        return loading_shards(type(skeleton(source.config)), world)
+    return nullcontext()
 
 
 def _require_valid_generation_config(model: Any) -> None:

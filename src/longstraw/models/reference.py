@@ -1,18 +1,19 @@
 """The frozen model that a KL term measures distance from."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from peft import PeftModel
 from torch import nn
 
+from longstraw.models.spreading import frozen_copy
+
 
 class Reference:
     """With an adapter, the same model with it switched off. Otherwise a copy of the weights as they are now."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model if isinstance(model, PeftModel) else copy.deepcopy(model).requires_grad_(False)
+        self._model = model if isinstance(model, PeftModel) else frozen_copy(model)
 
     @contextmanager
     def model(self) -> Iterator[nn.Module]:

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from longstraw.models.saving import ADAPTER_WEIGHTS, Saver
+from longstraw.models.spreading import seeming_whole
 
 
 class Resaver:
@@ -38,11 +39,12 @@ class Resaver:
 
     def _save_in_full(self, folder: Path) -> None:
         model, state = self._model, self._state_of(self._model)
-        self._saver.save(folder, model, state)
-        if isinstance(model, PeftModel) and list(model.peft_config) == ["default"]:
-            adapter = get_peft_model_state_dict(model, state, save_embedding_layers=False)
-            if _is_live(adapter, state) and _names_in(folder / ADAPTER_WEIGHTS) == adapter.keys():
-                self._files, self._adapter = _contents(folder) | self._files, adapter
+        with seeming_whole(model):
+            self._saver.save(folder, model, state)
+            if isinstance(model, PeftModel) and list(model.peft_config) == ["default"]:
+                adapter = get_peft_model_state_dict(model, state, save_embedding_layers=False)
+                if _is_live(adapter, state) and _names_in(folder / ADAPTER_WEIGHTS) == adapter.keys():
+                    self._files, self._adapter = _contents(folder) | self._files, adapter
 
 
 def _is_live(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> bool:

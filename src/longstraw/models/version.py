@@ -7,6 +7,8 @@ from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from longstraw.parallel.shards import held
+
 
 class WeightsVersion:
     """The weights and adapter switches as they were when this was made."""
@@ -27,7 +29,7 @@ class WeightsVersion:
         # Each forward pass of PEFT's adapter for fused experts reorders their weights and counts as an edit.
         wrapped = {id(layer.get_param()) for layer in self._adapted if isinstance(layer, ParamWrapper)}
         edits = sorted(
-            (p.data_ptr(), 0 if p.is_inference() or id(p) in wrapped else p._version) for p in self._parameters()
+            (held(p).data_ptr(), 0 if p.is_inference() or id(p) in wrapped else p._version) for p in self._parameters()
         )
         switches = [
             (
@@ -39,7 +41,7 @@ class WeightsVersion:
             for layer in self._adapted
         ]
         # Fused optimizers and writes through `.data` leave `_version` alone, so trained weights are summed too.
-        sums = torch.stack([_sum_of_bits(p) for p in self._trained]).tolist() if self._trained else []
+        sums = torch.stack([_sum_of_bits(held(p)) for p in self._trained]).tolist() if self._trained else []
         return edits, switches, sums
 
 

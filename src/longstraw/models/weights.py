@@ -1,5 +1,6 @@
 """Counting the weights of a model as it will be trained, before it is loaded or adapted."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.models.layers.find import text_decoder
 from longstraw.models.quantization import NF4_BYTES, is_4_bit, kept_in_16_bits, stored_format
 from longstraw.models.source import ModelSource, skeleton
-from longstraw.models.support import causal_lm
+from longstraw.models.spreading import routed_experts, spread_weights, units_of
+from longstraw.models.support import FAMILIES, causal_lm
 from longstraw.models.targets import lora_targets
-from longstraw.plan.job import Weights
+from longstraw.plan.job import Spreadable, Weights
+from longstraw.plan.layout import Layout
 
 
 def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtype: torch.dtype) -> Weights:
@@ -39,6 +42,7 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
     trained_count = sum(count for count, _ in trained)
     adapter = trained_count if is_adapted or config.lora_rank else 0
     in_layers, per_token = _matrices(lm, set(base.values()), source.plan.experts_per_token)
+    can_spread = config.num_gpus > 1 and model is None and lm.config.model_type in FAMILIES
     return Weights(
         per_token=per_token,
         in_layers=in_layers,
@@ -51,7 +55,20 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
         loading_bytes=0 if model else _mapped_bytes(source.config, total, dtype, is_quantized),
         graph_bytes=(adapted_experts + (adapter if dtype.itemsize < 4 else 0)) * dtype.itemsize,
         widens_inputs=bool(adapter) and dtype.itemsize < 4 and is_quantized,
+        spreadable=_spreadable(lm, config.num_gpus) if can_spread else Spreadable(),
     )
+
+
+def _spreadable(lm: Any, ranks: int) -> Spreadable:
+    dense, experts = spread_weights(lm, Layout(ranks, shards_weights=True, spreads_experts=True))
+    units = [{p for module in unit for p in module.parameters()} for unit in units_of(lm)]
+
+    def count(weights: set[Any]) -> int:
+        return sum(weight.numel() for weight in weights)
+
+    largest = (max(count(unit & chosen) for unit in units) for chosen in (dense | experts, dense))
+    counts = [module.num_experts for module in routed_experts(lm)]
+    return Spreadable(count(dense), count(experts), len(counts), math.gcd(*counts), *largest)
 
 
 def _shape(weight: Tensor) -> torch.Size:

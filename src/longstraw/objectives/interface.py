@@ -23,6 +23,10 @@ class Journal(Protocol):
         """None if it was not kept."""
         ...
 
+    def entries(self, prefix: str) -> dict[str, Any]:
+        """A look at those whose keys begin so."""
+        ...
+
     def keep(self, entries: Mapping[str, Any]) -> None:
         """All of them or none."""
         ...
@@ -38,12 +42,15 @@ class StepResult:
 
 
 class Objective(Protocol):
+    """All ranks make the same calls. Only the leader is given the examples, and only its result is used."""
+
     steps_per_batch: int
 
     def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
         """Add the gradient of `loss_scale` times the loss of step number `step`, from 1, to the weights.
 
-        If it runs out of memory, it is called again for the same step, with the gradient cleared.
+        Each rank adds its own part, and the optimizer sums them. If it runs out of memory, it is called again for the
+        same step, with the gradient cleared.
         """
         ...
 

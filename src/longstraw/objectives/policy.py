@@ -16,6 +16,7 @@ from longstraw.engine.sampling import Sampling, end_tokens
 from longstraw.engine.span import Span
 from longstraw.models.attach import AttachedModel
 from longstraw.objectives.interface import Monitor
+from longstraw.parallel.world import World
 from longstraw.plan.placement import Room, StateShape
 from longstraw.plan.sizes import LEAST_SHARED_TOKENS, Sizes
 from longstraw.plan.work import Pass
@@ -30,6 +31,8 @@ class Policy:
     config: LongStrawConfig
     monitor: Monitor
     sizes: Sizes  # they shrink if memory runs out
+    world: World = field(default_factory=World)
+    ends: tuple[int, ...] | None = None  # the leader's end tokens, for a rank that may have no tokenizer
     usage: Usage = field(default_factory=Usage)
     tokens: Counter[str] = field(default_factory=Counter)  # of prompts: read, kept, swept and reference
     passes: list[Pass] = field(default_factory=list)  # without what the sweep computes a second time
@@ -52,10 +55,7 @@ class Policy:
         return tree
 
     def shape(self, model: AttachedModel, tokens: int, keeps_gradient: bool) -> StateShape:
-        sizes = self.sizes
-        return StateShape(
-            model.plan, model.lm.dtype.itemsize, tokens, sizes.chunk_size, sizes.page_size, keeps_gradient
-        )
+        return model.state_shape(tokens, self.sizes.chunk_size, self.sizes.page_size, keeps_gradient)
 
     def span(
         self,
@@ -81,7 +81,7 @@ class Policy:
             top_k=config.top_k,
             top_p=config.top_p,
             min_p=config.min_p,
-            end_tokens=end_tokens(self.model, self.tokenizer),
+            end_tokens=end_tokens(self.model, self.tokenizer) if self.ends is None else self.ends,
             stop_strings=tuple(config.stop_strings or ()),
             tokenizer=self.tokenizer,
         )

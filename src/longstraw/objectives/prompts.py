@@ -29,7 +29,7 @@ class Prompts:
     ) -> None:
         """`step` is the one that they are read for. Without it they only answer, and are attended to in full."""
         self._policy, self._paths, self._step = policy, paths, step
-        self._config, self._sizes, self._model = policy.config, policy.sizes, attach(policy.model)
+        self._config, self._sizes, self._model = policy.config, policy.sizes, attach(policy.model, policy.world.team)
         self._keeps_gradient = keeps_gradient and step is not None and self._config.gradient != "detached"
         self._users = Counter(run for path in paths.values() for run in path.runs)
         self._open: dict[Run, Span] = {}
@@ -45,7 +45,8 @@ class Prompts:
                 wave, runs = [], set()
             wave.append(number)
             runs.update(path.runs)
-        yield wave
+        if wave:
+            yield wave
 
     def sample(self, keys: Mapping[int, Sequence[int]], greedy: bool = False) -> dict[int, list[Response]]:
         """A response for each noise key, by the prompt's number."""
@@ -117,7 +118,7 @@ class Prompts:
         return span
 
     def _sweep(self, span: Span, number: int) -> None:
-        if not span.store.has_gradient:
+        if not span.needs_sweep:
             return
         self._model.require_same_weights()
         seed = noise_key(self._config.seed, self._step or 0, number, span.start, span.stop)

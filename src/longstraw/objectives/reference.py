@@ -15,6 +15,7 @@ from longstraw.engine.sample import Response
 from longstraw.engine.span import Span
 from longstraw.models.attach import AttachedModel
 from longstraw.models.reference import Reference
+from longstraw.objectives.briefs import Brief
 from longstraw.objectives.policy import Policy
 from longstraw.plan.placement import Room
 from longstraw.plan.sizes import LEAST_SHARED_TOKENS, QUESTION_TOKENS
@@ -30,9 +31,10 @@ class ReferenceReader:
         self._documents: list[Span] = []  # the least recently used first
 
     @contextmanager
-    def reading(self, example: Example, path: Path) -> Iterator[Callable[[Sequence[Response]], Replay]]:
+    def reading(self, brief: Brief) -> Iterator[Callable[[Sequence[Response]], Replay]]:
         """Yields a function that replays responses to this prompt."""
-        policy, ids = self._policy, example.prompt_ids[:-1]
+        policy, path = self._policy, brief.path
+        ids = np.concatenate([run.ids for run in path.runs])
 
         def score(responses: Sequence[Response]) -> Replay:
             targets = [torch.tensor(response.ids) for response in responses]
@@ -40,8 +42,8 @@ class ReferenceReader:
             return replay(question, path.head, targets, policy.config.temperature, policy.sizes.replay_tokens)
 
         with torch.no_grad(), self._reference.model() as reference:
-            model = attach(reference)
-            document_ids = ids[: self._document_tokens(example, path)]
+            model = attach(reference, policy.world.team)
+            document_ids = ids[: brief.document_tokens]
             document = self._take_document(document_ids)
             self._make_room(model, len(ids))
             self._documents.append(document or self._read(model, document_ids, None))
@@ -75,16 +77,6 @@ class ReferenceReader:
         while self._documents and not self._room.holds(needed):
             self._documents.pop(0).close()
 
-    def _document_tokens(self, example: Example, path: Path) -> int:
-        """How much of this prompt other questions are likely to share: no more than the step's own do."""
-        row, tokens = example.row, len(example.prompt_ids) - 1
-        after = "\n".join(row.texts).rpartition((row.context or "").strip() or "\n\n")[2]
-        question = len(tokenize(self._policy.tokenizer, after, False, 8 * QUESTION_TOKENS)) + _TEMPLATE_TOKENS
-        is_found = question <= min(8 * QUESTION_TOKENS, tokens // 2)
-        guesses = [tokens - question if is_found else tokens, tokens - len(path.runs[-1].ids)]
-        least = max(tokens // 2, LEAST_SHARED_TOKENS[self._policy.sizes.on_gpu])
-        return min((guess - guess % _CUT_EVERY for guess in guesses if least < guess < tokens), default=tokens)
-
     def _read(self, model: AttachedModel, ids: Ids, parent: Span | None) -> Span:
         with self._policy.monitor.phase("reference", len(ids)) as progress:
             span = self._policy.span(model, ids, False, parent, self._room)
@@ -92,3 +84,14 @@ class ReferenceReader:
         self._policy.tokens["reference"] += len(ids)
         self._policy.passes.append(Pass(range(span.start, span.stop), 1))
         return span
+
+
+def document_tokens(policy: Policy, example: Example, path: Path) -> int:
+    """How much of this prompt other questions are likely to share: no more than the step's own do."""
+    row, tokens = example.row, len(example.prompt_ids) - 1
+    after = "\n".join(row.texts).rpartition((row.context or "").strip() or "\n\n")[2]
+    question = len(tokenize(policy.tokenizer, after, False, 8 * QUESTION_TOKENS)) + _TEMPLATE_TOKENS
+    is_found = question <= min(8 * QUESTION_TOKENS, tokens // 2)
+    guesses = [tokens - question if is_found else tokens, tokens - len(path.runs[-1].ids)]
+    least = max(tokens // 2, LEAST_SHARED_TOKENS[policy.sizes.on_gpu])
+    return min((guess - guess % _CUT_EVERY for guess in guesses if least < guess < tokens), default=tokens)

@@ -45,9 +45,9 @@ class Fit:
 
     @property
     def disk_excess_bytes(self) -> int:
-        """Of all ranks, which share the folder."""
+        """Of a machine's ranks, which share the folder."""
         free = self.machine.disk_bytes
-        return 0 if free is None else max(0, self.footprint.tier_bytes("disk") * self.job.ranks - free)
+        return 0 if free is None else max(0, self.footprint.tier_bytes("disk") * self.machine.ranks - free)
 
     @property
     def fits(self) -> bool:
@@ -100,6 +100,7 @@ class Fit:
         is_dense = not self.job.layers.experts_per_token  # routed experts stay in 16 bits
         remedies = {
             **{f"{name} auto": getattr(config, name) != "auto" for name in DERIVED},
+            "shard_weights": bool(self.job.weights.spreadable.dense) and not self.job.layout.shards_weights,
             "LoRA": not self.job.weights.adapter,
             "a 16-bit dtype": self.job.item_bytes > 2,
             "quantization nf4": not config.quantization and largest[0][0] == "weights" and is_dense,
@@ -136,7 +137,8 @@ class Fit:
         reference_bytes = host_bytes // (4 if self.job.exact else 2) if self.job.trains and config.beta else 0
         rooms = [Room(config.capsule_ratio, 0, count) for count in (host_bytes - reference_bytes, reference_bytes)]
         given = {name: value for name in DERIVED if (value := getattr(config, name)) != "auto"}
-        return [replace(Sizes(chunk, 1, 1, chunk, 0, False, rooms[0], rooms[1], on_gpu), **given) for chunk in chunks]
+        least = (Sizes(chunk, 1, 1, chunk, 0, False, rooms[0], rooms[1], on_gpu, self.job.ranks) for chunk in chunks)
+        return [replace(sizes, **given) for sizes in least]
 
     @property
     def _least(self) -> Sizes:

@@ -40,20 +40,23 @@ def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
     state = {tier: sum(placement.state_bytes[tier] for placement in placements) for tier in TIERS}
     gradient = {tier: sum(placement.gradient_bytes[tier] for placement in placements) for tier in TIERS}
     state["device"] += (job.open_prompts(sizes) - 1) * job.layers.boundary_bytes(job.item_bytes)  # each has its last
-    reference = weights.held_bytes if job.trains and job.config.beta and not weights.adapter else 0
+    reference = job.held_bytes if job.trains and job.config.beta and not weights.adapter else 0
     parts = {
         "runtime": _runtime_bytes(job, machine) + (0 if machine.on_gpu else _record_bytes(job, placements)),
-        "weights": weights.held_bytes + reference,
-        "optimizer": weights.optimizer_bytes if job.trains else 0,
+        "weights": job.held_bytes + reference,
+        "gathered": _gathered_bytes(job),
+        "optimizer": job.optimizer_bytes if job.trains else 0,
         "activations": int(max(_sample_bytes(job, sizes), _ALLOCATOR_SLACK[sizes.on_gpu] * _graph_bytes(job, sizes))),
         "kept": int(_KEPT_SLACK[sizes.on_gpu] * _kept_bytes(job, sizes)),
+        "exchange": int(_ALLOCATOR_SLACK[sizes.on_gpu] * _exchange_bytes(job, sizes)),
         "logits": _logit_bytes(job, sizes),
         "statistics": _statistics_bytes(job, sizes),
         "state": state["device"],
         "gradient": gradient["device"],
         "transit": transit_bytes(job, sizes) if any(placement.device_start for placement in placements) else 0,
     }
-    while_loading = 0 if machine.on_gpu else parts["runtime"] + weights.held_bytes + weights.loading_bytes
+    mapped = weights.loading_bytes * job.held_bytes // max(1, weights.held_bytes)
+    while_loading = 0 if machine.on_gpu else parts["runtime"] + job.held_bytes + mapped
     parts["loading"] = max(0, while_loading - sum(parts.values()))
     return Footprint(parts, state, gradient)
 
@@ -61,7 +64,7 @@ def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
 def transit_bytes(job: Job, sizes: Sizes) -> int:
     """One layer's page in use and the next on its way, and the writes that wait: four tensors of gradient."""
     widest = max(layer.paged_per_token for layer in job.layers.layers)
-    page = min(sizes.page_size, max(job.prompt_tokens, job.response_tokens)) * widest
+    page = min(sizes.page_size, max(job.prompt_tokens, job.response_tokens)) * widest // job.ranks
     return page * (2 * job.item_bytes + 3 * WIDE_BYTES) + job.layers.boundary_bytes(job.item_bytes)
 
 
@@ -71,7 +74,7 @@ def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
     It samples with a copy of the prompt for each response, all read in one pass. This is the larger of the two stages.
     """
     layers, tokens = job.layers, job.prompt_tokens + job.response_tokens
-    rows, one_block = -(-job.config.num_generations // job.ranks), job.graph_bytes_per_token() // layers.blocks
+    rows, one_block = -(-job.config.num_generations // job.layout.ranks), job.graph_bytes_per_token() // layers.blocks
     cached = sum(layer.paged_per_token * min(tokens, layer.window or tokens) for layer in layers.layers)
     state = cached * job.item_bytes + layers.boundary_bytes(job.item_bytes)
     sampling = {"state": rows * state, "activations": rows * tokens * one_block // 2}
@@ -102,7 +105,7 @@ def _record_bytes(job: Job, placements: list[Placement]) -> int:
     shapes = [placement.shape for placement in placements]
     pages = sum(shape.tokens // shape.page_size for shape in shapes)
     boundaries = sum(shape.tokens // shape.chunk_size for shape in shapes if shape.exact)
-    return (4 * paged * pages + 2 * carried * boundaries) * _BYTES_PER_STORED_TENSOR // job.ranks
+    return (4 * paged * pages + 2 * carried * boundaries) * _BYTES_PER_STORED_TENSOR
 
 
 def _sample_bytes(job: Job, sizes: Sizes) -> int:
@@ -154,17 +157,32 @@ def _graph_bytes(job: Job, sizes: Sizes) -> int:
     recomputes = job.exact and sizes.kept_tokens < job.most_open_tokens(sizes)
     saved = _saved_per_prompt_token(job) if recomputes else layers.state_bytes_per_token(job.item_bytes)
     replay = one_pass(_replayed_tokens(job, sizes), _replayed_rows(job, sizes), per_token)
-    one_gradient = 2 * job.trains * job.weights.largest_trained * job.item_bytes  # as it is made, and added to its sum
+    largest = job.weights.largest_trained // (job.layout.ranks if job.layout.spreads_experts else 1)
+    one_gradient = 2 * job.trains * largest * job.item_bytes  # as it is made, and added to its sum
     return max(one_pass(chunk, 1, saved), replay) + job.weights.graph_bytes + one_gradient
+
+
+def _gathered_bytes(job: Job) -> int:
+    """A unit as it arrives and as it is used, and another team's beside it. If trained, its gradient goes in fp32."""
+    model, layout = job.weights.spreadable, job.layout
+    unit = (model.largest_dense_unit if layout.spreads_experts else model.largest_unit) * layout.shards_weights
+    return unit * ((2 + (layout.teams > 1)) * job.item_bytes + (0 if job.weights.adapter else 2 * WIDE_BYTES))
+
+
+def _exchange_bytes(job: Job, sizes: Sizes) -> int:
+    """Attention's backward pass has all ranks' queries, outputs and gradients, and copies of them for each page."""
+    tokens = max(min(sizes.chunk_size, job.prompt_tokens), _replayed_tokens(job, sizes) * job.ranks)
+    widest = max(layer.query_width for layer in job.layers.layers)
+    return tokens * widest * (5 * job.item_bytes + 3 * WIDE_BYTES) if job.ranks > 1 else 0
 
 
 def _scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
     """What the most demanding layer takes while it visits one page."""
-    keys, most = min(sizes.page_size, job.prompt_tokens + job.response_tokens), 0
+    keys, most = min(sizes.page_size, job.prompt_tokens + job.response_tokens) // job.ranks, 0
     for layer in job.layers.layers:
         if pairs := layer.pairs:
             page_gradient = 0 if pairs.scattered else 2 * keys * layer.paged_per_token
-            tile = min(tokens * min(keys, pairs.reach or keys) * pairs.unfused, pairs.tile[sizes.on_gpu])
+            tile = min(tokens * job.ranks * min(keys, pairs.reach or keys) * pairs.unfused, pairs.tile[sizes.on_gpu])
             most = max(most, (page_gradient + 3 * tile) * WIDE_BYTES)
     return most
 

@@ -1,14 +1,28 @@
 """All that the planner knows of a run: its settings, its model, and its longest prompt."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.plan.layers import LayerPlan
+from longstraw.plan.layout import Layout
 from longstraw.plan.placement import Placement, Room, StateShape
 from longstraw.plan.sizes import QUESTION_TOKENS, Sizes
 
 _ANSWERED_AT_ONCE = 64  # prompts
+
+
+@dataclass(frozen=True)
+class Spreadable:
+    """The numbers of a model that ranks can divide."""
+
+    dense: int = 0
+    experts: int = 0
+    expert_layers: int = 0
+    expert_count: int = 0  # in each
+    largest_unit: int = 0  # of those that are gathered together
+    largest_dense_unit: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,7 @@ class Weights:
     loading_bytes: int  # held for a moment beside the weights, in host memory
     graph_bytes: int  # copies of weights that a graph saves
     widens_inputs: bool  # the adapter saves an fp32 copy of each layer's input
+    spreadable: Spreadable = field(default_factory=Spreadable)
 
 
 @dataclass(frozen=True)
@@ -42,9 +57,39 @@ class Job:
         """Whether the prompt's state has a gradient."""
         return self.trains and self.config.gradient != "detached"
 
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.config)
+
     @property
     def ranks(self) -> int:
-        return self.config.num_gpus
+        """That share each prompt."""
+        return self.layout.team_size
+
+    @property
+    def sharded(self) -> int:
+        """The numbers that each pass gathers."""
+        model = self.weights.spreadable
+        return (model.dense + model.experts * (not self.layout.spreads_experts)) * self.layout.shards_weights
+
+    @property
+    def spread(self) -> int:
+        return self.sharded + self.weights.spreadable.experts * self.layout.spreads_experts
+
+    @property
+    def held_bytes(self) -> int:
+        """Of weights on one rank, as is the next of the optimizer."""
+        return self.weights.held_bytes - self._elsewhere * self.item_bytes
+
+    @property
+    def optimizer_bytes(self) -> int:
+        weights = self.weights
+        elsewhere = 0 if weights.adapter else self._elsewhere * weights.optimizer_bytes // max(1, weights.trained)
+        return weights.optimizer_bytes - elsewhere
+
+    @property
+    def _elsewhere(self) -> int:
+        return self.spread - self.spread // self.layout.ranks
 
     @property
     def responses(self) -> int:
@@ -52,8 +97,8 @@ class Job:
 
     @property
     def prompts(self) -> int:
-        """The most that could sample together."""
-        return self.config.prompts_per_step if self.trains else _ANSWERED_AT_ONCE
+        """The most that could sample together, on one team."""
+        return -(-self.config.prompts_per_step // self.layout.teams) if self.trains else _ANSWERED_AT_ONCE
 
     @property
     def response_tokens(self) -> int:
@@ -61,8 +106,9 @@ class Job:
 
     @property
     def merged_bytes(self) -> int:
-        """The copy of the adapted weights that sampling can use. There is none in 16 bits."""
-        return self.weights.per_token * self.item_bytes if self.weights.adapter and self.item_bytes >= 4 else 0
+        """The copy of the adapted weights that sampling can use. There is none in 16 bits, or of shards."""
+        can_merge = self.weights.adapter and self.item_bytes >= 4 and not self.layout.shards_weights
+        return self.weights.per_token * self.item_bytes if can_merge else 0
 
     def graph_bytes_per_token(self) -> int:
         layers = self.layers

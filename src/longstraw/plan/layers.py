@@ -34,6 +34,7 @@ class LayerSpec:
     graph_per_token: int = 0  # what autograd saves, as is the next
     graph_fp32_per_token: int = 0
     fp32_flops_per_token: int = 0  # besides those of its linear layers
+    by_head_per_token: int = 0  # that ranks which divide its heads send there and back
     pairs: Pairs | None = None
     operations: int = 0  # about how many ops one call launches
     has_gradient: bool = True
@@ -41,6 +42,11 @@ class LayerSpec:
     @property
     def window(self) -> int | None:
         return self.pairs.reach if self.pairs and not self.pairs.scattered else None
+
+    @property
+    def query_width(self) -> int:
+        """Of all heads. A pair takes two products of that width, or one where there is no value."""
+        return self.pairs.flops // (4 if self.has_gradient else 2) if self.pairs else 0
 
     @property
     def sees_all(self) -> bool:

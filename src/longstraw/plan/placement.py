@@ -34,7 +34,7 @@ class StateShape:
             max(0, min(end, self.tokens - 1) // self.chunk_size - start // self.chunk_size) if self.exact else 0
         )
         shared = (end - start) * self._state_per_token + boundaries * self._boundary
-        return shared // self.ranks + (self._boundary if stop is None else 0)
+        return (shared + (self._boundary if stop is None else 0)) // self.ranks
 
     def gradient_bytes(self, start: int = 0, stop: int | None = None) -> int:
         """The most at one time. The sweep frees it as it goes, so a window's layer has it for a few pages only."""

@@ -7,14 +7,18 @@ from typing import Any, Self
 from longstraw.config.units import size, table
 from longstraw.plan.budget import Fit
 from longstraw.plan.footprint import ordinary_footprint
+from longstraw.plan.layout import Layout
 from longstraw.plan.machines import Rates
 from longstraw.plan.placement import TIERS
+from longstraw.plan.proposal import propose, step_seconds
 from longstraw.plan.sizes import shown
 from longstraw.plan.work import step_work
 
 _PART_NAMES = {
     "runtime": "Libraries and text",
+    "gathered": "Gathered weights",
     "kept": "Kept graphs",
+    "exchange": "Other ranks' queries",
     "statistics": "Key statistics",
     "state": "State",
     "gradient": "State's gradient",
@@ -29,7 +33,9 @@ class Phase:
     flops: float
     moved_bytes: float  # to and from the device; these two are for all ranks together
     transfer_seconds: float
-    seconds: float  # with the transfers
+    seconds: float  # with the transfers and the traffic
+    traffic_bytes: float  # that each rank sends to others
+    traffic_seconds: float
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Plan:
     layers: str
     device: str
     num_gpus: int
+    layout: dict[str, Any]
     dtype: str
     prompt_tokens: int
     state_bytes_per_token: int
@@ -61,10 +68,11 @@ class Plan:
     longest_prompt_on_device: int
     phases: dict[str, Phase]
     step_seconds: float
+    proposal: dict[str, Any] | None  # with several ranks
     notes: list[str]
 
     @classmethod
-    def of(cls, fit: Fit, rates: Rates, longest_possible: int, notes: Sequence[str]) -> Self:
+    def of(cls, fit: Fit, rates: Rates, longest_possible: int, notes: Sequence[str], can_spread: bool) -> Self:
         """`fit`'s config has its dtype and context length resolved."""
         job, config, footprint = fit.job, fit.job.config, fit.footprint
         per_token, ordinary = job.layers.state_bytes_per_token(job.item_bytes), ordinary_footprint(job, fit.machine)
@@ -72,10 +80,12 @@ class Plan:
         uncapped = Fit(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
         phases = {
             name: Phase(
-                work.flops,
-                work.moved_bytes,
+                work.flops * job.layout.teams,
+                work.moved_bytes * job.layout.teams,
                 work.transfer_seconds(rates) / job.ranks,
-                work.seconds(rates, job.ranks, fit.machine.on_gpu),
+                work.seconds(rates, job.layout, fit.machine.on_gpu),
+                (work.team_bytes + work.world_bytes) / job.ranks,
+                work.traffic_seconds(rates, job.layout),
             )
             for name, work in step_work(job, fit.sizes).items()
         }
@@ -83,7 +93,8 @@ class Plan:
             model_name=config.model_name,
             layers=str(job.layers),
             device=fit.machine.name,
-            num_gpus=job.ranks,
+            num_gpus=job.layout.ranks,
+            layout=job.layout.settings,
             dtype=config.dtype,
             prompt_tokens=job.prompt_tokens,
             state_bytes_per_token=per_token,
@@ -105,6 +116,7 @@ class Plan:
             longest_prompt_on_device=uncapped.longest_prompt(longest_possible, lambda other: not other.offloads),
             phases=phases,
             step_seconds=sum(phase.seconds for phase in phases.values()),
+            proposal=_proposal(propose(fit, rates, can_spread), rates) if job.layout.ranks > 1 else None,
             notes=list(notes),
         )
 
@@ -112,7 +124,7 @@ class Plan:
         return asdict(self)
 
     def __str__(self) -> str:
-        ranks = f", {size(self.state_bytes_per_rank)} on each of {self.num_gpus} ranks" if self.num_gpus > 1 else ""
+        ranks = f", {size(self.state_bytes_per_rank)} on each of {Layout(*self.layout.values())}" * (self.num_gpus > 1)
         heading = [
             f"{self.model_name} ({self.layers}) in {self.dtype} on {self.device}, for a prompt of "
             f"{self.prompt_tokens:,} tokens",
@@ -124,8 +136,19 @@ class Plan:
             f"The longest prompt that fits has {self.longest_prompt:,} tokens; with all of its state on the device, "
             f"{self.longest_prompt_on_device:,}.",
         ]
+        if self.proposal:
+            verdict.append(self._proposed(self.proposal))
         tables = map(table, (self._memory_rows(), self._tier_rows(), self._phase_rows()))
         return "\n\n".join("\n".join(lines) for lines in (heading, *tables, [*verdict, *self.notes]))
+
+    def _proposed(self, proposal: dict[str, Any]) -> str:
+        if not proposal["fits"]:
+            return f"No layout of {self.num_gpus} ranks fits."
+        if proposal["layout"] == self.layout:
+            return f"Of the layouts of {self.num_gpus} ranks, this is the one to use."
+        flags = " ".join(f"--{name} {str(value).lower()}" for name, value in proposal["layout"].items())
+        peak, seconds = size(proposal["peak_device_bytes"]), _duration(proposal["step_seconds"])
+        return f"Proposed: {flags}, for a peak of {peak} and a step of {seconds}."
 
     def _memory_rows(self) -> list[list[str]]:
         rows = [
@@ -137,7 +160,7 @@ class Plan:
             ]
         ]
         for part, count in self.parts.items():
-            if count or part not in ("kept", "statistics", "transit", "loading"):
+            if count or part not in ("gathered", "kept", "exchange", "statistics", "transit", "loading"):
                 theirs = size(self.ordinary_parts[part]) if part in self.ordinary_parts else ""
                 share = f"{count / self.peak_device_bytes:.0%}"
                 rows.append([_PART_NAMES.get(part, part.capitalize()), size(count), share, theirs])
@@ -155,13 +178,22 @@ class Plan:
 
     def _phase_rows(self) -> list[list[str]]:
         step = Phase(*map(sum, zip(*(asdict(phase).values() for phase in self.phases.values()), strict=True)))
-        rows = [["Predicted time", "FLOPs", "Moved", "Transfers", "In all"]]
+        rows = [["Predicted time", "FLOPs", "Moved", "Transfers", "Sent by a rank", "Traffic", "In all"]]
         for name, phase in {**self.phases, "step": step}.items():
-            times = map(_duration, (phase.transfer_seconds, phase.seconds))
-            rows.append(
-                [name.capitalize(), f"{phase.flops:.2e}" if phase.flops else "", size(phase.moved_bytes), *times]
-            )
-        return rows
+            moved = size(phase.moved_bytes), _duration(phase.transfer_seconds)
+            sent = size(phase.traffic_bytes), _duration(phase.traffic_seconds)
+            flops = f"{phase.flops:.2e}" if phase.flops else ""
+            rows.append([name.capitalize(), flops, *moved, *sent, _duration(phase.seconds)])
+        return rows if self.num_gpus > 1 else [[*row[:4], row[6]] for row in rows]
+
+
+def _proposal(fit: Fit, rates: Rates) -> dict[str, Any]:
+    return {
+        "layout": fit.job.layout.settings,
+        "fits": fit.fits,
+        "peak_device_bytes": fit.footprint.peak_bytes,
+        "step_seconds": step_seconds(fit, rates),
+    }
 
 
 def _duration(seconds: float) -> str:

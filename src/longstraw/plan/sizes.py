@@ -30,11 +30,13 @@ class Sizes:
     room: Room
     reference_room: Room
     on_gpu: bool
+    ranks: int = 1  # that share each chunk and each page
     open_bytes: int = 0  # planned for the prompts that are open at once
 
     @property
     def page_size(self) -> int:
-        return min(whole_chunks(PAGE_SIZE[self.on_gpu], self.chunk_size), _MOST_CHUNKS_PER_PAGE * self.chunk_size)
+        wanted = PAGE_SIZE[self.on_gpu] * self.ranks
+        return min(whole_chunks(wanted, self.chunk_size), _MOST_CHUNKS_PER_PAGE * self.chunk_size)
 
     @property
     def settings(self) -> dict[str, int]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from longstraw.plan.job import Job
 from longstraw.plan.layers import WIDE_BYTES, LayerSpec
+from longstraw.plan.layout import Layout
 from longstraw.plan.machines import Rates
 from longstraw.plan.placement import Placement
 from longstraw.plan.sizes import Sizes
@@ -22,7 +23,7 @@ FUSED_BACKWARD, _BACKWARD = 2.5, 1.5  # times the forward pass, for attention an
 
 @dataclass(frozen=True)
 class Work:
-    """Its fields are those of `Rates`."""
+    """Of one team's ranks together. But for the last two, its fields are those of `Rates`."""
 
     matmul_flops: float = 0
     fp32_flops: float = 0
@@ -32,6 +33,8 @@ class Work:
     operations: float = 0
     host_bytes: float = 0
     disk_bytes: float = 0
+    team_bytes: float = 0  # sent within the team
+    world_bytes: float = 0  # sent to any rank
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -50,13 +53,21 @@ class Work:
     def transfer_seconds(self, rates: Rates) -> float:
         return self.host_bytes / rates.host_bytes + self.disk_bytes / rates.disk_bytes
 
-    def seconds(self, rates: Rates, ranks: int, on_gpu: bool) -> float:
-        """Ranks divide all but the weights to read and the ops to launch. A GPU computes while those go on."""
+    def traffic_seconds(self, rates: Rates, layout: Layout) -> float:
+        within, among = rates.between(layout.team_size), rates.between(layout.ranks)
+        return (self.team_bytes / within + self.world_bytes / among) / layout.team_size
+
+    def seconds(self, rates: Rates, layout: Layout, on_gpu: bool) -> float:
+        """Ranks divide all but the weights to read and the ops to launch. A GPU computes while those go on.
+
+        No rank computes while it waits for another's tensors.
+        """
+        ranks = layout.team_size
         work = self.matmul_flops / rates.matmul_flops + self.fp32_flops / rates.fp32_flops
         work += self.attention_flops / rates.attention_flops + self.activation_bytes / rates.activation_bytes
         compute = work / ranks + self.weight_bytes / rates.weight_bytes
         times = (compute, self.operations / rates.operations, self.transfer_seconds(rates) / ranks)
-        return max(times) if on_gpu else sum(times)
+        return (max(times) if on_gpu else sum(times)) + self.traffic_seconds(rates, layout)
 
 
 class Pass(NamedTuple):
@@ -91,8 +102,14 @@ def step_work(job: Job, sizes: Sizes) -> dict[str, Work]:
         "sweep": (passes.over_prompt(True) + passes.forward_of_last(kept) * -1) * swept * shared,
     }
     skipped = {"reference": not config.beta, "sweep": not job.exact}
-    phases = {phase: work * config.prompts_per_step for phase, work in batch.items() if not skipped.get(phase)}
-    return {**phases, "update": Work(activation_bytes=job.ranks * job.weights.trained * _TRAFFIC_PER_TRAINED_WEIGHT)}
+    phases = {phase: work * job.prompts for phase, work in batch.items() if not skipped.get(phase)}
+    spread, ranks = 0 if job.weights.adapter else job.spread, job.layout.ranks
+    whole = max(0, job.weights.trained - spread)  # their gradient is added up: there and back
+    update = Work(
+        activation_bytes=(whole + spread / ranks) * _TRAFFIC_PER_TRAINED_WEIGHT,
+        world_bytes=2 * whole * WIDE_BYTES * (ranks - 1) / ranks,
+    )
+    return {**phases, "update": update * job.ranks}
 
 
 class _Passes:
@@ -187,13 +204,30 @@ class _Passes:
             activation_bytes=tokens * job.graph_bytes_per_token() * _TRAFFIC_PER_GRAPH_BYTE,
             operations=calls * operations,
         )
-        return matrices + others * (1 + _BACKWARD * backward)
+        return matrices + others * (1 + _BACKWARD * backward) + self._spread_weights(tokens, calls, backward)
+
+    def _spread_weights(self, tokens: int, calls: float, backward: bool) -> Work:
+        """Each pass gathers the shards, in each direction. A token's backward pass sends its input again."""
+        job, layers, layout = self._job, self._job.layers, self._job.layout
+        per_shard = job.item_bytes * (1 + backward) + WIDE_BYTES * (backward and not job.weights.adapter)
+        visits = tokens * layers.experts_per_token * job.weights.spreadable.expert_layers * layout.spreads_experts
+        sent = calls * job.sharded * per_shard * job.ranks + visits * layers.hidden * job.item_bytes * (
+            2 + 3 * backward
+        )
+        return Work(world_bytes=sent * (layout.ranks - 1) / layout.ranks)
+
+    def _exchange(self, layer: LayerSpec, tokens: int, backward: bool) -> Work:
+        """Queries go to all ranks and outputs come back. Backward, three tensors go and one comes back in fp32."""
+        item, others = self._job.item_bytes, self._job.ranks - 1
+        per_query = item * (1 + layer.has_gradient) + (3 * item + WIDE_BYTES) * (backward and layer.has_gradient)
+        by_head = layer.by_head_per_token * item * (1 + backward) / self._job.ranks
+        return Work(team_bytes=tokens * others * (layer.query_width * per_query + by_head))
 
     def _mixing(self, layer: LayerSpec, tokens: int, calls: int, positions: range, backward: bool) -> Work:
         """One layer's visits to earlier tokens, for `tokens` queries that are spread evenly over `positions`."""
         pairs = layer.pairs
         if pairs is None or not positions:
-            return Work()
+            return self._exchange(layer, tokens, backward)
         backward = backward and layer.has_gradient
         seen = _mean_keys(positions, pairs.reach or math.inf)
         if pairs.unfused:
@@ -202,7 +236,7 @@ class _Passes:
         else:
             work = Work(attention_flops=pairs.flops * tokens * seen)
         visited = _mean_keys(positions, math.inf) if pairs.scattered else seen
-        work += Work(operations=calls * visited / self._sizes.page_size / self._job.ranks * _OPERATIONS_PER_PAGE)
+        work += Work(operations=calls * visited / self._sizes.page_size * _OPERATIONS_PER_PAGE)
 
         # A call fetches each of its keys once, and its backward pass fetches them again and adds to their gradient.
         fetched = calls * min(visited, seen * tokens / calls) / _mean_keys(positions, math.inf)
@@ -212,7 +246,7 @@ class _Passes:
             _mean_keys(positions, start) for start in (self._placement.host_start, self._placement.device_start)
         )
         moved = Work(host_bytes=off_device - disk, disk_bytes=disk) * (fetched * per_key)
-        return work * (1 + FUSED_BACKWARD * backward) + moved
+        return work * (1 + FUSED_BACKWARD * backward) + moved + self._exchange(layer, tokens, backward)
 
 
 def _mean_keys(positions: range, most: float) -> float:

@@ -15,11 +15,16 @@ _RUN_ENTRIES = (
 ).split()
 
 
+def run_path(config: LongStrawConfig) -> Path:
+    """With no output_dir, the folder in which the run gets a new one."""
+    return Path(config.output_dir or "runs").expanduser().absolute()
+
+
 def check_output_dir(config: LongStrawConfig) -> None:
     """Refuse one that cannot be written, or that holds what a run would overwrite, without making anything yet."""
     if config.resume and config.output_dir is None:
         raise UserError("resume is true, but output_dir is not set. Give the folder of the run.")
-    path = Path(config.output_dir or "runs").expanduser().absolute()
+    path = run_path(config)
     try:
         nearest = next(folder for folder in (path, *path.parents) if folder.exists())
         taken = [name for name in _RUN_ENTRIES if config.output_dir and nearest == path and (path / name).exists()]

@@ -16,6 +16,7 @@ from longstraw.errors import UserError
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
 from longstraw.models.opening import open_model
 from longstraw.models.source import ModelSource
+from longstraw.objectives.briefs import Brief, Briefs, own_paths, told_to_all
 from longstraw.objectives.policy import Policy
 from longstraw.objectives.prompts import Prompts
 from longstraw.runtime.fitting import fit_job, memory_warnings, refit, require_room
@@ -44,6 +45,10 @@ class Answerer:
     def load(
         cls, config: LongStrawConfig, source: ModelSource, tokenizer: Any, longest_prompt: int, terminal: Terminal
     ) -> Self:
+        if config.num_gpus > 1:
+            raise UserError(
+                "eval and generate use one device. Unset num_gpus. A run scores eval_data on all its ranks."
+            )
         bound_kernel_caches()
         earlier_peak, fit = peak_bytes(HOST), fit_job(config, source, None, longest_prompt, trains=False)
         require_room(fit)
@@ -66,33 +71,45 @@ class Answerer:
 
         The draws depend on the seed and the row alone, so that two models are compared on the same noise.
         """
-        tree, waiting = self.policy.prefix_tree(), []
+        tree, waiting, teams = self.policy.prefix_tree(), [], self.policy.world.layout.teams
+        rows_at_once, tokens_at_once = self.policy.sizes.sample_batch_size * teams, _TOKENS_AT_ONCE * teams
         for questions in by_document(range(len(examples)), examples.documents().tolist()):
             for place in questions:
                 example = examples[place]
                 tree.add(example.prompt_ids)
                 waiting.append(Answer(example.row.index, len(example.prompt_ids), example.opens_thought, []))
                 if place == questions[-1]:
-                    is_full = tree.prompts >= self.policy.sizes.sample_batch_size or tree.tokens >= _TOKENS_AT_ONCE
+                    has_tokens = tree.tokens >= max(tokens_at_once, (teams - 1) * len(example.prompt_ids))
+                    is_full = tree.prompts >= rows_at_once or has_tokens
                 else:  # rows of one document may share no prefix
-                    is_full = tree.tokens >= 2 * len(example.prompt_ids) + _TOKENS_AT_ONCE
+                    is_full = tree.tokens >= 2 * teams * len(example.prompt_ids) + tokens_at_once
                 if is_full:
                     yield from self._answer_all(tree, waiting, count, greedy)
                     tree, waiting = self.policy.prefix_tree(), []
         if waiting:
             yield from self._answer_all(tree, waiting, count, greedy)
 
-    def _answer_all(self, tree: PrefixTree, answers: list[Answer], count: int, greedy: bool) -> list[Answer]:
-        seed, paths = self.policy.config.seed, tree.paths()
+    def answer(self, count: int, greedy: bool, briefs: Briefs | None = None) -> dict[int, list[Response]]:
+        """On all ranks, of which the leader has the `briefs`."""
+        policy, found = self.policy, dict[int, list[Response]]()
 
         def work() -> None:
-            left = {number: path for number, path in paths.items() if not answers[number].responses}
-            with closing(Prompts(self.policy, left)) as prompts:
+            left = {number: path for number, path in own_paths(told, policy.world).items() if number not in found}
+            with closing(Prompts(policy, left)) as prompts:
                 for wave in prompts.waves(count):
-                    keys = {n: [noise_key(seed, 0, answers[n].row_index, i) for i in range(count)] for n in wave}
+                    keys = {n: [noise_key(policy.config.seed, 0, told[n].row, i) for i in range(count)] for n in wave}
                     for number, responses in prompts.sample(keys, greedy).items():
-                        answers[number].responses.extend(responses)
+                        found[number] = responses
                         prompts.finish(number)
 
-        self.guard.redoing(self.policy, work, self.release)
+        with policy.world.order("answer", count, greedy):
+            told = told_to_all(briefs or {}, policy.world)
+            self.guard.redoing(policy, work, self.release)
+            teams = policy.world.of_each_team([[number, list(map(vars, own))] for number, own in found.items()])
+        return {number: [Response(**one) for one in own] for team in teams for number, own in team}
+
+    def _answer_all(self, tree: PrefixTree, answers: list[Answer], count: int, greedy: bool) -> list[Answer]:
+        briefs = {number: Brief(path, answers[number].row_index) for number, path in tree.paths().items()}
+        for number, responses in self.answer(count, greedy, briefs).items():
+            answers[number].responses.extend(responses)
         return answers

@@ -15,7 +15,10 @@ from longstraw.config.units import size
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype, device_name
 from longstraw.models.source import ModelSource
+from longstraw.models.spreadable import require_spreadable
 from longstraw.models.weights import count_weights
+from longstraw.parallel.crew import local_ranks
+from longstraw.parallel.team import Team
 from longstraw.plan.budget import Fit
 from longstraw.plan.job import Job
 from longstraw.plan.layers import LayerPlan
@@ -46,18 +49,21 @@ def fit_job(
         raise UserError(
             "cuda_graphs cannot record routed experts or an indexer, whose work depends on the tokens. Unset it."
         )
+    require_spreadable(config, source, model)
     dtype = planned_dtype(config, model)
     weights = count_weights(config, source, model, dtype)
     job = Job(config, source.plan, weights, dtype.itemsize, prompt_tokens, trains, recurring_tokens)
     disk_bytes = _free_on_disk(scratch_folder(config.offload_dir))
     if config.device in PRESETS:
-        return Fit(job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None))
-    return Fit(job, _present_machine(choose_device(config.device), model, disk_bytes))
+        return Fit(job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None, config.num_gpus))
+    return Fit(job, _present_machine(choose_device(config.device), model, disk_bytes, local_ranks(config)))
 
 
-def refit(fit: Fit, layers: LayerPlan) -> Fit:
-    """With the layers as a real pass showed them, which for most families is as they were planned."""
-    fit = Fit(replace(fit.job, layers=layers), fit.machine)
+def refit(fit: Fit, layers: LayerPlan, everyone: Team | None = None) -> Fit:
+    """With the layers as a real pass showed them, and the room of the rank that has least."""
+    rooms = (everyone or Team()).each([fit.machine.device_bytes, fit.machine.host_bytes])
+    device_bytes, host_bytes = map(min, zip(*rooms, strict=True))
+    fit = Fit(replace(fit.job, layers=layers), replace(fit.machine, device_bytes=device_bytes, host_bytes=host_bytes))
     require_room(fit)
     return fit
 
@@ -78,17 +84,19 @@ def memory_warnings(fit: Fit) -> Iterator[str]:
         yield f"{folder} is in memory, so {size(needed)} of state will be too. Set offload_dir to a folder on a disk."
 
 
-def _present_machine(device: torch.device, model: Any, disk_bytes: int | None) -> Machine:
+def _present_machine(device: torch.device, model: Any, disk_bytes: int | None, ranks: int) -> Machine:
+    """So many `ranks` share its host memory."""
     gauges.trim()
     used, on_gpu = gauges.used_bytes(device), device.type == "cuda"
     loaded = sum(p.nbytes for p in model.parameters() if p.device.type == device.type) if model else 0
     return Machine(
         name=device_name(device),
         on_gpu=on_gpu,
-        device_bytes=used + gauges.free_bytes(device),
-        host_bytes=gauges.free_bytes(gauges.HOST) if on_gpu else 0,
+        device_bytes=(used + gauges.free_bytes(device)) // (1 if on_gpu else ranks),
+        host_bytes=gauges.free_bytes(gauges.HOST) // ranks if on_gpu else 0,
         disk_bytes=disk_bytes,
         taken_bytes=max(0, used - loaded),
+        ranks=ranks,
     )
 
 

@@ -167,6 +167,11 @@ class Guard:
     def _require_hope(self, cause: str, short: torch.device, can_shrink: bool) -> None:
         gauge = next(gauge for gauge in self._gauges if gauge.device == short)
         used, _ = gauge.read()
+        if self._fit.job.layout.ranks > 1:
+            raise UserError(
+                f"{cause} on rank {torch.distributed.get_rank()}, and several ranks cannot redo a step. It was not "
+                "applied. Resume with a smaller chunk_size, kept_tokens or capsule_ratio."
+            )
         if used > gauge.limit:
             problem = f"{size(used)} is held outside the step, perhaps by a reward"
         elif not can_shrink:
@@ -181,6 +186,9 @@ class Guard:
         raise UserError(f"{cause}, and {problem}. The step was not applied. {remedy}.")
 
     def _smaller(self, policy: Policy, short: torch.device) -> Sizes:
+        """One rank cannot go back alone, as the others are in its collectives."""
+        if policy.world.everyone.size > 1:
+            return policy.sizes
         if short == self._device:
             return self._fit.shrunk(policy.sizes)
         return policy.sizes.with_less_on_host(policy.usage.peak_bytes["host"])

@@ -10,8 +10,10 @@ from longstraw.models.devices import choose_device, dtype_name
 from longstraw.models.rates import measure_rates
 from longstraw.models.rope import rope_settings
 from longstraw.models.source import ModelSource, find_source
+from longstraw.models.spreadable import can_spread
+from longstraw.parallel.crew import sharing_cores
 from longstraw.plan.budget import Fit
-from longstraw.plan.machines import PRESETS
+from longstraw.plan.machines import GPUS_PER_MACHINE, PRESETS
 from longstraw.plan.report import Plan
 from longstraw.runtime.fitting import fit_job, memory_warnings, planned_dtype
 from longstraw.state.gauges import HOST, free_bytes
@@ -35,9 +37,11 @@ def plan_of_fit(fit: Fit, source: ModelSource) -> Plan:
         rates = PRESETS[config.device].rates(config.dtype)
     else:
         is_cached = fit.footprint.tier_bytes("disk") + fit.footprint.peak_bytes < free_bytes(HOST)
-        rates = measure_rates(choose_device(config.device), dtype, source.plan, is_cached)
+        with sharing_cores(fit.machine.ranks):
+            rates = measure_rates(choose_device(config.device), dtype, source.plan, is_cached)
     positions = MAX_CONTEXT_LENGTH if rope_settings(source.config.get_text_config()) else source.own_length
-    return Plan.of(fit, rates, positions - config.max_completion_length, list(_notes(fit, source)))
+    spreads = config.num_gpus > 1 and can_spread(config, source)
+    return Plan.of(fit, rates, positions - config.max_completion_length, list(_notes(fit, source)), spreads)
 
 
 def _notes(fit: Fit, source: ModelSource) -> Iterator[str]:
@@ -54,8 +58,5 @@ def _notes(fit: Fit, source: ModelSource) -> Iterator[str]:
         disk = "" if config.offload_dir else ", and a disk that takes the rest"
         yield f"This assumes {size(fit.machine.host_bytes)} of host memory for each GPU{disk}."
         yield "Speeds are an assumed share of the maker's figures. No prediction has been checked on a GPU."
-    if config.num_gpus > 1:
-        yield (
-            "Ranks share the state and each chunk evenly, each holds all weights, and traffic between them is left "
-            "out. Training itself runs on one device."
-        )
+        if config.num_gpus > 1:
+            yield f"A machine is taken to have {GPUS_PER_MACHINE} GPUs, each with 400 Gbit/s to other machines."

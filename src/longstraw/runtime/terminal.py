@@ -43,7 +43,7 @@ class Terminal:
         self.warnings: list[str] = []  # each is shown once
         self._said: list[str] = []
         self._copy: Callable[[str], None] = self._said.append
-        self.on_progress: Callable[[], None] = lambda: None
+        self.on_progress: list[Callable[[], None]] = []
 
     def copy_to(self, write: Callable[[str], None]) -> None:
         """All that it has said, and will say."""
@@ -70,7 +70,8 @@ class Terminal:
             nonlocal last_line
             synchronize(self.device)  # or a GPU's bar would count work that is only queued
             self._bars.advance(task_id, done)
-            self.on_progress()
+            for listener in self.on_progress:
+                listener()
             if self._bars.disable and time.perf_counter() - last_line >= SECONDS_BETWEEN_LOG_LINES:
                 last_line = time.perf_counter()
                 left = "" if task.time_remaining is None else f"  {timedelta(seconds=int(task.time_remaining))} left"

@@ -5,7 +5,9 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from longstraw.parallel.shares import Share
 from longstraw.state.pages import Page, Tensors
 
 
@@ -14,11 +16,14 @@ class Past(Protocol):
 
     @property
     def start(self) -> int:
-        """The position of the first new token."""
+        """The position of the first new token, on whichever rank."""
         ...
 
+    @property
+    def share(self) -> Share: ...
+
     def pages(self, since: int = 0) -> Iterable[Page]:
-        """The state of the earlier tokens, leaving out pages that end before `since`."""
+        """This rank's state of the earlier tokens, leaving out pages that end before `since`."""
         ...
 
 
@@ -29,10 +34,16 @@ class Memory(Protocol):
     and `carry`. Either of `keep` and `carry` may end the forward pass by raising, once no more state is needed.
     """
 
+    @property
+    def share(self) -> Share:
+        """How the new tokens lie on the ranks. A layer is given this rank's."""
+        ...
+
     def keep(self, *tensors: Tensor) -> Tensors:
         """Take the new tokens' state, each `[batch, heads, tokens, width]`.
 
-        Returns that of all tokens that are in no page, the new ones last. Only in decoding are there others.
+        Returns that of this rank's tokens that are in no page, the new ones last. Only in decoding are there others,
+        and there they are all the first rank's.
         """
         ...
 
@@ -56,9 +67,17 @@ class Memory(Protocol):
         ...
 
 
-def by_branch(memory: Memory, compute: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """`compute` takes a branch's rows of each tensor, and its `Past`."""
+def by_branch(memory: Memory, compute: Callable[..., Tensor], *tensors: Tensor, filler: int = 0) -> Tensor:
+    """`compute` takes a branch's rows of each tensor, and its `Past`. A narrower result gets `filler`."""
     branches = memory.branches()
     if len(branches) == 1:
         return compute(*tensors, branches[0][1])
-    return torch.cat([compute(*(tensor[rows] for tensor in tensors), past) for rows, past in branches])
+    results = [compute(*(tensor[rows] for tensor in tensors), past) for rows, past in branches]
+    width = max(result.size(-1) for result in results)
+    return torch.cat([pad(result, (0, width - result.size(-1)), value=filler) for result in results])
+
+
+def new_and_kept(past: Past, here: int, kept: int) -> tuple[range, range]:
+    """The positions of the new tokens of all ranks, given this rank's count, and of the `kept` that `keep` returned."""
+    stop = past.start + past.share.own(here).stop
+    return range(past.start, past.start + past.share.total(here)), range(stop - kept, stop)

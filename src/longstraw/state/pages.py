@@ -1,6 +1,6 @@
 """State as it is lent to a layer: pages of state for each token, and boundaries of recurrent state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,10 +18,17 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Page(Protocol):
-    """One layer's state for a run of tokens. Tensors are `[1, heads, tokens, width]`, on the compute device."""
+    """One layer's state for this rank's share of a run of tokens. Tensors are `[1, heads, tokens, width]`."""
 
     @property
-    def positions(self) -> range: ...
+    def places(self) -> range:
+        """Its tokens, as counted among all that this rank holds."""
+        ...
+
+    @property
+    def runs(self) -> Sequence[range]:
+        """Their positions, in order."""
+        ...
 
     @property
     def tensors(self) -> Tensors:
@@ -39,15 +46,19 @@ class Page(Protocol):
 
 @dataclass(frozen=True)
 class OwnPage:
-    """The new tokens' own state, in the form of a page. It may have several rows."""
+    """The new tokens' own state, in the form of a page with several rows. `start` is a position or a place."""
 
     start: int
     tensors: Tensors
     gradients: Tensors = ()
 
     @property
-    def positions(self) -> range:
+    def places(self) -> range:
         return range(self.start, self.start + self.tensors[0].size(2))
+
+    @property
+    def runs(self) -> Sequence[range]:
+        return [self.places]
 
     def gather(self, tokens: Tensor) -> Tensors:
         return tuple(tensor.index_select(2, tokens) for tensor in self.tensors)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from longstraw.errors import StalePagesError, UserError
+from longstraw.state.deal import Deal
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors, accumulation_dtype
 from longstraw.state.tier import Fetch, Rows, Slab
 from longstraw.state.tiers import Tiers
@@ -45,14 +46,14 @@ class _Entry:
 
 
 class PageStore:
-    """Holds positions `start` to `stop` of every layer: pages of `page_size` tokens, and boundaries.
+    """Holds this rank's share of a span in every layer: pages of `page_size` tokens, and boundaries.
 
     A page is larger than a chunk, so that attention makes few kernel calls. Writes and gradient reads
     must not straddle pages.
     """
 
-    def __init__(self, start: int, stop: int, page_size: int, keeps_gradient: bool, tiers: Tiers) -> None:
-        self._start, self._stop, self._page_size = start, stop, page_size
+    def __init__(self, deal: Deal, page_size: int, keeps_gradient: bool, tiers: Tiers) -> None:
+        self._deal, self._start, self._stop, self._page_size = deal, deal.start, deal.stop, page_size
         self._keeps_gradient, self._tiers = keeps_gradient, tiers
         # Both are keyed by layer and position.
         self._pages: dict[tuple[int, int], _Entry] = {}
@@ -69,11 +70,14 @@ class PageStore:
         return any(entry.gradients for entry in self._entries())
 
     def write(self, layer: int, start: int, tensors: Sequence[Tensor]) -> None:
+        """This rank's tokens of the chunk at `start`."""
         first, offset = self._locate(start)
         rows = [_by_token(tensor) for tensor in tensors]
+        if not len(rows[0]):
+            return
         self._layers.add(layer)
         if (layer, first) not in self._pages:
-            tokens = min(self._page_size, self._stop - first)
+            tokens = len(self._deal.places(first, min(first + self._page_size, self._stop)))
             self._pages[layer, first] = _Entry(self._tiers, first - self._start, tokens, rows)
         self._pages[layer, first].write(slice(offset, offset + len(rows[0])), rows)
 
@@ -84,24 +88,30 @@ class PageStore:
         firsts = range(self._locate(since)[0], before, self._page_size) if since < before else range(0)
         under_way: dict[int, list[Fetch]] = {}
 
+        def places(first: int) -> range:
+            return self._deal.places(first, min(first + self._page_size, before)) if first in firsts else range(0)
+
         def start_reading(first: int) -> list[Fetch]:
-            return [slab.read(slice(0, before - first)) for slab in self._pages[layer, first].slabs]
+            return [slab.read(slice(0, len(places(first)))) for slab in self._pages[layer, first].slabs]
 
         def load(first: int) -> Tensors:
             fetches = under_way.pop(first, None) or start_reading(first)
-            if (following := first + self._page_size) in firsts:
+            if places(following := first + self._page_size):
                 under_way[following] = start_reading(following)
             return tuple(_by_head(fetch()) for fetch in fetches)
 
         for first in firsts:
-            entry, positions = self._pages[layer, first], range(first, min(first + self._page_size, before))
-            yield _StoredPage(positions, entry, partial(load, first), self._gradient_taker(entry))
+            if own := places(first):
+                entry = self._pages[layer, first]
+                runs = partial(self._deal.runs, first, min(first + self._page_size, before))
+                yield _StoredPage(own, runs, entry, partial(load, first), self._gradient_taker(entry))
 
     def gather(self, layer: int, offsets: Tensor) -> Page:
-        """The tokens at these ascending offsets from the start, as one page whose positions mean nothing."""
-        numbers, counts = (offsets // self._page_size).unique_consecutive(return_counts=True)
+        """The tokens at these ascending offsets from the first place, as one page whose own places mean nothing."""
+        size = len(self._deal.places(self._start, min(self._start + self._page_size, self._stop)))
+        numbers, counts = (offsets // size).unique_consecutive(return_counts=True)
         under_way = [
-            [slab.read(rows % self._page_size) for slab in self._pages[layer, first].slabs]
+            [slab.read(rows % size) for slab in self._pages[layer, first].slabs]
             for first, rows in zip(
                 (self._start + numbers * self._page_size).tolist(), offsets.split(counts.tolist()), strict=True
             )
@@ -111,13 +121,14 @@ class PageStore:
 
     def gradients(self, start: int, stop: int) -> dict[int, Tensors]:
         """Of one chunk's state, by layer."""
-        first, offset = self._locate(start)
+        (first, offset), tokens = self._locate(start), len(self._deal.places(start, stop))
         found = {}
         for layer in self._layers:
-            if page := self._pages.get((layer, first)):
-                found[layer] = tuple(map(_by_head, _read(page.gradients, slice(offset, offset + stop - start))))
-            else:
-                found[layer] = _read(self._boundaries[layer, stop].gradients, _ALL)
+            if boundary := self._boundaries.get((layer, stop)):
+                found[layer] = _read(boundary.gradients, _ALL)
+            elif tokens:
+                rows = slice(offset, offset + tokens)
+                found[layer] = tuple(map(_by_head, _read(self._pages[layer, first].gradients, rows)))
         return {layer: gradients for layer, gradients in found.items() if gradients}
 
     def take_gradients(self, start: int, stop: int) -> dict[int, Tensors]:
@@ -160,8 +171,9 @@ class PageStore:
         return [*self._pages.values(), *self._boundaries.values()]
 
     def _locate(self, position: int) -> tuple[int, int]:
-        offset = (position - self._start) % self._page_size
-        return position - offset, offset
+        """Its page's first position, and how many of this rank's tokens lie between the two."""
+        first = position - (position - self._start) % self._page_size
+        return first, len(self._deal.places(first, position))
 
     def _gradient_taker(self, entry: _Entry) -> Callable[[Rows, Sequence[Tensor]], None] | None:
         return partial(self._add_gradient, entry) if self._keeps_gradient else None
@@ -174,10 +186,15 @@ class PageStore:
 
 @dataclass(frozen=True)
 class _StoredPage:
-    positions: range
+    places: range
+    find_runs: Callable[[], list[range]]
     entry: _Entry
     load: Callable[[], Tensors]
     take_gradient: Callable[[Rows, Sequence[Tensor]], None] | None
+
+    @property
+    def runs(self) -> list[range]:
+        return self.find_runs()
 
     @cached_property
     def tensors(self) -> Tensors:

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
+from longstraw.config.runs import is_run
+from longstraw.errors import UserError
 from longstraw.models.saving import Saver
+from longstraw.objectives.grpo.judge import Judge
 from longstraw.objectives.grpo.objective import Grpo
 from longstraw.objectives.policy import Policy
 from longstraw.plan.budget import Fit
@@ -11,10 +15,12 @@ from longstraw.runtime.answering import Answerer
 from longstraw.runtime.guard import Guard
 from longstraw.runtime.terminal import Terminal
 from longstraw.train.checkpoints import Checkpoints
+from longstraw.train.handover import policy_record
 from longstraw.train.heartbeat import Heartbeat
 from longstraw.train.held_out import HeldOut
 from longstraw.train.inputs import Inputs
 from longstraw.train.journal import StepJournal
+from longstraw.train.learner import Learner
 from longstraw.train.loop import Loop
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.random_state import keeping_random_state
@@ -43,10 +49,23 @@ def assembled(
         heartbeat = Heartbeat(folder.path, terminal, fit.budget_bytes, policy.config.num_steps or 0)
         parts.enter_context(heartbeat)
         journal = StepJournal(folder.path, terminal.device, terminal.warn)
-        checkpoints = parts.enter_context(
-            closing(Checkpoints(policy, optimizer, saver, folder, journal, terminal, stopper))
-        )
-        objective = Grpo(policy, inputs.data.scorer, journal)  # its reference is the model before any checkpoint loads
-        held_out = HeldOut(Answerer(policy, guard, objective.release), inputs, folder, terminal, tracking)
-        recorder = Recorder(policy, fit.job, guard, folder, terminal, tracking, heartbeat)
-        yield Loop(policy, objective, inputs, optimizer, guard, journal, checkpoints, held_out, recorder, stopper)
+        learner = begin(policy, optimizer, guard, Judge(policy, inputs.data.scorer, journal))
+        if learner.saves_together:  # so a signal must wait for a moment at which all ranks can stop
+            policy.world.shield, policy.world.rounds.interruption = stopper.deferred, stopper.pending
+        checkpoints = parts.enter_context(closing(Checkpoints(learner, saver, folder, journal, terminal, stopper)))
+        held_out = HeldOut(Answerer(policy, guard, learner.objective.release), inputs, folder, terminal, tracking)
+        recorder = Recorder(learner, fit.job, folder, terminal, tracking, heartbeat)
+        yield Loop(learner, inputs, journal, checkpoints, held_out, recorder, stopper)
+
+
+def begin(policy: Policy, optimizer: Optimizer, guard: Guard, judge: Judge | None) -> Learner:
+    """On every rank. The objective's reference is the model as it is now, before any checkpoint loads."""
+    world, folder = policy.world, Path(policy.config.output_dir or "")
+    with world.order("begin", policy_record(policy) if judge else None, is_timed=False):
+        if optimizer.shards and not all(sees := world.everyone.each(is_run(folder))):
+            raise UserError(
+                f"Rank {sees.index(False)} cannot see {folder}, and has trained weights of its own to save there. "
+                "Choose an output_dir that all machines share."
+            )
+        optimizer.align()
+        return Learner(policy, Grpo(policy, judge), optimizer, guard)

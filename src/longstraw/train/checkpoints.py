@@ -1,7 +1,7 @@
 """Writing checkpoints in the background, when to, and which to keep."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -9,20 +9,19 @@ from typing import Any
 from peft import PeftModel
 
 from longstraw.config.units import parse_duration
+from longstraw.data.examples import Example
 from longstraw.errors import UserError
 from longstraw.models.locating import BASE_CONFIG
 from longstraw.models.resaving import Resaver
 from longstraw.models.saving import Saver
-from longstraw.objectives.policy import Policy
 from longstraw.plan.goodput import young_daly_interval
 from longstraw.records.manifest import STATE, checkpoint_name, saved_steps, seal
 from longstraw.records.output import remove, writing
 from longstraw.runtime.terminal import Terminal
 from longstraw.train.journal import StepJournal
-from longstraw.train.optimizer import Optimizer
+from longstraw.train.learner import Learner
 from longstraw.train.run_folder import FINAL, RunFolder
 from longstraw.train.stopping import Stopper
-from longstraw.train.tensor_files import load_tensors, save_tensors
 
 Progress = dict[str, Any]  # all of a run's state after one step, but for its tensors
 
@@ -32,22 +31,21 @@ class Checkpoints:
 
     def __init__(
         self,
-        policy: Policy,
-        optimizer: Optimizer,
+        learner: Learner,
         saver: Saver,
         folder: RunFolder,
         journal: StepJournal,
         terminal: Terminal,
         stopper: Stopper,
     ) -> None:
-        self._optimizer, self._folder, self._journal = optimizer, folder, journal
+        self._learner, self._folder, self._journal, policy = learner, folder, journal, learner.policy
         self._config, self._terminal, self._stopper = policy.config, terminal, stopper
         # transformers copies a whole model's weights as it saves them, and a step may need all of the budget.
         # While a CUDA graph is recorded, no other thread may copy from the GPU.
         has_room = isinstance(policy.model, PeftModel) or not policy.config.memory_budget
         self.runs_beside_steps = has_room and not (policy.config.cuda_graphs and policy.sizes.on_gpu)
         with writing(folder.path):
-            self._weights = Resaver(saver, policy.model, policy.tokenizer, optimizer.full_precision_state)
+            self._weights = Resaver(saver, policy.model, policy.tokenizer, learner.whole_state)
         self._writer = ThreadPoolExecutor(1, "longstraw-checkpoint")
         self._under_way: Future[None] | None = None
         self._begun_step = self.saved_step = 0
@@ -58,9 +56,9 @@ class Checkpoints:
     def is_writing(self) -> bool:
         return self._under_way is not None and not self._under_way.done()
 
-    def load(self, progress: Progress) -> None:
-        load_tensors(self._folder.path / checkpoint_name(progress["step"]) / STATE, self._optimizer.tensors())
-        self._optimizer.restore(progress["optimizer"])
+    def load(self, progress: Progress, examples: Sequence[Example]) -> None:
+        """`examples` are those of its step."""
+        self._learner.restore(self._folder.path / checkpoint_name(progress["step"]) / STATE, progress, examples)
         self._begun_step = self.saved_step = progress["step"]
 
     def is_due(self, step: int, step_seconds: float) -> bool:
@@ -77,7 +75,8 @@ class Checkpoints:
         if progress["step"] > self.saved_step:
             self._begun_step, self._begun_at = progress["step"], time.monotonic()
             with self._stopper.deferred():
-                self._under_way = self._writer.submit(self._write, progress)
+                submit = _at_once if self._learner.saves_together else self._writer.submit
+                self._under_way = submit(self._write, progress)
 
     def wait(self) -> None:
         """A save that fails is no reason to lose what is in memory too, so training goes on."""
@@ -107,7 +106,7 @@ class Checkpoints:
     def _write(self, progress: Progress) -> None:
         def write(folder: Path) -> None:
             self._weights.save(folder)
-            save_tensors(folder / STATE, self._optimizer.tensors(), self._config.compress_checkpoints)
+            self._learner.save_state(folder / STATE, self._config.compress_checkpoints)
             seal(folder, progress)
             self._folder.sync_logs()  # a checkpoint must not outlast the lines of its steps
 
@@ -125,3 +124,14 @@ class Checkpoints:
         self._terminal.say(f"saved {what} in {path}")
         if name == FINAL and (path / BASE_CONFIG).exists():
             self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")
+
+
+def _at_once(write: Callable[[Progress], None], progress: Progress) -> Future[None]:
+    """Only the thread that trains may give the other ranks orders."""
+    done = Future[None]()
+    try:
+        write(progress)
+        done.set_result(None)
+    except UserError as error:
+        done.set_exception(error)
+    return done

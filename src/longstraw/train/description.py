@@ -31,6 +31,7 @@ def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> d
         "layers": str(source.plan),
         **_what_is_trained(config, model),
         "device": f"{config.device} ({device_name(model.device)})",
+        **({"num_gpus": str(fit.job.layout)} if config.num_gpus > 1 else {}),
         "dtype": config.dtype + _how_weights_are_held(model, source),
         **{name: _what_it_holds(examples) for name, examples in data.items()},
         "max_context_length": f"{config.max_context_length:,}{extension}",
@@ -80,7 +81,7 @@ def where_state_lies(fit: Fit) -> str:
     config, prompt = fit.job.config, fit.job.placements(fit.sizes)[0]
     places = {"device": "on the device", "host": "in host memory", "disk": f"in {scratch_folder(config.offload_dir)}"}
     shares = ", ".join(f"{size(count)} {places[tier]}" for tier, count in prompt.state_bytes.items() if count)
-    text = f"{shares or 'none'}, for the longest prompt"
+    text = f"{shares or 'none'}, for the longest prompt" + " on each rank" * (config.num_gpus > 1)
     if config.capsule_ratio is None or not prompt.device_start:
         return text
     least = transit_bytes(fit.job, fit.sizes)

@@ -12,8 +12,10 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
 from longstraw.data.examples import Examples
 from longstraw.data.tables.find import FROM_PYTHON
-from longstraw.engine.sampling import end_tokens
 from longstraw.errors import brief
+from longstraw.parallel.shards import held, is_shard
+from longstraw.parallel.team import Team
+from longstraw.plan.layout import LAYOUT_SETTINGS
 from longstraw.plan.sizes import DERIVED
 from longstraw.records.output import as_json
 from longstraw.train.inputs import Inputs
@@ -26,7 +28,8 @@ _MAY_CHANGE = (
     *_PLACES,
     *DERIVED,
     *"num_steps eval_steps max_skipped_steps reward_timeout check_reward trust_remote_code allow_partial_load".split(),
-    *"device num_gpus cuda_graphs capsule_ratio cpu_offload offload_dir".split(),
+    *LAYOUT_SETTINGS,
+    *"master_port rank_timeout device cuda_graphs capsule_ratio cpu_offload offload_dir".split(),
     *"memory_budget memory_warn_threshold memory_critical_threshold".split(),
     *"resume save_steps mtbf save_total_limit compress_checkpoints name description peak_tflops profile debug".split(),
     *"report_to project report_offline logging_steps report_samples".split(),
@@ -47,15 +50,18 @@ def identity_of_inputs(config: LongStrawConfig, inputs: Inputs) -> Identity:
     }
 
 
-def identity_of_model(model: Any, tokenizer: Any) -> Identity:
+def identity_of_weights(model: Any, everyone: Team) -> Identity:
     """LoRA's random matrices are left out if they are trained: beside a partner of zeros they change nothing."""
     named = [
         (name, weight) for name, weight in model.named_parameters() if not (".lora_A." in name and weight.requires_grad)
     ]
-    sums = {name: (tuple(weight.shape), _checksum(weight)) for name, weight in named}
+    parts = everyone.each({name: _checksum(held(weight)) for name, weight in named if is_shard(weight)})
+    sums = {
+        name: (tuple(weight.shape), sum(own[name] for own in parts) if is_shard(weight) else _checksum(weight))
+        for name, weight in named
+    }
     return {
         "has_adapter": isinstance(model, PeftModel),
-        "end_tokens": list(end_tokens(model, tokenizer)),
         "frozen_weights": digest({name: sums[name] for name, weight in named if not weight.requires_grad}),
         "first_weights": digest({name: sums[name] for name, weight in named if weight.requires_grad}),
     }

@@ -15,6 +15,8 @@ from longstraw.models.devices import choose_device
 from longstraw.models.loading import load_tokenizer
 from longstraw.models.source import ModelSource, find_source
 from longstraw.objectives.interface import Monitor
+from longstraw.parallel.crew import require_devices
+from longstraw.plan.layout import Layout
 from longstraw.rewards.conventions import RewardFunction
 from longstraw.rewards.trials import Trial
 from longstraw.runtime.data import Data, Tokenized, read_data, tokenize_data, try_on_made_up_responses
@@ -60,8 +62,8 @@ def check_settings(config: LongStrawConfig) -> None:
         require_compression()
     require_clients(config)
     choose_device(config.device)
-    if config.num_gpus > 1:
-        raise UserError("Training runs on one device; num_gpus above 1 is for `longstraw plan`. Leave it unset.")
+    require_devices(config)
+    Layout.of(config)
     if config.eval_steps and not (config.eval_data or config.eval_fraction):
         raise UserError("eval_steps is set, but there is nothing to score. Give eval_data or eval_fraction.")
 

@@ -43,6 +43,9 @@ class StepJournal:
             restore_random_state(state, self._device)
         return self._entries.get(key)
 
+    def entries(self, prefix: str) -> dict[str, Any]:
+        return {key: value for key, value in self._entries.items() if key.startswith(prefix)}
+
     def keep(self, entries: Mapping[str, Any]) -> None:
         line = {"entries": entries, "random": random_state(self._device)}
         self._append(json.dumps({**line, "crc32": _checksum(line)}) + "\n")

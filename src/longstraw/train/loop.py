@@ -2,19 +2,15 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 from longstraw.data.examples import Example
 from longstraw.data.order import Order, batches_per_pass
-from longstraw.objectives.interface import Objective
-from longstraw.objectives.policy import Policy
-from longstraw.runtime.guard import Guard
 from longstraw.train.checkpoints import Checkpoints, Progress
 from longstraw.train.diagnosis import profiling
 from longstraw.train.held_out import HeldOut
 from longstraw.train.inputs import Inputs
 from longstraw.train.journal import StepJournal
-from longstraw.train.optimizer import Optimizer
+from longstraw.train.learner import Learner
 from longstraw.train.random_state import random_state, restore_random_state
 from longstraw.train.recorder import Recorder
 from longstraw.train.schedule import learning_rate
@@ -23,11 +19,8 @@ from longstraw.train.stopping import Stopper
 
 @dataclass
 class Loop:
-    policy: Policy
-    objective: Objective
+    learner: Learner
     inputs: Inputs
-    optimizer: Optimizer
-    guard: Guard
     journal: StepJournal
     checkpoints: Checkpoints
     held_out: HeldOut
@@ -35,6 +28,11 @@ class Loop:
     stopper: Stopper
 
     def __post_init__(self) -> None:
+        self.policy, self.objective, self.optimizer = (
+            self.learner.policy,
+            self.learner.objective,
+            self.learner.optimizer,
+        )
         self._config, self._terminal, self._ledger = self.policy.config, self.recorder.terminal, self.recorder.ledger
         assert self._config.num_steps is not None
         self._num_steps = self.inputs.data.scorer.state.max_steps = self._config.num_steps
@@ -65,13 +63,12 @@ class Loop:
             if not self.checkpoints.runs_beside_steps:
                 self._wait_for_save(step)
             self.journal.begin(step)
-            backward = partial(self.objective.backward, step, self._examples(step), self.optimizer.loss_scale)
-            result = self.guard.redoing(self.policy, backward, undo=self._undo)
+            result = self.learner.backward(step, self._examples(step))
             self._wait_for_save(step)
             with self.stopper.deferred():
                 self._progress = None
                 with self._terminal.phase("update", 1, "updates"):
-                    update = self.optimizer.step(learning_rate(self._config, step), result.gradient_factor)
+                    update = self.learner.update(learning_rate(self._config, step), result.gradient_factor)
                 results = {**result.metrics, **update, "epoch": self._reach(step)}
                 metrics = self.recorder.record(step, results, result.samples)
                 self._note_progress(step)
@@ -87,7 +84,7 @@ class Loop:
         if is_last:
             self._ledger.mark("saving")
             self.checkpoints.save_final()
-            self.guard.note_peak("while the weights were saved")
+            self.learner.guard.note_peak("while the weights were saved")
         if scores:
             self._ledger.mark("evaluating")
             self.held_out.score(step)
@@ -103,7 +100,7 @@ class Loop:
         self.checkpoints.wait()
 
     def _save_and_wait(self) -> None:
-        if self._progress and self._progress["step"] > self.checkpoints.saved_step:
+        if self._progress and self._progress["step"] > self.checkpoints.saved_step and self.learner.can_save:
             self._ledger.mark("saving")
             with self._terminal.phase("save", 1, "checkpoints"):
                 self.checkpoints.save(self._progress)
@@ -125,8 +122,7 @@ class Loop:
         if progress is None:
             return 0
         self._progress, step = progress, progress["step"]
-        self.checkpoints.load(progress)
-        self.objective.restore(step, progress["objective"], self._examples(step))
+        self.checkpoints.load(progress, self._examples(step))
         self._reach(step)
         restore_random_state(progress["random"], self._terminal.device)
         return step
@@ -140,7 +136,3 @@ class Loop:
         state.global_step = step
         state.epoch = batches / batches_per_pass(len(self.inputs.train), self._config.prompts_per_step)
         return state.epoch
-
-    def _undo(self) -> None:
-        self.optimizer.clear_gradient()
-        self.objective.release()

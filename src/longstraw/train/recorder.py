@@ -5,14 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from longstraw.models.rates import peak_flops
-from longstraw.objectives.policy import Policy
 from longstraw.plan.job import Job
-from longstraw.plan.placement import TIERS
 from longstraw.plan.work import model_flops
-from longstraw.runtime.guard import Guard
 from longstraw.runtime.terminal import Terminal
-from longstraw.state.gauges import HOST, peak_bytes, used_bytes
 from longstraw.train.heartbeat import Heartbeat
+from longstraw.train.learner import Learner
 from longstraw.train.run_folder import RunFolder
 from longstraw.train.tracking.clients import Samples
 from longstraw.train.tracking.tracking import Tracking
@@ -23,44 +20,40 @@ PHASES = ("read", "sample", "reward", "reference", "replay", "sweep", "save", "u
 class Recorder:
     def __init__(
         self,
-        policy: Policy,
+        learner: Learner,
         job: Job,
-        guard: Guard,
         folder: RunFolder,
         terminal: Terminal,
         tracking: Tracking,
         heartbeat: Heartbeat,
     ) -> None:
-        self._policy, self._job, self._guard, self._tracking, self._heartbeat = policy, job, guard, tracking, heartbeat
+        self._learner, self._job, self._tracking, self._heartbeat = learner, job, tracking, heartbeat
+        policy = self._policy = learner.policy
         self.folder, self.ledger, self.terminal = folder, folder.ledger, terminal
         given, model = policy.config.peak_tflops, policy.model
-        self._peak_flops = 1e12 * given if given else peak_flops(terminal.device, model.dtype)
+        self._peak_flops = job.layout.ranks * (1e12 * given if given else peak_flops(terminal.device, model.dtype))
         self._started = self.step_seconds = 0.0
 
     def begin(self, step: int) -> None:
         self.terminal.take_seconds()
-        self._policy.restart_counts()
         self.ledger.mark("training", step=step)
         self._started = time.perf_counter()
 
     def record(self, step: int, results: Mapping[str, Any], samples: Samples) -> dict[str, Any]:
         """Write the lines that a checkpoint of this step needs, and return its metrics."""
-        policy, seconds = self._policy, self.terminal.take_seconds()
+        policy, guard, seconds = self._policy, self._learner.guard, self.terminal.take_seconds()
         self.step_seconds = time.perf_counter() - self._started
-        flops = model_flops(self._job, policy.sizes, policy.passes)
+        tally = self._learner.tally()
+        flops = model_flops(self._job, policy.sizes, tally.passes)
         measures = {
             "time/step": self.step_seconds,
             **{f"time/{phase}": seconds.get(phase, 0.0) for phase in PHASES},
             "time/mfu": flops / self.step_seconds / self._peak_flops,
-            **{f"memory/tier/{tier}_bytes": policy.usage.peak_bytes[tier] for tier in TIERS},
-            "memory/moved_bytes": policy.usage.moved_bytes,
-            **{f"tokens/{work}": policy.tokens[work] for work in ("read", "kept", "swept", "reference")},
-            "memory/host_bytes": used_bytes(HOST),
-            "memory/predicted_peak_bytes": self._guard.predicted_bytes,
+            **tally.measures,
+            "memory/predicted_peak_bytes": guard.predicted_bytes,
             "memory/budget_bytes": self._heartbeat.budget_bytes,
-            "memory/redone": self._guard.redone,
+            "memory/redone": guard.redone,
             **policy.sizes.settings,
-            "memory/peak_bytes": peak_bytes(self.terminal.device),
         }
         metrics = {"step": step, **dict(sorted({**results, **measures, "step": step}.items()))}
         self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))

@@ -13,7 +13,7 @@ from typing import Any, Self
 from longstraw.config.files import write_settings
 from longstraw.config.runs import FORMAT_VERSION
 from longstraw.config.settings import LongStrawConfig
-from longstraw.errors import UserError, exit_code
+from longstraw.errors import RankFailure, UserError, exit_code
 from longstraw.records.claim import claiming
 from longstraw.records.ledger import Ledger
 from longstraw.records.lines import keep_up_to, read_lines
@@ -29,13 +29,14 @@ from longstraw.records.output import (
     sync,
     writing,
 )
-from longstraw.records.place import IDENTITY, check_output_dir
+from longstraw.records.place import IDENTITY, check_output_dir, run_path
 from longstraw.records.secrets import hiding_secrets
 from longstraw.records.spreadsheet import GrowingCsv
 from longstraw.train.journal import cut_journal
 from longstraw.train.resuming import Earlier
 
 FINAL = "final"
+_EXPLAINED = (UserError, RankFailure, KeyboardInterrupt)
 _LOGS = ("metrics.jsonl", "samples.jsonl", "evals.jsonl", "generations.jsonl")
 
 
@@ -44,7 +45,7 @@ class RunFolder:
 
     def __init__(self, config: LongStrawConfig, started: float) -> None:
         check_output_dir(config)
-        self.path = Path(config.output_dir or "runs").expanduser().absolute()
+        self.path = run_path(config)
         self._is_named, self._started, self._claim = config.output_dir is not None, started, ExitStack()
         self._config, self._is_claimed = config, False
         self.earlier: Earlier | None = None
@@ -75,6 +76,7 @@ class RunFolder:
             first = {**earlier.record, "resumes": [*earlier.record["resumes"], {**provenance, "started": _now()}]}
             identity = {**earlier.identity, "settings": identity["settings"] | earlier.first_sizes(config)}
         names = {"name": config.name, "description": config.description, "pid": os.getpid()}
+        names["launchers"] = provenance["launchers"]
         self.record = {
             "format_version": FORMAT_VERSION,
             **first,
@@ -102,7 +104,7 @@ class RunFolder:
         if error is None:
             self._write_record("finished")
             return
-        text = str(error) if isinstance(error, UserError | KeyboardInterrupt) else f"{type(error).__name__}: {error}"
+        text = str(error) if isinstance(error, _EXPLAINED) else f"{type(error).__name__}: {error}"
         self.record["error"] = hiding_secrets(text, os.environ) or None
         with suppress(UserError):  # the first fault is the one to report
             self._write_record("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")

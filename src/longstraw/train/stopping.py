@@ -18,11 +18,13 @@ class Stopper:
 
     def __init__(self) -> None:
         self.last_words: Callable[[Stopped], None] = lambda stopped: None  # before a second signal's exit
-        self._signal, self._time, self._defers = 0, 0.0, False
+        self.on_signal: Callable[[int], None] = lambda number: None
+        self._signal, self._asked, self._time, self._defers = 0, 0, 0.0, False
         self._pid, self._undo = os.getpid(), ExitStack()
 
     def __enter__(self) -> Self:
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        self._is_listening = threading.current_thread() is threading.main_thread()
+        for number in STOP_SIGNALS if self._is_listening else ():
             self._undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
         return self
 
@@ -31,8 +33,21 @@ class Stopper:
 
     def check(self) -> None:
         """For a signal that was deferred, or whose exception some other code swallowed."""
-        if self._signal and not self._defers:
-            raise Stopped(self._signal)
+        if not self._defers and (stopped := self.pending()):
+            raise stopped
+
+    def pending(self) -> Stopped | None:
+        return Stopped(number) if (number := self._signal or self._asked) else None
+
+    def ask(self, number: int) -> None:
+        """From any thread, for a signal that another rank was sent. This one may yet get its own."""
+        self._asked = number
+
+    def interrupt(self) -> None:
+        """From another thread, for a main thread that is stuck."""
+        if self._is_listening and hasattr(signal, "pthread_kill"):
+            self._defers = False
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -51,6 +66,7 @@ class Stopper:
             signal.raise_signal(number)
         elif not self._signal:
             self._signal, self._time = number, time.monotonic()
+            self.on_signal(number)
             self.check()
         elif time.monotonic() - self._time > _SECONDS_OF_ONE_SIGNAL:
             try:

@@ -36,11 +36,26 @@ def save_tensors(folder: Path, tensors: Tensors, compresses: bool) -> None:
         dcp.save(dict(tensors), storage_writer=writer, no_dist=True)
 
 
-@torch.no_grad()
-def load_tensors(folder: Path, tensors: Tensors) -> None:
-    """Into `tensors`, which must be all that were saved."""
+def part_folder(folder: Path, rank: int) -> Path:
+    """Where a rank saves its rows of spread tensors."""
+    return folder / f"rank-{rank}" if rank else folder
+
+
+def join_parts(folder: Path, ranks: int) -> None:
+    """Add the other ranks' chunks to the first one's index."""
     index = read_json(folder / _INDEX)
-    if odd := sorted(index.keys() ^ {f"{kind}.{name}" for kind, named in tensors.items() for name in named}):
+    for part in (part_folder(folder, rank) for rank in range(1, ranks)):
+        for name, entry in read_json(part / _INDEX).items():
+            moved = ({**chunk, "relative_path": f"{part.name}/{chunk['relative_path']}"} for chunk in entry["chunks"])
+            index[name]["chunks"] += moved
+    (folder / _INDEX).write_text(json.dumps(index), encoding="utf-8")
+
+
+@torch.no_grad()
+def load_tensors(folder: Path, tensors: Tensors, are_all: bool = True) -> None:
+    """Into `tensors`. A DTensor gets this rank's rows, however those that were saved were cut."""
+    index, names = read_json(folder / _INDEX), {f"{kind}.{name}" for kind, named in tensors.items() for name in named}
+    if odd := sorted(names ^ index.keys() if are_all else names - index.keys()):
         raise UserError(f"{folder} is for other trained weights: only one of the two has {odd[0]}.")
     if any(chunk["transform_descriptors"] for entry in index.values() for chunk in entry["chunks"]):
         require_compression()

@@ -1,6 +1,6 @@
 """Gated DeltaNet (Qwen3.5, Qwen3.6, Qwen3-Next): a short convolution, then the gated delta rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,7 @@ _LAYOUTS = (
 
 
 class GatedDeltaNet(Layer):
-    """Carries the convolution's last inputs and each head's state."""
+    """Carries the convolution's last inputs and each head's state. Ranks divide the heads, each with all tokens."""
 
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
@@ -74,6 +74,7 @@ class GatedDeltaNet(Layer):
             graph_per_token=2 * channels + 2 * module.value_dim,
             graph_fp32_per_token=rule,
             fp32_flops_per_token=module.num_v_heads * BLOCK * (5 * key + 3 * value) + 6 * state,
+            by_head_per_token=2 * module.num_v_heads * (key + value),
             operations=200,
         )
 
@@ -88,25 +89,46 @@ class GatedDeltaNet(Layer):
         beta = b.sigmoid() * 2 if getattr(module, "allow_neg_eigval", False) else b.sigmoid()
         g = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)
 
+        share, weight, bias = memory.share, module.conv1d.weight, module.conv1d.bias
+        if not share.is_alone:
+            channels = self._channels(qkv.device)
+            qkv, g, beta = share.by_head(qkv[:, :, channels]).flatten(2), share.by_head(g), share.by_head(beta)
+            own = share.own_heads(channels, 0).flatten()
+            weight, bias = weight[own], bias if bias is None else bias[own]
+
         tail, state = memory.recall(qkv, beta, g, *module.conv1d.parameters()) or (
-            qkv.new_zeros(batch, module.conv1d.weight.size(2) - 1, qkv.size(2)),
-            qkv.new_zeros(batch, module.num_v_heads, module.head_k_dim, module.head_v_dim, dtype=wide),
+            qkv.new_zeros(batch, weight.size(2) - 1, qkv.size(2)),
+            qkv.new_zeros(batch, g.size(2), module.head_k_dim, module.head_v_dim, dtype=wide),
         )
         qkv = torch.cat([tail, qkv], dim=1)
-        mixed = self._activation(_convolve(module.conv1d, qkv)).to(qkv.dtype)
-        q, k, v = mixed.split([module.key_dim, module.key_dim, module.value_dim], dim=2)
-        v = v.unflatten(2, (-1, module.head_v_dim))
-        q, k = (t.unflatten(2, (-1, module.head_k_dim)) for t in (q, k))
-        q, k = (t.repeat_interleave(v.size(2) // t.size(2), dim=2) for t in (q, k))
+        mixed = self._activation(_convolve(qkv, weight, bias)).to(qkv.dtype)
+        q, k, v = self._by_value_head(mixed) if share.is_alone else self._of_own_heads(mixed)
         out, state = delta_rule(q, k, v, g, beta, state)
-        memory.carry(qkv[:, tokens:], state)
+        memory.carry(qkv[:, g.size(1) :], state)
 
+        out = share.by_token(out, module.num_v_heads)
         out = getattr(module, self._norm)(out.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
         return getattr(module, self._output)(out.view(batch, tokens, -1))
 
+    def _by_value_head(self, qkv: Tensor) -> Sequence[Tensor]:
+        module = self.module
+        q, k, v = qkv.split([module.key_dim, module.key_dim, module.value_dim], dim=2)
+        q, k = (t.unflatten(2, (-1, module.head_k_dim)) for t in (q, k))
+        q, k = (t.repeat_interleave(module.num_v_heads // t.size(2), dim=2) for t in (q, k))
+        return q, k, v.unflatten(2, (-1, module.head_v_dim))
 
-def _convolve(conv: nn.Conv1d, inputs: Tensor) -> Tensor:
+    def _channels(self, device: torch.device) -> Tensor:
+        """`[value heads, width]`: where each one's query, key and value lie among the convolution's channels."""
+        numbers = torch.arange(2 * self.module.key_dim + self.module.value_dim, device=device)
+        return torch.cat(list(self._by_value_head(numbers.view(1, 1, -1))), dim=3)[0, 0]
+
+    def _of_own_heads(self, qkv: Tensor) -> Sequence[Tensor]:
+        widths = [self.module.head_k_dim, self.module.head_k_dim, self.module.head_v_dim]
+        return qkv.unflatten(2, (-1, sum(widths))).split(widths, dim=3)
+
+
+def _convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Each channel alone and with no padding. As an image with channels last, `inputs` needs no copy."""
     image = inputs.unsqueeze(1).permute(0, 3, 1, 2)
-    out = torch.conv2d(image, conv.weight.unsqueeze(2), conv.bias, groups=inputs.size(2))
+    out = torch.conv2d(image, weight.unsqueeze(2), bias, groups=inputs.size(2))
     return out.squeeze(2).transpose(1, 2)

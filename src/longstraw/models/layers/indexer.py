@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longstraw.attention.topk import select_keys
+from longstraw.attention.topk import NO_KEY, select_keys
 from longstraw.models.layers.kind import Layer, has_parts, names_in_forward
 from longstraw.models.refusal import refuse
 from longstraw.plan.layers import LayerSpec, Pairs
@@ -65,14 +65,15 @@ class Indexer(Layer):
         (keys,) = memory.keep(k.transpose(1, 2))
 
         selection = None  # while every key is selected
-        if max(past.start for _, past in memory.branches()) + q.size(1) > module.index_topk:
+        if max(past.start for _, past in memory.branches()) + memory.share.total(q.size(1)) > module.index_topk:
             # The stock scores have two more constant factors, which change no order.
             weight = module.weights_proj.weight
             weights = module.weights_proj(
                 hidden_states.to(weight.dtype) if weight.is_floating_point() else hidden_states
             )
             with torch.autocast(q.device.type, enabled=False):
-                selection = by_branch(memory, partial(select_keys, count=module.index_topk), q, weights, keys)
+                select = partial(select_keys, count=module.index_topk)
+                selection = by_branch(memory, select, q, weights, keys, filler=NO_KEY)
         indices = torch.empty(1, 1, 0, dtype=torch.int32, device=q.device)
         setattr(indices, _SELECTION, selection)
         return indices

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from longstraw.data.examples import Example
 from longstraw.engine.sample import Response
 from longstraw.engine.sampling import noise_key
-from longstraw.objectives.grpo.rollouts import Group, scores_record, supplied_responses
-from longstraw.objectives.interface import Journal
+from longstraw.objectives.briefs import Briefs
+from longstraw.objectives.grpo.judge import Draw, Judge, entry
+from longstraw.objectives.grpo.rollouts import Group
 from longstraw.objectives.policy import Policy
 from longstraw.objectives.prompts import Prompts
 from longstraw.rewards.conventions import Scores
-from longstraw.rewards.scoring import Scorer
 
 FLAT_GROUPS_BEFORE_WARNING = 10
 
@@ -23,19 +23,22 @@ class Counts:
 
 
 class Collector:
-    """Each draw's responses and rewards go into the journal as they come, and are taken from it if they are there."""
-
-    def __init__(self, policy: Policy, scorer: Scorer, journal: Journal) -> None:
-        self._policy, self._config, self._scorer, self._journal = policy, policy.config, scorer, journal
-        self._step, self.counts = 0, Counts()
-        self._examples: Sequence[Example] = ()
+    def __init__(self, policy: Policy, judge: Judge | None) -> None:
+        """Only the leader has a judge."""
+        self._policy, self._config, self._world, self._judge = policy, policy.config, policy.world, judge
+        self._step = self._counted_step = 0
+        self.counts = Counts()
+        self._briefs: Briefs = {}
+        self._sampled_before: dict[str, Any] = {}
         self.groups: dict[int, Group] = {}  # by the example's place in the batch
         self._unfinished: dict[int, Group] = {}
 
-    def begin(self, step: int, examples: Sequence[Example]) -> None:
+    def begin(self, step: int, briefs: Briefs) -> None:
         """A step that is redone keeps the groups that it has, so that no reward is asked twice."""
         if step != self._step:
-            self.groups, self._step, self._examples = {}, step, examples
+            self.groups, self._step = {}, step
+        self._briefs = briefs
+        self._sampled_before = self._world.everyone.first(self._judge and self._judge.sampled_before())
         for group in self.groups.values():  # replayed in other blocks, they would differ by rounding
             group.old_logprobs.clear()
             group.entropy.clear()
@@ -43,64 +46,60 @@ class Collector:
     def collect(self, prompts: Prompts, places: Sequence[int]) -> dict[int, Group]:
         """These prompts sample as one batch. So do those that go on to draw more, while their rewards are equal."""
         new = [place for place in places if place not in self.groups]
-        for place in new:
-            if self._examples[place].rollouts and place not in self._unfinished:
-                self._unfinished[place] = self._supplied(place)
+        self._add([(place, 0, None) for place in new if self._briefs[place].is_supplied and not self._drawn(place)])
         while keys := {place: own for place in new if (own := self._next_keys(place))}:
-            for place, responses in self._sample(prompts, keys).items():
-                drawn = self._group(self._examples[place], responses, self._score(place, responses))
-                drawn.state_bytes = prompts.state_bytes(place)
-                self._unfinished[place] = self._unfinished[place] + drawn if place in self._unfinished else drawn
-        for place in new:
-            group = self.groups[place] = self._unfinished.pop(place)
-            self.counts.tokens_seen += sum(
-                len(group.example.prompt_ids) + len(response.ids) for response in group.responses
-            )
-            self._watch_for_flat_groups(group)
+            self._add(self._sample(prompts, keys))
+            for place in keys:
+                self._unfinished[place].state_bytes = prompts.state_bytes(place)
+        self.groups |= {place: self._unfinished.pop(place) for place in new}
         return {place: self.groups[place] for place in places}
 
+    def finish(self, own: Sequence[int]) -> None:
+        """Once this team has collected its `own` places. Afterwards every rank has all groups."""
+        self._world.finish_consulting(self._answer)
+        self.exchange(own)
+        for group in self.groups.values() if self._counted_step != self._step else ():
+            self.counts.tokens_seen += sum(group.brief.tokens + len(response.ids) for response in group.responses)
+            self._watch_for_flat_groups(group)
+        self._counted_step = self._step
+
+    def exchange(self, own: Sequence[int]) -> None:
+        if self._world.layout.teams > 1:
+            teams = self._world.of_each_team([[place, self.groups[place].as_record()] for place in own])
+            self.restore({place: record for records in teams for place, record in records})
+
+    def restore(self, records: Mapping[int, Mapping[str, Any]]) -> None:
+        device = next(self._policy.model.parameters()).device
+        self.groups = {n: Group.of_record(records[n], brief, device) for n, brief in self._briefs.items() if records}
+
+    def _drawn(self, place: int) -> int:
+        return len(self._unfinished[place].responses) if place in self._unfinished else 0
+
     def _next_keys(self, place: int) -> list[int]:
-        config, example, group = self._config, self._examples[place], self._unfinished.get(place)
-        if group and (group.has_signal or example.rollouts):
+        config, brief, drawn = self._config, self._briefs[place], self._drawn(place)
+        if drawn and (self._unfinished[place].has_signal or brief.is_supplied):
             return []
-        drawn = len(group.responses) if group else 0
         numbers = range(drawn, config.num_generations + min(drawn, config.max_extra_generations))
-        return [noise_key(config.seed, self._step, example.row.index, number) for number in numbers]
+        return [noise_key(config.seed, self._step, brief.row, number) for number in numbers]
 
-    def _sample(self, prompts: Prompts, keys: Mapping[int, list[int]]) -> dict[int, list[Response]]:
-        names = {place: self._entry("responses", place) for place in keys}
-        if missing := {place: own for place, own in keys.items() if self._journal.recall(names[place]) is None}:
-            drawn = prompts.sample(missing)
-            self._journal.keep({names[place]: [vars(one) for one in own] for place, own in drawn.items()})
-        return {place: [Response(**one) for one in self._journal.recall(name)] for place, name in names.items()}
+    def _sample(self, prompts: Prompts, keys: Mapping[int, list[int]]) -> list[Draw]:
+        found = {place: self._sampled_before.get(entry("responses", place, self._drawn(place))) for place in keys}
+        if missing := {place: own for place, own in keys.items() if found[place] is None}:
+            found |= {place: [vars(one) for one in own] for place, own in prompts.sample(missing).items()}
+        return [(place, self._drawn(place), own) for place, own in found.items()]
 
-    def _supplied(self, place: int) -> Group:
-        example = self._examples[place]
-        assert example.rollouts is not None
-        responses = supplied_responses(example.rollouts)
-        if not example.rollouts.are_scored:
-            return self._group(example, responses, self._score(place, responses))
-        ids = [response.ids for response in responses]
-        scores = Scores(self._policy.tokenizer.batch_decode(ids, skip_special_tokens=True))
-        scores.totals = [None if one.reward is None else float(one.reward) for one in example.rollouts.each]
-        return self._group(example, responses, scores)
-
-    def _score(self, place: int, responses: list[Response]) -> Scores:
-        name, example, ids = self._entry("scores", place), self._examples[place], [one.ids for one in responses]
-        if self._journal.recall(name) is None:
-            with self._policy.monitor.phase("reward", len(responses), "responses"):
-                scores = self._scorer.score(example.row, ids, self._policy.tokenizer, example.opens_thought)
-                self._journal.keep({name: scores_record(scores)})
-        return Scores(**self._journal.recall(name))
-
-    def _entry(self, kind: str, place: int) -> str:
-        """For the draw that this prompt is at."""
-        return f"{kind}/{place}/{len(self._unfinished[place].responses) if place in self._unfinished else 0}"
-
-    def _group(self, example: Example, responses: list[Response], scores: Scores) -> Group:
+    def _add(self, draws: list[Draw]) -> None:
         masks = self._config.mask_truncated_completions
-        trained = [i for i, one in enumerate(responses) if not (one.truncated and masks) and any(one.mask or [1])]
-        return Group(example, responses, scores, trained, len(responses))
+        answers = self._world.consult(draws, self._answer) if draws else []
+        for (place, drawn, _), judged in zip(draws, answers, strict=True):
+            responses = [Response(**one) for one in judged["responses"]]
+            trained = [i for i, one in enumerate(responses) if not (one.truncated and masks) and any(one.mask or [1])]
+            group = Group(self._briefs[place], responses, Scores(**judged["scores"]), trained, len(responses))
+            self._unfinished[place] = self._unfinished[place] + group if drawn else group
+
+    def _answer(self, teams: list[Any]) -> list[Any]:
+        assert self._judge is not None
+        return self._judge(teams)
 
     def _watch_for_flat_groups(self, group: Group) -> None:
         self.counts.flat_groups = 0 if group.has_signal else self.counts.flat_groups + 1

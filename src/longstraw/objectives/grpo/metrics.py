@@ -11,6 +11,7 @@ from torch import Tensor
 from longstraw.config.settings import LongStrawConfig
 from longstraw.objectives.grpo.losses import Statistics
 from longstraw.objectives.grpo.rollouts import Group, advantage_divisor, deviation, present, reward_std
+from longstraw.parallel.world import World
 
 Metrics = dict[str, float | None]
 
@@ -34,6 +35,13 @@ class ReplayTotals:
             counted = mask if values.size(1) == mask.size(1) else mask.any(1, keepdim=True)  # of whole responses
             self._parts[name] += zip((values * counted).sum(1).tolist(), counted.sum(1).tolist(), strict=True)
 
+    def join(self, world: World) -> None:
+        """Take in the other teams'."""
+        teams = world.of_each_team([self.loss, self._parts])
+        self.loss, self._parts = sum(loss for loss, _ in teams), defaultdict(list)
+        for name, parts in (pair for _, own in teams for pair in own.items()):
+            self._parts[name] += parts
+
     def metrics(self) -> Metrics:
         found: Metrics = {"entropy": None}
         for name, parts in self._parts.items():
@@ -47,7 +55,7 @@ class ReplayTotals:
 def batch_metrics(batch: Sequence[Group], config: LongStrawConfig) -> Metrics:
     """What is known of the responses, whichever iteration this is."""
     ours = {
-        "prompt_tokens": sum(len(group.example.prompt_ids) for group in batch),
+        "prompt_tokens": sum(group.brief.tokens for group in batch),
         "memory/state_bytes_per_rank": max(group.state_bytes for group in batch),
         **_reward_metrics(batch, config),
         **_length_metrics(batch),
@@ -66,7 +74,7 @@ def samples(batch: Sequence[Group], config: LongStrawConfig) -> list[dict[str, A
         advantages = group.advantages(advantage_divisor(config.scale_rewards, group, batch))
         for i, response in enumerate(group.responses):
             sample = {
-                "row": group.example.row.index,
+                "row": group.brief.row,
                 "completion": scores.texts[i],
                 "completion_ids": response.ids,
                 "reward": scores.totals[i],

@@ -12,24 +12,27 @@ from torch.nn.utils.rnn import pad_sequence
 from longstraw.data.examples import Example
 from longstraw.data.prefixes import Path
 from longstraw.engine.replay import Replay, blocks
+from longstraw.objectives.briefs import Brief, Briefs, own_paths, told_to_all
 from longstraw.objectives.grpo.collector import Collector, Counts
+from longstraw.objectives.grpo.judge import Judge
 from longstraw.objectives.grpo.losses import Block, loss_divisor, summed_loss
 from longstraw.objectives.grpo.metrics import ReplayTotals, batch_metrics, samples
 from longstraw.objectives.grpo.rollouts import Group, advantage_divisor
-from longstraw.objectives.interface import Journal, StepResult
+from longstraw.objectives.interface import StepResult
 from longstraw.objectives.policy import Policy
 from longstraw.objectives.prompts import Prompts
-from longstraw.objectives.reference import ReferenceReader
-from longstraw.rewards.scoring import Scorer
+from longstraw.objectives.reference import ReferenceReader, document_tokens
 
 
 class Grpo:
-    def __init__(self, policy: Policy, scorer: Scorer, journal: Journal) -> None:
+    def __init__(self, policy: Policy, judge: Judge | None) -> None:
+        """Only the leader has a judge."""
         self._policy, self._config, self._monitor = policy, policy.config, policy.monitor
-        self._collector = Collector(policy, scorer, journal)
+        self._judge, self._collector = judge, Collector(policy, judge)
         self._reference = ReferenceReader(policy) if self._config.beta else None
         self.steps_per_batch = self._config.num_iterations
-        self._paths: dict[int, Path] = {}  # by the example's place in the batch
+        self._briefs: Briefs = {}  # by the example's place in the batch
+        self._paths: dict[int, Path] = {}  # of those that are this team's
 
     def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
         totals = ReplayTotals()
@@ -46,6 +49,7 @@ class Grpo:
                 self._collect_batch(step)
             self._update_batch(step, loss_scale, totals)
             factor = 1.0
+        totals.join(self._policy.world)
         metrics = {
             **batch_metrics(self._batch, self._config),
             **totals.metrics(),
@@ -62,17 +66,23 @@ class Grpo:
     def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Example]) -> None:
         self._begin(step, examples)
         self._collector.counts = Counts(state["tokens_seen"], state["flat_groups"])
-        device = next(self._policy.model.parameters()).device
-        for place, record in enumerate(state["groups"]):
-            self._collector.groups[place] = Group.of_record(record, examples[place], device)
+        self._collector.restore(dict(enumerate(state["groups"])))
 
     def release(self) -> None:
         if self._reference:
             self._reference.forget()
 
     def _begin(self, step: int, examples: Sequence[Example]) -> None:
-        self._collector.begin(step, examples)
-        self._paths = self._policy.prefix_tree(example.prompt_ids for example in examples).paths()
+        policy, briefs = self._policy, {}
+        for place, path in policy.prefix_tree(example.prompt_ids for example in examples).paths().items():
+            example = examples[place]
+            document = document_tokens(policy, example, path) if self._reference else 0
+            briefs[place] = Brief(path, example.row.index, example.rollouts is not None, document)
+        if self._judge:
+            self._judge.examples = examples
+        self._briefs = told_to_all(briefs, policy.world)
+        self._paths = own_paths(self._briefs, policy.world)
+        self._collector.begin(step, self._briefs)
 
     @property
     def _batch(self) -> list[Group]:
@@ -80,25 +90,29 @@ class Grpo:
 
     @property
     def _shares_std(self) -> bool:
-        return self._config.scale_rewards == "batch" and len(self._paths) > 1
+        return self._config.scale_rewards == "batch" and len(self._briefs) > 1
 
     def _collect_and_update(self, step: int, loss_scale: float, totals: ReplayTotals) -> float:
         """One read a prompt. Estimates stand in for divisors that need every group; returns the correction."""
-        estimate = 0
+        responses, estimate = self._config.num_generations * len(self._briefs), 0
+        if self._policy.world.layout.teams > 1:  # they need the same one before any has a group
+            estimate = loss_divisor(self._config, responses, responses * self._config.max_completion_length)
         with closing(Prompts(self._policy, self._paths, step)) as prompts:
             for wave in prompts.waves(self._config.num_generations):
                 for place, group in self._collector.collect(prompts, wave).items():
-                    estimate = estimate or self._loss_divisor([group] * len(self._paths))
+                    estimate = estimate or self._loss_divisor([group] * len(self._briefs))
                     advantages = group.advantages(1.0 if self._shares_std else self._advantage_divisor(group))
                     self._update(prompts, place, advantages, loss_scale / estimate, totals)
+        self._collector.finish(list(self._paths))
         factor = estimate / self._loss_divisor(self._batch)
-        return factor / self._advantage_divisor(group) if self._shares_std else factor
+        return factor / self._advantage_divisor(self._batch[0]) if self._shares_std else factor
 
     def _collect_batch(self, step: int) -> None:
         with closing(Prompts(self._policy, self._paths, step, keeps_gradient=False)) as prompts:
             for wave in prompts.waves(self._config.num_generations):
                 for place in self._collector.collect(prompts, wave):
                     prompts.finish(place)
+        self._collector.finish(list(self._paths))
 
     def _update_batch(self, step: int, loss_scale: float, totals: ReplayTotals) -> None:
         weight = loss_scale / self._loss_divisor(self._batch)
@@ -106,6 +120,7 @@ class Grpo:
             for place in self._paths:
                 group = self._collector.groups[place]
                 self._update(prompts, place, group.advantages(self._advantage_divisor(group)), weight, totals)
+        self._collector.exchange(list(self._paths))
 
     def _update(
         self, prompts: Prompts, place: int, advantages: list[float], weight: float, totals: ReplayTotals
@@ -113,7 +128,7 @@ class Grpo:
         """Replay and sweep. A group with nothing to teach is replayed once, for its metrics, with no graph."""
         group = self._collector.groups[place]
         if self._reference and len(group.reference_logprobs) < len(group.trained):
-            self._score_by_reference(self._reference, group, self._paths[place])
+            self._score_by_reference(self._reference, group)
         learns = bool(group.trained) and (self._config.beta > 0 or group.has_signal)
         replays = learns or len(group.old_logprobs) < len(group.trained)
         if replays:
@@ -133,9 +148,9 @@ class Grpo:
                 progress(int(replay.mask.sum()))
         prompts.finish(place)
 
-    def _score_by_reference(self, reference: ReferenceReader, group: Group, path: Path) -> None:
+    def _score_by_reference(self, reference: ReferenceReader, group: Group) -> None:
         with (
-            reference.reading(group.example, path) as score,
+            reference.reading(group.brief) as score,
             self._monitor.phase("reference", group.replayed_tokens) as progress,
         ):
             for indices in self._blocks(group):
@@ -150,7 +165,7 @@ class Grpo:
 
     def _corrects(self, group: Group) -> bool:
         wanted = self._config.importance_sampling_correction
-        by_default = group.example.rollouts is not None or self._config.sparse_sampling_tokens is not None
+        by_default = group.brief.is_supplied or self._config.sparse_sampling_tokens is not None
         return bool(group.responses[0].logprobs) and (by_default if wanted is None else wanted)
 
     def _advantage_divisor(self, group: Group) -> float:

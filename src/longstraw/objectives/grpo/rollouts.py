@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from longstraw.data.examples import Example
 from longstraw.data.rollouts import Rollouts
 from longstraw.engine.sample import Response
+from longstraw.objectives.briefs import Brief
 from longstraw.records.output import as_json
 from longstraw.rewards.conventions import Scores
 
@@ -22,7 +22,7 @@ _TENSORS = ("reference_logprobs", "old_logprobs", "entropy")
 class Group:
     """One prompt's responses. Tensors have one value a token and are keyed by the response's index."""
 
-    example: Example
+    brief: Brief
     responses: list[Response]
     scores: Scores
     trained: list[int]  # the responses that count in the loss
@@ -34,18 +34,16 @@ class Group:
     entropy: dict[int, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of_record(cls, record: Mapping[str, Any], example: Example, device: torch.device) -> Self:
+    def of_record(cls, record: Mapping[str, Any], brief: Brief, device: torch.device) -> Self:
         tensors = {
             name: {int(index): torch.tensor(values, device=device) for index, values in record[name].items()}
             for name in _TENSORS
         }
         responses, scores = [Response(**each) for each in record["responses"]], Scores(**record["scores"])
-        return cls(
-            example, responses, scores, record["trained"], record["first_drawn"], record["state_bytes"], **tensors
-        )
+        return cls(brief, responses, scores, record["trained"], record["first_drawn"], record["state_bytes"], **tensors)
 
     def as_record(self) -> dict[str, Any]:
-        """As JSON, without its example."""
+        """As JSON, without its brief."""
         return {
             "responses": [vars(response) for response in self.responses],
             "scores": scores_record(self.scores),

@@ -1,0 +1,103 @@
+"""Every rank but the leader: it does as it is told until the run ends. The leader starts this as a program."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from transformers import set_seed
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.errors import RankFailure, Stopped, UserError, exit_code
+from longstraw.models.devices import bound_kernel_caches, explaining_memory
+from longstraw.models.source import find_source
+from longstraw.parallel.children import leave_with
+from longstraw.parallel.crew import Crew
+from longstraw.parallel.rounds import Abandoned
+from longstraw.parallel.world import World
+from longstraw.runtime.answering import Answerer
+from longstraw.runtime.fitting import fit_job
+from longstraw.runtime.guard import Guard
+from longstraw.state.gauges import HOST, peak_bytes
+from longstraw.train.assembly import begin
+from longstraw.train.handover import borrowed, policy_of_record
+from longstraw.train.optimizer import Optimizer
+from longstraw.train.readying import LESS_MEMORY, Held
+from longstraw.train.stopping import Stopper
+
+
+class _Quiet:
+    """A `Monitor` that shows nothing."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self.warnings = world, list[str]()
+
+    @contextmanager
+    def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
+        yield lambda done: self._world.note_progress()
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+
+def follow(world: World, held: Held, stopper: Stopper) -> Any:
+    """Returns what the leader says of the finished run. A signal is the leader's to act on."""
+    assert world.watch is not None
+    stopper.defer_from_now()
+    stopper.on_signal, earlier_peak, monitor = world.watch.pass_on, peak_bytes(HOST), _Quiet(world)
+    _, (settings, loan, longest_prompt) = world.next_order()
+    with explaining_memory(LESS_MEMORY):
+        with world.order("load", is_timed=False):
+            config = LongStrawConfig(**settings)
+            set_seed(config.seed)
+            bound_kernel_caches()
+            held.model = borrowed(loan) if loan else held.model
+            source = find_source(config, held.model)
+            _, fit, _ = held.ready(config, source, fit_job(config, source, held.model, longest_prompt), world)
+        _, (record,) = world.next_order()
+        guard = Guard(monitor, fit, held.model.device, earlier_peak)
+        policy = policy_of_record(record, held.model, guard, world)
+        with closing(Optimizer(held.model, policy.config, held.unrounded, world.everyone)) as optimizer:
+            learner = begin(policy, optimizer, guard, None)
+            learner.warnings = monitor.warnings
+            try:
+                return _obey(world, learner, Answerer(policy, guard))
+            finally:
+                learner.objective.release()
+
+
+def _obey(world: World, learner: Any, answerer: Answerer) -> Any:
+    while True:
+        name, arguments = world.next_order()
+        if name == "finish":
+            return arguments
+        with suppress(Abandoned):
+            getattr(answerer if name == "answer" else learner, name)(*arguments)
+
+
+def _main(parent: int, settings: dict[str, Any]) -> int:
+    """The leader reports what went wrong. Only the stack of a crash is this rank's to show."""
+    leave_with(parent)
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        with Stopper() as stopper, Crew(LongStrawConfig(**settings)) as crew:
+            crew.outlast_no_leader(parent)
+            try:
+                follow(crew.world, Held(None, {}), stopper)
+            except Exception as error:
+                if not isinstance(error, UserError | RankFailure):
+                    traceback.print_exc()
+                raise
+    except (Exception, Stopped) as error:
+        return exit_code(error)
+    return 0
+
+
+if __name__ == "__main__":
+    code = _main(int(sys.argv[1]), json.loads(sys.argv[2]))
+    sys.stderr.flush()
+    os._exit(code)

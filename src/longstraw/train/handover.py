@@ -1,0 +1,83 @@
+"""What the leader gives the other ranks so that they can build the same run. All is JSON or safetensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from peft import PeftModel
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.engine.sampling import end_tokens
+from longstraw.models.devices import dtype_name
+from longstraw.models.loading import load_tokenizer, without_progress_bars
+from longstraw.models.opening import open_model
+from longstraw.models.saving import save_base, save_whole
+from longstraw.models.source import find_source
+from longstraw.objectives.interface import Monitor
+from longstraw.objectives.policy import Policy
+from longstraw.parallel.world import World
+from longstraw.plan.placement import Room
+from longstraw.plan.sizes import Sizes
+from longstraw.records.output import writing
+from longstraw.state.tiers import scratch_folder
+
+
+def given_settings(config: LongStrawConfig) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_unset=True)
+
+
+@contextmanager
+def lending(model: Any, config: LongStrawConfig) -> Iterator[dict[str, Any] | None]:
+    """A model that exists only in this process, for ranks on this machine."""
+    if model is None:
+        yield None
+        return
+    with writing(scratch := scratch_folder(config.offload_dir)):
+        scratch.mkdir(parents=True, exist_ok=True)
+        temporary = TemporaryDirectory(prefix="longstraw-", dir=scratch)
+    with temporary as folder:
+        settings = {"model_name": f"{folder}/base", "dtype": dtype_name(model.dtype), "device": config.device}
+        with writing(scratch), without_progress_bars():
+            (save_base if isinstance(model, PeftModel) else save_whole)(Path(settings["model_name"]), model)
+            if isinstance(model, PeftModel):
+                model.save_pretrained(
+                    settings.setdefault("init_from", f"{folder}/adapter"), save_embedding_layers=False
+                )
+        yield {"settings": settings, "trained": [name for name, p in model.named_parameters() if p.requires_grad]}
+
+
+def borrowed(loan: dict[str, Any]) -> Any:
+    config, trained = LongStrawConfig(**loan["settings"]), set(loan["trained"])
+    model = open_model(config, find_source(config, None))
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name in trained)
+    return model
+
+
+def policy_record(policy: Policy) -> dict[str, Any]:
+    """Other ranks need the tokenizer only to find stop strings."""
+    files = {}
+    if policy.config.stop_strings and policy.world.everyone.size > 1:
+        with TemporaryDirectory(prefix="longstraw-") as folder:
+            policy.tokenizer.save_pretrained(folder)
+            files = {p.name: p.read_bytes().decode("latin-1") for p in Path(folder).iterdir() if p.is_file()}
+    return {
+        "settings": given_settings(policy.config),
+        "sizes": asdict(policy.sizes),
+        "ends": end_tokens(policy.model, policy.tokenizer),
+        "tokenizer": files,
+    }
+
+
+def policy_of_record(record: dict[str, Any], model: Any, monitor: Monitor, world: World) -> Policy:
+    config, tokenizer = LongStrawConfig(**record["settings"]), None
+    if record["tokenizer"]:
+        with TemporaryDirectory(prefix="longstraw-") as folder:
+            for name, content in record["tokenizer"].items():
+                (Path(folder) / name).write_bytes(content.encode("latin-1"))
+            tokenizer = load_tokenizer(folder, config.trust_remote_code)
+    rooms = {name: Room(**record["sizes"][name]) for name in ("room", "reference_room")}
+    return Policy(model, tokenizer, config, monitor, Sizes(**record["sizes"] | rooms), world, tuple(record["ends"]))

@@ -1,0 +1,127 @@
+"""What all ranks do together in a run. Each method is one order, which the leader's call gives to the others."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from longstraw.data.examples import Example
+from longstraw.errors import UserError
+from longstraw.objectives.interface import Objective, StepResult
+from longstraw.objectives.policy import Policy
+from longstraw.parallel.shards import held
+from longstraw.plan.placement import TIERS
+from longstraw.plan.work import Pass
+from longstraw.records.output import writing
+from longstraw.runtime.guard import Guard
+from longstraw.state.gauges import HOST, peak_bytes, used_bytes
+from longstraw.train.optimizer import Optimizer
+from longstraw.train.tensor_files import join_parts, load_tensors, part_folder, save_tensors
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What a step took."""
+
+    passes: list[Pass]
+    measures: dict[str, int]  # by metric. Memory is that of the rank with most; the others are sums.
+
+
+@dataclass
+class Learner:
+    policy: Policy
+    objective: Objective
+    optimizer: Optimizer
+    guard: Guard
+    warnings: list[str] = field(default_factory=list)  # of a rank with no terminal, until the leader has them
+
+    def __post_init__(self) -> None:
+        self._world, self._model = self.policy.world, self.policy.model
+
+    @property
+    def saves_together(self) -> bool:
+        """Or else the leader has all that is trained, and saves it whatever has become of the others."""
+        return bool(self.optimizer.shards)
+
+    @property
+    def can_save(self) -> bool:
+        return self._world.is_in_step or not self.saves_together
+
+    def backward(self, step: int, examples: Sequence[Example] = ()) -> StepResult:
+        with self._world.order("backward", step):
+            self.policy.restart_counts()
+            work = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
+            return self.guard.redoing(self.policy, work, undo=self._undo)
+
+    def update(self, learning_rate: float, gradient_factor: float) -> dict[str, float | None]:
+        with self._world.order("update", learning_rate, gradient_factor):
+            return self.optimizer.step(learning_rate, gradient_factor)
+
+    def tally(self) -> Tally:
+        policy, is_first = self.policy, self._world.team.rank == 0
+        own = {
+            "largest": {
+                **{f"memory/tier/{tier}_bytes": policy.usage.peak_bytes[tier] for tier in TIERS},
+                "memory/weight_bytes_per_rank": sum(held(weight).nbytes for weight in self._model.parameters()),
+                "memory/host_bytes": used_bytes(HOST),
+                "memory/peak_bytes": peak_bytes(next(self._model.parameters()).device),
+            },
+            "summed": {
+                "memory/moved_bytes": policy.usage.moved_bytes,
+                **{f"tokens/{work}": policy.tokens[work] * is_first for work in ("read", "kept", "swept", "reference")},
+            },
+            "passes": [[one.positions.start, one.positions.stop, *one[1:]] for one in policy.passes if is_first],
+            "warnings": self.warnings,
+        }
+        with self._world.order("tally"):
+            ranks, measures = self._world.everyone.each(own), Counter[str]()
+        self.warnings.clear()
+        for rank, found in enumerate(ranks):
+            measures.update(found["summed"])
+            for warning in found["warnings"] if self._world.is_leader else ():
+                self.guard.warn(f"Rank {rank}: {warning}")
+        largest = {name: max(found["largest"][name] for found in ranks) for name in ranks[0]["largest"]}
+        passes = [Pass(range(start, stop), *rest) for found in ranks for start, stop, *rest in found["passes"]]
+        return Tally(passes, {**measures, **largest})
+
+    def whole_state(self, model: Any = None) -> dict[str, Tensor]:
+        """For saving `model`, which is this one or its twin."""
+        state = self.optimizer.full_precision_state(model or self._model)
+        if not self.saves_together:
+            return state
+        with self._world.order("whole_state", is_timed=False):
+            return state | self.optimizer.gathered(self._model)
+
+    def save_state(self, folder: str | Path, compresses: bool) -> None:
+        """A rank that cannot write stays in step, so that training can go on."""
+        if not self.saves_together:
+            save_tensors(Path(folder), self.optimizer.tensors(), compresses)
+            return
+        rank, fault = self._world.everyone.rank, None
+        with self._world.order("save_state", str(folder), compresses, is_timed=False):
+            try:
+                with writing(part := part_folder(Path(folder), rank)):
+                    save_tensors(part, self.optimizer.tensors(shards_only=rank > 0), compresses)
+            except UserError as error:
+                fault = str(error)
+            faults = list(filter(None, self._world.everyone.each(fault)))
+        if faults and not rank:
+            raise UserError(faults[0])
+        if not rank:
+            join_parts(Path(folder), self._world.everyone.size)
+
+    def restore(self, folder: str | Path, progress: dict[str, Any], examples: Sequence[Example] = ()) -> None:
+        is_leader = self._world.is_leader
+        with self._world.order("restore", str(folder), progress, is_timed=False):
+            if is_leader or self.saves_together:
+                load_tensors(Path(folder), self.optimizer.tensors(shards_only=not is_leader), are_all=is_leader)
+            self.optimizer.restore(progress["optimizer"])
+            self.objective.restore(progress["step"], progress["objective"], examples)
+
+    def _undo(self) -> None:
+        self.optimizer.clear_gradient()
+        self.objective.release()

@@ -1,0 +1,108 @@
+"""Jobs on several ranks, beside the same jobs on one. As a program under torchrun, it trains a file of jobs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from longstraw import LongStrawConfig, LongStrawTrainer
+from longstraw.train.tensor_files import load_tensors
+from tests.tiny import read_rows, relative_error, saved, tiny_model, varied, write_rows
+
+ROOT = str(Path(__file__).parents[1])
+MODELS = {
+    "llama": ("llama", {"num_hidden_layers": 2, "tie_word_embeddings": True}),
+    "qwen": ("qwen3_5_text", {}),
+    "qwen-moe": ("qwen3_5_moe_text", {"num_experts": 12}),
+    "glm": ("glm_moe_dsa", {"n_routed_experts": 12}),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 12}),
+}
+_DOCUMENT = "".join(f"{i * 7919 % 1000} " for i in range(19))
+# Several pages, two questions on one document, fewer tokens than ranks, and a prompt that is its last token alone.
+PROMPTS = [_DOCUMENT + "first?", _DOCUMENT + "and the second?", "a", "", "Some words that fill one page"]
+JOB = {
+    "train_data": "rows.jsonl",
+    "device": "cpu",
+    "dtype": "float32",
+    "num_steps": 3,
+    "prompts_per_step": 4,
+    "shuffle_dataset": False,
+    "num_generations": 3,
+    "max_completion_length": 5,
+    "chunk_size": 16,
+    "kept_tokens": 20,
+    "lora_rank": 4,
+    "learning_rate": 1e-3,
+    "adam_epsilon": 1e-4,  # or Adam would blow the rounding of a gradient near 0 up to a whole step
+    "max_grad_norm": 0,
+    "save_steps": 1,
+    "check_reward": False,
+}
+
+
+def job(model, **changes):
+    """Writes its model and rows, once."""
+    if not Path(model).exists():
+        family, shape = MODELS[model]
+        built = tiny_model(family, **shape)
+        built.generation_config.eos_token_id = list(range(1, 30))
+        saved(built, model)
+        write_rows(Path("rows.jsonl"), [{"prompt": prompt or "<s>"} for prompt in PROMPTS])
+    return {**JOB, "model_name": model, **changes}
+
+
+def train(settings, reward=varied):
+    return LongStrawTrainer(LongStrawConfig(**settings), reward).train().output_dir
+
+
+def torchrun(*arguments, **options):
+    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def train_on_ranks(ranks, jobs):
+    Path("jobs.json").write_text(json.dumps(jobs))
+    Path("program.py").write_text(f"import sys\nsys.path.append({ROOT!r})\nfrom tests.layouts import main\nmain()\n")
+    launcher = torchrun(f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "program.py")
+    output, _ = launcher.communicate()
+    assert launcher.returncode == 0, output[-8000:]
+
+
+def main():
+    for settings in json.loads(Path("jobs.json").read_text()):
+        train({"rank_timeout": "2m", **settings})
+
+
+def gradient(run, step=1):
+    """Adam's first moment, which after one step is a tenth of the gradient."""
+    state = Path(run) / f"checkpoints/step-{step:06d}/state"
+    index, tensors = json.loads((state / "index.json").read_text()), {"weight": {}, "moments": {}}
+    for key, entry in sorted(index.items()):
+        kind, _, name = key.partition(".")
+        tensors[kind][name] = torch.full(entry["size"], torch.nan)
+    load_tensors(state, tensors)
+    return torch.cat([moments[0].flatten() for moments in tensors["moments"].values()]).double()
+
+
+def final_weights(run):
+    (path,) = Path(run).glob("final/*.safetensors")
+    return torch.cat([weight.flatten() for _, weight in sorted(load_file(path).items())]).double()
+
+
+def require_same_run(found, wanted, tolerance=1e-4):
+    """Returns the largest error of a gradient."""
+    found, wanted = Path(found), Path(wanted)
+    assert read_rows(found / "samples.jsonl") == read_rows(wanted / "samples.jsonl")
+    lines = [read_rows(run / "metrics.jsonl") for run in (found, wanted)]
+    for ours, theirs in zip(*lines, strict=True):
+        assert ours.keys() == theirs.keys()
+        for name in ("step", "reward", "num_tokens", "prompt_tokens", "loss", "grad_norm", "entropy", "kl"):
+            assert abs(ours.get(name, 0) - theirs.get(name, 0)) <= 1e-5 + tolerance * abs(theirs.get(name, 0)), name
+    steps = [int(path.name.removeprefix("step-")) for path in found.glob("checkpoints/*")]
+    error = max(relative_error(gradient(found, step), gradient(wanted, step)) for step in steps)
+    assert error < tolerance
+    assert relative_error(final_weights(found), final_weights(wanted)) < tolerance / 10
+    return error

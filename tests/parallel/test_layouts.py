@@ -1,0 +1,66 @@
+"""Every layout gives the run that one process does. torchrun starts the ranks once for several jobs."""
+
+import json
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from longstraw.plan.layout import LAYOUT_SETTINGS
+from tests.layouts import job, require_same_run, train, train_on_ranks
+from tests.tiny import read_rows
+
+SHARDED, EXPERTS, FULL = {"shard_weights": True}, {"expert_parallel": True}, {"lora_rank": 0}
+TWO_TEAMS = {"data_parallel_size": 2}
+LONG_RESPONSES = {"chunk_size": 4, "max_completion_length": 6, "replay_tokens": 4, "prompts_per_step": 2}
+CASES = {
+    2: [
+        ("llama", {"capsule_ratio": 0.0, "beta": 0.1, "stop_strings": ["e"], "eval_data": "rows.jsonl"}),
+        ("llama", {**TWO_TEAMS, **SHARDED, **FULL, "beta": 0.1, "scale_rewards": "batch", "num_iterations": 2}),
+        ("qwen-moe", {**EXPERTS, "gradient": "sampled", "sweep_share": 0.5}),
+        ("glm", {**TWO_TEAMS, **EXPERTS, **SHARDED, "eval_data": "rows.jsonl", "max_extra_generations": 2}),
+    ],
+    3: [
+        ("glm", {**SHARDED, **EXPERTS, **FULL}),
+        ("qwen", {**FULL, "num_steps": 1}),
+        ("gpt-oss", {**FULL, **LONG_RESPONSES, "num_steps": 1}),
+    ],
+    4: [("qwen-moe", {**TWO_TEAMS, **SHARDED, **EXPERTS, **FULL, "num_steps": 2})],
+}
+
+
+def compare(ranks, cases):
+    jobs = [job(model, **changes, output_dir=f"run-{i}") for i, (model, changes) in enumerate(cases)]
+    train_on_ranks(ranks, jobs)
+    alone, errors = {}, []
+    for settings in jobs:
+        run = Path(settings["output_dir"])
+        own = {name: value for name, value in settings.items() if name not in (*LAYOUT_SETTINGS, "output_dir")}
+        wanted = alone[json.dumps(own)] = alone.get(json.dumps(own)) or train({**own, "output_dir": f"{run}-alone"})
+        errors.append(require_same_run(run, wanted))
+        if "eval_data" in settings:
+            assert read_rows(run / "generations.jsonl") == read_rows(wanted / "generations.jsonl")
+        ours, theirs = (read_rows(folder / "metrics.jsonl")[0] for folder in (run, wanted))
+        state, weights = (
+            ours[name] / theirs[name] for name in ("memory/state_bytes_per_rank", "memory/weight_bytes_per_rank")
+        )
+        if "qwen" not in settings["model_name"] and settings["chunk_size"] > 4:  # most of Qwen's is not paged
+            assert state <= settings.get("data_parallel_size", 1) / ranks + 0.1
+        if settings.get("shard_weights") and not settings["lora_rank"]:
+            assert weights <= 1 / ranks + 0.1
+        print(f"{ranks} ranks {run}: error {errors[-1]:.1e}, state {state:.0%}, weights {weights:.0%}")
+    print(f"{ranks} ranks, {len(cases)} jobs: the largest error is {max(errors):.1e}")
+
+
+@pytest.mark.parametrize("ranks", CASES)
+def test_some_layouts_give_the_run_of_one_process(ranks):
+    compare(ranks, CASES[ranks])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["llama", "qwen", "qwen-moe", "glm"])
+@pytest.mark.parametrize("ranks", CASES)
+def test_every_layout_gives_the_run_of_one_process(ranks, model):
+    teams = [{"data_parallel_size": count} for count in range(1, ranks + 1) if ranks % count == 0]
+    choices = product(teams, ({}, SHARDED), ({}, EXPERTS)[: 1 + (model in ("qwen-moe", "glm"))], ({}, FULL))
+    compare(ranks, [(model, a | b | c | d) for a, b, c, d in choices])
