@@ -31,7 +31,7 @@ test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 test-ranks: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m exhaustive
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -s -m exhaustive
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA GPU.')"
@@ -39,7 +39,7 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.reference --device cuda
 
 BENCHMARKS := reference 'reference --work questions' 'reference --work short' survival grouper rates estimates sparse \
-	long exactness steady predictions lengths ranks 'learning short' 'learning long'
+	long exactness steady predictions lengths ranks 'learning short' 'learning long' supervised objectives
 
 benchmark: $(VENV)/.installed-dev
 	status=0; for one in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$one || status=1; done; exit $$status

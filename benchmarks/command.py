@@ -43,6 +43,7 @@ def model_name(name: str) -> str:
 class Run:
     steps: list[dict[str, Any]]  # the lines of metrics.jsonl
     peak_bytes: int  # measured from outside
+    folder: Path
 
     @property
     def seconds(self) -> float:
@@ -59,26 +60,21 @@ class Case:
     settings: dict[str, Any] = field(default_factory=dict)
 
     def plan(self) -> dict[str, Any]:
-        return measure("longstraw", "plan", "--json", *self._flags(), first_key="model_name")
+        return measure("longstraw", "plan", "--json", *_flags(self._settings()), first_key="model_name")
 
     def train(self, shorter: Sequence[int] = ()) -> Run:
         """`shorter` adds rows of so many characters, which follow the long one."""
-        with tempfile.TemporaryDirectory(dir=_scratch.name) as name:
-            folder = Path(name)
-            text = english(self.tokens)
-            rows = (json.dumps({"prompt": text[:length]}) for length in (len(text), *shorter))
-            (folder / "rows.jsonl").write_text("\n".join(rows))
-            paths = (f"--train_data={folder / 'rows.jsonl'}", f"--output_dir={folder / 'run'}")
-            _, peak_bytes = run_to_the_end("longstraw", "train", *paths, *self._flags())
-            steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+        text = english(self.tokens)
+        run = train_on([{"prompt": text[:length]} for length in (len(text), *shorter)], self._settings())
+        steps = run.steps
         assert steps[0]["prompt_tokens"] == self.tokens
         for step in steps:
             assert step["grad_norm"] > 0
             assert (step["time/sweep"] > 0) == (self.settings.get("gradient") != "detached")
-        return Run(steps, peak_bytes)
+        return run
 
-    def _flags(self) -> list[str]:
-        settings = {
+    def _settings(self) -> dict[str, Any]:
+        return {
             "model_name": model_name(self.model),
             "reward": f"{__file__}:place_in_group",
             "max_context_length": self.tokens + self.response_tokens,
@@ -89,7 +85,23 @@ class Case:
             "shuffle_dataset": False,
             **self.settings,
         }
-        return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def train_on(rows: Sequence[dict[str, Any]], settings: dict[str, Any], *arguments: str) -> Run:
+    """Its folder lasts as long as this process."""
+    folder = Path(tempfile.mkdtemp(dir=_scratch.name))
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    paths = {"train_data": folder / "rows.jsonl", "output_dir": folder / "run"}
+    _, peak_bytes = run_to_the_end("longstraw", "train", *arguments, *_flags(paths | settings))
+    return Run(read_lines(folder / "run/metrics.jsonl"), peak_bytes, folder / "run")
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _flags(settings: dict[str, Any]) -> list[str]:
+    return [f"--{name}={json.dumps(own) if isinstance(own, dict | list) else own}" for name, own in settings.items()]
 
 
 def gib(count: float) -> str:

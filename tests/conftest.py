@@ -1,5 +1,6 @@
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -18,6 +19,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", HF_HOME)  # which would follow the next
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="session")

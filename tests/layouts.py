@@ -55,7 +55,7 @@ def job(model, **changes):
 
 
 def train(settings, reward=varied):
-    return LongStrawTrainer(LongStrawConfig(**settings), reward).train().output_dir
+    return LongStrawTrainer(LongStrawConfig(**settings), None if "objective" in settings else reward).train().output_dir
 
 
 def torchrun(*arguments, **options):
@@ -82,13 +82,13 @@ def gradient(run, step=1):
     index, tensors = json.loads((state / "index.json").read_text()), {"weight": {}, "moments": {}}
     for key, entry in sorted(index.items()):
         kind, _, name = key.partition(".")
-        tensors[kind][name] = torch.full(entry["size"], torch.nan)
+        tensors.setdefault(kind, {})[name] = torch.full(entry["size"], torch.nan)
     load_tensors(state, tensors)
     return torch.cat([moments[0].flatten() for moments in tensors["moments"].values()]).double()
 
 
 def final_weights(run):
-    (path,) = Path(run).glob("final/*.safetensors")
+    (path,) = *Path(run).glob("final/*.safetensors"), *Path(run).glob("final/unet/*.safetensors")
     return torch.cat([weight.flatten() for _, weight in sorted(load_file(path).items())]).double()
 
 
@@ -99,7 +99,7 @@ def require_same_run(found, wanted, tolerance=1e-4):
     lines = [read_rows(run / "metrics.jsonl") for run in (found, wanted)]
     for ours, theirs in zip(*lines, strict=True):
         assert ours.keys() == theirs.keys()
-        for name in ("step", "reward", "num_tokens", "prompt_tokens", "loss", "grad_norm", "entropy", "kl"):
+        for name in ("step", "reward", "num_tokens", "prompt_tokens", "loss", "grad_norm", "entropy", "kl", "aux_loss"):
             assert abs(ours.get(name, 0) - theirs.get(name, 0)) <= 1e-5 + tolerance * abs(theirs.get(name, 0)), name
     steps = [int(path.name.removeprefix("step-")) for path in found.glob("checkpoints/*")]
     error = max(relative_error(gradient(found, step), gradient(wanted, step)) for step in steps)

@@ -57,7 +57,8 @@ def outcome(folder):
         {k: v for k, v in line.items() if not k.startswith(_VARYING)} for line in read_rows(folder / "metrics.jsonl")
     ]
     names = ("samples.jsonl", "evals.jsonl", "generations.jsonl", "best.json")
-    files = [*(folder / name for name in names), *folder.glob("final/*.safetensors")]
+    files = [*(folder / name for name in names), *sorted(folder.glob("final/**/*.safetensors"))]
     assert files[-1].suffix == ".safetensors"
+    contents = {str(file.relative_to(folder)): file.read_bytes() for file in files if file.exists()}
     csv_steps = [line.split(",")[0] for line in (folder / "metrics.csv").read_text().splitlines()]
-    return {"metrics": metrics, "csv": csv_steps, **{file.name: file.read_bytes() for file in files if file.exists()}}
+    return {"metrics": metrics, "csv": csv_steps, **contents}

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from longstraw.plan.layout import LAYOUT_SETTINGS
+from tests import supervised
 from tests.layouts import job, require_same_run, train, train_on_ranks
 from tests.tiny import read_rows
 
@@ -64,3 +65,25 @@ def test_every_layout_gives_the_run_of_one_process(ranks, model):
     teams = [{"data_parallel_size": count} for count in range(1, ranks + 1) if ranks % count == 0]
     choices = product(teams, ({}, SHARDED), ({}, EXPERTS)[: 1 + (model in ("qwen-moe", "glm"))], ({}, FULL))
     compare(ranks, [(model, a | b | c | d) for a, b, c, d in choices])
+
+
+def test_every_objective_gives_the_run_of_one_process_on_two_ranks():
+    balanced = {"model_name": supervised.causal("qwen3_moe"), "balancing_weight": 0.5, "lora_rank": 0, "chunk_size": 30}
+    averaged = {"ema_decay": 0.5, "use_ema": True, "embedding_epochs": 0.5, "max_completion_length": 3}
+    cases = [
+        ("sft", {**TWO_TEAMS, "batch_size": 3, "max_completion_length": 3}),
+        ("sft", {**balanced, **SHARDED, **EXPERTS, **averaged}),
+        ("pretrain", {**TWO_TEAMS, **balanced, **SHARDED, **averaged}),
+        ("pretrain", {"init": "random", "batch_size": "auto", "prompts_per_step": 4, "max_completion_length": 3}),
+        ("mlm", {}),
+        ("diffusion", {"batch_size": 3}),
+    ]
+    shared = {"num_steps": 3, "eval_fraction": 0.1, "sample_steps": 3}
+    jobs = [supervised.job(name, **shared, **own, output_dir=f"run-{i}") for i, (name, own) in enumerate(cases)]
+    train_on_ranks(2, jobs)
+    for settings in jobs:
+        own = {name: value for name, value in settings.items() if name not in (*LAYOUT_SETTINGS, "output_dir")}
+        run, wanted = Path(settings["output_dir"]), train(own)
+        require_same_run(run, wanted)
+        ours, theirs = ([line["loss"] for line in read_rows(folder / "evals.jsonl")] for folder in (run, wanted))
+        assert ours == pytest.approx(theirs, rel=1e-5) and len(ours) == 2

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from longstraw.cli.parser import Parser
-from longstraw.config.settings import MAX_CONTEXT_LENGTH
+from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.data.needles import Split, needle_rows
 from longstraw.errors import UserError, printable
 

@@ -47,7 +47,8 @@ def settings_from(arguments: argparse.Namespace) -> LongStrawConfig:
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those in the file and the flags, not yet validated."""
     from_file = read_settings(arguments.config_file) if arguments.config_file else {}
-    return from_file | {name: _flag_value(name, text) for name, text in vars(arguments).items() if name in _FIELDS}
+    flags = {name: _flag_value(name, text) for name, text in vars(arguments).items() if name in _FIELDS}
+    return from_file | ({"num_steps": None} if flags.get("num_train_epochs") else {}) | flags
 
 
 def _flag_value(name: str, given: str | list[str]) -> Any:

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from longstraw.cli.settings import SettingsParser, settings_from
@@ -16,7 +17,7 @@ from longstraw.records.output import new_folder, writing
 from longstraw.records.place import check_output_dir
 from longstraw.records.supervisor import detach
 
-SUMMARY = "Train a model with GRPO."
+SUMMARY = "Train a model: with GRPO, or by another objective."
 
 
 def run(argv: Sequence[str]) -> None:
@@ -44,9 +45,9 @@ def run(argv: Sequence[str]) -> None:
     result = LongStrawTrainer(config).train()
     if launcher and launcher.rank:
         return
-    for when, reward in (("before", result.reward_before), ("after", result.reward_after)):
-        if reward is not None:
-            print(f"Held-out reward {when} training: {reward:.3f}")
+    for measure, when in product(("reward", "loss"), ("before", "after")):
+        if (score := getattr(result, f"{measure}_{when}")) is not None:
+            print(f"Held-out {measure} {when} training: {score:.3f}")
     print(printable(f"Trained model: {result.output_dir / 'final'}"))
 
 

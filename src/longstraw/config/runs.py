@@ -12,7 +12,8 @@ FORMAT_VERSION = 1
 _NOT_INHERITED = (
     "output_dir device memory_budget offload_dir chunk_size replay_batch_size replay_tokens sample_batch_size "
     "kept_tokens merge_lora cuda_graphs trust_remote_code tokenizer_name lora_rank num_gpus data_parallel_size "
-    "shard_weights expert_parallel"
+    "shard_weights expert_parallel init config_overrides batch_size gradient_accumulation_steps "
+    "accumulation_schedule prompts_per_step"
 ).split()
 
 

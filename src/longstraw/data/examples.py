@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
-from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
+from longstraw.config.fields import MAX_CONTEXT_LENGTH
+from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
+from longstraw.data.messages import Messages, has_template, rendered
 from longstraw.data.rollouts import Rollouts
 from longstraw.data.row import Row
 from longstraw.data.rows import BadRows, Rows
 from longstraw.data.tables.table import BadRow
 from longstraw.data.tables.text import is_text
-from longstraw.data.tokens import PIECE_CHARACTERS, Ids, tokenize
+from longstraw.data.tokens import PIECE_CHARACTERS, Ids, has_bos, tokenize
 from longstraw.errors import UserError
 
 _MIN_KEPT_TOKENS = 4  # of a cut document, at each end: slack for a token that spans the document's edge
@@ -74,6 +75,14 @@ class Examples:
     def documents(self) -> NDArray[np.int64]:
         """For each example, a label that those of one document share."""
         return self.rows.fingerprints.documents()[self.indices]
+
+    def source(self, place: int) -> str:
+        return self.rows[int(self.indices[place])].source
+
+    def __str__(self) -> str:
+        rows = self.rows
+        supplied = f"; {rows.rollouts:,} bring their responses" if rows.rollouts else ""
+        return f"{len(self):,} rows ({', '.join(rows.layouts)} layout), of up to {self.longest:,} tokens{supplied}"
 
     def require_room(self) -> None:
         config, rows = self._config, len(self.rows)
@@ -136,7 +145,7 @@ class Examples:
         return replace(row.rollouts, each=each)
 
     def _encode(self, row: Row) -> tuple[str, Ids]:
-        text = row.prompt if isinstance(row.prompt, str) else self._render(row)
+        text = row.prompt if isinstance(row.prompt, str) else self._render(row, row.prompt)
         if not is_text(text):
             raise BadRow("the prompt holds half of a surrogate pair, which is not text")
         ids = self._ids(row, text)
@@ -147,27 +156,18 @@ class Examples:
         return text, ids
 
     def _ids(self, row: Row, text: str) -> Ids:
-        # A chat template writes its own special tokens, and so has whoever began a string with BOS.
-        bos = self._tokenizer.bos_token
-        bare = isinstance(row.prompt, str) and not (bos and text.startswith(bos))
+        bare = isinstance(row.prompt, str) and not has_bos(self._tokenizer, text)  # a chat template writes its own
         most = MAX_CONTEXT_LENGTH if self._config.overlong == "truncate_middle" else self._limit
         return tokenize(self._tokenizer, text, bare, most)
 
-    def _render(self, row: Row) -> str:
-        arguments = {
-            "add_generation_prompt": True,
-            **(self._config.chat_template_kwargs or {}),
-            "tokenize": False,
-        }
-        if not (self._tokenizer.chat_template or arguments.get("chat_template")):
+    def _render(self, row: Row, messages: Messages) -> str:
+        options = self._config.chat_template_kwargs or {}
+        if not has_template(self._tokenizer, options):
             raise UserError(
                 f"{row.source}: this row becomes a chat message, but the tokenizer has no chat template. "
                 "Use a chat model, give each row a 'prompt' string, or set use_chat_template to false."
             )
-        try:
-            return self._tokenizer.apply_chat_template(row.prompt, **arguments)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise BadRow(f"the chat template refuses these messages: {str(error).rstrip('.')}") from None
+        return rendered(self._tokenizer, messages, {"add_generation_prompt": True, **options})
 
     def _cut(self, row: Row, text: str, ids: Ids) -> Ids:
         """Drop the middle of the document. All that is before and after it stays."""

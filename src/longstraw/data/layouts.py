@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from longstraw.data.columns import as_text, look_up
+from longstraw.data.messages import Messages, text_or_messages
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.errors import brief
-
-Messages = list[dict[str, Any]]
 
 _ASK_FOR_LETTER = "\n\nAnswer with the letter of the right choice."
 _ASK_FOR_LETTERS = "\n\nAnswer with the letters of all right choices."
@@ -26,7 +25,6 @@ _VERL_REWARDS = {
     "math|numina|olympiad|(?<![a-z])(aime|amc)": "math_verify",
     "^searchr1_": "exact_match",
 }
-_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -61,32 +59,6 @@ def _has(names: Collection[str], layout: Layout) -> bool:
     return all(name in names for name in layout.columns)
 
 
-def _prompt(value: Any, name: str = "prompt") -> str | Messages:
-    if isinstance(value, dict | bool):
-        raise BadRow(f"'{name}' must be a string or a list of messages, not {brief(value)}")
-    prompt = value if isinstance(value, list) else as_text(name, value)
-    if not prompt:
-        raise BadRow(f"'{name}' is empty")
-    return prompt if isinstance(prompt, str) else [_message(one, n, name) for n, one in enumerate(prompt, start=1)]
-
-
-def _message(message: Any, number: int, name: str) -> dict[str, Any]:
-    if isinstance(message, dict) and isinstance(message.get("from"), str):  # ShareGPT's words
-        message = {"role": _ROLES.get(message["from"], message["from"]), "content": message.get("value")}
-    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-        raise BadRow(f"message {number} of '{name}' needs a 'role' and a 'content', but is {brief(message)}")
-    # Arrow gives every message the fields of all, and a template may ask only whether one is there.
-    message = {key: value for key, value in message.items() if value is not None or key == "content"}
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        return {**message, "content": "".join(as_text("text", part.get("text")) for part in content)}
-    if content is None and message.get("tool_calls"):
-        return message
-    if content is None or isinstance(content, list | dict):
-        raise BadRow(f"message {number} of '{name}' needs a string as its 'content'")
-    return {**message, "content": as_text("content", content)}
-
-
 def _text(columns: Values, name: str) -> str:
     if not (text := as_text(name, columns[name])).strip():
         raise BadRow(f"'{name}' is empty")
@@ -112,7 +84,7 @@ def plain_question(columns: Values, **parts: Any) -> Question:
 
 
 def _trl(columns: Values) -> list[Question]:
-    return [plain_question(columns, prompt=_prompt(columns["prompt"]))]
+    return [plain_question(columns, prompt=text_or_messages(columns["prompt"]))]
 
 
 def _verl(columns: Values) -> list[Question]:
@@ -120,7 +92,7 @@ def _verl(columns: Values) -> list[Question]:
     usual_reward = next((reward for pattern, reward in _VERL_REWARDS.items() if re.search(pattern, source)), None)
     answer = truth.get("target", truth) if isinstance(truth, dict) else truth
     answer = columns.get("answer") if answer is None else answer
-    return [Question(_prompt(columns["prompt"]), answer=answer, usual_reward=usual_reward)]
+    return [Question(text_or_messages(columns["prompt"]), answer=answer, usual_reward=usual_reward)]
 
 
 def _document(columns: Values) -> list[Question]:
@@ -180,18 +152,18 @@ def _leval_reward(evaluation: str, outputs: list[str]) -> str:
 def _conversation(columns: Values) -> list[Question]:
     """The last turn, if it is the assistant's, is the answer."""
     name = "conversations" if "conversations" in columns else "messages"
-    turns = _prompt(columns[name], name)
+    turns = text_or_messages(columns[name], name)
     if isinstance(turns, str):
         raise BadRow(f"'{name}' must be a list of messages, not {brief(turns)}")
     if turns[-1]["role"] != "assistant":
         return [plain_question(columns, prompt=turns)]
-    return [Question(_prompt(turns[:-1], name), answer=columns.get("answer", turns[-1]["content"]))]
+    return [Question(text_or_messages(turns[:-1], name), answer=columns.get("answer", turns[-1]["content"]))]
 
 
 def _running_text(columns: Values) -> list[Question]:
     raise BadRow(
-        "it is plain 'text' (MiniMind's layout), which is scored by its loss and has no prompt for GRPO. To use the "
-        "text as the prompt, set prompt_column to text"
+        "it is plain 'text', which has no prompt for GRPO. Set objective to pretrain, or to use the text as the "
+        "prompt, set prompt_column to text"
     )
 
 

@@ -1,4 +1,4 @@
-"""Which examples each batch holds."""
+"""Which examples each step holds."""
 
 import random
 from collections import defaultdict
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.timetable import Timetable
 
 
 @dataclass
@@ -17,10 +18,14 @@ class Order:
     documents: Sequence[int]  # a label for each example
     _pass: tuple[int, list[int]] | None = None
 
-    def batch(self, number: int) -> list[int]:
-        """From 0. Each pass uses every example once, so its last batch may be short."""
-        size = self.config.prompts_per_step
-        epoch, place = divmod(number, batches_per_pass(len(self.documents), size))
+    @property
+    def timetable(self) -> Timetable:
+        return Timetable(self.config, len(self.documents))
+
+    def batch(self, done: int) -> list[int]:
+        """For the step that follows so many."""
+        epoch, steps = self.timetable.place(done)
+        size, place = self.timetable.rows(epoch), steps // self.config.num_iterations
         if self._pass is None or self._pass[0] != epoch:
             self._pass = epoch, self._arranged(epoch)
         return self._pass[1][place * size : (place + 1) * size]
@@ -47,7 +52,3 @@ def by_document(rows: Sequence[int], documents: Sequence[int]) -> list[list[int]
     for row in rows:
         found[documents[row]].append(row)
     return list(found.values())
-
-
-def batches_per_pass(count: int, batch_size: int) -> int:
-    return -(-count // batch_size)

@@ -18,7 +18,8 @@ from longstraw.data.columns import (
     plain_name,
     template_fields,
 )
-from longstraw.data.layouts import Layout, Messages, Question, could_be_row, find_layout, plain_question
+from longstraw.data.layouts import Layout, Question, could_be_row, find_layout, plain_question
+from longstraw.data.messages import Messages
 from longstraw.data.rollouts import Rollouts, find_rollouts
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import read_text

@@ -1,19 +1,19 @@
 """The rows of one data set. All are checked at once; each is read again when it is needed."""
 
+import threading
 from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.columns import mappings
 from longstraw.data.fingerprints import Fingerprints
 from longstraw.data.row import Parsed, Row, RowMaker
-from longstraw.data.tables.find import FROM_PYTHON, find_tables
-from longstraw.data.tables.table import BadRow, Place, Table
+from longstraw.data.tables.find import find_tables
+from longstraw.data.tables.table import BadRow, Place, Table, source_of
 from longstraw.errors import UserError
 
 _FIELDS = len(Place._fields) + 1  # and which of the record's questions it is
@@ -32,6 +32,10 @@ class BadRows:
             raise UserError(f"{source}: {error}. Mend it, or set bad_rows to skip.") from None
         self.count, self.first = self.count + 1, self.first or f"{source}: {error}."
 
+    def warnings(self, location: str) -> Iterator[str]:
+        if self.count:
+            yield f"{self.count:,} bad rows of {location} are skipped. The first is {self.first}"
+
 
 class Rows:
     def __init__(
@@ -44,8 +48,8 @@ class Rows:
         """`data` is what `find_tables` takes."""
         config = config or LongStrawConfig()
         self._maker = RowMaker(config)
-        found = find_tables(data, setting, self._maker.is_row, mappings(config))
-        self.location, self._tables, self._python_folder = found.location, found.tables, Path.cwd()
+        found = self._found = find_tables(data, setting, self._maker.is_row, mappings(config))
+        self.location, self._tables, self._lock = found.location, found.tables, threading.Lock()
         self.bad, self.fingerprints = BadRows(config.bad_rows == "skip"), Fingerprints()
         self.layouts: Counter[str] = Counter()
         self.usual_rewards: Counter[str | None] = Counter()  # of the rows that bring no rewards
@@ -80,12 +84,13 @@ class Rows:
         *numbers, part = self._places[index * _FIELDS : (index + 1) * _FIELDS]
         place = Place(*numbers)
         try:
-            parsed = self._last[2] if self._last and self._last[:2] == (table, place) else None
-            parsed = parsed or self._maker.parse(table.load(place), self._folder(table))
-            self._last = (table, place, parsed) if len(parsed.questions) > 1 else None
-            row = self._maker.row(parsed, part, index, _source(table, place))
+            with self._lock:
+                parsed = self._last[2] if self._last and self._last[:2] == (table, place) else None
+                parsed = parsed or self._maker.parse(table.load(place), self._found.folder_of(table))
+                self._last = (table, place, parsed) if len(parsed.questions) > 1 else None
+            row = self._maker.row(parsed, part, index, source_of(table, place))
         except BadRow as error:
-            raise UserError(f"{_source(table, place)}: {error}.") from None
+            raise UserError(f"{source_of(table, place)}: {error}.") from None
         for name in self._blank:
             row.columns.setdefault(name)
         return row
@@ -97,12 +102,12 @@ class Rows:
         try:
             if isinstance(values, BadRow):
                 raise values
-            parsed = self._maker.parse(values, self._folder(table))
+            parsed = self._maker.parse(values, self._found.folder_of(table))
             for part in range(len(parsed.questions)):
                 self._count(self._maker.row(parsed, part, len(self), ""))
                 self._places.extend((*place, part))
         except BadRow as error:
-            self.bad.add(_source(table, place), error)
+            self.bad.add(source_of(table, place), error)
 
     def _count(self, row: Row) -> None:
         self._blank |= dict.fromkeys(row.columns)
@@ -111,11 +116,3 @@ class Rows:
         self.rollouts += row.rollouts is not None
         if not (row.rollouts and row.rollouts.are_scored):
             self.usual_rewards[row.usual_reward] += 1
-
-    def _folder(self, table: Table) -> Path | None:
-        """A hub data set must not be able to name this machine's files."""
-        return table.path.parent if table.path else self._python_folder if self.location == FROM_PYTHON else None
-
-
-def _source(table: Table, place: Place) -> str:
-    return f"{table.name}, {table.unit} {place.number}"

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longstraw.config.settings import MAX_CONTEXT_LENGTH
+from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.errors import UserError, brief
 from longstraw.models.attach import AttachedModel
 from longstraw.models.rope import rope_settings

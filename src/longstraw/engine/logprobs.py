@@ -36,7 +36,7 @@ class _Chosen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         chosen, entropy = (logits.new_empty(len(logits), dtype=accumulation_dtype(logits.dtype)) for _ in range(2))
-        for rows, logprobs in _tiles(logits, temperature):
+        for rows, logprobs in tiles(logits, temperature):
             chosen[rows] = logprobs.gather(1, targets[rows]).squeeze(1)
             entropy[rows] = -logprobs.exp().mul_(logprobs).nansum(-1)  # 0 * -inf counts as 0
         ctx.save_for_backward(logits, targets)
@@ -49,12 +49,12 @@ class _Chosen(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, _entropy: Tensor) -> tuple[Tensor | None, ...]:
         logits, targets = ctx.saved_tensors
         gradient, found = gradient.unsqueeze(1) / ctx.temperature, torch.empty_like(logits)
-        for rows, logprobs in _tiles(logits, ctx.temperature):  # the slope of log p_t is (1 at t) - p
+        for rows, logprobs in tiles(logits, ctx.temperature):  # the slope of log p_t is (1 at t) - p
             found[rows] = logprobs.exp_().mul_(-gradient[rows]).scatter_add_(1, targets[rows], gradient[rows])
         return found, None, None
 
 
-def _tiles(logits: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+def tiles(logits: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
     height = max(2, LOGITS_PER_TILE[logits.is_cuda] // logits.size(1))
     for first in range(0, len(logits), height):
         rows = slice(first, first + height)

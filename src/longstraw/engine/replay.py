@@ -1,5 +1,6 @@
 """The replay phase: log-probabilities of given responses, with a graph that reaches their parent's pages."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -66,15 +67,18 @@ def _placed(values: Tensor, mask: Tensor) -> Tensor:
     return values.new_zeros(mask.shape).masked_scatter(mask, values)
 
 
-def blocks(lengths: Sequence[int], max_tokens: int, max_responses: int) -> list[list[int]]:
+def blocks(
+    lengths: Sequence[int], max_tokens: int, max_responses: int, most_padding: float = math.inf
+) -> list[list[int]]:
     """Indices of responses to replay together: similar in length, and at most `max_tokens` with padding.
 
-    A longer response makes a block alone.
+    A longer response makes a block alone. A block also ends where it would take over `most_padding` to go on.
     """
     found: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         longest = lengths[found[-1][0]] if found else 0
-        if found and len(found[-1]) < min(max_responses, max_tokens // longest):
+        padding = sum(longest - lengths[i] for i in (*found[-1], index)) if found else 0
+        if found and len(found[-1]) < min(max_responses, max_tokens // longest) and padding <= most_padding:
             found[-1].append(index)
         else:
             found.append([index])

@@ -20,12 +20,13 @@ from longstraw.evaluate.target import Target
 from longstraw.models.devices import explaining_memory
 from longstraw.models.loading import explained, without_key_warnings, without_progress_bars
 from longstraw.models.locating import ADAPTER_CONFIG, KEPT_BASE, is_kept_base, named_base
-from longstraw.models.opening import merged, open_base, with_adapter
+from longstraw.models.opening import merged, open_base, say_nothing, with_adapter
 from longstraw.models.quantization import is_4_bit
 from longstraw.models.saving import Saver, save_base, save_whole
-from longstraw.models.source import ModelSource, find_source
+from longstraw.models.source import ModelSource
 from longstraw.models.stock import as_reference, in_float32
 from longstraw.records.output import writing
+from longstraw.runtime.blueprints import find_blueprint
 from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import HOST, release
 
@@ -42,7 +43,9 @@ class Export:
 
     def __str__(self) -> str:
         kind = "the adapter" if self.is_adapter else "the whole model"
-        return f"Wrote {kind} to {self.path}. Reloaded by transformers, its logits differ by {self.logit_error:.1e}."
+        return (
+            f"Wrote {kind} to {self.path}. Reloaded by the stock classes, its outputs differ by {self.logit_error:.1e}."
+        )
 
 
 def export_run(
@@ -62,16 +65,17 @@ def export_run(
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} exists and is not an empty folder. Choose another.")
     config = Target.find(run_or_model, None if checkpoint is None else str(checkpoint), settings).only().config
-    source = find_source(config, None)
+    source = find_blueprint(config, None).source
     config = source.settled(config).updated({"device": "cpu", "dtype": "float32"})
     is_adapter = source.adapter is not None and not merge
+    write = _write_and_check if config.is_causal else _write_and_check_other
     with writing(folder):
         home = folder if folder.exists() else folder.parent  # a mount, a link or the working folder cannot be replaced
         home.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=home))
     try:
         with explaining_memory("Export where the host has room for the model in float32."), without_progress_bars():
-            error = _write_and_check(config, source, scratch / "model", folder, is_adapter, dtype)
+            error = write(config, source, scratch / "model", folder, is_adapter, dtype)
         with writing(folder):
             if home == folder:
                 for entry in list((scratch / "model").iterdir()):
@@ -111,14 +115,37 @@ def _write_and_check(
     with explained("Nothing was written, as transformers cannot reload the export"), without_key_warnings():
         reloaded = _reload(folder)
         reloaded_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-    error = float((_logits(reloaded) - wanted).norm() / wanted.norm())
+    if _probe(reloaded_tokenizer) != _probe(tokenizer):
+        raise UserError("Reloaded by transformers, the export's tokenizer gives other ids. Nothing was written.")
+    return _checked_error(_logits(reloaded), wanted, is_adapter, dtype)
+
+
+@torch.no_grad()
+def _write_and_check_other(
+    config: LongStrawConfig, source: Any, folder: Path, destination: Path, is_adapter: bool, dtype: str
+) -> float:
+    """Of an encoder or a denoiser, which the stock classes load as they are."""
+    if dtype != "float32":
+        raise UserError(f"A model of {config.objective} is exported in float32. Leave dtype unset.")
+    model, tokenizer = source.open(config, HOST, Terminal().say), source.load_tokenizer(config)
+    wanted = source.probe(model)
+    model = merged(model) if isinstance(model, PeftModel) and not is_adapter else model
+    with writing(destination):
+        source.saver.save(folder, model, model.state_dict())
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder / source.saver.tokenizer_folder)
+    config = config.updated({"model_name": folder, "tokenizer_name": None, "text_encoder_name": None})
+    again = find_blueprint(config, None).source
+    return _checked_error(again.probe(again.open(config, HOST, say_nothing)), wanted, is_adapter, dtype)
+
+
+def _checked_error(found: Tensor, wanted: Tensor, is_adapter: bool, dtype: str) -> float:
+    error = float((found - wanted).norm() / wanted.norm())
     if not error <= _TOLERANCES["float32" if is_adapter else dtype]:
         remedy = "" if is_adapter or dtype == "float32" else " Export it in float32."
         raise UserError(
             f"Reloaded by transformers, the export's logits differ by {error:.1e}. Nothing was written.{remedy}"
         )
-    if _probe(reloaded_tokenizer) != _probe(tokenizer):
-        raise UserError("Reloaded by transformers, the export's tokenizer gives other ids. Nothing was written.")
     return error
 
 

@@ -5,9 +5,12 @@ from typing import Any
 
 from longstraw.data.examples import Examples
 from longstraw.data.rows import Rows
+from longstraw.errors import UserError
 from longstraw.evaluate.target import SAMPLING, Target
 from longstraw.models.source import find_source
 from longstraw.runtime.answering import Answerer
+from longstraw.runtime.blueprints import Causal
+from longstraw.runtime.frozen import load_frozen
 from longstraw.runtime.terminal import Terminal
 
 
@@ -21,6 +24,12 @@ def generate(
     is_zero = str(settings.get("temperature")) in ("0", "0.0")
     settings = {name: value for name, value in settings.items() if not (is_zero and name == "temperature")}
     config = Target.find(run_or_model, None if checkpoint is None else str(checkpoint), settings).only().config
+    if not config.is_causal:
+        raise UserError(f"generate needs a causal LM. To see what {config.objective} makes, train with sample_prompts.")
+    if config.is_supervised:  # that length was for samples, and has never had to fit beside a prompt
+        room = {"max_completion_length": min(config.max_completion_length, (config.max_context_length or 2**30) // 2)}
+        form = {"use_chat_template": config.objective != "pretrain"}
+        config = config.updated({**room, **form, **settings, "objective": "grpo"})
     source, terminal = find_source(config, None), Terminal()
     config = source.settled(config).updated({"eval_responses": 1, "bad_rows": "error"})
     if "max_completion_length" not in config.model_fields_set:  # the default must leave a small model room for a prompt
@@ -33,7 +42,7 @@ def generate(
     examples.require_room()
     if examples.overlong:
         terminal.warn("The prompt is too long, and is cut in the middle.")
-    answerer = Answerer.load(config, source, tokenizer, examples.longest, terminal)
+    answerer = Answerer(*load_frozen(config, Causal(source), tokenizer, examples.longest, terminal))
     (response,) = next(answerer.answers(examples, 1, greedy=is_zero or not SAMPLING & settings.keys())).responses
     if response.truncated:
         terminal.warn(f"The answer is cut off at max_completion_length, {config.max_completion_length:,} tokens.")

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from longstraw.config.files import read_settings
 from longstraw.config.runs import inherited_settings, is_run
 from longstraw.config.settings import MODEL_ALIASES, LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.checkpoints import Checkpoint, choose_checkpoints, list_checkpoints
 from longstraw.models.locating import (
+    EMA,
     KEPT_BASE,
     fetched,
     has_tokenizer,
@@ -25,6 +27,7 @@ from longstraw.models.source import find_source
 SAMPLING = {"temperature", "top_p", "top_k", "min_p"}
 
 _START = ("model_name", "init_from")
+_OF_THE_OBJECTIVE = ("train_data", "eval_data", "eval_fraction", "max_context_length", "overlong")
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,11 @@ class Target:
         donor = None if config.model_name == own.get("model_name") else config.model_name
         strict = config.updated({"allow_partial_load": settings.get("allow_partial_load", False)})
         folder = path if is_folder else None
-        candidates = [Candidate(each.name, each.step, _naming(strict, each.path, donor, folder)) for each in chosen]
+        paths = [_averaged(each.path) if config.use_ema else each.path for each in chosen]
+        candidates = [
+            Candidate(each.name, each.step, _naming(strict, own_path, donor, folder))
+            for each, own_path in zip(chosen, paths, strict=True)
+        ]
         return cls(config, candidates, folder, own)
 
     def only(self) -> Candidate:
@@ -77,7 +84,9 @@ class Target:
         return self.candidates[0]
 
     def base(self) -> Candidate | None:
-        """What training began from."""
+        """What training began from, unless that was random."""
+        if self.trained_with and self.folder and read_settings(self.folder / "config.yaml").get("init") == "random":
+            return None
         config = self.config.updated(self._start_of_run() if self.trained_with else self._under_adapter())
         is_itself = not config.init_from and all(
             not each.config.init_from and _is_same(each.config.model_name, config.model_name)
@@ -112,7 +121,7 @@ class Target:
 
     def _under_adapter(self) -> dict[str, Any]:
         """Its base model, with the positions and the quantization that it has there."""
-        for candidate in reversed(self.candidates):
+        for candidate in reversed(self.candidates) if self.config.is_causal else ():
             with suppress(UserError):  # a broken one is reported when it is scored
                 source = find_source(candidate.config, None, with_weights=False)
                 if source.location is None or source.adapter is None:
@@ -131,12 +140,20 @@ def _inherited(own: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str,
     found = dict(own)
     if "eval_data" in settings:
         found.pop("eval_fraction", None)
+    if str(settings.get("objective", own.get("objective"))).lower() != own.get("objective"):
+        found = {name: value for name, value in found.items() if name not in _OF_THE_OBJECTIVE}
     if "reward" in settings:
         found.pop("reward_weights", None)
     found["min_completion_length"] = min(
         found.get("min_completion_length", 0), _whole(settings.get("max_completion_length"))
     )
     return found
+
+
+def _averaged(path: Path) -> Path:
+    if path.name != EMA and not (path / EMA).is_dir():
+        raise UserError(f"use_ema is true, but {path} has no average of its weights. Train with ema_decay.")
+    return path if path.name == EMA else path / EMA
 
 
 def _whole(value: Any) -> float:

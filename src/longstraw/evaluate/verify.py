@@ -54,6 +54,8 @@ class Verification:
 
 
 def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
+    if not config.is_causal:
+        raise UserError(f"verify checks the engine, which {config.objective} does not use: it runs the stock model.")
     source = find_source(config, None)
     config = source.settled(config)
     tokens = prompt_tokens + RESPONSES * RESPONSE_TOKENS

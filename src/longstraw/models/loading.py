@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from longstraw.errors import UserError
 from longstraw.models.devices import is_out_of_memory
+from longstraw.models.weight_files import SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,19 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def load_weights(name: str, config: Any, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> Loaded:
+def load_weights(
+    name: str,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    options: dict[str, Any],
+    kind: Any = AutoModelForCausalLM,
+) -> Loaded:
     """Always as transformers' own class: remote model code is never one that the engine supports."""
     options = {"trust_remote_code": False, "weights_only": True, **options}
-    with explained(f"Cannot load the weights of {name}"):
-        return _from_pretrained(AutoModelForCausalLM, name, config, device, dtype, options)
+    is_bare = Path(name).is_absolute() and not any(path.suffix in SUFFIXES for path in Path(name).glob("*"))
+    with explained(f"Cannot load the weights of {name}" + ". For random ones, set init to random" * is_bare):
+        return _from_pretrained(kind, name, config, device, dtype, options)
 
 
 def load_state(skeleton: Any, base: str, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> Loaded:

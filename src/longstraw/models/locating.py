@@ -16,6 +16,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 BASE_CONFIG = "base_config"  # a folder: a config.json beside the adapter would make it look like a whole model
 KEPT_BASE = "base"  # in a run or an export: the model under its adapter, if no other folder holds that
 QUANTIZATION = "quantization.json"
+PIPELINE_INDEX = "model_index.json"
+EMA = "ema"  # in a checkpoint: the same model with the averaged weights
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
@@ -116,7 +118,7 @@ def _kept_base(adapter: Path) -> str | None:
     named = Path(named_base(adapter) or "")
     if not named.is_absolute() or named.name != KEPT_BASE:
         return None
-    places = (folder / KEPT_BASE for folder in (adapter, *adapter.parents[:2], named.parent))
+    places = (folder / KEPT_BASE for folder in (adapter, *adapter.parents[:3], named.parent))
     return next((str(place) for place in places if is_kept_base(place)), None)
 
 
@@ -156,6 +158,12 @@ def _whole(place: Path | str, is_base: bool = False) -> Location:
             raise UserError(f"Cannot find {base}, the base model of the adapter {place}. {remedy}") from None
         return replace(_whole(found, is_base=True), adapter=place)
     folder = place.parent if place.is_file() else place
+    if _has(folder, PIPELINE_INDEX):
+        raise UserError(
+            f"{folder} is a diffusers model, and no language model. To train it, set objective to diffusion."
+        )
+    if place.suffix == ".json" and not place.name.endswith(".index.json"):
+        raise UserError(f"{place} is a config, and has no weights. To start from random ones, set init to random.")
     if not _has(folder, "config.json"):
         raise UserError(
             f"{folder} holds no config.json. Give a whole model as model_name, and other weights for it as init_from."

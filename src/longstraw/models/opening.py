@@ -1,18 +1,21 @@
 """Loading the model that a source describes, whole, and saying what was loaded."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import AutoModelForCausalLM
 
 from longstraw.config.runs import is_run
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype
 from longstraw.models.loading import Loaded, load_adapter, load_config, load_state, load_weights
-from longstraw.models.locating import named_base
+from longstraw.models.locating import EMA, named_base
+from longstraw.models.overrides import seeded
 from longstraw.models.quantization import is_4_bit, nf4_options, stored_format, widening_options
 from longstraw.models.source import ModelSource, skeleton
 from longstraw.records.manifest import MANIFEST, verified
@@ -29,22 +32,24 @@ def open_model(config: LongStrawConfig, source: ModelSource, say: Say = say_noth
 
 
 def open_base(config: LongStrawConfig, source: ModelSource, say: Say = say_nothing) -> Any:
-    assert source.location is not None
-    _require_undamaged(Path(source.location.base))
-    base, device = source.location.base, choose_device(config.device)
+    device = choose_device(config.device)
     dtype, options = choose_dtype(config.dtype, device), widening_options(source.config)
+    if source.is_random:
+        return seeded(lambda: AutoModelForCausalLM.from_config(deepcopy(source.config), dtype=dtype), config).to(device)
+    assert source.location is not None
+    require_undamaged(Path(base := source.location.base))
     if config.quantization and not stored_format(source.config):
         options = nf4_options(skeleton(source.config), dtype)
     if source.foreign is None:
         loaded = load_weights(base, source.stored_config, device, dtype, options)
         # A published checkpoint may hold more than its causal LM, such as an image encoder.
-        _require_whole(loaded, base, config, refuses_extra=False)
+        require_whole(loaded, base, config, refuses_extra=False)
         if loaded.missing or loaded.unexpected:
             say(f"loaded {base}: {loaded}" + "; the missing ones are random" * bool(loaded.missing))
         return loaded.model
     foreign, empty = source.foreign, skeleton(source.stored_config)
     loaded = load_state(empty, base, device, dtype, {**options, "state_dict": foreign.state()})
-    _require_whole(loaded, str(foreign.path), config)
+    require_whole(loaded, str(foreign.path), config)
     rest = f"; the missing ones are {_fill(loaded, base, dtype)}" if loaded.missing else ""
     count = len(empty.state_dict()) - len(loaded.missing)
     say(f"loaded {count:,} weights from {', '.join([str(foreign.path), *foreign.notes])}: {loaded}{rest}")
@@ -55,7 +60,7 @@ def with_adapter(lm: Any, config: LongStrawConfig, source: ModelSource, say: Say
     if source.adapter is None:
         return lm
     assert source.location is not None
-    _require_undamaged(source.adapter)
+    require_undamaged(source.adapter)
     base, named = source.location.base, named_base(source.adapter)
     notes = [f"on {base}"]
     if named and Path(named).resolve() != Path(base).resolve():
@@ -65,7 +70,7 @@ def with_adapter(lm: Any, config: LongStrawConfig, source: ModelSource, say: Say
         lm.resize_token_embeddings(size, mean_resizing=False)
         notes.append(f"with its own vocabulary of {size:,} tokens, not {source.own_vocabulary:,}")
     loaded = load_adapter(lm, source.adapter)
-    _require_whole(loaded, str(source.adapter), config)
+    require_whole(loaded, str(source.adapter), config)
     count = sum(weight.requires_grad for weight in loaded.model.parameters()) - len(loaded.missing)
     say(f"loaded {count:,} weights from the adapter {source.adapter}, {', '.join(notes)}: {loaded}")
     return loaded.model
@@ -82,7 +87,7 @@ def merged(model: Any) -> Any:
     return model.merge_and_unload()
 
 
-def _require_whole(loaded: Loaded, name: str, config: LongStrawConfig, refuses_extra: bool = True) -> None:
+def require_whole(loaded: Loaded, name: str, config: LongStrawConfig, refuses_extra: bool = True) -> None:
     if (loaded.missing or (refuses_extra and loaded.unexpected)) and not config.allow_partial_load:
         lacks = (
             "lacks some of the model's weights, or has them in other shapes"
@@ -113,7 +118,8 @@ def _fill(loaded: Loaded, base: str, dtype: torch.dtype) -> str:
     )
 
 
-def _require_undamaged(folder: Path) -> None:
+def require_undamaged(folder: Path) -> None:
     """Only a run's own checkpoints have checksums."""
+    folder = folder.parent if folder.name == EMA else folder
     if is_run(folder.parent.parent) and (folder / MANIFEST).exists():
         verified(folder, with_state=False)

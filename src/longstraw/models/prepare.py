@@ -41,7 +41,7 @@ def prepare_model(
             extend_in_place(causal_lm(model), source.config)
 
     if isinstance(model, PeftModel):
-        lora = _own_adapter_settings(config, model.active_peft_config)
+        lora = own_adapter_settings(config, model.active_peft_config)
     elif config.lora_rank:
         lora = {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
         with seeming_whole(model):
@@ -59,7 +59,7 @@ def prepare_model(
 def unrounded_weights(config: LongStrawConfig, source: ModelSource, model: Any, world: World) -> dict[str, Tensor]:
     """The weights of a checkpoint that may be in fp32, and was loaded in 16 bits to train them all, in host memory."""
     is_narrow = source.config.dtype != torch.float32 and not source.foreign and not source.adapter
-    if isinstance(model, PeftModel) or model.dtype.itemsize >= 4 or is_narrow:
+    if isinstance(model, PeftModel) or model.dtype.itemsize >= 4 or is_narrow or source.is_random:
         return {}
     device = config.device if world.layout.spreads_weights else "cpu"  # a shard must lie where its mesh does
     with _own_part(source, world):
@@ -90,7 +90,7 @@ def _require_dtype(config: LongStrawConfig, own: str) -> None:
         raise UserError(f"dtype is {config.dtype}, but the model is in {own}. Load it in that type.")
 
 
-def _own_adapter_settings(config: LongStrawConfig, adapter: Any) -> dict[str, Any]:
+def own_adapter_settings(config: LongStrawConfig, adapter: Any) -> dict[str, Any]:
     own = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha} if adapter.peft_type == "LORA" else {}
     targets = [*(getattr(adapter, "target_parameters", None) or ()), *(adapter.target_modules or ())]
     own["lora_experts"] = any("experts" in target.split(".") for target in targets)

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from longstraw.models.saving import ADAPTER_WEIGHTS, Saver
+from longstraw.models.saving import ADAPTER_WEIGHTS, SavesModel
 from longstraw.models.spreading import seeming_whole
 
 
@@ -20,11 +20,14 @@ class Resaver:
     first file held just the live tensors, later ones are written directly, and its other files are copied.
     """
 
-    def __init__(self, saver: Saver, model: Any, tokenizer: Any, state_of: Callable[[Any], dict[str, Tensor]]) -> None:
+    def __init__(
+        self, saver: SavesModel, model: Any, tokenizer: Any, state_of: Callable[[Any], dict[str, Tensor]]
+    ) -> None:
         self._saver, self._model, self._state_of = saver, _twin(model), state_of
         self._adapter: dict[str, Tensor] | None = None
         with TemporaryDirectory(prefix="longstraw-") as folder:  # two threads must not use one tokenizer
-            tokenizer.save_pretrained(folder)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(Path(folder) / saver.tokenizer_folder)
             self._files = _contents(Path(folder))
 
     def save(self, folder: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -25,10 +25,17 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TEXT_PREFIX, _MULTIMODAL_PREFIX = "base_model.model.model.", "base_model.model.model.language_model."
 
 
+class SavesModel(Protocol):
+    tokenizer_folder: ClassVar[str]  # inside the model's
+
+    def save(self, folder: Path, model: Any, state: Mapping[str, Tensor]) -> None: ...
+
+
 @dataclass(frozen=True)
 class Saver:
     """Knows how the model in memory differs from its checkpoint, which an adapter alone cannot say."""
 
+    tokenizer_folder: ClassVar[str] = ""
     extended_config: Any = None
     has_two_classes: bool = False
     has_embeddings: bool = False  # that came with the adapter
@@ -73,7 +80,8 @@ def save_whole(folder: Path, lm: Any) -> None:
     was_packed = getattr(getattr(lm, "hf_quantizer", None), "pre_quantized", False)  # its unpacking has no inverse
     with replaced(vars(lm), "generation_config", GenerationConfig()):
         lm.save_pretrained(folder, save_original_format=not was_packed)
-    lm.generation_config.to_json_file(folder / "generation_config.json")
+    if lm.can_generate():
+        lm.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _has_two_classes(source: ModelSource) -> bool:

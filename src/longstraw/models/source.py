@@ -1,4 +1,4 @@
-"""All that is known of a model before its weights load."""
+"""All that is known of a causal LM before its weights load."""
 
 import copy
 import os
@@ -10,15 +10,30 @@ import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+)
 
+from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.config.runs import read_json
-from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
+from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.foreign import Foreign, adapter_vocabulary, examine
 from longstraw.models.layers.find import find_layers, plan_of
 from longstraw.models.loading import load_config, load_tokenizer
-from longstraw.models.locating import ADAPTER_CONFIG, QUANTIZATION, Location, find_location, locate, pinned
+from longstraw.models.locating import (
+    ADAPTER_CONFIG,
+    QUANTIZATION,
+    Location,
+    find_location,
+    has_tokenizer,
+    locate,
+    pinned,
+)
+from longstraw.models.overrides import config_alone, overridden
 from longstraw.models.quantization import is_4_bit, is_widened, require_bitsandbytes, stored_format
 from longstraw.models.refusal import refuse, refusing_failures
 from longstraw.models.rope import rope_settings, with_longer_context
@@ -37,6 +52,24 @@ class ModelSource:
     own_length: int
     context_length: int
     own_vocabulary: int
+    is_random: bool = False
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.config.get_text_config().to_dict()
+
+    @property
+    def description(self) -> dict[str, str]:
+        return {"model_name": f"{self.name} ({self.config.get_text_config().model_type})", "layers": str(self.plan)}
+
+    @property
+    def vocabulary(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        place = Path(self.location.tokenizer) if self.location else None
+        return place is None or (place.is_absolute() and not has_tokenizer(place))
 
     @property
     def is_extended(self) -> bool:
@@ -44,7 +77,7 @@ class ModelSource:
 
     @property
     def is_resized(self) -> bool:
-        return self.config.get_text_config().vocab_size != self.own_vocabulary
+        return self.vocabulary != self.own_vocabulary
 
     @property
     def stored_config(self) -> Any:
@@ -70,20 +103,24 @@ class ModelSource:
         return config.updated(found)
 
     def load_tokenizer(self, config: LongStrawConfig) -> Any:
-        if config.tokenizer_name:
-            return load_tokenizer(locate(config.tokenizer_name, "tokenizer_name"), config.trust_remote_code)
-        if self.location is None:
-            raise UserError("This model has no name to find its tokenizer by. Pass tokenizer= as well.")
-        return load_tokenizer(self.location.tokenizer, config.trust_remote_code)
+        return tokenizer_of(config, self.location)
 
     def prompt_limit(self, config: LongStrawConfig) -> int:
         """The most tokens that a prompt may have. Raises if that is none."""
-        if config.max_completion_length >= self.context_length:
+        if config.reserved_tokens >= self.context_length:
             raise UserError(
                 f"max_completion_length {config.max_completion_length:,} leaves no room for a prompt in "
                 f"max_context_length {self.context_length:,}. Lower it."
             )
-        return self.context_length - config.max_completion_length
+        return self.context_length - config.reserved_tokens
+
+
+def tokenizer_of(config: LongStrawConfig, location: Location | None) -> Any:
+    if config.tokenizer_name:
+        return load_tokenizer(locate(config.tokenizer_name, "tokenizer_name"), config.trust_remote_code)
+    if location is None:
+        raise UserError("This model has no name to find its tokenizer by. Pass tokenizer= as well, or tokenizer_name.")
+    return load_tokenizer(location.tokenizer, config.trust_remote_code)
 
 
 def layer_plan(model: nn.Module | PreTrainedConfig | str | os.PathLike[str]) -> LayerPlan:
@@ -99,7 +136,11 @@ def layer_plan(model: nn.Module | PreTrainedConfig | str | os.PathLike[str]) -> 
 def skeleton(model_config: Any) -> Any:
     """The model on the meta device."""
     if type(model_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        refuse(f"transformers has no causal LM of the family '{model_config.model_type}'")
+        hint = "; for an encoder, set objective to mlm" * (type(model_config) in MODEL_FOR_MASKED_LM_MAPPING)
+        refuse(f"transformers has no causal LM of the family '{model_config.model_type}'{hint}")
+    is_encoder = not getattr(model_config, "is_decoder", True) and type(model_config) in MODEL_FOR_MASKED_LM_MAPPING
+    if is_encoder:
+        refuse(f"it is a {model_config.model_type} encoder, whose attention is bidirectional; set objective to mlm")
     model_config = copy.deepcopy(model_config)
     if is_widened(model_config):
         del model_config.quantization_config
@@ -110,16 +151,18 @@ def skeleton(model_config: Any) -> Any:
 
 def find_source(config: LongStrawConfig, model: Any, with_weights: bool = True) -> ModelSource:
     """`model` is the caller's own, or None. Local weights are looked at for their names and shapes, if asked."""
-    foreign = None
+    foreign, is_random = None, config.init == "random" and model is None
     if model is not None:
         lm = causal_lm(model)
         _require_savable(model)
         name, model_config = config.model_name or lm.name_or_path or None, lm.config
         location = Location(name) if name else None
+    elif is_random:
+        name, location, model_config = config_alone(config)
     else:
         location = find_location(config.model_name, config.init_from)
         name = pinned(config.model_name or config.init_from or "")
-        model_config = _load_config(location, config.trust_remote_code)
+        model_config = overridden(_load_config(location, config.trust_remote_code), config)
         foreign = _foreign_weights(location, model_config, config) if with_weights else None
         model_config = foreign.config if foreign else model_config
     vocabulary = getattr(model_config.get_text_config(), "vocab_size", 0)
@@ -131,7 +174,7 @@ def find_source(config: LongStrawConfig, model: Any, with_weights: bool = True) 
     own = getattr(model_config.get_text_config(), "max_position_embeddings", None) or MAX_CONTEXT_LENGTH
     length = config.max_context_length or min(own, MAX_CONTEXT_LENGTH)
     model_config = with_longer_context(model_config, length) if length > own else model_config
-    source = ModelSource(name, location, foreign, model_config, plan, own, length, vocabulary)
+    source = ModelSource(name, location, foreign, model_config, plan, own, length, vocabulary, is_random)
     _check_quantization(source.settled(config) if source.adapter else config, model_config, model)
     return source
 
@@ -187,6 +230,8 @@ def _require_savable(model: Any) -> None:
 def _check_quantization(config: LongStrawConfig, model_config: Any, model: Any) -> None:
     if config.quantization and model is not None and not is_4_bit(model):
         raise UserError("quantization is nf4, but the model is loaded already and not in 4 bits. Give its model_name.")
+    if config.quantization and config.init == "random":
+        raise UserError("quantization is nf4, but init is random. Leave one of them out.")
     if config.quantization and is_widened(model_config):
         raise UserError(
             f"quantization is nf4, but this checkpoint is in {stored_format(model_config)}. Leave it unset, or use a "

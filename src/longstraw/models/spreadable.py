@@ -44,6 +44,8 @@ def _obstacles(config: LongStrawConfig, source: ModelSource, model: Any, lm: Any
         yield f"is for the families {', '.join(FAMILIES)}. Any other is checked with whole weights"
     if config.quantization or stored_format(lm.config):
         yield "cannot divide 4-bit weights. Use 16-bit ones"
+    if source.is_random:
+        yield "loads each rank's part from a checkpoint, but init is random. Train a step on one rank to get one"
     if source.foreign or config.allow_partial_load:
         yield "needs a whole checkpoint as transformers saves it. Write one with `longstraw export`"
     if config.lora_experts:

@@ -42,6 +42,7 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
     trained_count = sum(count for count, _ in trained)
     adapter = trained_count if is_adapted or config.lora_rank else 0
     in_layers, per_token = _matrices(lm, set(base.values()), source.plan.experts_per_token)
+    is_converted = is_quantized or bool(routed_experts(lm)) or Layout.of(config).spreads_weights
     can_spread = config.num_gpus > 1 and model is None and lm.config.model_type in FAMILIES
     return Weights(
         per_token=per_token,
@@ -50,9 +51,11 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
         trained=trained_count,
         largest_trained=max((count for count, _ in trained), default=0),
         held_bytes=held_bytes,
-        # A gradient and two moments in fp32 for each trained weight, and a master for a 16-bit one.
-        optimizer_bytes=sum(count * (16 if item_bytes < 4 else 12) for count, item_bytes in trained),
-        loading_bytes=0 if model else _mapped_bytes(source.config, total, dtype, is_quantized),
+        # A gradient and two moments in fp32 for each trained weight, a master for a 16-bit one, and any average.
+        optimizer_bytes=sum(
+            count * 4 * (3 + (item_bytes < 4) + bool(config.ema_decay)) for count, item_bytes in trained
+        ),
+        loading_bytes=0 if model or source.is_random else _mapped_bytes(source.config, total, dtype, is_converted),
         graph_bytes=(adapted_experts + (adapter if dtype.itemsize < 4 else 0)) * dtype.itemsize,
         widens_inputs=bool(adapter) and dtype.itemsize < 4 and is_quantized,
         spreadable=_spreadable(lm, config.num_gpus) if can_spread else Spreadable(),
@@ -86,12 +89,12 @@ def _loaded_bytes(lm: Any, total: int, dtype: torch.dtype, is_quantized: bool) -
     return int(packed * NF4_BYTES) + (total - packed) * dtype.itemsize
 
 
-def _mapped_bytes(model_config: Any, total: int, dtype: torch.dtype, is_quantized: bool) -> int:
-    """A checkpoint that must be converted is mapped into memory beside the result."""
+def _mapped_bytes(model_config: Any, total: int, dtype: torch.dtype, is_converted: bool) -> int:
+    """A checkpoint that must be converted, as by joining its experts, is mapped into memory beside the result."""
     if stored_format(model_config) == "bitsandbytes":
         return 0
     stored = model_config.dtype or model_config.get_text_config().dtype or torch.float32
-    return total * stored.itemsize if is_quantized or stored != dtype else 0
+    return total * stored.itemsize if is_converted or stored != dtype else 0
 
 
 def _matrices(lm: Any, base: set[Tensor], experts_per_token: int) -> tuple[int, int]:

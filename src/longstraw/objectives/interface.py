@@ -1,11 +1,9 @@
 """What the training loop and an objective know of each other."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
-
-from longstraw.data.examples import Example
 
 
 class Monitor(Protocol):
@@ -14,6 +12,20 @@ class Monitor(Protocol):
         ...
 
     def warn(self, message: str) -> None: ...
+
+
+class QuietMonitor:
+    """Shows nothing, and keeps the warnings."""
+
+    def __init__(self, on_progress: Callable[[], None]) -> None:
+        self._on_progress, self.warnings = on_progress, list[str]()
+
+    @contextmanager
+    def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
+        yield lambda done: self._on_progress()
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
 
 
 class Journal(Protocol):
@@ -44,9 +56,9 @@ class StepResult:
 class Objective(Protocol):
     """All ranks make the same calls. Only the leader is given the examples, and only its result is used."""
 
-    steps_per_batch: int
+    phases: tuple[str, ...]  # that a step is timed in
 
-    def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
+    def backward(self, step: int, examples: Sequence[Any], loss_scale: float) -> StepResult:
         """Add the gradient of `loss_scale` times the loss of step number `step`, from 1, to the weights.
 
         Each rank adds its own part, and the optimizer sums them. If it runs out of memory, it is called again for the
@@ -58,7 +70,7 @@ class Objective(Protocol):
         """All that the steps after `step`, which is done, depend on. It is JSON, and shares nothing that changes."""
         ...
 
-    def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Example]) -> None:
+    def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Any]) -> None:
         """`examples` are those of `step`."""
         ...
 

@@ -32,7 +32,7 @@ class Policy:
     monitor: Monitor
     sizes: Sizes  # they shrink if memory runs out
     world: World = field(default_factory=World)
-    ends: tuple[int, ...] | None = None  # the leader's end tokens, for a rank that may have no tokenizer
+    ends: tuple[int, ...] | None = None  # the end tokens, for a rank that may have no tokenizer
     usage: Usage = field(default_factory=Usage)
     tokens: Counter[str] = field(default_factory=Counter)  # of prompts: read, kept, swept and reference
     passes: list[Pass] = field(default_factory=list)  # without what the sweep computes a second time
@@ -46,7 +46,7 @@ class Policy:
         tokens = sum(len(response.ids) for response in responses)
         length = -(-tokens // len(responses))
         times = tokens / length
-        self.passes.append(Pass(range(parent.stop, parent.stop + length), times, times * backward, has_logits=True))
+        self.passes.append(Pass(range(parent.stop, parent.stop + length), times, times * backward, logits=1))
 
     def prefix_tree(self, prompts: Iterable[Ids] = ()) -> PrefixTree:
         tree = PrefixTree(LEAST_SHARED_TOKENS[self.sizes.on_gpu])

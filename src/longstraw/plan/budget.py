@@ -2,21 +2,43 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Protocol
 
+from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size, size_setting
 from longstraw.plan.footprint import Footprint, footprint
+from longstraw.plan.haste import SPEED_FOR_MEMORY
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
 from longstraw.plan.placement import Room
 from longstraw.plan.sizes import DERIVED, LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
+from longstraw.plan.work import Pass, model_flops
 
-_PLANNED_SHARE = 0.9  # of the critical threshold. The rest is for the error of the prediction.
-_TOKENS_WORTH_MERGING = 16  # of a response
-_SHARE_WORTH_KEEPING = 1 / 16  # of a prompt's graphs. Less would save under 2% of a step.
+PLANNED_SHARE = 0.9  # of the critical threshold. The rest is for the error of the prediction.
 _UNASKED_SHARE = 0.5  # of what is spare, the most that is spent on speed where no budget is set
+
+
+class Sizing(Protocol):
+    """What a run needs to know of its sizes, whether they were planned or measured."""
+
+    @property
+    def config(self) -> LongStrawConfig: ...
+
+    @property
+    def sizes(self) -> Sizes: ...
+
+    @property
+    def budget_bytes(self) -> int: ...
+
+    @property
+    def predicted_bytes(self) -> int: ...
+
+    def shrunk(self, sizes: Sizes) -> Sizes: ...
+
+    def flops(self, sizes: Sizes, passes: Iterable[Pass]) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +51,7 @@ class Fit:
 
     @property
     def budget_bytes(self) -> int:
-        return min(self.job.config.budget_bytes or self.machine.device_bytes, self.machine.device_bytes)
+        return min(self.config.budget_bytes or self.machine.device_bytes, self.machine.device_bytes)
 
     @property
     def usable_bytes(self) -> int:
@@ -38,6 +60,14 @@ class Fit:
     @cached_property
     def footprint(self) -> Footprint:
         return footprint(self.job, self.sizes, self.machine)
+
+    @property
+    def config(self) -> LongStrawConfig:
+        return self.job.config
+
+    @property
+    def predicted_bytes(self) -> int:
+        return self.footprint.peak_bytes
 
     @property
     def excess_bytes(self) -> int:
@@ -91,9 +121,12 @@ class Fit:
             return smaller
         return same_chunk if same_chunk.settings != sizes.settings else bare[1]
 
+    def flops(self, sizes: Sizes, passes: Iterable[Pass]) -> float:
+        return model_flops(self.job, sizes, passes)
+
     def why_not(self) -> str:
         """The cause and the remedy, where the device has an excess."""
-        config, least = self.job.config, footprint(self.job, self._least, self.machine)
+        config, least = self.config, footprint(self.job, self._least, self.machine)
         limited = config.budget_bytes is not None and config.budget_bytes <= self.machine.device_bytes
         where = f"memory_budget {config.memory_budget}" if limited else f"the {size(self.budget_bytes)} that are free"
         largest = sorted(least.parts.items(), key=lambda part: -part[1])[:3]
@@ -125,12 +158,12 @@ class Fit:
 
     @property
     def _usable_share(self) -> float:
-        return _PLANNED_SHARE * self.job.config.memory_critical_threshold
+        return PLANNED_SHARE * self.config.memory_critical_threshold
 
     @cached_property
     def _candidates(self) -> list[Sizes]:
         """Largest chunk first, each with the least of all else."""
-        config, on_gpu = self.job.config, self.machine.on_gpu
+        config, on_gpu = self.config, self.machine.on_gpu
         powers = range((LARGEST_CHUNK[on_gpu] * self.job.ranks).bit_length() - 1, SMALLEST_CHUNK.bit_length() - 2, -1)
         chunks = [2**power for power in powers] if config.chunk_size == "auto" else [config.chunk_size]
         host_bytes = pinnable_bytes(self.machine.host_bytes, config.cpu_offload)
@@ -146,7 +179,7 @@ class Fit:
 
     def _filled(self, sizes: Sizes) -> Sizes:
         for name in ("sample_batch_size", "replay_batch_size"):
-            if getattr(self.job.config, name) == "auto":
+            if getattr(self.config, name) == "auto":
                 sizes = self._with_most(name, sizes)
         return self._with_reference(self._with_capsule(sizes))
 
@@ -179,37 +212,25 @@ class Fit:
         return replace(sizes, room=room, reference_room=replace(sizes.reference_room, capsule_bytes=share))
 
     def _hastened(self, sizes: Sizes) -> Sizes:
-        """Several prompts sample together, responses need no sweep, and chunks no second pass, as far as fits."""
-        job, config, peak = self.job, self.job.config, self._peak(sizes)
+        """Each size that buys speed gets the most that fits, unless that would move state off the device."""
+        config, peak = self.config, self._peak(sizes)
         limit = peak + (self.usable_bytes - peak) * (1 if config.budget_bytes else _UNASKED_SHARE)
 
-        def with_most(sizes: Sizes, name: str, values: Sequence[int]) -> Sizes:
-            def changed(value: int) -> Sizes:
-                found = replace(sizes, **{name: value})  # type: ignore[arg-type]
-                room = self._with_capsule(found).room
-                return replace(found, room=min(room, sizes.room, key=lambda each: each.capsule_bytes or 0))
+        def changed(name: str, value: int) -> Sizes:
+            found = replace(sizes, **{name: value})  # type: ignore[arg-type]
+            room = self._with_capsule(found).room
+            return replace(found, room=min(room, sizes.room, key=lambda each: each.capsule_bytes or 0))
 
-            def costs_too_much(value: int) -> bool:
-                found = changed(value)
-                before, after = (job.placements(each) for each in (sizes, found))
-                moved = after[0].device_start > before[0].device_start or self._offloads(found) > self._offloads(sizes)
-                return moved or self._peak(found) > limit
+        def costs_too_much(name: str, value: int) -> bool:
+            found = changed(name, value)
+            before, after = (self.job.placements(each) for each in (sizes, found))
+            moved = after[0].device_start > before[0].device_start or self._offloads(found) > self._offloads(sizes)
+            return moved or self._peak(found) > limit
 
-            count = bisect_left(values, True, key=costs_too_much) if getattr(config, name) == "auto" else 0
-            return changed(values[count - 1]) if count else sizes
-
-        if sizes.sample_batch_size == job.responses:
-            sizes = with_most(sizes, "sample_batch_size", range(0, job.responses * job.prompts + 1, job.responses)[2:])
-        if job.trains and config.chunk_size == "auto" and job.response_tokens > sizes.replay_tokens:
-            sizes = with_most(sizes, "replay_tokens", [job.response_tokens])
-        if job.merged_bytes and job.response_tokens >= _TOKENS_WORTH_MERGING:
-            sizes = with_most(sizes, "merge_lora", [True])
-        if job.exact:  # a graph holds its chunk's state too
-            tokens = job.open_tokens(sizes)
-            most = tokens if config.capsule_ratio is None else int(config.capsule_ratio * tokens)
-            choices = [*range(sizes.chunk_size, tokens, sizes.chunk_size), tokens]
-            least = _SHARE_WORTH_KEEPING * job.prompt_tokens
-            sizes = with_most(sizes, "kept_tokens", [count for count in choices if least <= count <= most])
+        for name, choices in SPEED_FOR_MEMORY.items():
+            values = choices(self.job, sizes) if getattr(config, name) == "auto" else ()
+            if count := bisect_left(values, True, key=partial(costs_too_much, name)):
+                sizes = changed(name, values[count - 1])
         return sizes
 
     def _offloads(self, sizes: Sizes) -> bool:

@@ -55,7 +55,8 @@ def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
         "gradient": gradient["device"],
         "transit": transit_bytes(job, sizes) if any(placement.device_start for placement in placements) else 0,
     }
-    mapped = weights.loading_bytes * job.held_bytes // max(1, weights.held_bytes)
+    # A rank maps its own rows, and about as many beside them.
+    mapped = int(weights.loading_bytes * min(1, 2 * job.held_bytes / max(1, weights.held_bytes)))
     while_loading = 0 if machine.on_gpu else parts["runtime"] + job.held_bytes + mapped
     parts["loading"] = max(0, while_loading - sum(parts.values()))
     return Footprint(parts, state, gradient)
@@ -74,13 +75,14 @@ def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
     It samples with a copy of the prompt for each response, all read in one pass. This is the larger of the two stages.
     """
     layers, tokens = job.layers, job.prompt_tokens + job.response_tokens
-    rows, one_block = -(-job.config.num_generations // job.layout.ranks), job.graph_bytes_per_token() // layers.blocks
+    rows = 0 if job.config.is_supervised else -(-job.config.num_generations // job.layout.ranks)
+    one_block = job.graph_bytes_per_token() // layers.blocks
     cached = sum(layer.paged_per_token * min(tokens, layer.window or tokens) for layer in layers.layers)
     state = cached * job.item_bytes + layers.boundary_bytes(job.item_bytes)
     sampling = {"state": rows * state, "activations": rows * tokens * one_block // 2}
     training = {
         "activations": tokens * (layers.blocks * layers.hidden * job.item_bytes + one_block),
-        "logits": job.response_tokens * layers.vocabulary * 2 * WIDE_BYTES,
+        "logits": (job.response_tokens or tokens) * layers.vocabulary * 2 * WIDE_BYTES,
     }
     return {
         "runtime": _runtime_bytes(job, machine),
@@ -188,16 +190,14 @@ def _scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
 
 
 def _replayed_rows(job: Job, sizes: Sizes) -> int:
-    return min(sizes.replay_batch_size, job.responses, sizes.replay_tokens) if job.trains else 0
+    replays = job.trains or job.config.is_supervised
+    return min(sizes.replay_batch_size, job.responses, sizes.replay_tokens) if replays else 0
 
 
 def _replayed_tokens(job: Job, sizes: Sizes) -> int:
-    most = (
-        sizes.replay_tokens
-        if job.response_tokens <= sizes.replay_tokens
-        else max(sizes.replay_tokens, sizes.chunk_size)
-    )
-    return -(-min(most, _replayed_rows(job, sizes) * job.response_tokens) // job.ranks)
+    length = job.prompt_tokens if job.config.is_supervised else job.response_tokens
+    most = sizes.replay_tokens if length <= sizes.replay_tokens else max(sizes.replay_tokens, sizes.chunk_size)
+    return -(-min(most, _replayed_rows(job, sizes) * length) // job.ranks)
 
 
 def _logit_bytes(job: Job, sizes: Sizes) -> int:

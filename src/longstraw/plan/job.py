@@ -93,6 +93,9 @@ class Job:
 
     @property
     def responses(self) -> int:
+        """That could go in one batch. Given rows take their place, and the longest that of the prompt."""
+        if self.config.is_supervised:
+            return -(-self.config.rows_per_batch // self.layout.teams)
         return self.config.num_generations if self.trains else self.config.eval_responses
 
     @property
@@ -102,7 +105,7 @@ class Job:
 
     @property
     def response_tokens(self) -> int:
-        return self.config.max_completion_length
+        return self.config.reserved_tokens
 
     @property
     def merged_bytes(self) -> int:
@@ -121,7 +124,7 @@ class Job:
         return StateShape(self.layers, self.item_bytes, tokens, sizes.chunk_size, sizes.page_size, exact, self.ranks)
 
     def open_prompts(self, sizes: Sizes) -> int:
-        return min(max(1, sizes.sample_batch_size // self.responses), self.prompts)
+        return 1 if self.config.is_supervised else min(max(1, sizes.sample_batch_size // self.responses), self.prompts)
 
     def open_tokens(self, sizes: Sizes) -> int:
         """Of the prompts that are open at once."""

@@ -27,7 +27,7 @@ class Layout:
         if config.prompts_per_step < teams:
             raise UserError(
                 f"data_parallel_size is {teams}, but prompts_per_step is {config.prompts_per_step}, so some ranks "
-                f"would have no prompt. Set prompts_per_step to {teams} or more."
+                f"would have no prompt. Set prompts_per_step to {teams} or more, or raise batch_size."
             )
         return cls(ranks, teams, config.shard_weights and ranks > 1, config.expert_parallel and ranks > 1)
 

@@ -1,6 +1,6 @@
 """The sizes that set a step's memory. They change its result only by rounding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,6 +10,7 @@ from longstraw.plan.placement import Room, whole_chunks
 # thousands of tokens to hide the launch of each kernel.
 LARGEST_CHUNK = {False: 512, True: 8192}
 PAGE_SIZE = {False: 4096, True: 32768}
+BATCH_TOKENS = {False: 2048, True: 65536}  # of short rows in one graph, past which it is no faster
 LEAST_SHARED_TOKENS = {False: 64, True: 512}  # fewer cost less to read again than a pass of their own does
 QUESTION_TOKENS = 256  # the room that is planned for each further prompt of a wave
 SMALLEST_CHUNK = 64  # that is planned
@@ -32,6 +33,7 @@ class Sizes:
     on_gpu: bool
     ranks: int = 1  # that share each chunk and each page
     open_bytes: int = 0  # planned for the prompts that are open at once
+    names: Sequence[str] = DERIVED  # of the settings among these that the model uses
 
     @property
     def page_size(self) -> int:
@@ -40,7 +42,7 @@ class Sizes:
 
     @property
     def settings(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in DERIVED}
+        return {name: getattr(self, name) for name in self.names}
 
     @property
     def shown(self) -> dict[str, str]:

@@ -76,19 +76,42 @@ class Pass(NamedTuple):
     positions: range
     forward: float
     backward: float = 0
-    has_logits: bool = False
+    logits: float = 0  # the share of its tokens that get them
 
 
 def model_flops(job: Job, sizes: Sizes, passes: Iterable[Pass]) -> float:
     flops, total = _Passes(job, sizes).flops, 0.0
     for each in passes:
-        total += (each.forward - each.backward) * flops(each.positions, False, each.has_logits)
-        total += each.backward and each.backward * flops(each.positions, True, each.has_logits)
+        total += (each.forward - each.backward) * flops(each.positions, False, each.logits)
+        total += each.backward and each.backward * flops(each.positions, True, each.logits)
     return total
 
 
 def step_work(job: Job, sizes: Sizes) -> dict[str, Work]:
     """By phase, for a step whose prompts and responses are all as long as they may be."""
+    one = _row_work(job, sizes) if job.config.is_supervised else _group_work(job, sizes)
+    spread, ranks = 0 if job.weights.adapter else job.spread, job.layout.ranks
+    whole = max(0, job.weights.trained - spread)  # their gradient is added up: there and back
+    update = Work(
+        activation_bytes=(whole + spread / ranks) * _TRAFFIC_PER_TRAINED_WEIGHT,
+        world_bytes=2 * whole * WIDE_BYTES * (ranks - 1) / ranks,
+    )
+    return {**{phase: work * job.prompts for phase, work in one.items()}, "update": update * job.ranks}
+
+
+def _row_work(job: Job, sizes: Sizes) -> dict[str, Work]:
+    """A long row of sft is taken to have its loss on a few tokens at its end."""
+    passes, positions = _Passes(job, sizes), range(job.prompt_tokens)
+    if job.prompt_tokens <= sizes.replay_tokens:
+        return {"batch": passes.whole(positions, 1, True, 1)}
+    if job.config.objective == "sft":
+        sweep = passes.over_prompt(True) + passes.forward_of_last(min(sizes.kept_tokens, job.prompt_tokens - 1)) * -1
+    else:
+        sweep = passes.whole(positions, math.ceil(job.prompt_tokens / sizes.chunk_size), True, 1)
+    return {"read": passes.over_prompt(False), "sweep": sweep}
+
+
+def _group_work(job: Job, sizes: Sizes) -> dict[str, Work]:
     config, passes, tokens = job.config, _Passes(job, sizes), job.prompt_tokens - 1
     once = 1 / config.num_iterations  # later iterations read again, and use the same responses
     shared = 1 / config.questions_per_document
@@ -102,14 +125,7 @@ def step_work(job: Job, sizes: Sizes) -> dict[str, Work]:
         "sweep": (passes.over_prompt(True) + passes.forward_of_last(kept) * -1) * swept * shared,
     }
     skipped = {"reference": not config.beta, "sweep": not job.exact}
-    phases = {phase: work * job.prompts for phase, work in batch.items() if not skipped.get(phase)}
-    spread, ranks = 0 if job.weights.adapter else job.spread, job.layout.ranks
-    whole = max(0, job.weights.trained - spread)  # their gradient is added up: there and back
-    update = Work(
-        activation_bytes=(whole + spread / ranks) * _TRAFFIC_PER_TRAINED_WEIGHT,
-        world_bytes=2 * whole * WIDE_BYTES * (ranks - 1) / ranks,
-    )
-    return {**phases, "update": update * job.ranks}
+    return {phase: work for phase, work in batch.items() if not skipped.get(phase)}
 
 
 class _Passes:
@@ -117,15 +133,15 @@ class _Passes:
         self._job, self._sizes = job, sizes
         self._placement: Placement = job.placements(sizes)[0]
 
-    def flops(self, positions: range, backward: bool, has_logits: bool) -> float:
+    def flops(self, positions: range, backward: bool, logits: float) -> float:
         """With `backward`, of both directions."""
-        if not has_logits:
-            return self._chunks(positions, backward).flops
-        tokens = len(positions)
-        work = self._dense(tokens, 1, backward) + self._logits(tokens, 1, backward, 0)
-        return sum(
-            (self._mixing(layer, tokens, 1, positions, backward) for layer in self._job.layers.layers), work
-        ).flops
+        return (self.whole(positions, 1, backward, logits) if logits else self._chunks(positions, backward)).flops
+
+    def whole(self, positions: range, calls: int, backward: bool, logits: float) -> Work:
+        """Through every layer, and for that share of the tokens through the LM head."""
+        tokens, layers = len(positions), self._job.layers.layers
+        work = self._dense(tokens, calls, backward) + self._logits(tokens, calls, backward, _TRAFFIC_PER_LOGIT) * logits
+        return sum((self._mixing(layer, tokens, calls, positions, backward) for layer in layers), work)
 
     def over_prompt(self, backward: bool) -> Work:
         # The read stores the state. The sweep fetches the boundaries, and the gradient of the pages.

@@ -52,14 +52,24 @@ def charts(runs: Sequence[Run]) -> Iterator[Chart]:
         lines = [{label: run.metrics.get(name, []) for label, name in names.items()} for run in runs]
         return _lines(title, lines, unit, from_zero)
 
-    yield of_metrics("Reward", {"": "reward"})
-    yield _lines("Held-out reward", [run.evals for run in runs])
+    def held_out(measure: str) -> Chart:
+        return _lines(f"Held-out {measure}", [run.evals[measure] for run in runs])
+
+    objectives = {run.settings.get("objective", "grpo") for run in runs}
+    if "grpo" in objectives:
+        yield of_metrics("Reward", {"": "reward"})
+        yield held_out("reward")
     yield of_metrics("Loss", {"": "loss"})
-    yield of_metrics("KL", {"": "kl"})
+    if objectives - {"grpo"}:
+        yield from map(held_out, ("loss", "perplexity"))
+        yield of_metrics("Learning rate", {"": "learning_rate"}, from_zero=True)
+        yield of_metrics("Balancing loss", {"": "aux_loss"})
     yield of_metrics("Gradient norm", {"": "grad_norm"}, from_zero=True)
-    yield of_metrics("Entropy", {"": "entropy"}, from_zero=True)
-    lengths = {"mean": "completions/mean_length", "longest": "completions/max_length"}
-    yield of_metrics("Response length, tokens", lengths, from_zero=True)
+    if "grpo" in objectives:
+        yield of_metrics("KL", {"": "kl"})
+        yield of_metrics("Entropy", {"": "entropy"}, from_zero=True)
+        lengths = {"mean": "completions/mean_length", "longest": "completions/max_length"}
+        yield of_metrics("Response length, tokens", lengths, from_zero=True)
     yield of_metrics("Prompt tokens in a step", {"": "prompt_tokens"}, from_zero=True)
     memory = {"peak": "memory/peak_bytes", "budget": "memory/budget_bytes", "predicted": "memory/predicted_peak_bytes"}
     yield of_metrics("Memory, GiB", memory, GIB, from_zero=True)

@@ -1,28 +1,18 @@
-"""A model that is loaded to answer prompts, inside the memory budget."""
+"""Answering prompts, inside the memory budget."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Self
 
-from longstraw.config.settings import LongStrawConfig
 from longstraw.data.examples import Examples
 from longstraw.data.order import by_document
 from longstraw.data.prefixes import PrefixTree
-from longstraw.engine.admission import attach
 from longstraw.engine.sample import Response
 from longstraw.engine.sampling import noise_key
-from longstraw.errors import UserError
-from longstraw.models.devices import bound_kernel_caches, explaining_memory
-from longstraw.models.opening import open_model
-from longstraw.models.source import ModelSource
 from longstraw.objectives.briefs import Brief, Briefs, own_paths, told_to_all
 from longstraw.objectives.policy import Policy
 from longstraw.objectives.prompts import Prompts
-from longstraw.runtime.fitting import fit_job, memory_warnings, refit, require_room
 from longstraw.runtime.guard import Guard
-from longstraw.runtime.terminal import Terminal
-from longstraw.state.gauges import HOST, peak_bytes
 
 _TOKENS_AT_ONCE = 2**17  # past this, no further document waits to be answered with those before it
 
@@ -40,31 +30,6 @@ class Answerer:
     policy: Policy
     guard: Guard
     release: Callable[[], None] = lambda: None  # gives back what training holds, if memory runs out
-
-    @classmethod
-    def load(
-        cls, config: LongStrawConfig, source: ModelSource, tokenizer: Any, longest_prompt: int, terminal: Terminal
-    ) -> Self:
-        if config.num_gpus > 1:
-            raise UserError(
-                "eval and generate use one device. Unset num_gpus. A run scores eval_data on all its ranks."
-            )
-        bound_kernel_caches()
-        earlier_peak, fit = peak_bytes(HOST), fit_job(config, source, None, longest_prompt, trains=False)
-        require_room(fit)
-        for warning in memory_warnings(fit):
-            terminal.warn(warning)
-        with explaining_memory("Set quantization to nf4."):
-            model = open_model(config, source, terminal.say).requires_grad_(False)
-            fit = refit(fit, attach(model).plan)
-        terminal.device = model.device
-        guard = Guard(terminal, fit, model.device, earlier_peak)
-        return cls(Policy(model, tokenizer, config, guard, fit.sizes), guard)
-
-    def require_finite(self) -> None:
-        for name, weight in self.policy.model.named_parameters():
-            if weight.is_floating_point() and weight.numel() and not all(end.isfinite() for end in weight.aminmax()):
-                raise UserError(f"Its weight {name} is not finite: training had diverged.")
 
     def answers(self, examples: Examples, count: int, greedy: bool) -> Iterator[Answer]:
         """Document by document, each read once. Short prompts decode together.

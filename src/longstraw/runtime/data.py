@@ -1,11 +1,8 @@
-"""A job's data and rewards, read and checked. None of it needs the model's weights."""
+"""grpo's data and rewards, read and checked. None of it needs the model's weights."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.columns import mappings
@@ -22,8 +19,7 @@ from longstraw.rewards.conventions import Builtin, Format, RewardFunction
 from longstraw.rewards.loading import load_rewards
 from longstraw.rewards.scoring import Scorer
 from longstraw.rewards.trials import Trial, try_rewards
-
-HELD_OUT = "held-out"
+from longstraw.runtime.sets import HELD_OUT, at_most, by_short_name, reading, require_vocabulary
 
 
 @dataclass(frozen=True)
@@ -87,7 +83,7 @@ def read_data(
         "reward": [reward.setting for reward in rewards] or None,
         "reward_weights": scorer.weights or None,
     }
-    data = Data(config.updated(resolved), scorer, was_unset, train, _by_short_name(evals))
+    data = Data(config.updated(resolved), scorer, was_unset, train, by_short_name(evals))
     for warning in _warnings(data):
         monitor.warn(warning)
     return data
@@ -100,12 +96,8 @@ def tokenize_data(data: Data, tokenizer: Any, config: LongStrawConfig, vocabular
         answers = AnswerCheck(data.scorer.rewards)
         with monitor.phase("tokenize", len(rows), "rows") as progress:
             examples = Examples(rows, tokenizer, config, progress, answers, vocabulary)
-        if examples.largest_id >= vocabulary:
-            raise UserError(
-                f"{rows.location} gives the token id {examples.largest_id:,}, but the model has {vocabulary:,} tokens. "
-                "Use the model's own tokenizer."
-            )
-        for warning in (*answers.warnings(len(rows)), *_skipped(rows, examples.bad)):
+        require_vocabulary(rows.location, examples.largest_id, vocabulary)
+        for warning in (*answers.warnings(len(rows)), *examples.bad.warnings(rows.location)):
             monitor.warn(warning)
         if examples.overlong and config.overlong != "error":
             action = "skipped" if config.overlong == "skip" else "cut in the middle"
@@ -118,7 +110,7 @@ def tokenize_data(data: Data, tokenizer: Any, config: LongStrawConfig, vocabular
     evals = {name: measured(rows) for name, rows in data.evals.items()}
     if train is not None and config.eval_fraction:
         train, evals[HELD_OUT] = _split(train, config.eval_fraction, config.seed)
-    return Tokenized(train, {name: _at_most(examples, config) for name, examples in evals.items()})
+    return Tokenized(train, {name: at_most(examples, config, config.seed) for name, examples in evals.items()})
 
 
 def check_answers(data: Data, rows: Rows, monitor: Monitor) -> BadRows:
@@ -132,7 +124,7 @@ def check_answers(data: Data, rows: Rows, monitor: Monitor) -> BadRows:
                 except BadRow as error:
                     bad.add(row.source, error)
                 progress(1)
-    for warning in (*answers.warnings(len(rows)), *_skipped(rows, bad)):
+    for warning in (*answers.warnings(len(rows)), *bad.warnings(rows.location)):
         monitor.warn(warning)
     return bad
 
@@ -161,26 +153,13 @@ def try_on_made_up_responses(data: Data, tokenizer: Any, monitor: Monitor) -> di
 
 
 def _rows(data: Any, setting: str, config: LongStrawConfig, monitor: Monitor) -> Rows:
-    with monitor.phase("rows", 100, "%") as advance:
-        shown = 0
-
-        def progress(share_done: float) -> None:
-            nonlocal shown
-            if (percent := int(100 * share_done)) > shown:
-                advance(percent - shown)
-                shown = percent
-
+    with reading(monitor) as progress:
         return Rows(data, setting, config, progress)
-
-
-def _by_short_name(sets: list[Rows]) -> dict[str, Rows]:
-    names = [Path(rows.location).name for rows in sets]
-    return {name if names.count(name) == 1 else rows.location: rows for name, rows in zip(names, sets, strict=True)}
 
 
 def _warnings(data: Data) -> Iterator[str]:
     for rows in data.sets:
-        yield from _skipped(rows, rows.bad)
+        yield from rows.bad.warnings(rows.location)
         yield from omissions(rows, data.config.prompt_template)
         yield from missing_truth(data.scorer.rewards, rows)
     for rows in data.evals.values():
@@ -199,11 +178,6 @@ def _warnings(data: Data) -> Iterator[str]:
         yield f"Every row of {data.train.location} brings its own rewards, so the reward that is set is not used."
 
 
-def _skipped(rows: Rows, bad: BadRows) -> Iterator[str]:
-    if bad.count:
-        yield f"{bad.count:,} bad rows of {rows.location} are skipped. The first is {bad.first}"
-
-
 def _split(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
     """By the rows and the seed alone, so that another tokenizer or length holds out the same ones."""
     is_held_out = held_out(examples.rows.fingerprints.documents(), share, seed)[examples.indices]
@@ -213,11 +187,3 @@ def _split(examples: Examples, share: float, seed: int) -> tuple[Examples, Examp
             "Give eval_data instead, or put each row's document in a 'context' column."
         )
     return examples.only(~is_held_out), examples.only(is_held_out)
-
-
-def _at_most(examples: Examples, config: LongStrawConfig) -> Examples:
-    if not config.max_eval_samples or len(examples) <= config.max_eval_samples:
-        return examples
-    # Of numpy's generators, only this one gives the same numbers in every version.
-    draws = np.random.RandomState(config.seed).random_sample(len(examples.rows))[examples.indices]
-    return examples.only(np.sort(np.argsort(draws)[: config.max_eval_samples]))

@@ -56,7 +56,7 @@ def fit_job(
     disk_bytes = _free_on_disk(scratch_folder(config.offload_dir))
     if config.device in PRESETS:
         return Fit(job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None, config.num_gpus))
-    return Fit(job, _present_machine(choose_device(config.device), model, disk_bytes, local_ranks(config)))
+    return Fit(job, replace(present_machine(config, choose_device(config.device), model), disk_bytes=disk_bytes))
 
 
 def refit(fit: Fit, layers: LayerPlan, everyone: Team | None = None) -> Fit:
@@ -72,11 +72,11 @@ def require_room(fit: Fit) -> None:
     if fit.excess_bytes:
         raise UserError(fit.why_not())
     if needed := fit.footprint.tier_bytes("disk"):
-        open_scratch_file(scratch_folder(fit.job.config.offload_dir), needed).close()
+        open_scratch_file(scratch_folder(fit.config.offload_dir), needed).close()
 
 
 def memory_warnings(fit: Fit) -> Iterator[str]:
-    config = fit.job.config
+    config = fit.config
     if (config.budget_bytes or 0) > fit.machine.device_bytes:
         yield f"memory_budget is {config.memory_budget}, but only {size(fit.budget_bytes)} is free. That is the limit."
     needed, folder = fit.footprint.tier_bytes("disk"), scratch_folder(config.offload_dir)
@@ -84,8 +84,9 @@ def memory_warnings(fit: Fit) -> Iterator[str]:
         yield f"{folder} is in memory, so {size(needed)} of state will be too. Set offload_dir to a folder on a disk."
 
 
-def _present_machine(device: torch.device, model: Any, disk_bytes: int | None, ranks: int) -> Machine:
-    """So many `ranks` share its host memory."""
+def present_machine(config: LongStrawConfig, device: torch.device, model: Any) -> Machine:
+    """One rank's share of it."""
+    ranks = local_ranks(config)
     gauges.trim()
     used, on_gpu = gauges.used_bytes(device), device.type == "cuda"
     loaded = sum(p.nbytes for p in model.parameters() if p.device.type == device.type) if model else 0
@@ -94,7 +95,7 @@ def _present_machine(device: torch.device, model: Any, disk_bytes: int | None, r
         on_gpu=on_gpu,
         device_bytes=(used + gauges.free_bytes(device)) // (1 if on_gpu else ranks),
         host_bytes=gauges.free_bytes(gauges.HOST) // ranks if on_gpu else 0,
-        disk_bytes=disk_bytes,
+        disk_bytes=None,
         taken_bytes=max(0, used - loaded),
         ranks=ranks,
     )

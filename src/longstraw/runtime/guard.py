@@ -10,17 +10,15 @@ import torch
 from longstraw.config.units import size
 from longstraw.errors import UserError
 from longstraw.models.devices import is_out_of_host_memory, is_out_of_memory
-from longstraw.models.layers.find import find_layers
-from longstraw.models.support import causal_lm
 from longstraw.objectives.interface import Monitor
 from longstraw.objectives.policy import Policy
-from longstraw.plan.budget import Fit
+from longstraw.plan.budget import Sizing
 from longstraw.plan.sizes import Sizes
 from longstraw.state import gauges
 
 Result = TypeVar("Result")
 
-_ENGINE_PHASES = ("read", "sample", "reference", "replay", "sweep")  # the ones that smaller sizes would help
+_ENGINE_PHASES = ("read", "sample", "reference", "replay", "batch", "sweep")  # the ones that smaller sizes would help
 _SECONDS_BETWEEN_LOOKS = 1.0  # at what other processes leave free
 
 
@@ -57,11 +55,11 @@ class _Gauge:
 class Guard:
     """A `Monitor` that reads the gauges as each phase goes on."""
 
-    def __init__(self, monitor: Monitor, fit: Fit, device: torch.device, earlier_peak: int) -> None:
+    def __init__(self, monitor: Monitor, fit: Sizing, device: torch.device, earlier_peak: int) -> None:
         """`earlier_peak` is the most that the process held on the host before the run began."""
-        config = fit.job.config
+        config = fit.config
         self._monitor, self._fit, self._config, self._device = monitor, fit, config, device
-        self.predicted_bytes = fit.footprint.peak_bytes
+        self.predicted_bytes = fit.predicted_bytes
         self._gauges = [_Gauge("Device", device, config.budget_bytes)]
         if device.type == "cuda":
             self._gauges.append(_Gauge("Host", gauges.HOST, None))
@@ -115,7 +113,7 @@ class Guard:
                 self._check()
 
             readings = [gauge.read() for gauge in self._gauges]  # an earlier peak is not this phase's doing
-            if self._device.type == "cpu" and readings[0][0] > self.predicted_bytes:
+            if self._device.type == "cpu" and readings[0][0] > self.predicted_bytes > 0:
                 gauges.trim()  # or prompts of many lengths would leave ever more holes
             self._watching = True
             try:
@@ -138,8 +136,8 @@ class Guard:
             self._policy = policy
             undo.callback(setattr, self, "_policy", None)
             if self._device.type == "cpu":
-                for layer in find_layers(causal_lm(policy.model)):
-                    undo.enter_context(layer.module.register_forward_pre_hook(before_layer))
+                for block in _blocks(policy.model):
+                    undo.enter_context(block.register_forward_pre_hook(before_layer))
             elif self._config.budget_bytes:
                 share = self._config.budget_bytes / torch.cuda.mem_get_info(self._device)[1]
                 before = torch.cuda.get_per_process_memory_fraction(self._device)
@@ -167,10 +165,10 @@ class Guard:
     def _require_hope(self, cause: str, short: torch.device, can_shrink: bool) -> None:
         gauge = next(gauge for gauge in self._gauges if gauge.device == short)
         used, _ = gauge.read()
-        if self._fit.job.layout.ranks > 1:
+        if self._config.num_gpus > 1:
             raise UserError(
                 f"{cause} on rank {torch.distributed.get_rank()}, and several ranks cannot redo a step. It was not "
-                "applied. Resume with a smaller chunk_size, kept_tokens or capsule_ratio."
+                f"applied. Resume with less of {', '.join(self._fit.sizes.names)}."
             )
         if used > gauge.limit:
             problem = f"{size(used)} is held outside the step, perhaps by a reward"
@@ -197,6 +195,11 @@ class Guard:
         if isinstance(error, _Shortage):
             return error.device
         return gauges.HOST if is_out_of_host_memory(error) else self._device
+
+
+def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for child in module.children():
+        yield from child if isinstance(child, torch.nn.ModuleList) else _blocks(child)
 
 
 def _cause(error: Exception) -> str:

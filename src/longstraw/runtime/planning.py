@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from longstraw.config.settings import MAX_CONTEXT_LENGTH, LongStrawConfig
+from longstraw.config.fields import MAX_CONTEXT_LENGTH
+from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, dtype_name
@@ -25,6 +26,8 @@ def plan_run(config: LongStrawConfig | None = None, **settings: Any) -> Plan:
     if not isinstance(config, LongStrawConfig | None):
         raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
     config = (config or LongStrawConfig()).updated(settings)
+    if not config.is_causal:
+        raise UserError(f"plan predicts for causal LMs. {config.objective} measures its memory as a run starts.")
     source, dtype = find_source(config, None, with_weights=False), planned_dtype(config, None)
     config = source.settled(config).updated({"dtype": dtype_name(dtype)})
     return plan_of_fit(fit_job(config, source, None, source.prompt_limit(config)), source)
@@ -41,7 +44,7 @@ def plan_of_fit(fit: Fit, source: ModelSource) -> Plan:
             rates = measure_rates(choose_device(config.device), dtype, source.plan, is_cached)
     positions = MAX_CONTEXT_LENGTH if rope_settings(source.config.get_text_config()) else source.own_length
     spreads = config.num_gpus > 1 and can_spread(config, source)
-    return Plan.of(fit, rates, positions - config.max_completion_length, list(_notes(fit, source)), spreads)
+    return Plan.of(fit, rates, positions - config.reserved_tokens, list(_notes(fit, source)), spreads)
 
 
 def _notes(fit: Fit, source: ModelSource) -> Iterator[str]:

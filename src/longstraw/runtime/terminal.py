@@ -110,8 +110,9 @@ class Terminal:
             self.say(f"{name:<{width}}  {value}")
 
     def show_step(self, metrics: Mapping[str, Any], num_steps: int) -> None:
+        reward = f"reward {number(metrics['reward'], '.3f')}  " if "reward" in metrics else ""
         self.say(
-            f"step {metrics['step']}/{num_steps}  reward {number(metrics['reward'], '.3f')}  "
+            f"step {metrics['step']}/{num_steps}  {reward}"
             f"loss {metrics['loss']:z.4f}  grad_norm {metrics['grad_norm']:.3g}  {metrics['time/step']:.1f} s  "
             f"device {size(metrics['memory/peak_bytes'])} peak ({size(metrics['memory/predicted_peak_bytes'])} "
             f"predicted)  host {size(metrics['memory/host_bytes'])}"

@@ -2,8 +2,9 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size, table
 from longstraw.data.examples import Examples
 from longstraw.data.rows import Rows
+from longstraw.data.supervised.arrays import ArraySet
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
 from longstraw.plan.report import Plan
@@ -24,11 +26,15 @@ from longstraw.runtime.planning import plan_of_fit
 from longstraw.runtime.terminal import Terminal, number
 from longstraw.state.gauges import free_bytes
 from longstraw.state.tiers import scratch_folder
-from longstraw.train.description import describe_rewards
-from longstraw.train.inputs import Inputs, check_inputs, check_settings
+from longstraw.train.inputs import Given, Inputs, RewardInputs, check_inputs, check_settings, describe_rewards
 
 _SHOWN_TOKENS = 100  # from each end of the prompt
+_SHOWN_RUNS = 8  # of trained and untrained tokens
 _BAR_WIDTH = 30
+_WHY_NO_PLAN = {
+    True: "Give model_name to have the prompts measured and the run planned.",
+    False: "This objective's memory is measured as the run starts.",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Check:
     plan: Plan | None
     warnings: list[str]
     problems: list[str]
+    objective: str
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -57,13 +64,16 @@ class Check:
                 f"Free: {size(machine['free_bytes'])} of memory, {size(machine['disk_bytes'])} in {machine['folder']}",
             ],
             *(list(_data_lines(name, found)) for name, found in self.data.items()),
-            ["The first prompt:", *(f"  | {line}" for line in self.prompt.splitlines())],
-            [f"Reward: {self.reward}", *self._trial_lines()],
-            [str(self.plan) if self.plan else "Give model_name to have the prompts measured and the run planned."],
+            [
+                f"The first {'prompt' if self.objective == 'grpo' else 'row'}:",
+                *(f"  | {line}" for line in self.prompt.splitlines()),
+            ],
+            [f"Reward: {self.reward}", *self._trial_lines()] * (self.objective == "grpo"),
+            [str(self.plan) if self.plan else _WHY_NO_PLAN[self.objective == "grpo"]],
             [f"Problem: {problem}" for problem in self.problems]
             or [f"No problems, and {len(self.warnings)} warnings."],
         ]
-        return "\n\n".join("\n".join(lines) for lines in parts)
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def _trial_lines(self) -> list[str]:
         rows = [
@@ -87,25 +97,30 @@ def check_run(
         check_settings(config)
         check_output_dir(config)
     machine, plan, problems = _machine(config), None, list[str]()
-    if config.model_name or config.init_from:
-        inputs = check_inputs(config, reward_funcs, None, None, terminal)
-        data, trials, measured = inputs.data, inputs.trials, inputs.tokenized
-        sets = {**({} if measured.train is None else {"train_data": measured.train}), **measured.evals}
-        described = {name: _describe_examples(examples) for name, examples in sets.items()}
-        plan, prompt = _plan(inputs, machine["dtype"], problems), _rendered(inputs)
+    tried, reward = {}, f"none, as {config.objective} has a loss"
+    if config.is_supervised:
+        inputs = check_inputs(config, Given(reward_funcs), terminal)
+        described = {name: _describe_arrays(examples) for name, examples in _named(inputs.train, inputs.evals).items()}
+        plan, prompt = _plan(inputs, machine["dtype"], problems) if config.is_causal else None, _first_row(inputs)
     else:
-        data = read_data(config, reward_funcs, terminal)
-        named = {**({"train_data": data.train} if data.train else {}), **data.evals}
-        described = {name: _describe(rows, check_answers(data, rows, terminal).count) for name, rows in named.items()}
-        trials = try_on_made_up_responses(data, None, terminal)
-        prompt = _unrendered(data.sets[0])
-    data.scorer.close()
+        if config.model_name or config.init_from or config.init == "random":
+            inputs = RewardInputs.read(config, Given(reward_funcs), terminal)
+            data, trials, sets = inputs.data, inputs.trials, _named(inputs.train, inputs.evals)
+            described = {name: _describe_examples(examples) for name, examples in sets.items()}
+            plan, prompt = _plan(inputs, machine["dtype"], problems), _rendered(inputs)
+        else:
+            data = read_data(config, reward_funcs, terminal)
+            sets = _named(data.train, data.evals)
+            described = {name: _describe(one, check_answers(data, one, terminal).count) for name, one in sets.items()}
+            trials, prompt = try_on_made_up_responses(data, None, terminal), _unrendered(data.sets[0])
+        data.scorer.close()
+        tried = {place: {name: asdict(trial) for name, trial in found.items()} for place, found in trials.items()}
+        reward = describe_rewards(data)
     first = next(iter(described.values()))
-    tried = {location: {name: asdict(trial) for name, trial in found.items()} for location, found in trials.items()}
     return Check(
         first["examples"],
         first["layout"],
-        describe_rewards(data),
+        reward,
         machine,
         described,
         prompt,
@@ -113,7 +128,12 @@ def check_run(
         plan,
         terminal.warnings,
         problems,
+        config.objective,
     )
+
+
+def _named(train: Any, evals: Mapping[str, Any]) -> dict[str, Any]:
+    return {**({} if train is None else {"train_data": train}), **evals}
 
 
 def _machine(config: LongStrawConfig) -> dict[str, Any]:
@@ -132,23 +152,38 @@ def _machine(config: LongStrawConfig) -> dict[str, Any]:
 
 def _plan(inputs: Inputs, dtype: str, problems: list[str]) -> Plan:
     config = inputs.config.updated({"dtype": dtype})
-    longest = min(max(1, inputs.tokenized.longest_prompt), inputs.source.prompt_limit(config))
-    fit = fit_job(config, inputs.source, None, longest, True, inputs.recurring_tokens)
+    source, demand = inputs.blueprint.source, inputs.demand
+    longest = min(max(1, demand.longest), source.prompt_limit(config))
+    fit = fit_job(config, source, None, longest, True, demand.recurring_tokens)
     for require in (inputs.require_room, lambda: require_room(fit)):
         try:
             require()
         except UserError as error:
             problems.append(str(error))
-    return plan_of_fit(fit, inputs.source)
+    return plan_of_fit(fit, source)
 
 
 def _rendered(inputs: Inputs) -> str:
     """The ids that the model would get, decoded again."""
-    examples = inputs.tokenized.sets[0]
-    fitting = np.flatnonzero(examples.lengths <= inputs.source.prompt_limit(inputs.config))
+    examples = inputs.sets[0]
+    fitting = np.flatnonzero(examples.lengths <= inputs.blueprint.source.prompt_limit(inputs.config))
     if not len(fitting):
         return _unrendered(examples.rows)
-    ids, decode = examples[int(fitting[0])].prompt_ids.tolist(), inputs.tokenizer.decode
+    return _decoded(examples[int(fitting[0])].prompt_ids.tolist(), inputs.tokenizer.decode)
+
+
+def _first_row(inputs: Inputs) -> str:
+    """With what is trained marked, where that is not all."""
+    example = inputs.sets[0][0]
+    if "ids" not in example:
+        return ", ".join(f"{name} {list(own.shape)}" for name, own in example.items() if name != "index")
+    trained = example.get("trained", np.zeros(len(example["ids"]), bool))
+    starts = np.flatnonzero(np.diff(trained)) + 1
+    runs = (_decoded(ids.tolist(), inputs.tokenizer.decode) for ids in np.split(example["ids"], starts))
+    return "".join(f"[[{text}]]" if number % 2 else text for number, text in enumerate(islice(runs, _SHOWN_RUNS)))
+
+
+def _decoded(ids: list[int], decode: Callable[[list[int]], str]) -> str:
     if len(ids) <= 3 * _SHOWN_TOKENS:
         return decode(ids)
     start, end = decode(ids[:_SHOWN_TOKENS]), decode(ids[-_SHOWN_TOKENS:])
@@ -175,9 +210,19 @@ def _describe(rows: Rows, unusable: int) -> dict[str, Any]:
 def _describe_examples(found: Examples) -> dict[str, Any]:
     documents = len(np.unique(found.documents()))
     described = {**_describe(found.rows, found.bad.count), "examples": len(found), "documents": documents}
+    return {**described, "overlong": found.overlong, **_lengths(found)}
+
+
+def _describe_arrays(found: ArraySet) -> dict[str, Any]:
+    described = {"location": found.location, "layout": found.layout, "examples": len(found)}
+    repeats = {"documents": len(np.unique(found.documents())), "duplicates": len(found) - len(np.unique(found.digests))}
+    return {**described, **repeats, **(_lengths(found) if found.longest > 1 else {})}
+
+
+def _lengths(found: Examples | ArraySet) -> dict[str, Any]:
     powers, counts = np.unique(np.ceil(np.log2(found.lengths)).astype(int), return_counts=True)
     histogram = {str(2 ** int(power)): int(count) for power, count in zip(powers, counts, strict=True)}
-    return {**described, "overlong": found.overlong, "longest": found.longest, "histogram": histogram}
+    return {"longest": found.longest, "histogram": histogram}
 
 
 def _data_lines(name: str, found: dict[str, Any]) -> Iterator[str]:

@@ -3,17 +3,17 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 
 from longstraw.config.units import parse_duration
-from longstraw.data.examples import Example
 from longstraw.errors import UserError
-from longstraw.models.locating import BASE_CONFIG
+from longstraw.models.locating import BASE_CONFIG, EMA
 from longstraw.models.resaving import Resaver
-from longstraw.models.saving import Saver
+from longstraw.models.saving import SavesModel
 from longstraw.plan.goodput import young_daly_interval
 from longstraw.records.manifest import STATE, checkpoint_name, saved_steps, seal
 from longstraw.records.output import remove, writing
@@ -32,7 +32,7 @@ class Checkpoints:
     def __init__(
         self,
         learner: Learner,
-        saver: Saver,
+        saver: SavesModel,
         folder: RunFolder,
         journal: StepJournal,
         terminal: Terminal,
@@ -45,7 +45,10 @@ class Checkpoints:
         has_room = isinstance(policy.model, PeftModel) or not policy.config.memory_budget
         self.runs_beside_steps = has_room and not (policy.config.cuda_graphs and policy.sizes.on_gpu)
         with writing(folder.path):
-            self._weights = Resaver(saver, policy.model, policy.tokenizer, learner.whole_state)
+            self._savers = {
+                name: Resaver(saver, policy.model, policy.tokenizer, partial(learner.whole_state, name == EMA))
+                for name in ("", EMA)[: 1 + bool(policy.config.ema_decay)]
+            }
         self._writer = ThreadPoolExecutor(1, "longstraw-checkpoint")
         self._under_way: Future[None] | None = None
         self._begun_step = self.saved_step = 0
@@ -56,7 +59,7 @@ class Checkpoints:
     def is_writing(self) -> bool:
         return self._under_way is not None and not self._under_way.done()
 
-    def load(self, progress: Progress, examples: Sequence[Example]) -> None:
+    def load(self, progress: Progress, examples: Sequence[Any]) -> None:
         """`examples` are those of its step."""
         self._learner.restore(self._folder.path / checkpoint_name(progress["step"]) / STATE, progress, examples)
         self._begun_step = self.saved_step = progress["step"]
@@ -92,7 +95,7 @@ class Checkpoints:
     def save_final(self) -> None:
         self.wait()
         if not (self._folder.path / FINAL).exists():
-            self._publish(FINAL, self._weights.save, "the final weights")
+            self._publish(FINAL, self._save_weights, "the final weights")
 
     def prune(self, best: dict[str, Any] | None) -> None:
         steps, limit = saved_steps(self._folder.path), self._config.save_total_limit
@@ -105,7 +108,7 @@ class Checkpoints:
 
     def _write(self, progress: Progress) -> None:
         def write(folder: Path) -> None:
-            self._weights.save(folder)
+            self._save_weights(folder)
             self._learner.save_state(folder / STATE, self._config.compress_checkpoints)
             seal(folder, progress)
             self._folder.sync_logs()  # a checkpoint must not outlast the lines of its steps
@@ -118,6 +121,10 @@ class Checkpoints:
             self.prune(progress["best"])
         except UserError as error:
             self._terminal.warn(f"Older checkpoints are left. {error}.")
+
+    def _save_weights(self, folder: Path) -> None:
+        for name, saver in self._savers.items():
+            saver.save(folder / name)
 
     def _publish(self, name: str, write: Callable[[Path], None], what: str) -> None:
         path = self._folder.publish(name, write)

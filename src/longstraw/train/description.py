@@ -6,47 +6,47 @@ from peft import PeftModel
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size
-from longstraw.data.examples import Examples
 from longstraw.models.devices import device_name
 from longstraw.models.quantization import is_4_bit, is_widened, stored_format
 from longstraw.models.source import ModelSource
+from longstraw.models.support import causal_lm
 from longstraw.models.targets import adapted
-from longstraw.plan.budget import Fit
+from longstraw.objectives.supervised.balancing import balancing_weight
+from longstraw.plan.budget import Fit, Sizing
 from longstraw.plan.footprint import transit_bytes
-from longstraw.rewards.conventions import USUAL
-from longstraw.runtime.data import Data
+from longstraw.plan.layout import Layout
 from longstraw.runtime.terminal import Terminal
 from longstraw.state.tiers import scratch_folder
 from longstraw.train.inputs import Inputs
 from longstraw.train.resuming import Earlier
 
 
-def describe(config: LongStrawConfig, model: Any, inputs: Inputs, fit: Fit) -> dict[str, str]:
+def describe(config: LongStrawConfig, model: Any, inputs: Inputs, sizing: Sizing) -> dict[str, str]:
     """The settings that were derived, and those that most decide the result."""
-    source = inputs.source
-    data = {"train_data": inputs.train, **{f"eval {name}": each for name, each in inputs.tokenized.evals.items()}}
-    extension = f" (the model's own {source.own_length:,}, extended with YaRN)" if source.is_extended else ""
-    return {
-        "model_name": f"{config.model_name} ({model.config.model_type})",
-        "layers": str(source.plan),
+    source, auto = inputs.blueprint.source, f"auto, for a failure every {config.mtbf}"
+    data = {"train_data": inputs.train, **{f"eval {name}": each for name, each in inputs.evals.items()}}
+    found = {
+        **source.description,
+        **({"init": f"random, with the seed {config.seed}"} if config.init == "random" else {}),
         **_what_is_trained(config, model),
         "device": f"{config.device} ({device_name(model.device)})",
-        **({"num_gpus": str(fit.job.layout)} if config.num_gpus > 1 else {}),
-        "dtype": config.dtype + _how_weights_are_held(model, source),
-        **{name: _what_it_holds(examples) for name, examples in data.items()},
-        "max_context_length": f"{config.max_context_length:,}{extension}",
-        "reward": describe_rewards(inputs.data),
-        "num_steps": f"{config.num_steps:,}, each of {config.prompts_per_step} x {config.num_generations} responses",
-        "gradient": config.gradient + f", over {config.sweep_share:.0%} of the chunks" * (config.gradient == "sampled"),
-        "memory_budget": f"{size(fit.budget_bytes)}{'' if config.memory_budget else ' (what is free)'}, "
-        f"for a predicted peak of {size(fit.footprint.peak_bytes)}",
-        **fit.sizes.shown,
-        "state": where_state_lies(fit),
-        "save_steps": f"auto, for a failure every {config.mtbf}"
-        if config.save_steps == "auto"
-        else f"{config.save_steps:g}",
-        "output_dir": str(config.output_dir),
+        **({"num_gpus": str(Layout.of(config))} if config.num_gpus > 1 else {}),
+        "dtype": config.dtype,
+        **{name: str(examples) for name, examples in data.items()},
+        **({"max_context_length": f"{config.max_context_length:,}"} if config.max_context_length else {}),
+        **inputs.description(config),
+        "memory_budget": f"{size(sizing.budget_bytes)}{'' if config.memory_budget else ' (what is free)'}, "
+        f"for a predicted peak of {size(sizing.predicted_bytes)}",
+        **sizing.sizes.shown,
     }
+    if isinstance(sizing, Fit):
+        found["dtype"] += _how_weights_are_held(model, source)
+        found["max_context_length"] += (
+            f" (the model's own {source.own_length:,}, extended with YaRN)" * source.is_extended
+        )
+        found |= {**(_unlike_stock(config, model) if config.is_supervised else {}), "state": where_state_lies(sizing)}
+    saving = auto if config.save_steps == "auto" else f"{config.save_steps:g}"
+    return {**found, "save_steps": saving, "output_dir": str(config.output_dir)}
 
 
 def tell_of_resuming(earlier: Earlier, config: LongStrawConfig, continues: bool, terminal: Terminal) -> None:
@@ -58,23 +58,6 @@ def tell_of_resuming(earlier: Earlier, config: LongStrawConfig, continues: bool,
         terminal.say("starting afresh, as " + ("there is no whole checkpoint" if continues else "the run has no step"))
     if earlier.progress and earlier.changes_schedule(config):
         terminal.warn("The learning rate follows the new num_steps from here on, as the earlier steps did not.")
-
-
-def describe_rewards(data: Data) -> str:
-    names = [reward.name for reward in data.scorer.rewards]
-    usual = sorted({name for rows in data.sets for name in rows.usual_rewards if name})
-    text = ", ".join(f"{name} ({', '.join(usual)})" if name == USUAL else name for name in names)
-    return (
-        (text + " (the usual one for this layout)" * (data.reward_was_unset and names != [USUAL]))
-        if names
-        else "the rows' own"
-    )
-
-
-def _what_it_holds(examples: Examples) -> str:
-    rows = examples.rows
-    supplied = f"; {rows.rollouts:,} bring their responses" if rows.rollouts else ""
-    return f"{len(examples):,} rows ({', '.join(rows.layouts)} layout), of up to {examples.longest:,} tokens{supplied}"
 
 
 def where_state_lies(fit: Fit) -> str:
@@ -90,11 +73,21 @@ def where_state_lies(fit: Fit) -> str:
     return f"{text}. The {size(least)} in use on the device is over capsule_ratio, and is the least that works."
 
 
+def _unlike_stock(config: LongStrawConfig, model: Any) -> dict[str, str]:
+    lm, found = causal_lm(model), {}
+    if any(own for name, own in lm.config.get_text_config().to_dict().items() if "drop" in name):
+        found["dropout"] = "off, though the model's config has some: a chunk must come out the same twice"
+    if hasattr(lm.config.get_text_config(), "router_aux_loss_coef"):
+        found["balancing_weight"] = f"{balancing_weight(lm, config):g}"
+    return found
+
+
 def _what_is_trained(config: LongStrawConfig, model: Any) -> dict[str, str]:
     if not isinstance(model, PeftModel):
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         total = sum(p.numel() for p in model.parameters())
-        return {"trains": f"{trained:,} weights, {trained / total:.1%} of all (no adapter)"}
+        method = f"LoRA, rank {config.lora_rank}, merged as it is saved" if config.lora_rank else "no adapter"
+        return {"trains": f"{trained:,} weights, {trained / total:.1%} of all ({method})"}
     trained, total = model.get_nb_trainable_parameters()
     is_lora = model.active_peft_config.peft_type == "LORA"
     method = f"LoRA, rank {config.lora_rank}, alpha {config.lora_alpha:g}" if is_lora else "its adapter"

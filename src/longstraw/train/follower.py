@@ -5,8 +5,8 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 from transformers import set_seed
@@ -14,13 +14,14 @@ from transformers import set_seed
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import RankFailure, Stopped, UserError, exit_code
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
-from longstraw.models.source import find_source
+from longstraw.objectives.interface import QuietMonitor
 from longstraw.parallel.children import leave_with
 from longstraw.parallel.crew import Crew
 from longstraw.parallel.rounds import Abandoned
 from longstraw.parallel.world import World
 from longstraw.runtime.answering import Answerer
-from longstraw.runtime.fitting import fit_job
+from longstraw.runtime.assessing import Assessor
+from longstraw.runtime.blueprints import Demand, find_blueprint
 from longstraw.runtime.guard import Guard
 from longstraw.state.gauges import HOST, peak_bytes
 from longstraw.train.assembly import begin
@@ -30,53 +31,40 @@ from longstraw.train.readying import LESS_MEMORY, Held
 from longstraw.train.stopping import Stopper
 
 
-class _Quiet:
-    """A `Monitor` that shows nothing."""
-
-    def __init__(self, world: World) -> None:
-        self._world, self.warnings = world, list[str]()
-
-    @contextmanager
-    def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
-        yield lambda done: self._world.note_progress()
-
-    def warn(self, message: str) -> None:
-        self.warnings.append(message)
-
-
 def follow(world: World, held: Held, stopper: Stopper) -> Any:
     """Returns what the leader says of the finished run. A signal is the leader's to act on."""
     assert world.watch is not None
     stopper.defer_from_now()
-    stopper.on_signal, earlier_peak, monitor = world.watch.pass_on, peak_bytes(HOST), _Quiet(world)
-    _, (settings, loan, longest_prompt) = world.next_order()
+    stopper.on_signal, earlier_peak, monitor = world.watch.pass_on, peak_bytes(HOST), QuietMonitor(world.note_progress)
+    _, (settings, loan, asked) = world.next_order()
     with explaining_memory(LESS_MEMORY):
         with world.order("load", is_timed=False):
             config = LongStrawConfig(**settings)
             set_seed(config.seed)
             bound_kernel_caches()
             held.model = borrowed(loan) if loan else held.model
-            source = find_source(config, held.model)
-            _, fit, _ = held.ready(config, source, fit_job(config, source, held.model, longest_prompt), world)
+            blueprint, demand = find_blueprint(config, held.model), Demand(**asked)
+            config, sizing, _ = held.ready(config, blueprint, blueprint.size(config, held.model, demand), world)
+            _, sizing = held.probe(config, blueprint, sizing, demand, world)
         _, (record,) = world.next_order()
-        guard = Guard(monitor, fit, held.model.device, earlier_peak)
+        guard = Guard(monitor, sizing, held.model.device, earlier_peak)
         policy = policy_of_record(record, held.model, guard, world)
         with closing(Optimizer(held.model, policy.config, held.unrounded, world.everyone)) as optimizer:
             learner = begin(policy, optimizer, guard, None)
             learner.warnings = monitor.warnings
             try:
-                return _obey(world, learner, Answerer(policy, guard))
+                return _obey(world, (learner, Answerer(policy, guard), Assessor(learner.objective, guard)))  # type: ignore[arg-type]
             finally:
                 learner.objective.release()
 
 
-def _obey(world: World, learner: Any, answerer: Answerer) -> Any:
+def _obey(world: World, servants: Sequence[Any]) -> Any:
     while True:
         name, arguments = world.next_order()
         if name == "finish":
             return arguments
         with suppress(Abandoned):
-            getattr(answerer if name == "answer" else learner, name)(*arguments)
+            next(getattr(servant, name) for servant in servants if hasattr(servant, name))(*arguments)
 
 
 def _main(parent: int, settings: dict[str, Any]) -> int:

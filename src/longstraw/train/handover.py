@@ -10,18 +10,18 @@ from typing import Any
 from peft import PeftModel
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.engine.sampling import end_tokens
+from longstraw.errors import UserError
 from longstraw.models.devices import dtype_name
 from longstraw.models.loading import load_tokenizer, without_progress_bars
-from longstraw.models.opening import open_model
+from longstraw.models.opening import say_nothing
 from longstraw.models.saving import save_base, save_whole
-from longstraw.models.source import find_source
 from longstraw.objectives.interface import Monitor
 from longstraw.objectives.policy import Policy
 from longstraw.parallel.world import World
 from longstraw.plan.placement import Room
 from longstraw.plan.sizes import Sizes
 from longstraw.records.output import writing
+from longstraw.runtime.blueprints import find_blueprint
 from longstraw.state.tiers import scratch_folder
 
 
@@ -35,11 +35,14 @@ def lending(model: Any, config: LongStrawConfig) -> Iterator[dict[str, Any] | No
     if model is None:
         yield None
         return
+    if config.objective == "diffusion":
+        raise UserError("Ranks that longstraw starts load a denoiser from its folder. Give it as a new model_name.")
     with writing(scratch := scratch_folder(config.offload_dir)):
         scratch.mkdir(parents=True, exist_ok=True)
         temporary = TemporaryDirectory(prefix="longstraw-", dir=scratch)
     with temporary as folder:
         settings = {"model_name": f"{folder}/base", "dtype": dtype_name(model.dtype), "device": config.device}
+        settings["objective"] = config.objective
         with writing(scratch), without_progress_bars():
             (save_base if isinstance(model, PeftModel) else save_whole)(Path(settings["model_name"]), model)
             if isinstance(model, PeftModel):
@@ -51,7 +54,7 @@ def lending(model: Any, config: LongStrawConfig) -> Iterator[dict[str, Any] | No
 
 def borrowed(loan: dict[str, Any]) -> Any:
     config, trained = LongStrawConfig(**loan["settings"]), set(loan["trained"])
-    model = open_model(config, find_source(config, None))
+    model, _ = find_blueprint(config, None).open(config, say_nothing)
     for name, weight in model.named_parameters():
         weight.requires_grad_(name in trained)
     return model
@@ -67,7 +70,7 @@ def policy_record(policy: Policy) -> dict[str, Any]:
     return {
         "settings": given_settings(policy.config),
         "sizes": asdict(policy.sizes),
-        "ends": end_tokens(policy.model, policy.tokenizer),
+        "ends": policy.ends,
         "tokenizer": files,
     }
 

@@ -1,17 +1,16 @@
-"""Scoring the held-out data during a run, and which step did best. What the run folder has is not scored again."""
+"""Scoring and sampling during a run, and which step did best. What the run folder has is not done again."""
 
-from collections import defaultdict
-from functools import partial
 from statistics import fmean
 from typing import Any
 
-from longstraw.evaluate.score import Generation, RowScore, RowScores, score_examples, summarize
+from longstraw.data.timetable import Timetable
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import checkpoint_name
-from longstraw.records.output import remove, replace_json
-from longstraw.runtime.answering import Answerer
+from longstraw.records.output import as_json, remove, replace_json
 from longstraw.runtime.terminal import Terminal, number
+from longstraw.train.examiners import Examiner
 from longstraw.train.inputs import Inputs
+from longstraw.train.learner import Learner
 from longstraw.train.random_state import keeping_random_state
 from longstraw.train.run_folder import FINAL, RunFolder
 from longstraw.train.tracking.tracking import Tracking
@@ -19,35 +18,51 @@ from longstraw.train.tracking.tracking import Tracking
 
 class HeldOut:
     def __init__(
-        self, answerer: Answerer, inputs: Inputs, folder: RunFolder, terminal: Terminal, tracking: Tracking
+        self,
+        learner: Learner,
+        examiner: Examiner,
+        inputs: Inputs,
+        folder: RunFolder,
+        terminal: Terminal,
+        tracking: Tracking,
     ) -> None:
-        self._answerer, self._folder, self._terminal, self._tracking = answerer, folder, terminal, tracking
-        self._sets, self._scorer, self._config = inputs.tokenized.evals, inputs.data.scorer, answerer.policy.config
-        lines = read_lines(folder.path / "evals.jsonl")
-        self._rewards: dict[tuple[int, str], float | None] = {
-            (one["step"], one["data"]): one["reward"] for one in lines
-        }
-        self.best: dict[str, Any] | None = None  # its step and reward
+        self._learner, self._examiner, self._folder, self._terminal = learner, examiner, folder, terminal
+        self._tracking, self._sets, self._config = tracking, list(inputs.evals), learner.policy.config
+        self._timetable = Timetable(self._config, len(inputs.train))
+        self._scores = {(line["step"], line["data"]): line for line in read_lines(folder.path / "evals.jsonl")}
+        samples = read_lines(folder.path / "samples.jsonl") if examiner.has_samples else ()
+        self._sampled = {line["step"] for line in samples}
+        self.best: dict[str, Any] | None = None  # its step, and its reward or loss
+
+    def scores(self, step: int) -> bool:
+        config, is_begun = self._config, any((step, name) in self._scores for name in self._sets)
+        is_due = not step % (config.eval_steps or step + 1) or self._timetable.completes(step, config.eval_epochs)
+        return bool(self._sets) and (is_begun or is_due or step == config.num_steps)
 
     def is_due(self, step: int) -> bool:
-        every, is_begun = self._config.eval_steps, any((step, name) in self._rewards for name in self._sets)
-        return bool(self._sets) and (is_begun or step in (0, self._config.num_steps) or not step % (every or step + 1))
+        return self.scores(step) or self._samples(step)
 
-    def score(self, step: int) -> None:
+    def examine(self, step: int) -> None:
         """Training draws the same random numbers however often this runs."""
-        for name in self._sets:
-            if (step, name) not in self._rewards:
-                with keeping_random_state(self._terminal.device):
-                    self._rewards[step, name] = self._score(step, name)
+        with self._learner.as_judged():
+            for name in self._sets if self.scores(step) else ():
+                if (step, name) not in self._scores:
+                    with keeping_random_state(self._terminal.device):
+                        self._scores[step, name] = self._score(step, name)
+            if self._samples(step):
+                samples = self._examiner.samples(step)
+                self._folder.append("samples.jsonl", [{"step": step, **sample} for sample in samples])
+                self._tracking.add_samples(step, samples)
 
-    def reward(self, step: int) -> float | None:
-        """The mean over the sets."""
-        rewards = [reward for name in self._sets if (reward := self._rewards.get((step, name))) is not None]
-        return fmean(rewards) if rewards else None
+    def mean(self, step: int, measure: str) -> float | None:
+        """Over the sets."""
+        found = [own for name in self._sets if (own := self._scores.get((step, name), {}).get(measure)) is not None]
+        return fmean(found) if found else None
 
     def consider(self, step: int) -> None:
-        if (reward := self.reward(step)) is not None and (self.best is None or reward > self.best["reward"]):
-            self.name_best({"step": step, "reward": reward})
+        measure, sign = self._examiner.measure, self._examiner.sign
+        if (own := self.mean(step, measure)) is not None and (not self.best or sign * (own - self.best[measure]) > 0):
+            self.name_best({"step": step, measure: own})
 
     def name_best(self, best: dict[str, Any] | None) -> None:
         """Only weights that the folder holds can be the best."""
@@ -61,25 +76,15 @@ class HeldOut:
         elif not self.best and record.exists():
             remove(record)
 
-    def _score(self, step: int, name: str) -> float | None:
-        shared = {"step": step, "data": name}
-        scores = score_examples(self._answerer, self._sets[name], self._scorer, partial(self._record, shared))
-        summary = summarize(scores, self._config.pass_threshold, self._first_scores(name) if step else None)
-        self._folder.append("evals.jsonl", [{**shared, **summary}])
-        reward = f"reward {number(summary['reward'], '.3f')} on {summary['examples']:,} rows"
-        self._terminal.say(f"eval at step {step}  {name}  {reward}")
+    def _samples(self, step: int) -> bool:
+        config = self._config
+        is_due = self.scores(step) or step == config.num_steps or not step % (config.sample_steps or step + 1)
+        return self._examiner.has_samples and bool(step) and is_due and step not in self._sampled
+
+    def _score(self, step: int, name: str) -> dict[str, Any]:
+        summary, measure = as_json(self._examiner.score(step, name)), self._examiner.measure
+        self._folder.append("evals.jsonl", [{"step": step, "data": name, **summary}])
+        shown = "  ".join(f"{own} {number(summary[own], '.3f')}" for own in (measure, "perplexity") if own in summary)
+        self._terminal.say(f"eval at step {step}  {name}  {shown} on {summary['examples']:,} rows")
         self._tracking.add_eval(step, name, summary)
-        return summary["reward"]
-
-    def _record(self, shared: dict[str, Any], lines: list[Generation]) -> None:
-        self._folder.append("generations.jsonl", ({**shared, **line} for line in lines))
-
-    def _first_scores(self, name: str) -> RowScores:
-        """Their rewards alone."""
-        rewards = defaultdict(list)
-        for line in read_lines(self._folder.path / "generations.jsonl"):
-            if line["step"]:
-                break
-            if line["data"] == name and line["reward"] is not None:
-                rewards[line["row"]].append(line["reward"])
-        return {row: RowScore(0, 0, own, 0.0) for row, own in rewards.items()}
+        return summary

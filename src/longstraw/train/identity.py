@@ -10,7 +10,6 @@ from peft import PeftModel
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
-from longstraw.data.examples import Examples
 from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import brief
 from longstraw.parallel.shards import held, is_shard
@@ -23,11 +22,13 @@ from longstraw.train.inputs import Inputs
 Identity = dict[str, Any]
 
 # Data and weights may move, so they are compared by what they hold.
-_PLACES = "model_name init_from tokenizer_name train_data eval_data output_dir".split()
+_PLACES = "model_name init_from tokenizer_name text_encoder_name train_data eval_data output_dir cache_dir".split()
 _MAY_CHANGE = (
     *_PLACES,
     *DERIVED,
     *"num_steps eval_steps max_skipped_steps reward_timeout check_reward trust_remote_code allow_partial_load".split(),
+    *"num_train_epochs eval_epochs save_epochs batch_size num_workers sample_prompts sample_steps".split(),
+    *"guidance_scale num_inference_steps".split(),
     *LAYOUT_SETTINGS,
     *"master_port rank_timeout device cuda_graphs capsule_ratio cpu_offload offload_dir".split(),
     *"memory_budget memory_warn_threshold memory_critical_threshold".split(),
@@ -46,7 +47,7 @@ def identity_of_inputs(config: LongStrawConfig, inputs: Inputs) -> Identity:
         "data": {
             name: {"rows": len(examples), "blocks": _blocks(examples)} for name, examples in _sets(inputs).items()
         },
-        "model_config": dict(_flattened(as_json(inputs.source.config.get_text_config().to_dict()))),
+        "model_config": dict(_flattened(as_json(inputs.blueprint.source.facts))),
     }
 
 
@@ -96,15 +97,15 @@ def _are_same_rewards(was: list[str] | None, now: list[str] | None) -> bool:
     return len(was or ()) == len(now or ()) and all(map(is_same, was or (), now or ()))
 
 
-def _sets(inputs: Inputs) -> dict[str, Examples]:
-    return {"train_data": inputs.train, **{f"eval_data {name}": each for name, each in inputs.tokenized.evals.items()}}
+def _sets(inputs: Inputs) -> dict[str, Any]:
+    return {"train_data": inputs.train, **{f"eval_data {name}": each for name, each in inputs.evals.items()}}
 
 
 def _block_rows(rows: int) -> int:
     return max(1, -(-rows // _MOST_BLOCKS))
 
 
-def _blocks(examples: Examples) -> list[str]:
+def _blocks(examples: Any) -> list[str]:
     size, digests = _block_rows(len(examples)), examples.digests.astype("<i8")
     starts = range(0, len(digests), size)
     return [hashlib.sha256(digests[start : start + size].tobytes()).hexdigest()[:16] for start in starts]
@@ -120,7 +121,7 @@ def _data_differences(was: Mapping[str, Any], now: Mapping[str, Any], inputs: In
             yield f"{name} had {was[name]['rows']:,} rows and has {len(examples):,}"
         elif (block := next((number for number, (a, b) in pairs if a != b), None)) is not None:
             size = _block_rows(len(examples))
-            first = examples.rows[int(examples.indices[block * size])].source
+            first = examples.source(block * size)
             where = f"at {first}" if size == 1 else f"in the {size:,} rows from {first}"
             yield f"{name} has other tokens or columns, first {where}"
 

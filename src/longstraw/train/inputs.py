@@ -1,95 +1,218 @@
 """Everything that can be checked before the weights load: data, rewards, the model's config and lengths."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.examples import Examples
-from longstraw.data.order import batches_per_pass
+from longstraw.config.uses import require_all_used
+from longstraw.data.supervised.arrays import Arrays
+from longstraw.data.timetable import Timetable
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device
 from longstraw.models.loading import load_tokenizer
-from longstraw.models.source import ModelSource, find_source
 from longstraw.objectives.interface import Monitor
+from longstraw.objectives.supervised.objective import Reading
+from longstraw.objectives.supervised.table import SUPERVISED
 from longstraw.parallel.crew import require_devices
 from longstraw.plan.layout import Layout
-from longstraw.rewards.conventions import RewardFunction
+from longstraw.rewards.conventions import USUAL, RewardFunction
 from longstraw.rewards.trials import Trial
-from longstraw.runtime.data import Data, Tokenized, read_data, tokenize_data, try_on_made_up_responses
+from longstraw.runtime.blueprints import Blueprint, Demand, find_blueprint
+from longstraw.runtime.data import Data, read_data, tokenize_data, try_on_made_up_responses
+from longstraw.runtime.sets import reading
+from longstraw.runtime.supervised_data import SupervisedData
 from longstraw.train.tensor_files import require_compression
 from longstraw.train.tracking.tracking import require_clients
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Given:
+    """What the caller brought in Python."""
+
+    reward_funcs: Sequence[str | RewardFunction] = ()
+    model: Any = None
+    tokenizer: Any = None
+    rows: Mapping[str, Any] | None = None  # by the setting's name
+
+    def tokenizer_for(self, config: LongStrawConfig, source: Any) -> Any:
+        if isinstance(self.tokenizer, str | os.PathLike):
+            return load_tokenizer(os.fspath(self.tokenizer), config.trust_remote_code)
+        return source.load_tokenizer(config) if self.tokenizer is None else self.tokenizer
+
+
+@dataclass(frozen=True)
+class Inputs(ABC):
+    """Only the leader has them. Call `require_room` before training."""
+
     config: LongStrawConfig  # with all that these inputs decide filled in
-    source: ModelSource
+    blueprint: Blueprint
     tokenizer: Any
+    train: Any  # its examples; None only where data is checked and not trained on
+    evals: Mapping[str, Any]
+
+    @property
+    def sets(self) -> list[Any]:
+        return [*([] if self.train is None else [self.train]), *self.evals.values()]
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(max(examples.longest for examples in self.sets), rows=len(self.train or ()))
+
+    @property
+    def longest_example(self) -> list[Arrays]:
+        """To rehearse with, if its objective can."""
+        return []
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """For `run.json`."""
+        return {}
+
+    @abstractmethod
+    def description(self, config: LongStrawConfig) -> dict[str, str]: ...
+
+    def reach(self, step: int, epoch: float, num_steps: int) -> None:  # noqa: B027
+        """That step is done."""
+
+    def require_room(self) -> None:  # noqa: B027
+        """For every row."""
+
+    def close(self) -> None:  # noqa: B027
+        """At the run's end."""
+
+
+@dataclass(frozen=True)
+class RewardInputs(Inputs):
     data: Data
-    tokenized: Tokenized
     trials: dict[str, dict[str, Trial]]
 
-    @property
-    def train(self) -> Examples:
-        assert self.tokenized.train is not None
-        return self.tokenized.train
+    @classmethod
+    def read(cls, config: LongStrawConfig, given: Given, monitor: Monitor) -> Self:
+        data = read_data(config, given.reward_funcs, monitor, given.rows)
+        source = (blueprint := find_blueprint(config, given.model)).source
+        config = source.settled(data.config)
+        source.prompt_limit(config)
+        tokenizer = given.tokenizer_for(config, source)
+        found = tokenize_data(data, tokenizer, config, source.vocabulary, monitor)
+        trials = try_on_made_up_responses(data, tokenizer, monitor)
+        config = with_num_steps(config, len(found.train or ()), monitor)
+        return cls(config, blueprint, tokenizer, found.train, found.evals, data, trials)
 
     @property
-    def recurring_tokens(self) -> int:
-        """Of the documents that several rows ask about, or that the run comes back to, each counted once."""
-        examples, config = self.tokenized.train, self.config
-        if not examples:
-            return 0
+    def demand(self) -> Demand:
+        """Documents recur if several rows ask about them, or if the run comes back to them."""
+        if not (examples := self.train):
+            return super().demand
         _, first_rows, counts = np.unique(examples.documents(), return_index=True, return_counts=True)
-        passes = (
-            (config.num_steps or 0) / config.num_iterations / batches_per_pass(len(examples), config.prompts_per_step)
-        )
-        return int(examples.lengths[first_rows[(counts > 1) | (passes > 1)]].sum())
+        passes = Timetable(self.config, len(examples)).epochs(self.config.num_steps or 0)
+        recurring = int(examples.lengths[first_rows[(counts > 1) | (passes > 1)]].sum())
+        return Demand(super().demand.longest, recurring, len(examples))
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"reward_was_unset": self.data.reward_was_unset}
+
+    def description(self, config: LongStrawConfig) -> dict[str, str]:
+        groups = f"{config.prompts_per_step} x {config.num_generations}"
+        chunks = f", over {config.sweep_share:.0%} of the chunks" * (config.gradient == "sampled")
+        return {
+            "reward": describe_rewards(self.data),
+            "num_steps": f"{config.num_steps:,}, each of {groups} responses",
+            "gradient": config.gradient + chunks,
+        }
+
+    def reach(self, step: int, epoch: float, num_steps: int) -> None:
+        state = self.data.scorer.state
+        state.global_step, state.epoch, state.max_steps = step, epoch, num_steps
 
     def require_room(self) -> None:
-        for examples in self.tokenized.sets:
+        for examples in self.sets:
             examples.require_room()
+
+    def close(self) -> None:
+        self.data.scorer.close()
+
+
+@dataclass(frozen=True)
+class SupervisedInputs(Inputs):
+    @classmethod
+    def read(cls, config: LongStrawConfig, given: Given, monitor: Monitor) -> Self:
+        if given.reward_funcs:
+            raise UserError(f"reward_funcs are given, but the objective {config.objective} would ignore them.")
+        source, rows, made = (blueprint := find_blueprint(config, given.model)).source, given.rows or {}, None
+        if given.tokenizer is None and not config.tokenizer_name and config.train_data:
+            with reading(monitor, "tokenizer") as progress:
+                how = Reading(config, source, None, progress)
+                made = SUPERVISED[config.objective].new_tokenizer(rows.get("train_data", config.train_data), how)
+        tokenizer = made or given.tokenizer_for(config, source)
+        if config.objective != "diffusion" and source.is_random and (made or not config.model_name):
+            config = _suited_to(config, tokenizer, bool(made))
+            source = (blueprint := find_blueprint(config, None)).source
+        data = SupervisedData.read(source.settled(config), source, tokenizer, monitor, rows, config.seed)
+        config = data.config if config.finds_batch_size else with_num_steps(data.config, len(data.train or ()), monitor)
+        return cls(config, blueprint, tokenizer, data.train, data.evals)
+
+    @property
+    def longest_example(self) -> list[Arrays]:
+        return [self.train[int(self.train.lengths.argmax())]]
+
+    def description(self, config: LongStrawConfig) -> dict[str, str]:
+        rows = f"{config.prompts_per_step:,} rows" + ", at first" * bool(config.accumulation_schedule)
+        passes = Timetable(config, len(self.train)).epochs(config.num_steps or 0)
+        return {
+            "objective": config.objective,
+            "num_steps": f"{config.num_steps:,}, for {passes:.3g} passes; each of {rows}",
+            "batch_size": f"{config.rows_per_batch:,}",
+        }
 
 
 def check_settings(config: LongStrawConfig) -> None:
     if config.train_data is None:
         raise UserError("train_data is not set. Give a file, a folder or a hub data set with --train_data.")
+    require_all_used(config)
     if config.compress_checkpoints:
         require_compression()
     require_clients(config)
     choose_device(config.device)
     require_devices(config)
     Layout.of(config)
-    if config.eval_steps and not (config.eval_data or config.eval_fraction):
-        raise UserError("eval_steps is set, but there is nothing to score. Give eval_data or eval_fraction.")
 
 
-def check_inputs(
-    config: LongStrawConfig,
-    reward_funcs: Sequence[str | RewardFunction],
-    model: Any,
-    tokenizer: Any,
-    monitor: Monitor,
-    given: Mapping[str, Any] | None = None,
-) -> Inputs:
-    """`model` and `tokenizer` are the caller's own, or None. Call `require_room` on the result before training."""
-    data = read_data(config, reward_funcs, monitor, given)
-    source = find_source(config, model)
-    config = source.settled(data.config)
-    source.prompt_limit(config)
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(os.fspath(tokenizer), config.trust_remote_code)
-    elif tokenizer is None:
-        tokenizer = source.load_tokenizer(config)
-    tokenized = tokenize_data(data, tokenizer, config, source.config.get_text_config().vocab_size, monitor)
-    trials = try_on_made_up_responses(data, tokenizer, monitor)
-    one_pass = batches_per_pass(len(tokenized.train or ()), config.prompts_per_step) * config.num_iterations
-    if config.profile and max(config.profile) > (steps := config.num_steps or one_pass):
+def check_inputs(config: LongStrawConfig, given: Given, monitor: Monitor) -> Inputs:
+    return (SupervisedInputs if config.is_supervised else RewardInputs).read(config, given, monitor)
+
+
+def with_num_steps(config: LongStrawConfig, rows: int, monitor: Monitor) -> LongStrawConfig:
+    """As in transformers, a number of steps overrides one of epochs."""
+    if not rows:
+        return config
+    by_epochs = Timetable(config, rows).steps_for(config.num_train_epochs or 1)
+    config = config.updated({"num_steps": (steps := config.num_steps or by_epochs)})
+    if config.num_train_epochs and steps != by_epochs:
+        monitor.warn(f"num_steps is {steps:,}, in place of the {by_epochs:,} that num_train_epochs would give.")
+        config.num_train_epochs = None
+    if config.profile and max(config.profile) > steps:
         monitor.warn(f"profile names step {max(config.profile):,}, but the run ends at step {steps:,}.")
-    return Inputs(
-        config.updated({"num_steps": config.num_steps or one_pass or None}), source, tokenizer, data, tokenized, trials
-    )
+    return config
+
+
+def describe_rewards(data: Data) -> str:
+    names = [reward.name for reward in data.scorer.rewards]
+    usual = sorted({name for rows in data.sets for name in rows.usual_rewards if name})
+    text = ", ".join(f"{name} ({', '.join(usual)})" if name == USUAL else name for name in names)
+    is_usual = data.reward_was_unset and names != [USUAL]
+    return text + " (the usual one for this layout)" * is_usual if names else "the rows' own"
+
+
+def _suited_to(config: LongStrawConfig, tokenizer: Any, is_new: bool) -> LongStrawConfig:
+    """A config that was made for no tokenizer, or for another, gets this one's special tokens."""
+    own = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    if own["pad_token_id"] == own["eos_token_id"]:  # the embedding of a padding token never learns
+        own["pad_token_id"] = None
+    own |= {} if is_new else {"vocab_size": len(tokenizer)}
+    return config.updated({"config_overrides": own | (config.config_overrides or {})})

@@ -1,7 +1,8 @@
 """What all ranks do together in a run. Each method is one order, which the leader's call gives to the others."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from longstraw.data.examples import Example
 from longstraw.errors import UserError
 from longstraw.objectives.interface import Objective, StepResult
 from longstraw.objectives.policy import Policy
@@ -51,15 +51,31 @@ class Learner:
     def can_save(self) -> bool:
         return self._world.is_in_step or not self.saves_together
 
-    def backward(self, step: int, examples: Sequence[Example] = ()) -> StepResult:
+    def backward(self, step: int, examples: Sequence[Any] = ()) -> StepResult:
         with self._world.order("backward", step):
             self.policy.restart_counts()
             work = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
             return self.guard.redoing(self.policy, work, undo=self._undo)
 
-    def update(self, learning_rate: float, gradient_factor: float) -> dict[str, float | None]:
-        with self._world.order("update", learning_rate, gradient_factor):
-            return self.optimizer.step(learning_rate, gradient_factor)
+    def update(self, learning_rate: float, gradient_factor: float, epoch: float) -> dict[str, float | None]:
+        with self._world.order("update", learning_rate, gradient_factor, epoch):
+            return self.optimizer.step(learning_rate, gradient_factor, epoch)
+
+    @contextmanager
+    def as_judged(self) -> Iterator[None]:
+        """With `use_ema`, the model has the averaged weights meanwhile. No checkpoint may be on its way."""
+        if self.policy.config.use_ema:
+            self.use_average(True)
+        try:
+            yield
+            if self.policy.config.use_ema:
+                self.use_average(False)
+        finally:
+            self.optimizer.use_average(False)  # whatever has become of the other ranks
+
+    def use_average(self, is_used: bool) -> None:
+        with self._world.order("use_average", is_used):
+            self.optimizer.use_average(is_used)
 
     def tally(self) -> Tally:
         policy, is_first = self.policy, self._world.team.rank == 0
@@ -88,13 +104,14 @@ class Learner:
         passes = [Pass(range(start, stop), *rest) for found in ranks for start, stop, *rest in found["passes"]]
         return Tally(passes, {**measures, **largest})
 
-    def whole_state(self, model: Any = None) -> dict[str, Tensor]:
+    def whole_state(self, is_averaged: bool, model: Any = None) -> dict[str, Tensor]:
         """For saving `model`, which is this one or its twin."""
-        state = self.optimizer.full_precision_state(model or self._model)
+        state = self.optimizer.full_precision_state(model or self._model, is_averaged)
         if not self.saves_together:
             return state
-        with self._world.order("whole_state", is_timed=False):
-            return state | self.optimizer.gathered(self._model)
+        with self._world.order("whole_state", is_averaged, is_timed=False):
+            self.optimizer.use_average(False)  # a signal may have come while it was in use
+            return state | self.optimizer.gathered(self._model, is_averaged)
 
     def save_state(self, folder: str | Path, compresses: bool) -> None:
         """A rank that cannot write stays in step, so that training can go on."""
@@ -114,7 +131,7 @@ class Learner:
         if not rank:
             join_parts(Path(folder), self._world.everyone.size)
 
-    def restore(self, folder: str | Path, progress: dict[str, Any], examples: Sequence[Example] = ()) -> None:
+    def restore(self, folder: str | Path, progress: dict[str, Any], examples: Sequence[Any] = ()) -> None:
         is_leader = self._world.is_leader
         with self._world.order("restore", str(folder), progress, is_timed=False):
             if is_leader or self.saves_together:

@@ -3,8 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from longstraw.data.examples import Example
-from longstraw.data.order import Order, batches_per_pass
+from longstraw.train.batches import Batches
 from longstraw.train.checkpoints import Checkpoints, Progress
 from longstraw.train.diagnosis import profiling
 from longstraw.train.held_out import HeldOut
@@ -21,6 +20,7 @@ from longstraw.train.stopping import Stopper
 class Loop:
     learner: Learner
     inputs: Inputs
+    batches: Batches
     journal: StepJournal
     checkpoints: Checkpoints
     held_out: HeldOut
@@ -35,13 +35,13 @@ class Loop:
         )
         self._config, self._terminal, self._ledger = self.policy.config, self.recorder.terminal, self.recorder.ledger
         assert self._config.num_steps is not None
-        self._num_steps = self.inputs.data.scorer.state.max_steps = self._config.num_steps
-        self._order = Order(self._config, self.inputs.train.documents().tolist())
+        self._num_steps = self._config.num_steps
+        self._timetable = self.batches.timetable
         self._progress: Progress | None = None  # while it describes the weights
 
     def run(self, progress: Progress | None) -> None:
         """From the start, or from the checkpoint that has `progress`. However it ends, the last whole step is saved."""
-        done = self._restore(progress)
+        self._reach(done := self._restore(progress))
         if done == self._num_steps:
             self.optimizer.require_progress()
         try:
@@ -63,12 +63,15 @@ class Loop:
             if not self.checkpoints.runs_beside_steps:
                 self._wait_for_save(step)
             self.journal.begin(step)
-            result = self.learner.backward(step, self._examples(step))
+            with self._terminal.phase("data", 1, "batches"):
+                examples = self.batches.take(step)
+            result = self.learner.backward(step, examples)
             self._wait_for_save(step)
             with self.stopper.deferred():
                 self._progress = None
                 with self._terminal.phase("update", 1, "updates"):
-                    update = self.learner.update(learning_rate(self._config, step), result.gradient_factor)
+                    rate, epoch = learning_rate(self._config, step), self._timetable.epochs(step - 1)
+                    update = self.learner.update(rate, result.gradient_factor, epoch)
                 results = {**result.metrics, **update, "epoch": self._reach(step)}
                 metrics = self.recorder.record(step, results, result.samples)
                 self._note_progress(step)
@@ -78,16 +81,19 @@ class Loop:
 
     def _between_steps(self, step: int) -> None:
         """The weights are saved before they are scored, which may take long."""
-        scores, is_last = self.held_out.is_due(step), step == self._num_steps
-        if self._progress and (is_last or scores or self.checkpoints.is_due(step, self.recorder.step_seconds)):
+        examines, is_last = self.held_out.is_due(step), step == self._num_steps
+        is_due = is_last or self.held_out.scores(step) or self._timetable.completes(step, self._config.save_epochs)
+        if self._progress and (is_due or self.checkpoints.is_due(step, self.recorder.step_seconds)):
             self.checkpoints.save(self._progress)
         if is_last:
             self._ledger.mark("saving")
             self.checkpoints.save_final()
             self.learner.guard.note_peak("while the weights were saved")
-        if scores:
+        if examines:
+            if self._config.use_ema:  # the weights change places with their average
+                self._wait_for_save(step)
             self._ledger.mark("evaluating")
-            self.held_out.score(step)
+            self.held_out.examine(step)
             self.checkpoints.wait()
             self.held_out.consider(step)
 
@@ -122,17 +128,11 @@ class Loop:
         if progress is None:
             return 0
         self._progress, step = progress, progress["step"]
-        self.checkpoints.load(progress, self._examples(step))
-        self._reach(step)
+        self.checkpoints.load(progress, self.batches.take(step))
         restore_random_state(progress["random"], self._terminal.device)
         return step
 
-    def _examples(self, step: int) -> list[Example]:
-        return [self.inputs.train[i] for i in self._order.batch((step - 1) // self.objective.steps_per_batch)]
-
     def _reach(self, step: int) -> float:
-        """Tell the rewards that this step is done. Returns the epoch."""
-        state, batches = self.inputs.data.scorer.state, step / self.objective.steps_per_batch
-        state.global_step = step
-        state.epoch = batches / batches_per_pass(len(self.inputs.train), self._config.prompts_per_step)
-        return state.epoch
+        """That step is done. Returns the epoch."""
+        self.inputs.reach(step, epoch := self._timetable.epochs(step), self._num_steps)
+        return epoch

@@ -1,4 +1,4 @@
-"""AdamW on fp32 weights and gradients, with clipping, loss scaling and a guard against non-finite steps."""
+"""AdamW in fp32, with clipping, loss scaling, a moving average and a guard against non-finite steps."""
 
 import math
 from collections.abc import Mapping
@@ -44,6 +44,15 @@ class Optimizer:
         ]
         self._trained = {self._names[p]: self._masters.get(p, p) for p in trained}
         self._weights = list(self._trained.values())
+        tables: Any = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
+        self._embeddings = {self._names[p] for p in tables if p.requires_grad}
+        if config.embedding_epochs is not None and not self._embeddings:
+            self.close()
+            raise UserError(
+                "embedding_epochs is set, but no embedding is trained here. Unset it, or set lora_rank to 0."
+            )
+        self._averages = {name: w.detach().clone() for name, w in self._trained.items()} if config.ema_decay else {}
+        self._is_averaged = False
         groups = [
             {"params": [w for w in self._weights if w.ndim >= 2], "weight_decay": config.weight_decay},
             {"params": [w for w in self._weights if w.ndim < 2], "weight_decay": 0.0},
@@ -66,12 +75,18 @@ class Optimizer:
     def loss_scale(self) -> float:
         return self._scaler.scale(torch.ones((), device=self._device)).item()
 
-    def step(self, learning_rate: float, gradient_factor: float) -> dict[str, float | None]:
-        """Update the weights, unless the gradient is not finite, and clear it."""
+    def step(self, learning_rate: float, gradient_factor: float, epoch: float = 0) -> dict[str, float | None]:
+        """Update the weights, unless the gradient is not finite, and clear it. So many passes came before this step."""
         metrics: dict[str, float | None] = {"loss_scale": self.loss_scale} if self._scaler.is_enabled() else {}
         for weight in self._weights:
             # A step with no backward pass has a gradient of zero, and momentum still moves the weights.
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.mul_(gradient_factor)
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            if gradient_factor != 1:
+                weight.grad.mul_(gradient_factor)
+        freezes = self._config.embedding_epochs is not None and epoch >= self._config.embedding_epochs
+        frozen = {weight: weight.grad for name, weight in self._trained.items() if freezes and name in self._embeddings}
+        for weight in frozen:  # so that neither momentum nor decay moves it
+            weight.grad = None
         norm = self._summed_and_clipped()
         if math.isfinite(norm):
             self._update(learning_rate)
@@ -79,6 +94,8 @@ class Optimizer:
         else:
             self._skipped += 1
             self._skipped_in_a_row += 1
+        for weight, gradient in frozen.items():
+            weight.grad = gradient
         self._scaler.update()
         self.clear_gradient()
         return {"grad_norm": norm, "learning_rate": learning_rate, "skipped_steps": self._skipped, **metrics}
@@ -95,24 +112,40 @@ class Optimizer:
                 "Try dtype bfloat16 or float32, a lower learning_rate, or smaller rewards."
             )
 
-    def full_precision_state(self, model: nn.Module) -> dict[str, Tensor]:
-        """The model's state dict with each master in place of its rounded copy, and without the spread weights."""
-        state = model.state_dict(keep_vars=True).items()
-        return {name: self._masters.get(tensor, tensor).detach() for name, tensor in state if not is_shard(tensor)}
+    @torch.no_grad()
+    def use_average(self, is_used: bool) -> None:
+        """The weights and their averages change places, if need be."""
+        if is_used != self._is_averaged:
+            for name, average in self._averages.items():
+                own = self._trained[name].clone()
+                self._trained[name].copy_(average)
+                average.copy_(own)
+            self._is_averaged = is_used
+            self._round_masters()
 
-    def gathered(self, model: nn.Module) -> dict[str, Tensor]:
+    def full_precision_state(self, model: nn.Module, is_averaged: bool = False) -> dict[str, Tensor]:
+        """The model's state dict with each master in place of its rounded copy, and without the spread weights."""
+        state, values = model.state_dict(keep_vars=True).items(), self._averages if is_averaged else self._trained
+        return {name: values.get(self._names.get(p, ""), p).detach() for name, p in state if not is_shard(p)}
+
+    def gathered(self, model: nn.Module, is_averaged: bool) -> dict[str, Tensor]:
         """The trained ones of those, whole and in host memory. All ranks call this, and only the leader gets them."""
-        whole = {p: on_leader(self._masters[p], len(p), self._everyone) for p in self.shards.values()}
+        values = self._averages if is_averaged else self._trained
+        whole = {p: on_leader(values[name], len(p), self._everyone) for name, p in self.shards.items()}
         return {name: whole[p] for name, p in model.named_parameters(remove_duplicate=False) if p in whole}
 
     def tensors(self, shards_only: bool = False) -> dict[str, dict[str, Tensor]]:
-        """The trained weights in fp32 and their moments, by name and not copied. Only `step` changes them."""
+        """The trained weights in fp32, their moments and averages, by name and not copied. Only `step` changes them."""
+        kinds: dict[str, Any] = {"weight": self._trained, "moments": self._moments, "average": self._averages}
+
+        def whole(name: str, own: Tensor) -> Tensor:
+            if (shard := self.shards.get(name)) is None:
+                return own.detach()
+            axis = own.ndim - shard.ndim
+            return as_shard(own.detach(), shard.device_mesh, (*own.shape[:axis], *shard.shape), axis)
+
         names = self.shards if shards_only else self._trained
-        weights, moments = {n: self._trained[n].detach() for n in names}, {n: self._moments[n] for n in names}
-        for name, shard in self.shards.items():
-            weights[name] = as_shard(weights[name], shard.device_mesh, shard.shape)
-            moments[name] = as_shard(moments[name], shard.device_mesh, (len(_MOMENTS), *shard.shape), axis=1)
-        return {"weight": weights, "moments": moments}
+        return {kind: {name: whole(name, own[name]) for name in names} for kind, own in kinds.items() if own}
 
     @torch.no_grad()
     def align(self) -> None:
@@ -124,7 +157,7 @@ class Optimizer:
     def state(self) -> dict[str, Any]:
         """All but `tensors`, as JSON."""
         return {
-            "updates": int(self._adamw.state[self._weights[0]]["step"].item()),
+            "updates": int(torch.stack([own["step"] for own in self._adamw.state.values()]).max()),
             "skipped": self._skipped,
             "skipped_in_a_row": self._skipped_in_a_row,
             "loss_scaler": self._scaler.state_dict(),
@@ -142,7 +175,8 @@ class Optimizer:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._adamw.zero_grad()
+        for weight in self._weights:
+            weight.grad = None
         self._unrounded |= {
             self._names[p]: master.detach().cpu() for p, master in self._masters.items() if not is_shard(p)
         }
@@ -155,8 +189,8 @@ class Optimizer:
 
     def _summed_and_clipped(self) -> float:
         """Returns the norm before clipping. The gradient of a spread weight has been summed as it was made."""
-        gradients: dict[str, Any] = {name: weight.grad for name, weight in self._trained.items()}
-        own = [gradients.pop(name) for name in self.shards]
+        gradients: dict[str, Any] = {name: w.grad for name, w in self._trained.items() if w.grad is not None}
+        own = [gradients.pop(name) for name in self.shards if name in gradients]
         self._everyone.add_up(list(gradients.values()))
         if own:  # the loss scale must fall on all ranks if it does on one
             is_finite = self._everyone.stack(nn.utils.get_total_norm(own, math.inf).isfinite().float()).all()
@@ -173,6 +207,8 @@ class Optimizer:
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
         self._adamw.step()
+        for name, average in self._averages.items():
+            average.lerp_(self._trained[name], 1 - (self._config.ema_decay or 0))
         self._round_masters()
 
     def _round_masters(self) -> None:

@@ -17,12 +17,12 @@ _PACKAGES = ("torch", "transformers", "peft", "tokenizers")
 
 
 def provenance(model: Any) -> dict[str, Any]:
-    packages = {name: version(name) for name in _PACKAGES}
+    packages, config = {name: version(name) for name in _PACKAGES}, getattr(model, "config", None)
     return {
         "command": without_secrets(sys.orig_argv, os.environ),
         "versions": {"longstraw": longstraw.__version__, "python": platform.python_version(), **packages},
         "git_commit": _git_commit(),
-        "rope_parameters": getattr(model.config.get_text_config(), "rope_parameters", None),
+        "rope_parameters": config and getattr(config.get_text_config(), "rope_parameters", None),
         "hardware": {
             "device": device_name(model.device),
             "cpu_count": os.cpu_count(),

@@ -4,9 +4,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from longstraw.models.rates import peak_flops
-from longstraw.plan.job import Job
-from longstraw.plan.work import model_flops
+from longstraw.plan.budget import Sizing
 from longstraw.runtime.terminal import Terminal
 from longstraw.train.heartbeat import Heartbeat
 from longstraw.train.learner import Learner
@@ -14,24 +15,22 @@ from longstraw.train.run_folder import RunFolder
 from longstraw.train.tracking.clients import Samples
 from longstraw.train.tracking.tracking import Tracking
 
-PHASES = ("read", "sample", "reward", "reference", "replay", "sweep", "save", "update")
-
 
 class Recorder:
     def __init__(
         self,
         learner: Learner,
-        job: Job,
+        sizing: Sizing,
         folder: RunFolder,
         terminal: Terminal,
         tracking: Tracking,
         heartbeat: Heartbeat,
     ) -> None:
-        self._learner, self._job, self._tracking, self._heartbeat = learner, job, tracking, heartbeat
+        self._learner, self._sizing, self._tracking, self._heartbeat = learner, sizing, tracking, heartbeat
         policy = self._policy = learner.policy
         self.folder, self.ledger, self.terminal = folder, folder.ledger, terminal
-        given, model = policy.config.peak_tflops, policy.model
-        self._peak_flops = job.layout.ranks * (1e12 * given if given else peak_flops(terminal.device, model.dtype))
+        given, dtype = policy.config.peak_tflops, getattr(torch, policy.config.dtype)
+        self._peak_flops = policy.config.num_gpus * (1e12 * given if given else peak_flops(terminal.device, dtype))
         self._started = self.step_seconds = 0.0
 
     def begin(self, step: int) -> None:
@@ -44,10 +43,13 @@ class Recorder:
         policy, guard, seconds = self._policy, self._learner.guard, self.terminal.take_seconds()
         self.step_seconds = time.perf_counter() - self._started
         tally = self._learner.tally()
-        flops = model_flops(self._job, policy.sizes, tally.passes)
+        flops = self._sizing.flops(policy.sizes, tally.passes)
         measures = {
             "time/step": self.step_seconds,
-            **{f"time/{phase}": seconds.get(phase, 0.0) for phase in PHASES},
+            **{
+                f"time/{phase}": seconds.get(phase, 0.0)
+                for phase in ("data", *self._learner.objective.phases, "save", "update")
+            },
             "time/mfu": flops / self.step_seconds / self._peak_flops,
             **tally.measures,
             "memory/predicted_peak_bytes": guard.predicted_bytes,

@@ -16,6 +16,7 @@ from longstraw.train.inputs import Inputs
 
 # With these values they are derived, and so they take what the run derived.
 _LEFT_OPEN = {
+    "batch_size": "auto",
     "dtype": "auto",
     "lora_alpha": None,
     "max_context_length": None,
@@ -23,6 +24,7 @@ _LEFT_OPEN = {
     "reward_weights": None,
 }
 _NOT_INHERITED = ("trust_remote_code", "debug", *DERIVED)
+_SET_DEFAULTS = ("objective", "init", "num_gpus", "batch_size", "gradient_accumulation_steps", "accumulation_schedule")
 _MOST_DIFFERENCES = 5  # that are named
 
 
@@ -69,14 +71,17 @@ class Earlier:
         given = {name: getattr(config, name) for name in config.model_fields_set}
         given = {name: value for name, value in given.items() if value != _LEFT_OPEN.get(name, ...)}
         left_out = [*_NOT_INHERITED, *["reward"] * (has_reward_funcs or self.record.get("reward_was_unset", False))]
-        defaults = LongStrawConfig().model_dump(mode="json")
+        left_out += ["num_steps"] * bool(given.get("num_train_epochs")) + ["num_train_epochs"] * ("num_steps" in given)
+        defaults = LongStrawConfig(**{name: self.settings[name] for name in _SET_DEFAULTS}).model_dump(mode="json")
+        defaults |= {name: LongStrawConfig.model_fields[name].default for name in _SET_DEFAULTS}
+        defaults["prompts_per_step"] = 1 if self.settings["objective"] == "grpo" else None  # a batch_size may change
         own = {name: v for name, v in self.settings.items() if name not in left_out and v != defaults.get(name, ...)}
         return LongStrawConfig(**{**own, **given})
 
     def sizes(self, config: LongStrawConfig) -> dict[str, Any]:
         """Those that it had last, in place of any that are auto or as it began with. Kept graphs change no bit."""
         last = self.progress["sizes"] if self.progress else self.settings if self.has_steps else {}
-        names = (name for name in DERIVED if name in last and name != "kept_tokens")
+        names = (name for name in DERIVED if last.get(name, "auto") != "auto" and name != "kept_tokens")
         return {name: last[name] for name in names if getattr(config, name) in ("auto", self.settings[name])}
 
     def first_sizes(self, config: LongStrawConfig) -> dict[str, Any]:
@@ -99,7 +104,7 @@ class Earlier:
                 f"Resuming {self.folder} would alter the run: {'; '.join(found[:_MOST_DIFFERENCES])}{more}. Change "
                 "that back, or start a new run from its weights: give it as model_name, with another output_dir."
             )
-        if (steps := identity["settings"]["num_steps"]) < self.step:
+        if (steps := identity["settings"]["num_steps"] or 0) < self.step:
             raise UserError(f"num_steps is {steps:,}, but {self.folder} has done {self.step:,} already.")
         return not found
 

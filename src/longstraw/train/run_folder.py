@@ -35,7 +35,7 @@ from longstraw.records.spreadsheet import GrowingCsv
 from longstraw.train.journal import cut_journal
 from longstraw.train.resuming import Earlier
 
-FINAL = "final"
+FINAL, IMAGES = "final", "samples"
 _EXPLAINED = (UserError, RankFailure, KeyboardInterrupt)
 _LOGS = ("metrics.jsonl", "samples.jsonl", "evals.jsonl", "generations.jsonl")
 
@@ -151,6 +151,10 @@ class RunFolder:
             self._set_aside(self.path / checkpoint_name(damaged))
         for name in ("metrics.jsonl", "samples.jsonl", "evals.jsonl"):
             keep_up_to(self.path / name, lambda line: continues and line.get("step", 0) <= step)
+        shown = {line.get("image") for line in read_lines(self.path / "samples.jsonl")}
+        for image in self.path.glob(f"{IMAGES}/step-*.png"):
+            if f"{IMAGES}/{image.name}" not in shown:
+                remove(image)
         scored = {(line["step"], line["data"]) for line in read_lines(self.path / "evals.jsonl")}
         keep_up_to(self.path / "generations.jsonl", lambda line: (line.get("step"), line.get("data")) in scored)
         self.csv.rewrite()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from longstraw.config.settings import LongStrawConfig
 
-# From the share of the steps after warm-up that is done, to the share of the peak rate.
+# From the share of the steps after warm-up that is done, to the share of the way from the floor to the peak.
 _DECAYS: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
     "constant_with_warmup": lambda done: 1.0,
@@ -21,4 +21,5 @@ def learning_rate(config: LongStrawConfig, step: int) -> float:
     warmup = config.steps_of(config.warmup_steps)
     if finished < warmup:
         return config.learning_rate * finished / warmup
-    return config.learning_rate * _DECAYS[config.lr_scheduler_type]((finished - warmup) / (config.num_steps - warmup))
+    share = _DECAYS[config.lr_scheduler_type]((finished - warmup) / (config.num_steps - warmup))
+    return config.min_learning_rate + (config.learning_rate - config.min_learning_rate) * share

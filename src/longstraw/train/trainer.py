@@ -8,24 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
 from transformers import set_seed
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.tables.find import FROM_PYTHON
-from longstraw.engine.sampling import end_tokens
 from longstraw.errors import UserError
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
 from longstraw.models.locating import KEPT_BASE
-from longstraw.models.saving import Saver, save_base
+from longstraw.models.saving import SavesModel, save_base
 from longstraw.objectives.policy import Policy
 from longstraw.parallel.crew import Crew
 from longstraw.parallel.shards import is_shard
-from longstraw.plan.budget import Fit
+from longstraw.plan.budget import Sizing
 from longstraw.records.launcher import Launcher, is_restart
 from longstraw.records.log import is_supervised
 from longstraw.rewards.conventions import RewardFunction
-from longstraw.runtime.fitting import fit_job, memory_warnings, require_room
 from longstraw.runtime.guard import Guard
 from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import HOST, peak_bytes
@@ -35,7 +32,7 @@ from longstraw.train.description import describe, tell_of_resuming
 from longstraw.train.diagnosis import debugging
 from longstraw.train.handover import given_settings, lending
 from longstraw.train.identity import Identity, identity_of_inputs
-from longstraw.train.inputs import Inputs, check_inputs, check_settings
+from longstraw.train.inputs import Given, Inputs, check_inputs, check_settings, with_num_steps
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.provenance import provenance
 from longstraw.train.readying import LESS_MEMORY, Held
@@ -50,6 +47,8 @@ class TrainResult:
     config: LongStrawConfig  # every setting as resolved
     reward_before: float | None  # the mean over the sets that are scored, if there are any
     reward_after: float | None
+    loss_before: float | None = None  # the same for the other objectives
+    loss_after: float | None = None
 
 
 class LongStrawTrainer:
@@ -78,7 +77,7 @@ class LongStrawTrainer:
         self.tokenizer = tokenizer
         self._model_name: str | None = None
         self._init_from: str | None = None
-        self._saver = Saver()
+        self._saver: SavesModel | None = None
         self._spread_run: Path | None = None
 
     @property
@@ -103,6 +102,9 @@ class LongStrawTrainer:
             raise UserError("init_from is set, but the model is loaded already. Give model_name in place of the model.")
         if self.model is not None and self._model_name not in (None, config.model_name):
             raise UserError(f"This trainer holds {self._model_name}. Make a new trainer for {config.model_name}.")
+        if self.model is not None and self._model_name is None and not self._saver:
+            for name in (n for n in ("init", "config_overrides") if getattr(config, n) not in (None, "pretrained")):
+                raise UserError(f"{name} is set, but the model is loaded already. Give model_name in its place.")
         if self._spread_run and not config.resume:
             raise UserError(f"No rank holds the trained model. Give {self._spread_run} as a new trainer's model_name.")
         terminal, started, launcher = Terminal(), time.time(), Launcher.find()
@@ -115,14 +117,14 @@ class LongStrawTrainer:
         ):
             last.callback(self._drop_spread_model)
             if not crew.world.is_leader:
-                folder, settings, *rewards = follower.follow(crew.world, self._held, stopper)
-                result = TrainResult(Path(folder), LongStrawConfig(**settings), *rewards)
+                folder, settings, *scores = follower.follow(crew.world, self._held, stopper)
+                result = TrainResult(Path(folder), LongStrawConfig(**settings), *scores)
             else:
                 config = config.updated({"resume": True}) if is_restart(config, crew.launchers) else config
                 with RunFolder(config, started) as run_folder:
                     result = self._lead(config, given, run_folder, terminal, stopper, crew)
-                rewards = [result.reward_before, result.reward_after]
-                with crew.world.order("finish", str(result.output_dir), given_settings(result.config), *rewards):
+                scores = list(vars(result).values())[2:]
+                with crew.world.order("finish", str(result.output_dir), given_settings(result.config), *scores):
                     pass
             self._spread_run = result.output_dir if crew.world.layout.spreads_weights else None
         return result
@@ -142,76 +144,74 @@ class LongStrawTrainer:
         set_seed(config.seed)
         bound_kernel_caches()
         check_settings(config)
-        inputs = check_inputs(config, self.reward_funcs, self.model, self.tokenizer, terminal, given)
-        inputs.require_room()
-        identity = identity_of_inputs(inputs.config, inputs)
-        if earlier:
-            earlier.is_continued_by(identity, inputs)  # most differences show before the weights load
-        fit = self._fit(inputs, earlier, terminal)
-        with explaining_memory(LESS_MEMORY), closing(inputs.data.scorer):
+        inputs = check_inputs(config, Given(self.reward_funcs, self.model, self.tokenizer, given), terminal)
+        with explaining_memory(LESS_MEMORY), closing(inputs):
+            inputs.require_room()
+            identity = identity_of_inputs(inputs.config, inputs)
+            if earlier:
+                earlier.is_continued_by(identity, inputs)  # most differences show before the weights load
             # A refusal comes before there is a run folder.
-            resolved, fit, of_weights = self._load(inputs, fit, crew, terminal, stopper)
+            sizing = self._size(inputs, earlier, terminal)
+            resolved, sizing, of_weights = self._load(inputs, sizing, crew, terminal, stopper)
             # Kept graphs take whatever is left and change no bit of the result, so a rerun finds its own number.
-            resolved = resolved.updated({**fit.sizes.settings, "kept_tokens": config.kept_tokens})
+            resolved = resolved.updated({**sizing.sizes.settings, "kept_tokens": config.kept_tokens})
+            resolved = with_num_steps(resolved, len(inputs.train), terminal)
             self._model_name, self._init_from, terminal.device = asked.model_name, asked.init_from, self.model.device
-            ends = list(end_tokens(self.model, self.tokenizer))
-            identity |= {"settings": resolved.model_dump(mode="json"), "end_tokens": ends, **of_weights}
+            self._saver, ends = inputs.blueprint.saver(self._saver), inputs.blueprint.ends(self.model, self.tokenizer)
+            identity |= {"settings": resolved.model_dump(mode="json"), "end_tokens": list(ends), **of_weights}
             continues = earlier is not None and earlier.is_continued_by(identity, inputs, was_loaded)
-            facts = {"reward_was_unset": inputs.data.reward_was_unset, "model_was_loaded": was_loaded}
-            record = {**provenance(self.model), **facts, "launchers": crew.launchers}
+            facts = {**inputs.facts, "model_was_loaded": was_loaded, "launchers": crew.launchers}
             with (
                 closing(Optimizer(self.model, resolved, self._held.unrounded, crew.world.everyone)) as optimizer,
-                folder.opened(resolved, identity, record, continues) as resolved,
+                folder.opened(resolved, identity, {**provenance(self.model), **facts}, continues) as resolved,
             ):
                 stopper.last_words = crew.last_words = folder.note_abrupt_end
                 terminal.copy_to((lambda message: None) if is_supervised() else folder.log.write)
-                terminal.show_settings(describe(resolved, self.model, inputs, fit))
+                terminal.show_settings(describe(resolved, self.model, inputs, sizing))
                 if earlier:
                     tell_of_resuming(earlier, resolved, continues, terminal)
-                self._keep_base(inputs, folder)
-                guard = Guard(terminal, fit, self.model.device, earlier_peak)
-                policy = Policy(self.model, self.tokenizer, resolved, guard, fit.sizes, crew.world)
-                with assembled(policy, guard, fit, inputs, optimizer, self._saver, folder, terminal, stopper) as loop:
+                if inputs.blueprint.needs_base(self.model):
+                    self._keep_base(folder)
+                guard = Guard(terminal, sizing, self.model.device, earlier_peak)
+                policy = Policy(self.model, self.tokenizer, resolved, guard, sizing.sizes, crew.world, ends)
+                parts = (inputs, optimizer, self._saver, folder, terminal, stopper)
+                with assembled(policy, guard, sizing, *parts) as loop:
                     loop.run(earlier.progress if earlier else None)
-        rewards = (loop.held_out.reward(step) for step in (0, resolved.num_steps or 0))
-        return TrainResult(folder.path, resolved, *rewards)
+        steps = (0, resolved.num_steps or 0)
+        return TrainResult(
+            folder.path, resolved, *(loop.held_out.mean(s, m) for m in ("reward", "loss") for s in steps)
+        )
 
-    def _fit(self, inputs: Inputs, earlier: Earlier | None, terminal: Terminal) -> Fit:
-        def fit_of(config: LongStrawConfig) -> Fit:
-            longest = inputs.tokenized.longest_prompt
-            return fit_job(config, inputs.source, self.model, longest, True, inputs.recurring_tokens)
-
-        sizes = earlier.sizes(inputs.config) if earlier else {}
-        fit = fit_of(inputs.config.updated(sizes))
-        if sizes and fit.excess_bytes:
+    def _size(self, inputs: Inputs, earlier: Earlier | None, terminal: Terminal) -> Sizing:
+        blueprint, sizes = inputs.blueprint, earlier.sizes(inputs.config) if earlier else {}
+        sizing = blueprint.size(inputs.config.updated(sizes), self.model, inputs.demand)
+        if sizes and not blueprint.fits(sizing):
             terminal.warn("The run's sizes do not fit here, so they are chosen anew. That changes it by rounding.")
-            fit = fit_of(inputs.config.updated(dict.fromkeys(sizes, "auto")))
-        require_room(fit)
-        for warning in memory_warnings(fit):
-            terminal.warn(warning)
-        return fit
+            sizing = blueprint.size(inputs.config.updated(dict.fromkeys(sizes, "auto")), self.model, inputs.demand)
+        blueprint.require_room(sizing, terminal.warn)
+        return sizing
 
-    def _keep_base(self, inputs: Inputs, folder: RunFolder) -> None:
-        if inputs.source.foreign and isinstance(self.model, PeftModel):
-            if not (folder.path / KEPT_BASE).exists():
-                folder.publish(KEPT_BASE, lambda path: save_base(path, self.model))
-            self.model.active_peft_config.base_model_name_or_path = str(folder.path / KEPT_BASE)
+    def _keep_base(self, folder: RunFolder) -> None:
+        if not (folder.path / KEPT_BASE).exists():
+            folder.publish(KEPT_BASE, lambda path: save_base(path, self.model))
+        self.model.active_peft_config.base_model_name_or_path = str(folder.path / KEPT_BASE)
 
     def _load(
-        self, inputs: Inputs, fit: Fit, crew: Crew, terminal: Terminal, stopper: Stopper
-    ) -> tuple[LongStrawConfig, Fit, Identity]:
+        self, inputs: Inputs, sizing: Sizing, crew: Crew, terminal: Terminal, stopper: Stopper
+    ) -> tuple[LongStrawConfig, Sizing, Identity]:
         """Start any other ranks, and get the model on all."""
-        config = inputs.config
+        config, blueprint, demand = sizing.config, inputs.blueprint, inputs.demand
         has_started = crew.start(config, follower.__name__)
-        if watch := crew.world.watch:
+        if watch := (world := crew.world).watch:
             watch.on_signal, watch.interrupt = stopper.ask, stopper.interrupt
         with (
             lending(self.model if has_started else None, config) as loan,
-            crew.world.order("load", given_settings(config), loan, fit.job.prompt_tokens, is_timed=False),
+            world.order("load", given_settings(config), loan, vars(demand), is_timed=False),
         ):
-            found = self._held.ready(config, inputs.source, fit, crew.world, terminal.say)
-        self.tokenizer, self._saver = inputs.tokenizer, self._saver.after_loading(inputs.source)
-        return found
+            config, sizing, identity = self._held.ready(config, blueprint, sizing, world, terminal.say)
+            self.tokenizer, longest = inputs.tokenizer, inputs.longest_example
+            config, sizing = self._held.probe(config, blueprint, sizing, demand, world, self.tokenizer, longest)
+        return config, sizing, identity
 
     def _drop_spread_model(self) -> None:
         if self.model is not None and any(map(is_shard, self.model.parameters())):

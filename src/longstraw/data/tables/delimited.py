@@ -21,13 +21,24 @@ MOST_LINES_ABOVE_HEADER = 30
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER, _LONGEST_LITERAL = 2**16, 2**24  # in characters
 # How a cell starts if it holds a list or a mapping. A prompt or an answer such as [1, 2] is text.
-_OPENINGS = {**dict.fromkeys(STRUCTURED_COLUMNS, r"[\[{]"), "prompt": r"\[\s*\{", "answer": r"""\[\s*['"]"""}
+_OPENINGS = {
+    **dict.fromkeys(STRUCTURED_COLUMNS, r"[\[{]"),
+    **dict.fromkeys(("prompt", "completion"), r"\[\s*\{"),
+    "answer": r"""\[\s*['"]""",
+}
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from)['"]\s*:""")
 _ITEM = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|\})(\s+(?=['"{]))?""")
 
 
 class NoHeader(UserError):
     """No line names the columns that are wanted."""
+
+    def __init__(self, name: str, first_line: str) -> None:
+        super().__init__(
+            f"{name} has no header that names 'prompt', 'question' or another known layout's columns. It starts "
+            f"{first_line}. Add a header, or name your columns with prompt_column, question_column and the like."
+        )
+        self.first_line = first_line
 
 
 class Delimited:
@@ -81,11 +92,7 @@ class Delimited:
             elif found and line.strip(_DELIMITERS + " \n"):
                 break
         if not found:
-            raise NoHeader(
-                f"{self.name} has no header that names 'prompt', 'question' or another known layout's columns. It "
-                f"starts {brief(seen)}. Add a header, or name your columns with prompt_column, question_column and the "
-                "like."
-            )
+            raise NoHeader(self.name, brief(seen))
         names = [cell.strip() for cell in found[1] if cell.strip()]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise UserError(f"{self.name}, line {found[0]}: two columns are named {brief(twice)}. Rename one.")

@@ -4,12 +4,13 @@ import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from longstraw.data.tables.delimited import Delimited
+from longstraw.data.tables.document import Document
 from longstraw.data.tables.json_values import JsonValues
 from longstraw.data.tables.jsonl import JsonLines
 from longstraw.data.tables.table import BadRow, IsRow, Place, Record, Spool, Table, Values
@@ -18,6 +19,7 @@ from longstraw.errors import UserError, brief
 
 FROM_PYTHON = "<python>"
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 
 _SPLITS = {"train_data": ("train",), "eval_data": ("validation", "valid", "val", "dev", "eval", "test")}
 _SPELLINGS = {  # in the names of files
@@ -34,11 +36,24 @@ _OTHER_FORMATS = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\x28\xb5\x2
 class Found:
     location: str  # absolute, and with the split that was chosen
     tables: list[Table]
+    _working_folder: Path = field(default_factory=Path.cwd)
+
+    def folder_of(self, table: Table) -> Path | None:
+        """Where the files that its rows name are. A hub data set must not be able to name this machine's files."""
+        return table.path.parent if table.path else self._working_folder if self.location == FROM_PYTHON else None
 
 
-def find_tables(data: Any, setting: str, is_row: IsRow, mapped: Mapping[str, str]) -> Found:
-    """`data` is a location, a `datasets.Dataset`, or a list of dicts. A location may end in `@split`."""
+def find_tables(data: Any, setting: str, is_row: IsRow, mapped: Mapping[str, str], takes_text: bool = False) -> Found:
+    """`data` is a location, a `datasets.Dataset`, or a list of dicts. A location may end in `@split`.
+
+    If it `takes_text`, a text file is a table of one row.
+    """
     spool = Spool()
+
+    def opened(file: Path) -> Table:
+        is_text = takes_text and _suffix(file) in TEXT_SUFFIXES
+        return Document(file) if is_text else _open(file, spool, is_row, mapped)
+
     if not isinstance(data, str):
         return Found(FROM_PYTHON, [_from_python(data, setting, spool)])
     if data == FROM_PYTHON:
@@ -46,11 +61,11 @@ def find_tables(data: Any, setting: str, is_row: IsRow, mapped: Mapping[str, str
     name, _, split = (data, "", "") if Path(data).expanduser().exists() or "@" not in data else data.rpartition("@")
     path = Path(name).expanduser()
     if path.is_file() and not split:
-        return Found(str(path.absolute()), [_open(path, spool, is_row, mapped)])
+        return Found(str(path.absolute()), [opened(path)])
     if path.is_dir():
-        splits = _splits_of(path, setting)
+        splits = _splits_of(path, setting, takes_text)
         split = _choose(splits, split, setting, name)
-        tables = [_open(file, spool, is_row, mapped) for file in splits[split]]
+        tables = list(map(opened, splits[split]))
         return Found(f"{path.absolute()}{split and '@'}{split}", tables)
     if path.exists():
         problem = (
@@ -58,7 +73,7 @@ def find_tables(data: Any, setting: str, is_row: IsRow, mapped: Mapping[str, str
         )
         raise UserError(f"{setting} {path} {problem}.")
     hub_id = _HUB_ID.fullmatch(name)
-    if not hub_id or _suffix(path) in SUFFIXES or path.parent.is_dir():
+    if not hub_id or _suffix(path) in (*SUFFIXES, *TEXT_SUFFIXES) or path.parent.is_dir():
         raise UserError(f"{setting} {path} does not exist. Give a file, a folder, or a hub data set as owner/name.")
     return _from_hub(hub_id[1], hub_id[2], split, setting, spool)
 
@@ -87,7 +102,7 @@ def _open(path: Path, spool: Spool, is_row: IsRow, mapped: Mapping[str, str]) ->
     return JsonLines(path, spool)
 
 
-def _splits_of(folder: Path, setting: str) -> dict[str, list[Path]]:
+def _splits_of(folder: Path, setting: str, takes_text: bool = False) -> dict[str, list[Path]]:
     """A folder's files by split. Where names do not tell training data from test data, the one split is ''."""
     try:
         if (folder / "dataset_dict.json").is_file():
@@ -100,11 +115,15 @@ def _splits_of(folder: Path, setting: str) -> dict[str, list[Path]]:
                     for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
                 ]
             }
-        files = _data_files(folder, "*") or _data_files(folder, "*/*")
+        files = _data_files(folder, "*", SUFFIXES) or _data_files(folder, "*/*", SUFFIXES)
+        texts = _data_files(folder, "**/*", TEXT_SUFFIXES) if takes_text else []
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the data set in {folder}: {type(error).__name__}: {error}") from None
-    if not files:
-        raise UserError(f"{setting} {folder} holds no file that ends in {', '.join(SUFFIXES)}.")
+    if files and (prose := [file for file in texts if not re.match("(?i)readme|licen[cs]e", file.name)]):
+        raise UserError(f"{folder} holds both {files[0].name} and the text {prose[0].name}. Keep one kind in it.")
+    if not (files := files or texts):
+        endings = ", ".join(SUFFIXES + TEXT_SUFFIXES * takes_text)
+        raise UserError(f"{setting} {folder} holds no file that ends in {endings}.")
     splits: dict[str, list[Path]] = {}
     for file in files:
         words = re.split(r"[^a-z]+", str(file.relative_to(folder)).lower())
@@ -120,8 +139,8 @@ def _splits_of(folder: Path, setting: str) -> dict[str, list[Path]]:
     return {"": files}
 
 
-def _data_files(folder: Path, pattern: str) -> list[Path]:
-    found = (file for file in folder.glob(pattern) if file.is_file() and _suffix(file) in SUFFIXES)
+def _data_files(folder: Path, pattern: str, suffixes: Sequence[str]) -> list[Path]:
+    found = (file for file in folder.glob(pattern) if file.is_file() and _suffix(file) in suffixes)
     shown = (file for file in found if not any(part.startswith(".") for part in file.relative_to(folder).parts))
     return sorted(file for file in shown if file.name not in _NOT_DATA)
 

@@ -1,6 +1,7 @@
 """What every format of file gives, and the scratch file for those that cannot be read from the middle."""
 
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
@@ -50,7 +51,7 @@ class Spool:
     """A nameless file, which holds records unpacked."""
 
     def __init__(self) -> None:
-        self._end = 0
+        self._end, self._lock = 0, threading.Lock()
 
     def add(self, number: int, content: bytes) -> Place:
         place = Place(number, self._end, len(content))
@@ -67,11 +68,17 @@ class Spool:
         return place
 
     def read(self, place: Place) -> bytes:
-        self._file.seek(place.offset)
-        return self._file.read(place.size)
+        """From any thread."""
+        with self._lock:
+            self._file.seek(place.offset)
+            return self._file.read(place.size)
 
     @cached_property
     def _file(self) -> IO[bytes]:
         file = tempfile.TemporaryFile(buffering=0, prefix="longstraw-")  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
+
+
+def source_of(table: Table, place: Place) -> str:
+    return f"{table.name}, {table.unit} {place.number}" if table.unit else table.name

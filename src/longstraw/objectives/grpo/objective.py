@@ -25,18 +25,19 @@ from longstraw.objectives.reference import ReferenceReader, document_tokens
 
 
 class Grpo:
+    phases: tuple[str, ...] = ("read", "sample", "reward", "reference", "replay", "sweep")
+
     def __init__(self, policy: Policy, judge: Judge | None) -> None:
         """Only the leader has a judge."""
         self._policy, self._config, self._monitor = policy, policy.config, policy.monitor
         self._judge, self._collector = judge, Collector(policy, judge)
         self._reference = ReferenceReader(policy) if self._config.beta else None
-        self.steps_per_batch = self._config.num_iterations
         self._briefs: Briefs = {}  # by the example's place in the batch
         self._paths: dict[int, Path] = {}  # of those that are this team's
 
     def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
         totals = ReplayTotals()
-        fresh = (step - 1) % self.steps_per_batch == 0
+        fresh = (step - 1) % self._config.num_iterations == 0
         if fresh:
             self._begin(step, examples)
         # A standard deviation over the batch scales the policy term and not the KL term, so no one factor
@@ -60,7 +61,7 @@ class Grpo:
 
     def state(self, step: int) -> dict[str, Any]:
         """Between the iterations on one batch, that includes its groups."""
-        groups = [group.as_record() for group in self._batch] if step % self.steps_per_batch else []
+        groups = [group.as_record() for group in self._batch] if step % self._config.num_iterations else []
         return {**asdict(self._collector.counts), "groups": groups}
 
     def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Example]) -> None:

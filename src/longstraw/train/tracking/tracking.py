@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError, brief, exit_code, printable
-from longstraw.train.tracking.clients import CLIENTS, PROJECT_NAMES, Samples, Tracked
+from longstraw.train.tracking.clients import CLIENTS, PROJECT_NAMES, SAMPLE_COLUMNS, Samples, Tracked
 
 SECONDS_TO_START = 20.0  # after which training begins without it, and what it is sent waits
 SECONDS_TO_CLOSE = {False: 60.0, True: 5.0}  # by whether a signal ends the run
@@ -69,6 +69,13 @@ class Tracking:
 
     def add_eval(self, step: int, data: str, summary: Mapping[str, Any]) -> None:
         self._send((step, {f"eval/{data}/{name}": value for name, value in _numbers(summary).items()}, ()))
+
+    def add_samples(self, step: int, samples: Samples) -> None:
+        """Those of text that a supervised objective drew."""
+        texts = [f"{one['prompt']}\n=>\n{one['completion']}" for one in samples if "completion" in one]
+        rows = [{**dict.fromkeys(SAMPLE_COLUMNS), "row": row, "completion": text} for row, text in enumerate(texts)]
+        if shown := _spread(rows, self._config.report_samples):
+            self._send((step, {}, shown))
 
     def _send_window(self) -> None:
         found = {name: own[-1] if name.startswith(_NOT_AVERAGED) else fmean(own) for name, own in self._window.items()}

@@ -1,0 +1,31 @@
+"""Training a tokenizer, for a model that starts from nothing."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from longstraw.errors import UserError
+
+_PAD, _START, _END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
+    """Byte-level BPE of at most `size` tokens, with each digit alone, and a chat template for later stages."""
+    alphabet, specials = pre_tokenizers.ByteLevel.alphabet(), [_PAD, _START, _END]
+    if size < (least := len(alphabet) + len(specials)):
+        raise UserError(f"vocab_size is {size}, and a new tokenizer needs {least}. Raise it in config_overrides.")
+    core = Tokenizer(models.BPE())
+    splitters = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(splitters), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    core.train_from_iterator((line for text in texts for line in text.splitlines(keepends=True)), trainer)
+    whole = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_END, pad_token=_PAD, chat_template=_CHAT_TEMPLATE)
+    whole.save_pretrained(folder)

@@ -1,0 +1,47 @@
+"""Pretraining: the next-token loss on packed text."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from longstraw.data.supervised.arrays import Arrays, ArraySet
+from longstraw.data.supervised.cache import cached
+from longstraw.data.supervised.corpus import Corpus, Frame, Texts
+from longstraw.data.tokens import has_bos, special_tokens, tokenize
+from longstraw.errors import UserError
+from longstraw.models.loading import load_tokenizer
+from longstraw.models.new_tokenizer import train_tokenizer
+from longstraw.objectives.supervised.next_token import NextToken
+from longstraw.objectives.supervised.objective import SAMPLED_ROWS, Reading
+
+_PROMPT_TOKENS = 16  # of a row, to sample from
+
+
+class Pretrain(NextToken):
+    @staticmethod
+    def read(data: Any, setting: str, reading: Reading) -> ArraySet:
+        tokenizer = reading.tokenizer
+        if tokenizer.eos_token_id is None:
+            raise UserError("The tokenizer has no end token to put after each document. Give tokenizer_name.")
+        document = Frame(special_tokens(tokenizer)[0], [tokenizer.eos_token_id])
+        return Corpus(
+            Texts(data, setting, reading.config), reading.config, tokenizer, document, Frame(), reading.progress
+        )
+
+    @staticmethod
+    def new_tokenizer(data: Any, reading: Reading) -> Any:
+        if not (reading.source.is_random and reading.source.lacks_tokenizer):
+            return None
+        texts, size = Texts(data, "train_data", reading.config), reading.source.vocabulary
+
+        def write(folder: Path) -> dict[str, Any]:
+            train_tokenizer(texts.documents(reading.progress), size, folder)
+            return {}
+
+        return load_tokenizer(str(cached(reading.config, texts, ["tokenizer", size], write)[0]), False)
+
+    def prompts(self, examples: ArraySet) -> list[Arrays]:
+        tokenizer = self.policy.tokenizer
+        given = [tokenize(tokenizer, text, not has_bos(tokenizer, text)) for text in self.config.sample_prompts or ()]
+        rows = (one["ids"] for one in islice(examples, SAMPLED_ROWS))
+        return self.as_prompts(given or [ids[: min(_PROMPT_TOKENS, len(ids) // 2)] for ids in rows])
