@@ -10,6 +10,7 @@ from longstraw.attention.cuda import CudaEfficient, CudaFlash
 from longstraw.attention.delta_rule import in_fla, select_delta_rule
 from longstraw.attention.select import select_kernel
 from longstraw.cli.main import main
+from tests import layouts, supervised
 from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, stock_gradient, tiny_model
 
 pytestmark = pytest.mark.cuda
@@ -104,3 +105,26 @@ def test_a_resumed_run_equals_a_whole_one_to_rounding(train, step_gradients, lor
     for steps in (1, 3):
         train(num_steps=steps, output_dir="cut", resume=True, **settings)
     assert relative_error(step_gradients[5], step_gradients[2]) < 1e-2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("objective", ["sft", "pretrain", "mlm", "diffusion"])
+def test_each_objective_has_the_gradient_that_it_has_on_the_cpu(objective, dtype, step_gradients):
+    changes = {
+        "mlm": {"config_overrides": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}},
+        "diffusion": {"config_overrides": {"dropout": 0.0}},
+    }.get(objective, {"chunk_size": 32, "lora_rank": 0, "max_completion_length": 3})
+    settings = supervised.job(objective, **changes, sample_steps=1, eval_fraction=0.1)
+    supervised.train(settings)
+    supervised.train(settings, device="cuda", dtype=dtype)
+    assert relative_error(*reversed(step_gradients)) < (1e-3 if dtype == "float32" else 0.1)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+@pytest.mark.parametrize("spreads", [False, True])
+@pytest.mark.parametrize("teams", [1, 2])
+@pytest.mark.parametrize("model", ["qwen-moe", "glm"])
+def test_two_gpus_give_the_run_of_one(model, teams, spreads):
+    settings = layouts.job(model, device="cuda", lora_rank=0)
+    layout = {"num_gpus": 2, "data_parallel_size": teams, "shard_weights": spreads, "expert_parallel": spreads}
+    layouts.require_same_run(layouts.train(settings | layout), layouts.train(settings), 1e-3)

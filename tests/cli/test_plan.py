@@ -34,6 +34,19 @@ def test_the_papers_figures(capsys, config, ranks, figures):
     assert found["peak_device_bytes"] == sum(found["parts"].values()) < found["ordinary_bytes"]
 
 
+def test_a_layout_that_fits_is_proposed_and_its_traffic_is_counted(capsys):
+    flags = ("--device=H20", "--num_gpus=32", "--max_context_length=2097152")
+    whole, divided = (plan(capsys, glm(), *flags, f"--expert_parallel={divides}") for divides in (False, True))
+    assert not whole["fits"] and whole["proposal"]["fits"] and whole["proposal"]["layout"] == divided["layout"]
+    assert divided["phases"]["read"]["traffic_bytes"] > whole["phases"]["read"]["traffic_bytes"] > 0
+
+
+@pytest.mark.parametrize(("length", "phases"), [(512, ["batch", "update"]), (2**20, ["read", "sweep", "update"])])
+def test_given_rows_go_in_batches_or_are_swept(capsys, length, phases):
+    found = plan(capsys, qwen_27b(), "--device=H200", "--objective=sft", f"--max_context_length={length}")
+    assert found["fits"] and found["prompt_tokens"] == length and list(found["phases"]) == phases
+
+
 def test_a_model_too_large_does_not_fit_and_is_no_error(capsys):
     found = plan(capsys, qwen_27b(), "--device=p4")
     assert (found["fits"], found["dtype"], found["longest_prompt"]) == (False, "float32", 0)

@@ -69,6 +69,24 @@ def test_turns_are_found_where_the_template_rewrites_earlier_ones(smol):
     assert found == ["b<|im_end|>", "<call>f<|im_end|>", "<t>c</t>d<|im_end|>"]
 
 
+def test_many_turns_are_found_without_rendering_the_whole_for_each(smol, monkeypatch):
+    renders, original = [], smol.apply_chat_template
+    monkeypatch.setattr(smol, "apply_chat_template", lambda *a, **k: renders.append(1) or original(*a, **k))
+    found = trained_runs({"messages": TURNS * 50}, smol, max_context_length=9999)
+    assert found == ["yes<|im_end|>", "Naïve 😀<|im_end|>"] * 50 and len(renders) < 20
+
+
+def test_chats_that_only_open_alike_are_held_out_apart():
+    rows = [{"messages": [*TURNS[:2], {"role": "user", "content": str(i)}, TURNS[3]]} for i in range(20)]
+    assert dialogues(rows, tiny_tokenizer()).held_out(0.1, 0).sum() == 2
+
+
+def test_a_prompt_to_sample_from_has_the_form_of_the_rows():
+    tokenizer, rows = tiny_tokenizer(), ({"messages": TURNS}, {"prompt": "a", "completion": "b"})
+    found = [tokenizer.decode(dialogues([row], tokenizer).prompt_ids("Hi")) for row in rows]
+    assert found == ["<s>[user]Hi\n[assistant]", "<s>Hi"]
+
+
 @given(st.text("ab é😀\n", min_size=1), st.text("ab é😀\n", min_size=1))
 def test_a_string_completion_and_one_end_token_are_trained(prompt, completion):
     tokenizer = tiny_tokenizer()
@@ -103,6 +121,8 @@ def test_an_overlong_row_is_refused_skipped_or_cut_where_nothing_is_trained():
         ({"prompt": "a", "completion": ""}, "'completion' is empty"),
         ({"messages": TURNS[:1]}, "no token to learn from"),
         ({"messages": [TURNS[0], {**TURNS[1], "content": ""}]}, "no token to learn from"),
+        ({"messages": [TURNS[0], {"role": "assistant", "tool_calls": [{"name": "f"}]}]}, "template does not write"),
+        ({"messages": TURNS, "tools": [{"name": "f"}]}, "template does not write"),
         ({"messages": "hello"}, "must be a list of messages"),
     ],
 )
@@ -124,7 +144,8 @@ def windows(*arguments, **settings):
 def test_rows_and_text_files_are_packed_alike():
     Path("books/more").mkdir(parents=True)
     Path("books/a.TXT").write_bytes("ab\r\ncd".encode("utf-16"))
-    Path("books/more/b.md.gz").write_bytes(gzip.compress(b"\xef\xbb\xbfefg"))
+    Path("books/README.md").write_text("Not data")
+    Path("books/more/the-acid-test.md.gz").write_bytes(gzip.compress(b"\xef\xbb\xbfefg"))
     Path("rows.csv").write_text('id;Body\r\n1;"ab\ncd"\r\n\r\n2;efg\r\n')
     wanted = ["ab\nc", "d</s>ef", "g</s>"]
     assert windows("books") == windows([{"text": "ab\ncd"}, {"text": "efg"}]) == wanted

@@ -107,6 +107,7 @@ def test_the_masked_gradient_is_the_stock_one_for_any_split(family, calls, step_
 
 @pytest.mark.parametrize("objective", ["mlm", "diffusion"])
 def test_dropout_is_on_and_the_same_for_any_split(objective, step_gradients):
+    encoder("bert", "deberta-v2", relative_attention=True, pos_att_type=["c2p"])  # it drops from a shared table too
     off = {"dropout": 0.0} if objective == "diffusion" else {"hidden_dropout_prob": 0.0}
     for changes in ({}, {"batch_size": 1, "gradient_accumulation_steps": 5}, {"config_overrides": off}):
         train(job(objective), **changes)
@@ -153,6 +154,7 @@ def test_the_diffusion_loss_is_the_schedulers_own(prediction_type, calls, step_g
 
     trained = StableDiffusionPipeline.from_pretrained(run / "final")
     assert trained("a box", num_inference_steps=2).images[0].size == (8, 8)
+    assert isinstance(trained.scheduler, PNDMScheduler)
     assert not trained.unet.conv_in.weight.equal(stock.unet.conv_in.weight)
     assert Image.open(run / "samples/step-000001.png").size == (32, 32)
 

@@ -89,7 +89,7 @@ def test_spread_weights_are_saved_on_a_signal_or_a_failing_reward_and_resume_on_
     ("harm", "message"), [("kill", "was killed by SIGKILL"), ("suspend", "has died or hangs: it is silent for")]
 )
 def test_a_dead_or_hung_rank_is_named_and_the_last_step_is_saved(others, harm, message):
-    settings = job("llama", num_gpus=2, save_steps=0, rank_timeout="4s", output_dir="run")
+    settings = job("llama", num_gpus=2, shard_weights=True, save_steps=0, rank_timeout="4s", output_dir="run")
     with pytest.raises(RankFailure, match=rf"Rank 1 \(process \d+ on .*\) {message}"):
         train(settings, at_step(2, lambda: getattr(others()[0], harm)()))
     assert record("run")["error"].startswith("Rank 1") and Path("run/checkpoints/step-000001").is_dir()

@@ -8,8 +8,8 @@ import pytest
 
 from longstraw.plan.layout import LAYOUT_SETTINGS
 from tests import supervised
-from tests.layouts import job, require_same_run, train, train_on_ranks
-from tests.tiny import read_rows
+from tests.layouts import gradient, job, require_same_run, train, train_on_ranks
+from tests.tiny import read_rows, relative_error
 
 SHARDED, EXPERTS, FULL = {"shard_weights": True}, {"expert_parallel": True}, {"lora_rank": 0}
 TWO_TEAMS = {"data_parallel_size": 2}
@@ -87,3 +87,10 @@ def test_every_objective_gives_the_run_of_one_process_on_two_ranks():
         require_same_run(run, wanted)
         ours, theirs = ([line["loss"] for line in read_rows(folder / "evals.jsonl")] for folder in (run, wanted))
         assert ours == pytest.approx(theirs, rel=1e-5) and len(ours) == 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.exhaustive)])
+def test_sharded_weights_train_in_16_bits_beside_routers_in_32(dtype):
+    settings = supervised.job("sft", model_name=job("glm")["model_name"], dtype=dtype, **FULL, chunk_size=32)
+    found, wanted = (train(settings | layout) for layout in ({"num_gpus": 2, **SHARDED, **EXPERTS}, {}))
+    assert relative_error(gradient(found), gradient(wanted)) < 0.2

@@ -25,7 +25,8 @@ def merge_ranks(share: Share, output: Tensor, lse: Tensor, axis: int, dtype: tor
     """From all tokens' attention over this rank's keys to this rank's tokens' over all. Outputs travel in `dtype`."""
     if share.is_alone:
         return output, lse
-    (output, lse), *others = zip(share.parts(output.to(dtype), axis), share.parts(lse, axis), strict=True)
+    outputs, lses = share.together(lambda both: share.parts(both, axis), output.to(dtype), lse.unsqueeze(-1))
+    (output, lse), *others = zip(outputs, lses.squeeze(-1), strict=True)
     for part in others:
         output, lse = merge_lse(output, lse, *part)
     return output, lse

@@ -112,7 +112,8 @@ class _PagedAttention(torch.autograd.Function):
             weights = (sinks.view(-1, 1) - lse).exp()
             dsinks = -(weights * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
         new, kept = new_and_kept(ctx.past, q.size(2), k.size(2))
-        grad, q, out, lse = (share.whole(tensor, 2) for tensor in (grad, q, out, lse))
+        grad, q, out, lse = share.together(lambda own: share.whole(own, 2), grad, q, out, lse.unsqueeze(-1))
+        lse = lse.squeeze(-1)
         dq, dk, dv = (torch.zeros_like(tensor, dtype=lse.dtype) for tensor in (q, k, v))
         own = OwnPage(kept.start, (k, v), (dk, dv))
         # Pages depend on the trained weights exactly when this layer's own keys or values do.

@@ -46,4 +46,5 @@ def inherited_settings(folder: Path) -> dict[str, Any]:
     """Those of a run, for scoring or using its model. A reward that was only the layout's usual one is left unset."""
     record = read_record(folder)
     left_out = [*_NOT_INHERITED, *(["reward", "reward_weights"] if record.get("reward_was_unset") else [])]
-    return {name: value for name, value in read_settings(folder / "config.yaml").items() if name not in left_out}
+    own = {name: value for name, value in read_settings(folder / "config.yaml").items() if name not in left_out}
+    return own | ({"use_chat_template": False} if record.get("rows_were_plain_text") else {})

@@ -20,7 +20,7 @@ _USED_ONLY_BY = {
         sample_batch_size kept_tokens merge_lora capsule_ratio cpu_offload offload_dir max_completion_length
         min_completion_length temperature top_p top_k min_p stop_strings
     """,
-    ("grpo", "sft", "pretrain", "mlm"): "tokenizer_name allow_partial_load",
+    ("grpo", "sft", "pretrain", "mlm"): "tokenizer_name allow_partial_load embedding_epochs",
     ("sft",): "completion_column",
     ("sft", "pretrain"): "balancing_weight",
     ("sft", "pretrain", "mlm", "diffusion"): "sample_prompts sample_steps",
@@ -30,11 +30,17 @@ _USED_ONLY_BY = {
     ("diffusion",): "image_column text_encoder_name prediction_type condition_dropout guidance_scale "
     "num_inference_steps",
 }
+_OF_SAMPLING = "max_completion_length min_completion_length temperature top_p top_k min_p stop_strings".split()
 USERS = {name: objectives for objectives, names in _USED_ONLY_BY.items() for name in names.split()}
 
 
 def ignored_settings(objective: str) -> list[str]:
     return [name for name, objectives in USERS.items() if objective not in objectives]
+
+
+def sampling_settings(config: LongStrawConfig) -> list[str]:
+    """Those that are not at their defaults. `generate` takes them from the run too."""
+    return [name for name in _OF_SAMPLING if getattr(config, name) != LongStrawConfig.model_fields[name].default]
 
 
 def require_all_used(config: LongStrawConfig) -> None:
@@ -53,7 +59,7 @@ def require_all_used(config: LongStrawConfig) -> None:
         "init_from": config.init == "random" and "init is random. Leave one of them out",
         "min_learning_rate": config.lr_scheduler_type.startswith("constant")
         and "the rate is constant. Set lr_scheduler_type to cosine or linear",
-        "config_overrides": bool(config.lora_rank and config.init != "random")
+        "config_overrides": bool(config.lora_rank and config.init != "random" and config.objective != "diffusion")
         and "an adapter cannot hold a config. Set lora_rank to 0",
     }
     for name, why in idle.items():

@@ -28,8 +28,7 @@ def generate(
         raise UserError(f"generate needs a causal LM. To see what {config.objective} makes, train with sample_prompts.")
     if config.is_supervised:  # that length was for samples, and has never had to fit beside a prompt
         room = {"max_completion_length": min(config.max_completion_length, (config.max_context_length or 2**30) // 2)}
-        form = {"use_chat_template": config.objective != "pretrain"}
-        config = config.updated({**room, **form, **settings, "objective": "grpo"})
+        config = config.updated({**room, **settings, "objective": "grpo"})
     source, terminal = find_source(config, None), Terminal()
     config = source.settled(config).updated({"eval_responses": 1, "bad_rows": "error"})
     if "max_completion_length" not in config.model_fields_set:  # the default must leave a small model room for a prompt

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from longstraw.models.loading import without_progress_bars
 from longstraw.models.locating import PIPELINE_INDEX
 
+SCHEDULER = "scheduler/scheduler_config.json"
 UNET_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
@@ -26,11 +27,13 @@ def latent_shape(unet_config: Any) -> tuple[int, int, int]:
 class Denoiser(nn.Module):
     """Only `unet` is trained. With no `vae` it works on pixels, and with no `text_encoder` on given embeddings."""
 
-    def __init__(self, unet: Any, scheduler: Any, vae: Any, text_encoder: Any, tokenizer: Any, index: Any) -> None:
-        """`index` is the pipeline's own account of its parts."""
+    def __init__(
+        self, unet: Any, scheduler: Any, vae: Any, text_encoder: Any, tokenizer: Any, files: Mapping[str, Any]
+    ) -> None:
+        """`files` are the JSON files that its pipeline keeps as they were, by their paths."""
         super().__init__()
         self.unet, self.vae, self.text_encoder = unet, vae, text_encoder
-        self.scheduler, self.tokenizer, self.index = scheduler, tokenizer, index
+        self.scheduler, self.tokenizer, self.files = scheduler, tokenizer, files
         if tokenizer is not None:
             self.blank_caption: list[int] = tokenizer("").input_ids
             self._padding, self._length = tokenizer.pad_token_id or 0, tokenizer.model_max_length
@@ -79,7 +82,7 @@ class DenoiserSaver:
     def save(self, folder: Path, model: Denoiser, state: Mapping[str, Tensor]) -> None:
         model.unet.save_config(folder / "unet")
         save_file(_plain_weights(model.unet, state), folder / "unet" / UNET_WEIGHTS, metadata={"format": "pt"})
-        parts = {"scheduler": model.scheduler, "vae": model.vae, "text_encoder": model.text_encoder}
+        parts = {"vae": model.vae, "text_encoder": model.text_encoder}
         with without_progress_bars():
             for name, part in parts.items():
                 if part is not None:
@@ -88,8 +91,13 @@ class DenoiserSaver:
             name: [None, None] if part is None else [type(part).__module__.partition(".")[0], type(part).__name__]
             for name, part in {**parts, "unet": model.unet, "tokenizer": model.tokenizer}.items()
         }
-        others = {name: [None, None] if isinstance(own, list) else own for name, own in model.index.items()}
-        (folder / PIPELINE_INDEX).write_text(json.dumps(others | classes, indent=2), encoding="utf-8")
+        others = {
+            name: [None, None] if isinstance(own, list) else own for name, own in model.files[PIPELINE_INDEX].items()
+        }
+        index = {**others, **classes, "scheduler": ["diffusers", model.files[SCHEDULER]["_class_name"]]}
+        for name, content in {**model.files, PIPELINE_INDEX: index}.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
 def _plain_weights(unet: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from longstraw.config.runs import read_json
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.supervised.pictures import Shapes
 from longstraw.errors import UnsupportedModelError, UserError
-from longstraw.models.denoiser import Denoiser, DenoiserSaver, latent_shape
+from longstraw.models.denoiser import SCHEDULER, Denoiser, DenoiserSaver, latent_shape
 from longstraw.models.loading import explained, load_config, load_tokenizer, load_weights
 from longstraw.models.locating import PIPELINE_INDEX, locate, pinned
 from longstraw.models.opening import Say, require_undamaged
@@ -26,7 +26,12 @@ _UNET = "UNet2DConditionModel"
 _OTHER_CONDITIONS = ("addition_embed_type", "class_embed_type", "num_class_embeds", "time_cond_proj_dim")
 _USUAL_CAPTION_TOKENS = 77
 # With no scheduler given. Under a linear schedule and epsilon, a small model is slow to learn an image's mean colour.
-_USUAL_SCHEDULER = {"beta_schedule": "squaredcos_cap_v2", "prediction_type": "v_prediction", "clip_sample": False}
+_USUAL_SCHEDULER = {
+    "num_train_timesteps": 1000,
+    "beta_schedule": "squaredcos_cap_v2",
+    "prediction_type": "v_prediction",
+    "clip_sample": False,
+}
 _USUAL_INDEX = {"_class_name": "StableDiffusionPipeline", "safety_checker": [], "feature_extractor": []}
 _LOCAL = {"local_files_only": True, "torch_dtype": torch.float32}
 
@@ -101,6 +106,7 @@ class DenoiserSource:
         return self.tokenizer
 
     def open(self, config: LongStrawConfig, device: torch.device, say: Say) -> Denoiser:
+        import diffusers
         from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
 
         unet = seeded(lambda: UNet2DConditionModel.from_config(self.unet), config)
@@ -112,7 +118,11 @@ class DenoiserSource:
             vae = AutoencoderKL.from_pretrained(_part(self.folder, "vae"), **_LOCAL) if self.vae else None
         encoder = _open_encoder(self.encoder_name, config) if self.encoder_name else None
         index = read_json(self.folder / PIPELINE_INDEX) if self.folder else _USUAL_INDEX
-        return Denoiser(unet, DDPMScheduler.from_config(self.scheduler), vae, encoder, self.tokenizer, index).to(device)
+        # Whichever scheduler a pipeline samples with, it was trained with DDPM's noise on the same betas.
+        kind = getattr(diffusers, self.scheduler["_class_name"], DDPMScheduler)
+        scheduler = DDPMScheduler.from_config({"clip_sample": False, **_defaults(kind), **self.scheduler})
+        files = {PIPELINE_INDEX: index, SCHEDULER: self.scheduler}
+        return Denoiser(unet, scheduler, vae, encoder, self.tokenizer, files).to(device)
 
     def adapted(self, model: Denoiser, config: LongStrawConfig, say: Say) -> tuple[Denoiser, dict[str, Any]]:
         alpha = config.lora_alpha or 2 * config.lora_rank
@@ -185,14 +195,11 @@ def _vae(folder: str) -> dict[str, Any]:
 
 
 def _scheduler(folder: str | None, config: LongStrawConfig) -> dict[str, Any]:
-    """Whichever one a pipeline samples with, it was trained with DDPM's noise on the same betas."""
-    from diffusers import DDPMScheduler
-
     own = read_json(Path(folder) / "scheduler_config.json") if folder else _USUAL_SCHEDULER
     if "beta_schedule" not in own:
         raise UnsupportedModelError(f"{folder} is a {own.get('_class_name')}, which has no schedule of betas.")
     chosen = {"prediction_type": config.prediction_type} if config.prediction_type else {}
-    return {**_defaults(DDPMScheduler), "clip_sample": False, **own, **chosen}
+    return {"_class_name": "DDPMScheduler", "prediction_type": "epsilon", **own, **chosen}
 
 
 def _tokenizer(name: str, encoder: str, unet: dict[str, Any], config: LongStrawConfig) -> Any:

@@ -41,7 +41,12 @@ def config_alone(config: LongStrawConfig) -> tuple[str | None, Location | None, 
 def overridden(model_config: Any, config: LongStrawConfig) -> Any:
     if not config.config_overrides:
         return model_config
-    return _built(type(model_config), model_config.to_dict(), config.config_overrides)
+    text = model_config.get_text_config()
+    changed = _built(type(text), text.to_dict(), config.config_overrides)
+    if text is model_config:
+        return changed
+    model_config.text_config = changed
+    return model_config
 
 
 def require_fields(overrides: Mapping[str, Any], known: Collection[str], family: str) -> None:
@@ -57,7 +62,8 @@ def seeded(build: Callable[[], Any], config: LongStrawConfig) -> Any:
 
 
 def _built(kind: Any, fields: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
-    known = {*kind().to_dict(), *fields, *kind.attribute_map, "rope_theta", "head_dim", "tie_word_embeddings"}
+    known = {*kind().to_dict(), *fields, *kind.attribute_map, "tie_word_embeddings"}
+    known |= {"rope_theta", "head_dim"} if "rope_parameters" in known else set()
     require_fields(overrides, {*known, "bos_token_id", "eos_token_id", "pad_token_id"}, kind.model_type)
     if overrides.get("model_type", kind.model_type) != kind.model_type:
         raise UserError(f"config_overrides has another model_type than {kind.model_type}. Leave model_name unset.")

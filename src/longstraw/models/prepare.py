@@ -35,7 +35,7 @@ def prepare_model(
             say("merged that adapter into the weights, as lora_rank is 0")
     else:
         _require_dtype(config, dtype_name(model.dtype))
-        if model.device.type != device.type:
+        if model.device.type != device.type or (config.num_gpus > 1 and model.device != device):
             model.to(device)
         if source.is_extended:
             extend_in_place(causal_lm(model), source.config)

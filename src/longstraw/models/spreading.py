@@ -1,6 +1,7 @@
 """Spreading a model's weights over the ranks: which ones, loading only a rank's own, and running with them."""
 
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -74,7 +75,10 @@ def spread_weights(lm: Any, layout: Layout) -> tuple[set[nn.Parameter], set[nn.P
     in_units = (
         (p for unit in units_of(lm) for module in unit for p in module.parameters()) if layout.shards_weights else ()
     )
-    return {p for p in in_units if can_shard(p, layout.ranks)} - experts, experts
+    # FSDP2 gathers weights of one type, and transformers keeps a few small ones, such as routers, in float32.
+    patterns = [*(lm._keep_in_fp32_modules or ()), *(lm._keep_in_fp32_modules_strict or ())]
+    wide = {p for name, p in lm.named_parameters() if any(re.search(own.replace("*", ".*"), name) for own in patterns)}
+    return {p for p in in_units if can_shard(p, layout.ranks)} - experts - wide, experts
 
 
 @contextmanager

@@ -90,9 +90,10 @@ class Crew:
         if dist.is_initialized():
             raise UserError("torch.distributed is in use, so longstraw cannot start ranks. Launch all with torchrun.")
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-        if loopback and "GLOO_SOCKET_IFNAME" not in os.environ:
-            os.environ["GLOO_SOCKET_IFNAME"] = loopback
-            self._undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
+        for name in {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys():
+            if loopback:
+                os.environ[name] = loopback
+                self._undo.callback(os.environ.pop, name, None)
         self._undo.enter_context(sharing_cores(config.num_gpus))
         self._children = Children(config.num_gpus, config.master_port, _seconds_to_join(config))
         settings = json.dumps({"device": config.device, "rank_timeout": config.rank_timeout})
@@ -120,7 +121,7 @@ class Crew:
 
     def _can_part(self) -> bool:
         works = [team.unfinished for team in (self.world.everyone, self.world.team)]
-        return not _is_on_gpu(self._config) and all(work is None or work.is_completed() for work in works)
+        return all(work is None or work.is_completed() for work in works)
 
     def _join(self, config: LongStrawConfig, store: Any, rank: int, ranks: int) -> None:
         own = {"name": f"Rank {rank} (process {os.getpid()} on {platform.node()})", "launchers": self.launchers}

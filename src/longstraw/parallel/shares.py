@@ -1,5 +1,6 @@
 """How the tokens of one forward pass lie on a team's ranks, and moving tensors between the ways that they can lie."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +46,15 @@ class Share:
     def parts(self, partial: Tensor, axis: int) -> Tensor:
         """Given this rank's partial result for all tokens: every rank's for this rank's, along a new first axis."""
         return self.team.stack(partial)
+
+    def together(self, move: Callable[[Tensor], Tensor], *tensors: Tensor) -> Sequence[Tensor]:
+        """`move` each, in one collective and with no graph. They may differ only in their type and last axis."""
+        if self.is_alone:
+            return [move(tensor) for tensor in tensors]
+        as_bytes = [tensor.contiguous().flatten().view(torch.uint8).view(*tensor.shape[:-1], -1) for tensor in tensors]
+        moved = move(torch.cat(as_bytes, -1)).split([own.size(-1) for own in as_bytes], -1)
+        copies = (own.clone(memory_format=torch.contiguous_format) for own in moved)
+        return [own.view(tensor.dtype) for own, tensor in zip(copies, tensors, strict=True)]
 
     def summed(self, partial: Tensor, axis: int) -> Tensor:
         """The sum of `parts`, and 0 for the filler."""

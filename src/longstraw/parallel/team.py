@@ -29,8 +29,16 @@ class Team:
         if self.size == 1:
             return tensor.unsqueeze(0)
         found = tensor.new_empty(self.size, *tensor.shape)
-        self._run(_all_gather, found.view(-1), tensor.detach().contiguous().view(-1))
+        self.gather_into(found.view(-1), tensor.detach().contiguous().view(-1))
         return found
+
+    def gather_into(self, found: Tensor, own: Tensor) -> None:
+        self._run(_all_gather, found, own)
+
+    def check(self) -> None:
+        """Raises if the job has ended. NCCL is then aborted, and what its last collectives gave is worthless."""
+        if self._watch:
+            self._watch.check()
 
     def swap(self, tensor: Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None) -> Tensor:
         """All to all: each rank gets one row of the first axis from each, or as many as the counts say."""

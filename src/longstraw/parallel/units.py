@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
 from longstraw.parallel.shards import add_gradient
+from longstraw.parallel.team import Team
 from longstraw.parallel.world import World
 
 
@@ -22,6 +23,19 @@ class _Holder(nn.Module):
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(modules)
+
+
+class _WatchedGather:
+    """FSDP2's own collective would not hear of a rank's end."""
+
+    def __init__(self, everyone: Team) -> None:
+        self._everyone = everyone
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
+        self._everyone.gather_into(output_tensor, input_tensor)
 
 
 class _Unit:
@@ -35,6 +49,7 @@ class _Unit:
         for parameters, name, shard in slots:  # FSDP2 shards whole weights, and then takes any that are loaded
             parameters[name] = blanks[shard]
         self._holder = fully_shard(self._holder, mesh=world.mesh, ignored_params=others)
+        self._holder.set_custom_all_gather(_WatchedGather(world.everyone))
         for parameters, name, shard in slots:
             parameters[name] = shard
         # Its hook would free the weights in use when another thread takes a state dict.

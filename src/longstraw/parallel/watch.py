@@ -44,6 +44,7 @@ class Watch:
         self.dead_rank: Callable[[], tuple[int, str] | None] = lambda: None  # known by other means, and how it died
         self.on_signal: Callable[[int], None] = lambda number: None  # that another rank was sent
         self.on_silence: Callable[[int], None] = lambda rank: None
+        self.on_ending: Callable[[], None] = lambda: None
         self.interrupt: Callable[[], None] = lambda: None
         self.last_words: Callable[[BaseException], None] = lambda error: None
 
@@ -180,6 +181,8 @@ class Watch:
 
     def _see_it_end(self) -> None:
         """The main thread may be stuck where no exception reaches it."""
+        if self.ending and not self._closed.is_set():
+            self.on_ending()
         for act in (self.interrupt, self._exit):
             while not self._closed.wait(_SECONDS_TO_UNWIND) and not (self._working or self._waiting):
                 pass

@@ -1,11 +1,12 @@
 """All ranks of a run. The first is the leader: it has the data, the rewards and the run folder, and gives orders."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -30,6 +31,8 @@ class World:
         self.shield: Callable[[], AbstractContextManager[None]] = nullcontext  # the leader's, around each order
         self.after_order: list[Callable[[], None]] = []
         self.is_in_step = True
+        if watch and device_type == "cuda":
+            watch.on_ending = self._abort
 
     @property
     def is_leader(self) -> bool:
@@ -113,4 +116,16 @@ class World:
         with self.watch.collective():
             backend = "cpu:gloo,cuda:nccl" if self._device_type == "cuda" else "gloo"
             group = dist.new_group(list(ranks), NO_TIMEOUT, backend)
-        return Team(group, self.watch) if dist.get_rank() in ranks else Team()
+        if dist.get_rank() not in ranks:
+            return Team()
+        if self._device_type == "cuda":  # NCCL connects at its first use, which must not be in work that has no limit
+            with self.watch.working(is_timed=True), self.watch.collective():
+                dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+                torch.cuda.synchronize()
+        return Team(group, self.watch)
+
+    def _abort(self) -> None:
+        """Or a GPU would wait for ever behind a collective that another rank never joins, and save nothing."""
+        for group in {self.everyone.group, self.team.group} - {None}:
+            with suppress(RuntimeError):
+                group.abort()

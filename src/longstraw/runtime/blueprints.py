@@ -195,10 +195,11 @@ class Probed:
         most = most if config.replay_batch_size == "auto" else min(most, config.replay_batch_size)
         rows, peak = most_rows(in_one_graph, most, sizing.usable_bytes, device, world.everyone)
         require_one_row(peak, sizing)
+        kept = rows if rows < most or config.replay_batch_size == "auto" else config.replay_batch_size
         with FlopCounterMode(display=False) as counter:
             in_one_graph(1)
         config = _with_batch(config, rows, demand, world) if config.finds_batch_size else config
-        return replace(sizing, config=config, rows=rows, predicted_bytes=peak, flops_per_row=counter.get_total_flops())
+        return replace(sizing, config=config, rows=kept, predicted_bytes=peak, flops_per_row=counter.get_total_flops())
 
     def saver(self, earlier: SavesModel | None) -> SavesModel:
         return self.source.saver

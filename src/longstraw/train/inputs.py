@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.config.uses import require_all_used
+from longstraw.config.uses import require_all_used, sampling_settings
 from longstraw.data.supervised.arrays import Arrays
 from longstraw.data.timetable import Timetable
 from longstraw.errors import UserError
@@ -94,10 +94,11 @@ class RewardInputs(Inputs):
     @classmethod
     def read(cls, config: LongStrawConfig, given: Given, monitor: Monitor) -> Self:
         data = read_data(config, given.reward_funcs, monitor, given.rows)
-        source = (blueprint := find_blueprint(config, given.model)).source
-        config = source.settled(data.config)
-        source.prompt_limit(config)
-        tokenizer = given.tokenizer_for(config, source)
+        blueprint = find_blueprint(config, given.model)
+        blueprint.source.prompt_limit(config)
+        tokenizer = given.tokenizer_for(config, blueprint.source)
+        config, blueprint = _suited_to(tokenizer, data.config, blueprint, False, given)
+        config = (source := blueprint.source).settled(config)
         found = tokenize_data(data, tokenizer, config, source.vocabulary, monitor)
         trials = try_on_made_up_responses(data, tokenizer, monitor)
         config = with_num_steps(config, len(found.train or ()), monitor)
@@ -144,18 +145,23 @@ class SupervisedInputs(Inputs):
     def read(cls, config: LongStrawConfig, given: Given, monitor: Monitor) -> Self:
         if given.reward_funcs:
             raise UserError(f"reward_funcs are given, but the objective {config.objective} would ignore them.")
+        if not (config.sample_prompts or config.sample_steps) and (idle := sampling_settings(config)):
+            monitor.warn(f"{idle[0]} is only for samples, and this run draws none. It does not affect training.")
         source, rows, made = (blueprint := find_blueprint(config, given.model)).source, given.rows or {}, None
         if given.tokenizer is None and not config.tokenizer_name and config.train_data:
             with reading(monitor, "tokenizer") as progress:
                 how = Reading(config, source, None, progress)
                 made = SUPERVISED[config.objective].new_tokenizer(rows.get("train_data", config.train_data), how)
         tokenizer = made or given.tokenizer_for(config, source)
-        if config.objective != "diffusion" and source.is_random and (made or not config.model_name):
-            config = _suited_to(config, tokenizer, bool(made))
-            source = (blueprint := find_blueprint(config, None)).source
+        config, blueprint = _suited_to(tokenizer, config, blueprint, bool(made), given)
+        source = blueprint.source
         data = SupervisedData.read(source.settled(config), source, tokenizer, monitor, rows, config.seed)
         config = data.config if config.finds_batch_size else with_num_steps(data.config, len(data.train or ()), monitor)
         return cls(config, blueprint, tokenizer, data.train, data.evals)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"rows_were_plain_text": self.train.is_plain_text}
 
     @property
     def longest_example(self) -> list[Arrays]:
@@ -209,10 +215,16 @@ def describe_rewards(data: Data) -> str:
     return text + " (the usual one for this layout)" * is_usual if names else "the rows' own"
 
 
-def _suited_to(config: LongStrawConfig, tokenizer: Any, is_new: bool) -> LongStrawConfig:
-    """A config that was made for no tokenizer, or for another, gets this one's special tokens."""
+def _suited_to(
+    tokenizer: Any, config: LongStrawConfig, blueprint: Blueprint, is_new: bool, given: Given
+) -> tuple[LongStrawConfig, Blueprint]:
+    """The config of a random model, if it was made for no tokenizer or for another, gets this one's special tokens."""
+    is_other = is_new or config.tokenizer_name or given.tokenizer is not None
+    if config.init != "random" or config.objective == "diffusion" or not is_other:
+        return config, blueprint
     own = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     if own["pad_token_id"] == own["eos_token_id"]:  # the embedding of a padding token never learns
         own["pad_token_id"] = None
-    own |= {} if is_new else {"vocab_size": len(tokenizer)}
-    return config.updated({"config_overrides": own | (config.config_overrides or {})})
+    own |= {} if is_new or config.model_name else {"vocab_size": len(tokenizer)}
+    config = config.updated({"config_overrides": own | (config.config_overrides or {})})
+    return config, find_blueprint(config, given.model)

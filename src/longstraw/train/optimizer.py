@@ -200,7 +200,9 @@ class Optimizer:
         if own:
             norm = torch.hypot(norm.to(self._device), self._everyone.stack(nn.utils.get_total_norm(own)).norm())
         nn.utils.clip_grads_with_norm_(self._weights, self._config.max_grad_norm or math.inf, norm)
-        return norm.item()
+        found = norm.item()
+        self._everyone.check()
+        return found
 
     @torch.no_grad()
     def _update(self, learning_rate: float) -> None:

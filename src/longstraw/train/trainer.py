@@ -75,8 +75,7 @@ class LongStrawTrainer:
         self.reward_funcs = list(reward_funcs)
         self._held = Held(model, {})
         self.tokenizer = tokenizer
-        self._model_name: str | None = None
-        self._init_from: str | None = None
+        self._loaded_by = LongStrawConfig()  # the settings that were asked for in the last run
         self._saver: SavesModel | None = None
         self._spread_run: Path | None = None
 
@@ -98,13 +97,8 @@ class LongStrawTrainer:
         settings = settings if train_data is None else {**settings, "train_data": train_data}
         given = {name: settings[name] for name in ("train_data", "eval_data") if _is_rows(settings.get(name))}
         config = self.config.updated({**settings, **dict.fromkeys(given, FROM_PYTHON)})
-        if self.model is not None and config.init_from and config.init_from != self._init_from:
-            raise UserError("init_from is set, but the model is loaded already. Give model_name in place of the model.")
-        if self.model is not None and self._model_name not in (None, config.model_name):
-            raise UserError(f"This trainer holds {self._model_name}. Make a new trainer for {config.model_name}.")
-        if self.model is not None and self._model_name is None and not self._saver:
-            for name in (n for n in ("init", "config_overrides") if getattr(config, n) not in (None, "pretrained")):
-                raise UserError(f"{name} is set, but the model is loaded already. Give model_name in its place.")
+        if self.model is not None:
+            _require_same_start(self._loaded_by, config)
         if self._spread_run and not config.resume:
             raise UserError(f"No rank holds the trained model. Give {self._spread_run} as a new trainer's model_name.")
         terminal, started, launcher = Terminal(), time.time(), Launcher.find()
@@ -119,6 +113,7 @@ class LongStrawTrainer:
             if not crew.world.is_leader:
                 folder, settings, *scores = follower.follow(crew.world, self._held, stopper)
                 result = TrainResult(Path(folder), LongStrawConfig(**settings), *scores)
+                self._loaded_by = config
             else:
                 config = config.updated({"resume": True}) if is_restart(config, crew.launchers) else config
                 with RunFolder(config, started) as run_folder:
@@ -156,7 +151,7 @@ class LongStrawTrainer:
             # Kept graphs take whatever is left and change no bit of the result, so a rerun finds its own number.
             resolved = resolved.updated({**sizing.sizes.settings, "kept_tokens": config.kept_tokens})
             resolved = with_num_steps(resolved, len(inputs.train), terminal)
-            self._model_name, self._init_from, terminal.device = asked.model_name, asked.init_from, self.model.device
+            self._loaded_by, terminal.device = asked, self.model.device
             self._saver, ends = inputs.blueprint.saver(self._saver), inputs.blueprint.ends(self.model, self.tokenizer)
             identity |= {"settings": resolved.model_dump(mode="json"), "end_tokens": list(ends), **of_weights}
             continues = earlier is not None and earlier.is_continued_by(identity, inputs, was_loaded)
@@ -211,11 +206,22 @@ class LongStrawTrainer:
             config, sizing, identity = self._held.ready(config, blueprint, sizing, world, terminal.say)
             self.tokenizer, longest = inputs.tokenizer, inputs.longest_example
             config, sizing = self._held.probe(config, blueprint, sizing, demand, world, self.tokenizer, longest)
+        if config.replay_batch_size not in ("auto", rows := sizing.sizes.replay_batch_size):
+            terminal.warn(f"replay_batch_size is {rows:,}, as {config.replay_batch_size:,} rows do not fit here.")
         return config, sizing, identity
 
     def _drop_spread_model(self) -> None:
         if self.model is not None and any(map(is_shard, self.model.parameters())):
             self._held = Held(None, {})
+
+
+def _require_same_start(was: LongStrawConfig, now: LongStrawConfig) -> None:
+    """For a model that is loaded already."""
+    for name in ("init_from", "init", "config_overrides"):
+        if getattr(now, name) not in (getattr(was, name), LongStrawConfig.model_fields[name].default):
+            raise UserError(f"{name} is set, but the model is loaded already. Give model_name in place of the model.")
+    if was.model_name not in (None, now.model_name):
+        raise UserError(f"This trainer holds {was.model_name}. Make a new trainer for {now.model_name}.")
 
 
 def _is_rows(data: Any) -> bool:

@@ -27,6 +27,11 @@ class ArraySet(ABC):
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
 
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether no row went through the chat template."""
+        return True
+
     def documents(self) -> NDArray[np.int64]:
         """For each example, a label that those share which must be held out together."""
         return self.digests

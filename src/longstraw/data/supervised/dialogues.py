@@ -21,6 +21,7 @@ from longstraw.data.tokens import Ids, has_bos, special_tokens, tokenize_with_en
 from longstraw.errors import UserError, brief
 
 _NEEDS = Needs((("prompt", "completion"), ("messages",), ("conversations",)), {})
+_DOCUMENT_TOKENS = 512
 _KEPT_AT_A_CUT = 32  # tokens at each end of what is cut, where the template and a question are
 
 
@@ -32,13 +33,14 @@ class Dialogues(ArraySet):
         self._records, self._spool = Records(data, setting, config, _NEEDS), Spool()
         self._rows, self._offsets, self._prompts = array("q"), array("q", [0]), array("q")
         limit, digests, overlong, self.largest_id = config.max_context_length, array("q"), list[tuple[int, int]](), 0
-        for row, (ids, trained, length) in enumerate(self._records.scan(_Encoder(tokenizer, config), progress)):
+        self._encoder = _Encoder(tokenizer, config)
+        for row, (ids, trained, length) in enumerate(self._records.scan(self._encoder, progress)):
             overlong += [(row, length)] * (length > limit)
             if len(ids) <= limit:
                 stored = np.where(trained, ~ids, ids).astype("<i4").tobytes()
                 self._offsets.append(self._spool.add(row, stored).offset + len(stored))
                 self._rows.append(row)
-                self._prompts.append(digest(ids[: trained.argmax()].astype("<i4")))
+                self._prompts.append(digest(_asked(ids, trained).astype("<i4")))
                 digests.append(digest(stored))
                 self.largest_id = max(self.largest_id, int(ids.max()))
         location = self._records.location
@@ -48,6 +50,15 @@ class Dialogues(ArraySet):
     @property
     def layout(self) -> str:
         return ", ".join(self._records.layouts)
+
+    @property
+    def is_plain_text(self) -> bool:
+        return not self._encoder.has_seen_messages
+
+    def prompt_ids(self, text: str) -> Ids:
+        """As one of these rows would begin."""
+        shown = text if self.is_plain_text else self._encoder.render([{"role": "user", "content": text}], True)
+        return self._encoder.tokens(shown, [], self.is_plain_text)[0]
 
     def documents(self) -> NDArray[np.int64]:
         return np.array(self._prompts)[self.indices]
@@ -76,20 +87,13 @@ class Dialogues(ArraySet):
         return [f"{problem}, and are {'skipped' if config.overlong == 'skip' else 'cut in the middle'}."]
 
 
-def prompt_ids(tokenizer: Any, text: str, config: LongStrawConfig) -> Ids:
-    """As a row would begin, as a user's message if there is a chat template."""
-    encoder = _Encoder(tokenizer, config)
-    if has_template(tokenizer, config.chat_template_kwargs):
-        return encoder.tokens(encoder.render([{"role": "user", "content": text}], True), [], False)[0]
-    return encoder.tokens(text, [], True)[0]
-
-
 class _Encoder:
     def __init__(self, tokenizer: Any, config: LongStrawConfig) -> None:
         if not tokenizer.is_fast:
             raise UserError("sft needs a tokenizer that tells where each token lies. Use one with a tokenizer.json.")
         self._tokenizer, self._config, self._start = tokenizer, config, special_tokens(tokenizer)[0]
         self._specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.has_seen_messages = False
 
     def __call__(self, columns: Values, _folder: Path | None) -> tuple[Ids, NDArray[np.bool_], int]:
         """The last is the length before any cut."""
@@ -139,7 +143,16 @@ class _Encoder:
         lists = [[{"role": role, "content": part}] if isinstance(part, str) else part for role, part in roles]
         messages, first = [one for own in lists for one in own], len(lists[0]) * (len(lists) > 1)
         text, turns = find_turns(lambda own, opens: self.render(own, opens, tools), messages, first, self._specials)
+        if tools and text == self.render(messages, False):
+            raise BadRow("it has 'tools', which the chat template does not write")
+        self.has_seen_messages = True
         return self.tokens(text, turns, False)
+
+
+def _asked(ids: Ids, trained: NDArray[np.bool_]) -> Ids:
+    """What rows must share to be held out together: a long first prompt, or else all before the last answer."""
+    starts = np.flatnonzero(trained[1:] & ~trained[:-1]) + 1
+    return ids[: starts[0] if starts[0] >= _DOCUMENT_TOKENS else starts[-1]]
 
 
 def _tools(value: Any) -> Any:

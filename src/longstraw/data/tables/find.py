@@ -119,15 +119,15 @@ def _splits_of(folder: Path, setting: str, takes_text: bool = False) -> dict[str
         texts = _data_files(folder, "**/*", TEXT_SUFFIXES) if takes_text else []
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the data set in {folder}: {type(error).__name__}: {error}") from None
-    if files and (prose := [file for file in texts if not re.match("(?i)readme|licen[cs]e", file.name)]):
-        raise UserError(f"{folder} holds both {files[0].name} and the text {prose[0].name}. Keep one kind in it.")
+    texts = [file for file in texts if not re.match("(?i)readme|licen[cs]e", file.name)]
+    if files and texts:
+        raise UserError(f"{folder} holds both {files[0].name} and the text {texts[0].name}. Keep one kind in it.")
     if not (files := files or texts):
         endings = ", ".join(SUFFIXES + TEXT_SUFFIXES * takes_text)
         raise UserError(f"{setting} {folder} holds no file that ends in {endings}.")
-    splits: dict[str, list[Path]] = {}
-    for file in files:
-        words = re.split(r"[^a-z]+", str(file.relative_to(folder)).lower())
-        splits.setdefault(next((_SPELLINGS[word] for word in words if word in _SPELLINGS), ""), []).append(file)
+    splits = _by_name(folder, files, r"[^a-z]+")
+    if texts and "train" not in splits:  # a book's title may have any word, so only a whole name counts
+        splits = _by_name(folder, files, r"[/\\.].*")
     if "" not in splits:
         return splits
     held_out = sorted(splits.keys() - {"train", ""})
@@ -137,6 +137,14 @@ def _splits_of(folder: Path, setting: str, takes_text: bool = False) -> dict[str
             "none. Give one file, or put 'train' in the names of those to train on."
         )
     return {"": files}
+
+
+def _by_name(folder: Path, files: Sequence[Path], between_words: str) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        words = re.split(between_words, str(file.relative_to(folder)).lower())
+        splits.setdefault(next((_SPELLINGS[word] for word in words if word in _SPELLINGS), ""), []).append(file)
+    return splits
 
 
 def _data_files(folder: Path, pattern: str, suffixes: Sequence[str]) -> list[Path]:

@@ -52,7 +52,8 @@ class Judge:
             given.totals = [None if one.reward is None else float(one.reward) for one in rollouts.each]
             scores = scores_record(given)
         elif (scores := self._journal.recall(name)) is None:
-            with self._policy.monitor.phase("reward", len(responses), "responses"):
+            with self._policy.monitor.phase("reward", len(responses), "responses") as progress:
                 scores = scores_record(self._scorer.score(example.row, ids, tokenizer, example.opens_thought))
                 self._journal.keep({name: scores})
+                progress(len(responses))
         return {"responses": [vars(one) for one in responses], "scores": scores}

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from longstraw.data.supervised.arrays import Arrays
+from longstraw.engine.sampling import noise_key
 from longstraw.errors import UnsupportedModelError
 from longstraw.objectives.supervised.objective import Supervised
 from longstraw.plan.work import Pass
@@ -45,10 +46,11 @@ class Batched(Supervised):
         """Dropout is on while gradients are."""
         device, dtype = next(self.trained.parameters()).device, getattr(torch, self.config.dtype)
         generators = [torch.Generator(device).manual_seed(self.key(example, _DROPOUT)) for example in examples]
+        shared = torch.Generator(device).manual_seed(noise_key(self.config.seed, self.step))
         modes = {module: module.training for module in self.trained.modules()}
         try:
             self.trained.train(torch.is_grad_enabled())
-            with torch.autocast(device.type, dtype, dtype != torch.float32), _RowDropout(generators):
+            with torch.autocast(device.type, dtype, dtype != torch.float32), _RowDropout(generators, shared):
                 yield
         finally:
             for module, mode in modes.items():
@@ -56,11 +58,11 @@ class Batched(Supervised):
 
 
 class _RowDropout(TorchFunctionMode):
-    """Each row draws its masks from a generator of its own."""
+    """Each row draws its masks from a generator of its own. A table that all rows use draws from `shared`."""
 
-    def __init__(self, generators: Sequence[torch.Generator]) -> None:
+    def __init__(self, generators: Sequence[torch.Generator], shared: torch.Generator) -> None:
         super().__init__()
-        self._generators = generators
+        self._generators, self._shared = generators, shared
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         own: Any = {functional.dropout: self._dropout, functional.scaled_dot_product_attention: self._attention}
@@ -69,10 +71,11 @@ class _RowDropout(TorchFunctionMode):
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not (training and p):
             return input
-        if len(input) % len(self._generators):
+        generators = self._generators if input.ndim > 2 else [self._shared]
+        if len(input) % len(generators):
             raise UnsupportedModelError("This model's dropout is not by row. Set it to 0 in config_overrides.")
         kept = torch.empty(input.shape, dtype=torch.bool, device=input.device)
-        for rows, generator in zip(kept.chunk(len(self._generators)), self._generators, strict=True):
+        for rows, generator in zip(kept.chunk(len(generators)), generators, strict=True):
             rows.bernoulli_(1 - p, generator=generator)
         return (input * kept).mul_(1 / (1 - p) if p < 1 else 0)
 

@@ -36,9 +36,12 @@ class Pretrain(NextToken):
 
         def write(folder: Path) -> dict[str, Any]:
             train_tokenizer(texts.documents(reading.progress), size, folder)
+            reading.source.config.save_pretrained(folder)  # beside some families, it loads as that family's class
             return {}
 
-        return load_tokenizer(str(cached(reading.config, texts, ["tokenizer", size], write)[0]), False)
+        return load_tokenizer(
+            str(cached(reading.config, texts, ["tokenizer", size, reading.source.config.model_type], write)[0]), False
+        )
 
     def prompts(self, examples: ArraySet) -> list[Arrays]:
         tokenizer = self.policy.tokenizer

@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Any
 
 from longstraw.data.supervised.arrays import Arrays, ArraySet
-from longstraw.data.supervised.dialogues import Dialogues, prompt_ids
+from longstraw.data.supervised.dialogues import Dialogues
 from longstraw.objectives.supervised.next_token import NextToken
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, Reading
 
@@ -15,7 +15,8 @@ class Sft(NextToken):
         return Dialogues(data, setting, reading.config, reading.tokenizer, reading.progress)
 
     def prompts(self, examples: ArraySet) -> list[Arrays]:
-        given = [prompt_ids(self.policy.tokenizer, text, self.config) for text in self.config.sample_prompts or ()]
+        assert isinstance(examples, Dialogues)
+        given = list(map(examples.prompt_ids, self.config.sample_prompts or ()))
         return self.as_prompts(
             given or [one["ids"][: one["trained"].argmax()] for one in islice(examples, SAMPLED_ROWS)]
         )
