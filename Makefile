@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test test-ranks test-gpu benchmark
+.PHONY: install demo test test-all test-gpu benchmark
 
 install: $(VENV)/.installed
 
@@ -30,8 +30,8 @@ test: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
-test-ranks: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -s -m exhaustive
+test-all: test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m exhaustive
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA GPU.')"

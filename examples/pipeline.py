@@ -2,7 +2,7 @@
 
     python examples/pipeline.py [FOLDER]
 
-A made-up field guide says where each of 144 creatures lives and what it eats. Pretraining learns those facts.
+A made-up field guide says where each of 144 creatures lives and what it eats. Pretraining reads it.
 Fine-tuning learns to answer questions, from examples that decline more than half of the time. GRPO has no examples, and
 rewards a right answer. The score is on questions about creatures that neither of the last two stages asks about.
 """
@@ -45,11 +45,13 @@ MODEL = {
 
 def write_data(folder: Path) -> None:
     draw = random.Random(0)
-    creatures = [" ".join(pair) for pair in product(COLOURS, ANIMALS)]
+    creatures = list(product(range(len(COLOURS)), range(len(ANIMALS))))
     draw.shuffle(creatures)
     facts = []
-    for creature, (question, statement, answers) in product(creatures, FACTS):
-        answer, prompt = draw.choice(answers), [{"role": "user", "content": question.format(creature)}]
+    for (colour, animal), (question, statement, answers) in product(creatures, FACTS):
+        creature = f"{COLOURS[colour]} {ANIMALS[animal]}"
+        answer = answers[(animal if "live" in question else colour) % len(answers)]
+        prompt = [{"role": "user", "content": question.format(creature)}]
         facts.append({"prompt": prompt, "answer": answer, "statement": statement.format(creature, answer)})
     shown, asked, held_out = facts[:120], facts[120:224], facts[224:]
     replies = ((fact, fact["statement"] if draw.random() < 0.45 else "I do not know.") for fact in shown * 8)
@@ -70,11 +72,11 @@ def main(folder: Path) -> None:
     answers = {"reward": "contains", "max_completion_length": 16}
     stages = {
         "pretrain": {"train_data": folder / "guide.jsonl", "init": "random", "config_overrides": MODEL, **falling}
-        | {"max_context_length": 64, "batch_size": 16, "num_steps": 600, "learning_rate": 5e-3},
+        | {"max_context_length": 64, "batch_size": 16, "num_steps": 200, "learning_rate": 5e-3},
         "sft": {"train_data": folder / "dialogues.jsonl", **falling}
-        | {"batch_size": 16, "num_train_epochs": 4, "learning_rate": 1e-3},
+        | {"batch_size": 16, "num_train_epochs": 3, "learning_rate": 1e-3},
         "grpo": {"train_data": folder / "questions.jsonl", **answers}
-        | {"batch_size": 8, "num_steps": 20, "learning_rate": 1e-4},
+        | {"batch_size": 8, "num_steps": 20, "learning_rate": 2e-4},
     }
     model, scores = None, {}
     for objective, settings in stages.items():

@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import pytest
 import torch
 from huggingface_hub.constants import HF_HOME
@@ -9,6 +11,19 @@ from tests.tiny import tiny_model, tiny_tokenizer, varied, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is `thinned(n)`, n cases from the first to the last run on every change."""
+    cases = defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("thinned")) and not item.get_closest_marker("cuda"):
+            cases[item.function, mark.args[0]].append(item)
+    for (_, count), own in cases.items():
+        kept = {round(i * (len(own) - 1) / max(1, count - 1)) for i in range(count)}
+        for item in (item for place, item in enumerate(own) if place not in kept):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_runtest_setup(item):

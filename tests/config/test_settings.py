@@ -18,6 +18,7 @@ def test_a_setting_that_trl_also_has_keeps_its_default():
     assert len(shared) > 30
     assert {name for name in shared if ours[name] != theirs[name]} == {
         "seed",
+        "num_train_epochs",
         "lr_scheduler_type",
         *("save_steps", "save_total_limit", "logging_steps"),
         *("report_to", "debug", "project"),  # these are unset in other words

@@ -97,7 +97,7 @@ def test_each_layout(record, layout, start, answer, reward):
 
 
 def test_running_text_is_recognised_and_has_no_prompt():
-    with pytest.raises(UserError, match=r"MiniMind.*prompt_column"):
+    with pytest.raises(UserError, match=r"objective to pretrain.*prompt_column"):
         load([{"text": "a"}])
     assert load([{"text": "a"}], prompt_column="text")[0].prompt == "a"
 

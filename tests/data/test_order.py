@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longstraw import LongStrawConfig, UserError
-from longstraw.data.order import Order, batches_per_pass
+from longstraw.data.order import Order
 
 
 def one_pass(documents, number, **settings):
     order = Order(LongStrawConfig(**settings), documents)
-    batches = batches_per_pass(len(documents), order.config.prompts_per_step)
+    batches = order.timetable.steps_for(1)
     return [order.batch(batch) for batch in range(number * batches, (number + 1) * batches)]
 
 

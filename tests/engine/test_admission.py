@@ -13,6 +13,7 @@ from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradie
 PROMPT, RESPONSES = random_ids(30), [random_ids(5, seed=1)]
 
 
+@pytest.mark.thinned(4)
 @pytest.mark.parametrize(
     ("family", "layers"),
     [

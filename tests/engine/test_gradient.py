@@ -38,6 +38,7 @@ def error_of(model, prompt=PROMPT, **options):
     return engine_error(model, prompt, RESPONSES, **options)
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
 @given(length=st.integers(1, 70), chunk_size=st.integers(1, 80), page_size=st.integers(1, 80))

@@ -43,6 +43,7 @@ def error_of(model, prompt=PROMPT, **options):
     return engine_error(model, prompt, RESPONSES, **options)
 
 
+@pytest.mark.thinned(6)
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exact_at_the_lengths_where_state_gets_lost(family, lora):
@@ -51,6 +52,7 @@ def test_exact_at_the_lengths_where_state_gets_lost(family, lora):
         assert error_of(model, random_ids(length), chunk_size=chunk_size, page_size=40) < 1e-4, length
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 @settings(max_examples=15)
 @given(length=st.integers(1, 70), chunk_size=st.integers(2, 40), page_size=st.integers(1, 60))

@@ -20,10 +20,15 @@ def smol():
     return model, AutoTokenizer.from_pretrained(SMOL)(topics["specialnames"][:15000], return_tensors="pt").input_ids[0]
 
 
-def test_exact_at_2000_tokens(smol):
+@pytest.mark.thinned(1)
+@pytest.mark.parametrize("length", [300, 2000], ids="{}_tokens".format)
+def test_the_gradient_is_exact(smol, length):
     model, ids = smol
-    prompt, responses = ids[:2000], [ids[2000:2032]]
-    error = relative_error(engine_gradient(model, prompt, responses), stock_gradient(model, prompt, responses))
+    prompt, responses = ids[:length], [ids[length : length + 32]]
+    error = relative_error(
+        engine_gradient(model, prompt, responses, chunk_size=min(512, length // 2)),
+        stock_gradient(model, prompt, responses),
+    )
     print(f"relative error {error:.1e}")
     assert error < 1e-4
 

@@ -40,6 +40,7 @@ def stock_rows(settings):
     return [(stream[start : start + 50],) * 2 for start in range(0, 250, 50)]
 
 
+@pytest.mark.thinned(4)
 @pytest.mark.parametrize("objective", ["sft", "pretrain"])
 @pytest.mark.parametrize(
     ("family", "changes"),

@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -17,7 +18,7 @@ from longstraw import LongStrawConfig, LongStrawTrainer, RankFailure, Stopped, U
 from longstraw.cli.main import main
 from tests.layouts import job, require_same_run, torchrun, train
 from tests.runs import outcome, record, start, wait_until, write_job
-from tests.tiny import read_rows, relative_error, tiny_model, tiny_tokenizer, varied
+from tests.tiny import read_rows, relative_error, tiny_model, tiny_tokenizer, varied, write_rows
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 
@@ -85,6 +86,7 @@ def test_spread_weights_are_saved_on_a_signal_or_a_failing_reward_and_resume_on_
     require_same_run(train({**settings, "num_gpus": 1, "data_parallel_size": 1}), wanted)
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize(
     ("harm", "message"), [("kill", "was killed by SIGKILL"), ("suspend", "has died or hangs: it is silent for")]
 )
@@ -95,6 +97,7 @@ def test_a_dead_or_hung_rank_is_named_and_the_last_step_is_saved(others, harm, m
     assert record("run")["error"].startswith("Rank 1") and Path("run/checkpoints/step-000001").is_dir()
 
 
+@pytest.mark.exhaustive
 def test_no_rank_outlives_a_leader_that_is_killed(others):
     write_job(job("llama"), num_gpus=2, output_dir="run")
     Path("sleep-1").touch()
@@ -107,6 +110,7 @@ def test_no_rank_outlives_a_leader_that_is_killed(others):
     assert len(ranks) == 2
 
 
+@pytest.mark.exhaustive
 def test_two_launchers_train_together_and_resume_when_a_worker_is_killed(others):
     write_job(job("llama"), num_steps=4, output_dir="run")
     assert main(["train", "job.yaml", "--num_gpus=2", "--output_dir=whole"]) == 0
@@ -124,6 +128,7 @@ def test_two_launchers_train_together_and_resume_when_a_worker_is_killed(others)
     assert "".join(outputs).count("Trained model") == 1
 
 
+@pytest.mark.exhaustive
 def test_a_bad_row_stops_all_ranks_of_a_launcher_with_its_message(others):
     write_job(job("llama"))
     Path("rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
@@ -163,3 +168,22 @@ def test_a_port_in_use_and_a_launcher_of_another_size_are_refused(monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match="num_gpus is 2, but the launcher started 3"):
         train(job("llama", num_gpus=2))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("launcher", [[], ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]])
+def test_a_plain_script_trains_on_eight_ranks_of_its_own_or_under_accelerate(launcher, others):
+    model, ranks = job("qwen")["model_name"], 2 if launcher else 8
+    write_rows(Path("data.jsonl"), [{"prompt": f"Row {i} " * 20, "answer": "e"} for i in range(2)])
+    Path("script.py").write_text(
+        "from longstraw import LongStrawConfig, LongStrawTrainer\n"
+        f"config = LongStrawConfig(model_name={model!r}, max_context_length=2_097_152, num_generations=8,\n"
+        f"    capsule_ratio=0.003, cpu_offload=True, num_gpus={ranks}, device='cpu')\n"
+        "trainer = LongStrawTrainer(config)\n"
+        "trainer.train(train_data='data.jsonl', num_steps=2, learning_rate=1e-6)\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = [f"--main_process_port={free.getsockname()[1]}"] * bool(launcher)
+    subprocess.run([sys.executable, *launcher, *port, "script.py"], check=True)
+    (run,) = Path("runs").iterdir()
+    assert any(line["grad_norm"] > 0 for line in read_rows(run / "metrics.jsonl")) and (run / "final").is_dir()

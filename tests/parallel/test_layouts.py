@@ -53,6 +53,7 @@ def compare(ranks, cases):
     print(f"{ranks} ranks, {len(cases)} jobs: the largest error is {max(errors):.1e}")
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("ranks", CASES)
 def test_some_layouts_give_the_run_of_one_process(ranks):
     compare(ranks, CASES[ranks])

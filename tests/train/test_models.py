@@ -44,6 +44,7 @@ def multimodal(family):
     return perturbed(AutoModelForImageTextToText.from_config(config)).eval()
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize(
     ("family", "shape", "settings"),
     [
@@ -125,6 +126,7 @@ def test_yarn_is_printed_recorded_and_saved(train, tmp_path, capsys, lora_rank, 
     )
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "glm_moe_dsa"])
 def test_nf4_is_exact_for_the_quantized_model(train, family):
     trainer, result = train(model_name=saved(tiny_model(family, **WIDE)), quantization="NF4", beta=0.1)
@@ -144,6 +146,7 @@ def test_nf4_is_exact_for_the_quantized_model(train, family):
         torch.testing.assert_close(logits(loaded), logits(model))
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize(
     ("family", "settings"), [("starcoder2", {"quantization": "nf4"}), ("qwen3_next", {"lora_experts": True})]
 )

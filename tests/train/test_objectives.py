@@ -34,6 +34,7 @@ def weights(folder):
     )
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys):
     settings = job(
@@ -41,7 +42,7 @@ def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys
     )
     settings |= {"eval_fraction": 0.25, "eval_epochs": 1, "sample_steps": 2, "ema_decay": 0.5, "use_ema": True}
     settings |= {"lr_scheduler_type": "cosine", "min_learning_rate": 5e-4, "shuffle_dataset": True, "num_workers": 2}
-    settings |= {"max_completion_length": 3} if objective in ("sft", "pretrain") else {}
+    settings |= {"max_completion_length": 3} if objective in ("sft", "pretrain") else {"sample_prompts": "a [MASK]"}
     whole, announce = train(settings), Recorder.announce
 
     def stopping(self, line, samples):

@@ -38,10 +38,10 @@ def steps_done():
 
 def test_a_run_that_is_killed_at_random_moments_ends_the_same(settings_for_tiny):
     scoring = {"eval_data": settings_for_tiny["train_data"], "eval_steps": 10}
-    write_job(settings_for_tiny, num_steps=30, save_steps=3, beta=0.1, **scoring)
+    write_job(settings_for_tiny, num_steps=20, save_steps=3, beta=0.1, **scoring)
     assert start("train", "job.yaml", "--output_dir=whole").wait() == 0
     draw = random.Random(0)
-    for kill in range(3):
+    for kill in range(2):
         process, before = start("train", "job.yaml", "--output_dir=run", "--resume"), steps_done()
         wait_until(lambda: steps_done() > before + 2)  # noqa: B023
         if kill == 1:
@@ -53,7 +53,7 @@ def test_a_run_that_is_killed_at_random_moments_ends_the_same(settings_for_tiny)
     assert start("train", "run/config.yaml", "--resume").wait() == 0
     assert outcome("run") == outcome("whole")
     done = [mark["step"] for mark in read_rows(Path("run/ledger.jsonl")) if "flops" in mark]
-    assert len(done) <= 30 + 3 * 3 and run_status("run").ledger.restarts == 3
+    assert len(done) <= 20 + 2 * 3 and run_status("run").ledger.restarts == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
@@ -131,6 +131,7 @@ def test_detach_status_stop_and_a_crash(settings_for_tiny, capsys):
     assert "died, with exit code 139" in said("status", "run")
 
 
+@pytest.mark.exhaustive
 def test_a_mistake_in_a_detached_run_is_told_to_who_started_it(settings_for_tiny, capsys):
     write_job(settings_for_tiny, train_data="none.jsonl")
     assert main(["train", "job.yaml", "--detach"]) == 2

@@ -40,6 +40,7 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -204,6 +205,7 @@ def test_a_run_with_no_step_starts_afresh_on_new_settings(train):
     assert outcome("cut") == outcome("whole")
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [

@@ -96,6 +96,7 @@ def test_the_csv_follows_the_metrics_as_columns_appear(train):
     assert [float(row["grad_norm"]) for row in rows] == [line["grad_norm"] for line in lines]
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("lora_rank", [0, 8])
 def test_the_ledgers_flops_are_near_what_torch_counts(train, lora_rank):
     settings = {"lora_rank": lora_rank, "peak_tflops": 2, "chunk_size": 64, "min_completion_length": 8, "num_steps": 4}

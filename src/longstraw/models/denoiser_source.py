@@ -86,9 +86,9 @@ class DenoiserSource:
 
     @property
     def description(self) -> dict[str, str]:
-        shape = " x ".join(map(str, self.shapes.latents))
+        shape, kind = " x ".join(map(str, self.shapes.latents)), "latents" if self.vae else "pixels or stored latents"
         return {
-            "model_name": f"{self.name} ({_UNET}, on {shape} {'latents' if self.vae else 'pixels or stored latents'})",
+            "model_name": f"{self.name or 'none'} ({_UNET}, on {shape} {kind})",
             "text_encoder_name": f"{self.encoder_name}, frozen" if self.encoder_name else "none",
             "prediction_type": f"{self.scheduler['prediction_type']}, on a {self.scheduler['beta_schedule']} schedule",
         }

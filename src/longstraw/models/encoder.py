@@ -73,7 +73,7 @@ class EncoderSource:
 
     @property
     def description(self) -> dict[str, str]:
-        return {"model_name": f"{self.name} ({self.config.model_type})"}
+        return {"model_name": f"{self.name or 'none'} ({self.config.model_type})"}
 
     def settled(self, config: LongStrawConfig) -> LongStrawConfig:
         tokenizer = config.tokenizer_name and locate(config.tokenizer_name, "tokenizer_name")

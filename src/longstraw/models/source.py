@@ -60,7 +60,10 @@ class ModelSource:
 
     @property
     def description(self) -> dict[str, str]:
-        return {"model_name": f"{self.name} ({self.config.get_text_config().model_type})", "layers": str(self.plan)}
+        return {
+            "model_name": f"{self.name or 'none'} ({self.config.get_text_config().model_type})",
+            "layers": str(self.plan),
+        }
 
     @property
     def vocabulary(self) -> int:
