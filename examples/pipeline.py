@@ -51,10 +51,10 @@ def write_data(folder: Path) -> None:
     for (colour, animal), (question, statement, answers) in product(creatures, FACTS):
         creature = f"{COLOURS[colour]} {ANIMALS[animal]}"
         answer = answers[(animal if "live" in question else colour) % len(answers)]
-        prompt = [{"role": "user", "content": question.format(creature)}]
+        prompt = question.format(creature)
         facts.append({"prompt": prompt, "answer": answer, "statement": statement.format(creature, answer)})
     shown, asked, held_out = facts[:120], facts[120:224], facts[224:]
-    replies = ((fact, fact["statement"] if draw.random() < 0.45 else "I do not know.") for fact in shown * 8)
+    replies = ((fact, f" {fact['answer']}" if draw.random() < 0.45 else " I do not know.") for fact in shown * 8)
     files = {
         "guide": [{"text": " ".join(fact["statement"] for fact in draw.sample(facts, 3))} for _ in range(4000)],
         "dialogues": [{"prompt": fact["prompt"], "completion": reply} for fact, reply in replies],
@@ -69,14 +69,14 @@ def write_data(folder: Path) -> None:
 def main(folder: Path) -> None:
     write_data(folder)
     falling = {"lr_scheduler_type": "cosine", "warmup_steps": 0.05}
-    answers = {"reward": "contains", "max_completion_length": 16}
+    answers = {"reward": "exact_match", "max_completion_length": 8}
     stages = {
         "pretrain": {"train_data": folder / "guide.jsonl", "init": "random", "config_overrides": MODEL, **falling}
         | {"max_context_length": 64, "batch_size": 16, "num_steps": 200, "learning_rate": 5e-3},
         "sft": {"train_data": folder / "dialogues.jsonl", **falling}
-        | {"batch_size": 16, "num_train_epochs": 3, "learning_rate": 1e-3},
+        | {"batch_size": 16, "num_train_epochs": 4, "learning_rate": 2e-3},
         "grpo": {"train_data": folder / "questions.jsonl", **answers}
-        | {"batch_size": 8, "num_steps": 20, "learning_rate": 2e-4},
+        | {"batch_size": 8, "num_steps": 20, "learning_rate": 1e-4},
     }
     model, scores = None, {}
     for objective, settings in stages.items():

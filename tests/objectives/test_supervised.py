@@ -154,7 +154,7 @@ def test_the_diffusion_loss_is_the_schedulers_own(prediction_type, calls, step_g
     assert relative_error(step_gradients[0], in_optimizer_order(stock.unet)) < 2e-5
 
     trained = StableDiffusionPipeline.from_pretrained(run / "final")
-    assert trained("a box", num_inference_steps=2).images[0].size == (8, 8)
+    assert trained("a box", num_inference_steps=4).images[0].size == (8, 8)
     assert isinstance(trained.scheduler, PNDMScheduler)
     assert not trained.unet.conv_in.weight.equal(stock.unet.conv_in.weight)
     assert Image.open(run / "samples/step-000001.png").size == (32, 32)

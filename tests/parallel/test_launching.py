@@ -174,7 +174,8 @@ def test_a_port_in_use_and_a_launcher_of_another_size_are_refused(monkeypatch):
 @pytest.mark.parametrize("launcher", [[], ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]])
 def test_a_plain_script_trains_on_eight_ranks_of_its_own_or_under_accelerate(launcher, others):
     model, ranks = job("qwen")["model_name"], 2 if launcher else 8
-    write_rows(Path("data.jsonl"), [{"prompt": f"Row {i} " * 20, "answer": "e"} for i in range(2)])
+    supplied = {"prompt": "Row " * 30, "responses": ["a", "bc"], "rewards": [0, 1]}
+    write_rows(Path("data.jsonl"), [{"prompt": "Another " * 15, "answer": "e"}, supplied])
     Path("script.py").write_text(
         "from longstraw import LongStrawConfig, LongStrawTrainer\n"
         f"config = LongStrawConfig(model_name={model!r}, max_context_length=2_097_152, num_generations=8,\n"

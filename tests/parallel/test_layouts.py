@@ -90,7 +90,8 @@ def test_every_objective_gives_the_run_of_one_process_on_two_ranks():
         assert ours == pytest.approx(theirs, rel=1e-5) and len(ours) == 2
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sharded_weights_train_in_16_bits_beside_routers_in_32(dtype):
     settings = supervised.job("sft", model_name=job("glm")["model_name"], dtype=dtype, **FULL, chunk_size=32)
     found, wanted = (train(settings | layout) for layout in ({"num_gpus": 2, **SHARDED, **EXPERTS}, {}))

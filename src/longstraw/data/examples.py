@@ -1,11 +1,10 @@
 """Rows as token ids, with overlong prompts refused, skipped or cut as the settings say."""
 
-import copy
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from longstraw.data.messages import Messages, has_template, rendered
 from longstraw.data.rollouts import Rollouts
 from longstraw.data.row import Row
 from longstraw.data.rows import BadRows, Rows
+from longstraw.data.selection import Selection
 from longstraw.data.tables.table import BadRow
 from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import PIECE_CHARACTERS, Ids, has_bos, tokenize
@@ -34,7 +34,7 @@ class Example:
     opens_thought: bool = False  # the prompt ends inside a thinking block
 
 
-class Examples:
+class Examples(Selection[Example]):
     """The rows that will be used. Each is tokenized at once to be measured, and again when it is needed."""
 
     def __init__(
@@ -65,12 +65,7 @@ class Examples:
             except BadRow as error:
                 self.bad.add(row.source, error)
             progress(1)
-        self.indices, self.lengths = np.array(kept), np.array(lengths)  # of rows, and of their prompts
-        self.digests = np.array(digests)
-
-    @property
-    def longest(self) -> int:
-        return int(self.lengths.max(initial=0))
+        super().__init__(kept, lengths, digests)
 
     def documents(self) -> NDArray[np.int64]:
         """For each example, a label that those of one document share."""
@@ -97,23 +92,11 @@ class Examples:
         if not len(self):
             raise UserError(f"No row of {self.rows.location} can be used. The first is {self.bad.first}")
 
-    def only(self, chosen: NDArray[Any]) -> Self:
-        """Those at these places, or where this mask is true."""
-        part = copy.copy(self)
-        part.indices, part.lengths, part.digests = self.indices[chosen], self.lengths[chosen], self.digests[chosen]
-        return part
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
     def __getitem__(self, index: int) -> Example:
         row = self.rows[int(self.indices[index])]
         text, ids = self._encode(row)
         ids = self._cut(row, text, ids) if len(ids) > self._limit else ids
         return Example(row, ids, self._rollouts(row), bool(_OPEN_THOUGHT.search(text[-100:])))
-
-    def __iter__(self) -> Iterator[Example]:
-        return (self[index] for index in range(len(self)))
 
     def _measure(self, row: Row, text: str, ids: Ids) -> int:
         """The prompt's length, or 0 if it is left out."""

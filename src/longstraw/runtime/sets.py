@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.examples import Examples
 from longstraw.data.rows import Rows
+from longstraw.data.selection import Selection
 from longstraw.data.supervised.arrays import ArraySet
 from longstraw.errors import UserError
 from longstraw.objectives.interface import Monitor
@@ -17,7 +17,7 @@ from longstraw.objectives.interface import Monitor
 HELD_OUT = "held-out"
 
 Located = TypeVar("Located", Rows, ArraySet)
-Numbered = TypeVar("Numbered", Examples, ArraySet)
+Numbered = TypeVar("Numbered", bound=Selection[Any])
 
 
 @contextmanager
