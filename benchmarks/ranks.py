@@ -37,8 +37,8 @@ def memory() -> dict[str, bool]:
         "4 ranks, both": {"num_gpus": 4, "shard_weights": True, "expert_parallel": True},
     }
     for name, layout in layouts.items():
-        settings = {"dtype": "float32", "kept_tokens": 0, "chunk_size": 128, "num_generations": 2, **layout}
-        (step,) = Case("wide GLM", 129, 1, settings).train().steps
+        settings = {"dtype": "float32", "kept_tokens": 0, "chunk_size": 128, "num_generations": 4, **layout}
+        (step,) = Case("wide GLM", 512, 4, settings).train().steps
         alone = alone or step
         weights, state = (
             step[f"memory/{kind}_bytes_per_rank"] / alone[f"memory/{kind}_bytes_per_rank"]

@@ -27,6 +27,8 @@ from longstraw.parallel.shares import Share
 from longstraw.plan.sizes import LEAST_SHARED_TOKENS
 from longstraw.plan.work import Pass
 
+_SHOWN_TOKENS = 1024  # at the end of a prompt
+
 
 class NextToken(Supervised):
     """An example has "ids", and says which are "trained" unless all are."""
@@ -83,7 +85,10 @@ class NextToken(Supervised):
     def shown(self, prompts: Sequence[Arrays], drawn: list[list[int]]) -> list[dict[str, Any]]:
         decode = self.policy.tokenizer.decode
         return [
-            {"prompt": decode(one["ids"].tolist()), "completion": decode(ids, skip_special_tokens=True)}
+            {
+                "prompt": decode(one["ids"][-_SHOWN_TOKENS:].tolist()),
+                "completion": decode(ids, skip_special_tokens=True),
+            }
             for one, ids in zip(prompts, drawn, strict=True)
         ]
 
