@@ -84,10 +84,7 @@ class Prompts:
 
     @property
     def _room(self) -> Room:
-        room = self._sizes.room
-        for span in self._open.values():
-            room = room.less(span.placement.bytes_with_gradient)
-        return room
+        return self._sizes.room.less(*(span.placement.bytes_with_gradient for span in self._open.values()))
 
     def _has_room(self, prompts: int, runs: set[Run], path: Path) -> bool:
         """A question may join wherever its state will lie. A longer prompt joins only if all fit on the device."""

@@ -59,10 +59,7 @@ class ReferenceReader:
 
     @property
     def _room(self) -> Room:
-        room = self._policy.sizes.reference_room
-        for span in self._documents:
-            room = room.less(span.placement.state_bytes)
-        return room
+        return self._policy.sizes.reference_room.less(*(span.placement.state_bytes for span in self._documents))
 
     def _take_document(self, ids: Ids) -> Span | None:
         """Only one of just these tokens. Another cut would round differently, and a resumed run has none stored."""

@@ -117,10 +117,11 @@ class Room:
         """Whether so many bytes would all stay on the device."""
         return self.capsule_ratio in (None, 1) and (self.capsule_bytes is None or size <= self.capsule_bytes)
 
-    def less(self, taken: dict[str, int]) -> Self:
-        """What is left beside so many bytes in each tier."""
-        capsule_bytes = None if self.capsule_bytes is None else max(0, self.capsule_bytes - taken["device"])
-        return replace(self, capsule_bytes=capsule_bytes, host_bytes=max(0, self.host_bytes - taken["host"]))
+    def less(self, *taken: dict[str, int]) -> Self:
+        """What is left beside these, each of so many bytes in each tier."""
+        device, host = (sum(each[tier] for each in taken) for tier in ("device", "host"))
+        capsule_bytes = None if self.capsule_bytes is None else max(0, self.capsule_bytes - device)
+        return replace(self, capsule_bytes=capsule_bytes, host_bytes=max(0, self.host_bytes - host))
 
 
 def whole_chunks(page_size: int, chunk_size: int) -> int:
