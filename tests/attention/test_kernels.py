@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,9 +7,10 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import longstraw
-from longstraw.attention import select
+from longstraw.attention import select, shifted
 from longstraw.attention.cpu import CpuFlash
 from longstraw.attention.cuda import CudaEfficient, CudaFlash
+from longstraw.attention.shifted import Shifted
 from longstraw.attention.tiled import Tiled
 
 CPU = torch.device("cpu")
@@ -44,6 +47,33 @@ def test_kernel_equals_the_formula(kernel, batch, key_heads, group, queries, key
     )
 
 
+@given(
+    batch=st.integers(1, 2),
+    key_heads=st.integers(1, 3),
+    group=st.integers(1, 3),
+    queries=st.sampled_from([7, 64, 70]),
+    keys=st.none() | st.integers(2, 90),
+    offset=st.sampled_from([0, 12, -12]),
+)
+def test_the_shifted_kernel_is_within_bfloat16s_rounding(batch, key_heads, group, queries, keys, offset):
+    """The offset moves all scores by 43 either way, where rounding one unshifted would cost 5% of its weight."""
+    torch.manual_seed(0)
+    causal, kernel = keys is None, Shifted(None)
+    q, grad = torch.randn(2, batch, key_heads * group, queries, 16).bfloat16()
+    k, v = torch.randn(2, batch, key_heads, keys or queries, 16).bfloat16()
+    q[..., 0], k[..., 0] = abs(offset), offset
+    leaves = [t.double().requires_grad_() for t in (q, k, v)]
+    wanted_out, wanted_lse = by_formula(*leaves, causal)
+    wanted = torch.autograd.grad(wanted_out, leaves, grad.double())
+    small = {"_LEAST_FORWARD": (0, 0), "_LEAST_BACKWARD": (0, 0), "_KEYS_PER_TILE": {False: 32, True: 16}}
+    with patch.multiple(shifted, **small, _SCORES_PER_THREAD=3000):
+        out, lse = kernel.forward(q, k, v, causal, 0.3)
+        found = kernel.backward(grad, q, k, v, out, lse, causal, 0.3)
+    assert (lse - wanted_lse).abs().max() < 0.02
+    for own, right in zip((out, *found), (wanted_out, *wanted), strict=True):
+        assert (own - right)[..., 1:].norm() < 0.012 * right[..., 1:].norm()
+
+
 @pytest.mark.parametrize(("kernel", "dtype"), [(CudaFlash(), torch.bfloat16), (CudaEfficient(), torch.float32)])
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(37, 37, True), (1, 50, False), (64, 9, False)])
 def test_cuda_calls_have_the_right_shapes_and_types(kernel, dtype, queries, keys, causal):
@@ -57,8 +87,11 @@ def test_cuda_calls_have_the_right_shapes_and_types(kernel, dtype, queries, keys
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-def test_a_cpu_gets_the_fused_kernel(dtype):
-    assert isinstance(select.select_kernel(CPU, dtype, 64, 64), CpuFlash)
+@pytest.mark.parametrize("units", [(), ("avx512_bf16",), ("avx512_bf16", "amx_bf16")], ids=len)
+def test_a_cpu_gets_the_fused_kernel_unless_that_would_idle_its_units(dtype, units, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(units, True))
+    wanted = Shifted if (dtype, len(units)) == (torch.bfloat16, 1) else CpuFlash
+    assert isinstance(select.select_kernel.__wrapped__(CPU, dtype, 64, 64), wanted)
 
 
 def test_the_tiled_kernel_takes_what_the_fused_one_rejects():

@@ -12,7 +12,7 @@ from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig
 from transformers import DynamicCache
 
 import longstraw
-from longstraw.attention import paged
+from longstraw.attention import paged, shifted
 from longstraw.attention.tiled import Tiled
 from longstraw.engine import logprobs, replay
 from longstraw.models.support import FAMILIES
@@ -99,6 +99,16 @@ def test_other_adapters_and_partly_frozen_models_are_exact(adapter):
 def test_the_tiled_kernel_is_exact(monkeypatch):
     monkeypatch.setattr(paged, "select_kernel", lambda *_: Tiled(scores_per_tile=100))
     assert error_of(tiny_model()) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3"])
+def test_the_shifted_kernel_errs_no_more_than_the_stock_model_in_bfloat16(family, monkeypatch):
+    monkeypatch.setattr(paged, "select_kernel", lambda *_: shifted.Shifted(None))
+    monkeypatch.setattr(shifted, "_is_below", lambda *_: False)
+    model = tiny_model(family, num_experts_per_tok=4).bfloat16()  # all experts, so that no tie can tip
+    wanted = stock_gradient(copy.deepcopy(model).float(), PROMPT, RESPONSES)
+    found = engine_gradient(model, PROMPT, RESPONSES, chunk_size=8, page_size=16)
+    assert relative_error(found, wanted) < 1.5 * relative_error(stock_gradient(model, PROMPT, RESPONSES), wanted) < 0.1
 
 
 def test_dropout_and_the_models_own_checkpointing_are_off():

@@ -9,6 +9,7 @@ from torch import Tensor
 from longstraw.attention.cpu import CpuFlash
 from longstraw.attention.cuda import CudaEfficient, CudaFlash
 from longstraw.attention.kernel import Kernel
+from longstraw.attention.shifted import Shifted
 from longstraw.attention.tiled import Tiled
 
 FUSED_KERNELS: dict[str, tuple[Kernel, ...]] = {"cpu": (CpuFlash(),), "cuda": (CudaFlash(), CudaEfficient())}
@@ -25,7 +26,7 @@ def select_kernel(device: torch.device, dtype: torch.dtype, key_width: int, valu
     for kernel in FUSED_KERNELS.get(device.type, ()):
         try:
             if agrees_with_tiled(kernel, device, dtype, key_width, value_width):
-                return kernel
+                return Shifted(kernel) if Shifted.suits(device, dtype) else kernel
             reasons.append(f"{kernel.name}: its result is wrong")
         except torch.OutOfMemoryError:
             raise

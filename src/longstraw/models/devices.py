@@ -13,7 +13,7 @@ _CPU_BF16_UNITS = ("avx512_bf16", "amx_bf16", "bf16")
 # torch has a class for running out of memory only in its own allocator on a GPU.
 _WORDS_OF_THE_HOST = ("DefaultCPUAllocator", "std::bad_alloc")
 _WORDS_OF_GPU_LIBRARIES = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-_CACHED_KERNELS = 32  # the shapes of one pass; more gave no speed
+_CACHED_KERNELS = 64  # the shapes of one pass; more gave no speed
 
 
 def choose_device(setting: str) -> torch.device:
