@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKL, DDPMScheduler, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import (
+    AutoencoderKL,
+    DDPMScheduler,
+    PNDMScheduler,
+    StableDiffusionPipeline,
+    UNet2DConditionModel,
+    UniPCMultistepScheduler,
+)
 from PIL import Image
 from transformers import AutoModel, AutoModelForMaskedLM
 
@@ -125,7 +132,8 @@ def pipeline(prediction_type):
     vae = AutoencoderKL(block_out_channels=[4, 4], norm_num_groups=2, **blocks)
     tokenizer, text_encoder = word_tokenizer(), AutoModel.from_pretrained(encoder("captions", kind=AutoModel))
     tokenizer.model_max_length, text_encoder.config.use_attention_mask = 8, True
-    scheduler = PNDMScheduler(beta_schedule="scaled_linear", prediction_type=prediction_type, steps_offset=1)
+    kind = UniPCMultistepScheduler if prediction_type == "sample" else PNDMScheduler  # which cannot sample from that
+    scheduler = kind(beta_schedule="scaled_linear", prediction_type=prediction_type, steps_offset=1)
     found = StableDiffusionPipeline(vae, text_encoder, tokenizer, unet, scheduler, None, None, None, False)
     found.save_pretrained("pipeline")
     return found
@@ -155,7 +163,7 @@ def test_the_diffusion_loss_is_the_schedulers_own(prediction_type, calls, step_g
 
     trained = StableDiffusionPipeline.from_pretrained(run / "final")
     assert trained("a box", num_inference_steps=4).images[0].size == (8, 8)
-    assert isinstance(trained.scheduler, PNDMScheduler)
+    assert type(trained.scheduler) is type(stock.scheduler)
     assert not trained.unet.conv_in.weight.equal(stock.unet.conv_in.weight)
     assert Image.open(run / "samples/step-000001.png").size == (32, 32)
 

@@ -36,6 +36,9 @@ def low_ids(completion_ids, **_):
     return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]
 
 
+under_both_names = pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")  # those of the other class
+
+
 def multimodal(family):
     text = tiny_config(f"{family}_text", vocab_size=260)  # Qwen's tokenizer class adds a token
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
@@ -68,6 +71,7 @@ def test_the_layers_and_what_is_trained_are_printed(train, capsys):
     assert "4 latent, 2 indexer" in printed and "4 kv_b_proj" in printed and "3 experts.down_proj" in printed
 
 
+@under_both_names
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_the_adapter_of_a_multimodal_checkpoint_loads_onto_it_as_either_class(train, family):
     original = multimodal(family)
@@ -83,6 +87,7 @@ def test_the_adapter_of_a_multimodal_checkpoint_loads_onto_it_as_either_class(tr
         torch.testing.assert_close(logits(loaded), wanted)
 
 
+@under_both_names
 @pytest.mark.parametrize("order", [1, -1])
 def test_so_does_that_of_either_class_passed_in(train, order):
     folder = saved(multimodal("qwen3_5"))
