@@ -175,7 +175,7 @@ def test_a_cell_may_be_many_megabytes_or_hold_a_list(tmp_path):
         ("a.json", b'[{"prompt": "a"},\n{"prompt": "b"}\n{"prompt": "c"}]', "line 3: not valid JSON"),
         ("a.json", b'[{"prompt": "a"},\n\n {"prompt": ""}]', "line 3: 'prompt' is empty"),
         ("a.json", b"[" * 100_000, "nests deeper"),
-        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-9], "not a whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99, mtime=0)[:-9], "not a whole gzip file"),
         ("a.parquet", b"PAR1 cut short", "Cannot read"),
         ("a.xlsx", b"PK\x03\x04", "a spreadsheet"),
     ],
