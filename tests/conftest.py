@@ -1,3 +1,4 @@
+import gc
 from collections import defaultdict
 
 import pytest
@@ -29,6 +30,13 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _with_quick_collections():
+    """Or each collection would walk everything that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

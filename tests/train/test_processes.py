@@ -37,9 +37,9 @@ def steps_done():
 
 
 def test_a_run_that_is_killed_at_random_moments_ends_the_same(settings_for_tiny):
-    scoring = {"eval_data": settings_for_tiny["train_data"], "eval_steps": 10}
-    write_job(settings_for_tiny, num_steps=20, save_steps=3, beta=0.1, **scoring)
-    assert start("train", "job.yaml", "--output_dir=whole").wait() == 0
+    scoring = {"eval_data": settings_for_tiny["train_data"], "eval_steps": 7}
+    write_job(settings_for_tiny, num_steps=14, save_steps=3, beta=0.1, **scoring)
+    assert main(["train", "job.yaml", "--output_dir=whole"]) == 0
     draw = random.Random(0)
     for kill in range(2):
         process, before = start("train", "job.yaml", "--output_dir=run", "--resume"), steps_done()
@@ -50,10 +50,10 @@ def test_a_run_that_is_killed_at_random_moments_ends_the_same(settings_for_tiny)
             time.sleep(draw.uniform(0, 0.2))
         process.kill()
         assert process.wait() == -signal.SIGKILL and run_status("run").status == "died"
-    assert start("train", "run/config.yaml", "--resume").wait() == 0
+    assert main(["train", "run/config.yaml", "--resume"]) == 0
     assert outcome("run") == outcome("whole")
     done = [mark["step"] for mark in read_rows(Path("run/ledger.jsonl")) if "flops" in mark]
-    assert len(done) <= 20 + 2 * 3 and run_status("run").ledger.restarts == 2
+    assert len(done) <= 14 + 2 * 3 and run_status("run").ledger.restarts == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
