@@ -79,7 +79,7 @@ def test_a_held_out_split_is_the_same_in_training_and_in_eval(train, capsys):
     assert len(held) == len(trained) == 2 and not held & trained
 
 
-@pytest.mark.thinned(4)
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize(
     "settings",
     [{}, {"lora_rank": 0}, {"max_context_length": 2048}, {"quantization": "nf4"}],

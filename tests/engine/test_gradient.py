@@ -38,7 +38,7 @@ def error_of(model, prompt=PROMPT, **options):
     return engine_error(model, prompt, RESPONSES, **options)
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
 @settings(max_examples=20)
@@ -187,6 +187,7 @@ def test_the_graph_holds_one_chunk_whatever_the_prompts_length():
     assert saved_bytes(401) == saved_bytes(17) > 0
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_error_is_within_twice_the_stock_models_own(dtype, lora):

@@ -43,7 +43,7 @@ def error_of(model, prompt=PROMPT, **options):
     return engine_error(model, prompt, RESPONSES, **options)
 
 
-@pytest.mark.thinned(6)
+@pytest.mark.thinned(4)
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exact_at_the_lengths_where_state_gets_lost(family, lora):

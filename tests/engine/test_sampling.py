@@ -18,7 +18,7 @@ def sampled(model, *arguments, **options):
         return [response.tolist() for response in prompt.sample(*arguments, **options)]
 
 
-@pytest.mark.thinned(20)
+@pytest.mark.thinned(12)
 @pytest.mark.parametrize("length", [1, 2, 37])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_stock_generate(family, length, monkeypatch):

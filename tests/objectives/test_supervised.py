@@ -47,7 +47,7 @@ def stock_rows(settings):
     return [(stream[start : start + 50],) * 2 for start in range(0, 250, 50)]
 
 
-@pytest.mark.thinned(4)
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize("objective", ["sft", "pretrain"])
 @pytest.mark.parametrize(
     ("family", "changes"),
@@ -139,6 +139,7 @@ def pipeline(prediction_type):
     return found
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("prediction_type", ["epsilon", "v_prediction", "sample"])
 def test_the_diffusion_loss_is_the_schedulers_own(prediction_type, calls, step_gradients):
     draws, stock = calls(Diffusion, "draws"), pipeline(prediction_type)

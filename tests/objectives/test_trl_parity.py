@@ -83,7 +83,7 @@ def compare(train, settings_for_tiny, model_folder, step_gradients, tmp_path):
     return run
 
 
-@pytest.mark.thinned(6)
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize("beta", [0.0, 0.3])
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 def test_each_loss_type_at_two_iterations_of_two_prompts(compare, loss_type, beta):
@@ -94,7 +94,7 @@ def test_each_loss_type_at_two_iterations_of_two_prompts(compare, loss_type, bet
     assert not beta or metrics[2]["kl"] > 0.01
 
 
-@pytest.mark.thinned(6)
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize(
     "settings",
     [

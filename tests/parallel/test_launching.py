@@ -73,6 +73,7 @@ def test_a_model_rows_and_a_closure_from_python_train_on_ranks_that_it_starts(ot
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.exhaustive
 def test_spread_weights_are_saved_on_a_signal_or_a_failing_reward_and_resume_on_other_ranks(others):
     settings = job("glm", lora_rank=0, save_steps=0, num_steps=4, output_dir="run", resume=True)
     wanted = train({**settings, "output_dir": "alone", "save_steps": 1, "save_total_limit": None})

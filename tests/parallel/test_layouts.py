@@ -68,7 +68,9 @@ def test_every_layout_gives_the_run_of_one_process(ranks, model):
     compare(ranks, [(model, a | b | c | d) for a, b, c, d in choices])
 
 
-def test_every_objective_gives_the_run_of_one_process_on_two_ranks():
+@pytest.mark.thinned(1)
+@pytest.mark.parametrize("objectives", [("sft", "mlm"), ("pretrain", "diffusion")], ids="-".join)
+def test_every_objective_gives_the_run_of_one_process_on_two_ranks(objectives):
     balanced = {"model_name": supervised.causal("qwen3_moe"), "balancing_weight": 0.5, "lora_rank": 0, "chunk_size": 30}
     averaged = {"ema_decay": 0.5, "use_ema": True, "embedding_epochs": 0.5, "max_completion_length": 3}
     cases = [
@@ -79,6 +81,7 @@ def test_every_objective_gives_the_run_of_one_process_on_two_ranks():
         ("mlm", {}),
         ("diffusion", {"batch_size": 3}),
     ]
+    cases = [(name, own) for name, own in cases if name in objectives]
     shared = {"num_steps": 3, "eval_fraction": 0.1, "sample_steps": 3}
     jobs = [supervised.job(name, **shared, **own, output_dir=f"run-{i}") for i, (name, own) in enumerate(cases)]
     train_on_ranks(2, jobs)

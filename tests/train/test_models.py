@@ -71,6 +71,7 @@ def test_the_layers_and_what_is_trained_are_printed(train, capsys):
     assert "4 latent, 2 indexer" in printed and "4 kv_b_proj" in printed and "3 experts.down_proj" in printed
 
 
+@pytest.mark.thinned(1)
 @under_both_names
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_the_adapter_of_a_multimodal_checkpoint_loads_onto_it_as_either_class(train, family):
@@ -87,6 +88,7 @@ def test_the_adapter_of_a_multimodal_checkpoint_loads_onto_it_as_either_class(tr
         torch.testing.assert_close(logits(loaded), wanted)
 
 
+@pytest.mark.thinned(1)
 @under_both_names
 @pytest.mark.parametrize("order", [1, -1])
 def test_so_does_that_of_either_class_passed_in(train, order):
@@ -112,6 +114,7 @@ def test_a_loaded_multimodal_model_is_exact():
     assert relative_error(found, stock_gradient(model, IDS, responses)) < 1e-4
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("passed_in", [False, True])
 @pytest.mark.parametrize("lora_rank", [4, 0])
 def test_yarn_is_printed_recorded_and_saved(train, tmp_path, capsys, lora_rank, passed_in):

@@ -98,7 +98,7 @@ def test_a_second_signal_exits_at_once(monkeypatch):
         signal.raise_signal(signal.SIGINT)
 
 
-def test_detach_status_stop_and_a_crash(settings_for_tiny, capsys):
+def test_detach_status_and_stop(settings_for_tiny, capsys):
     def said(*arguments, code=0):
         assert main(list(arguments)) == code
         return "".join(capsys.readouterr())
@@ -124,11 +124,16 @@ def test_detach_status_stop_and_a_crash(settings_for_tiny, capsys):
     assert "interrupted, with exit code 143" in said("status", "run")
     assert Path("run/train.log").read_text().count("step 2/9") == 1
 
-    Path("sleep-3").rename("crash-4")
-    main(["train", "--output_dir=run", "--resume", "--detach"])
+
+@pytest.mark.exhaustive
+def test_the_crash_of_a_resumed_run_leaves_its_stack_and_its_exit_code(settings_for_tiny, capsys):
+    write_job(settings_for_tiny, num_steps=2)
+    assert main(["train", "job.yaml", "--output_dir=run"]) == 0
+    Path("crash-4").touch()
+    main(["train", "--output_dir=run", "--resume", "--num_steps=9", "--detach"])
     wait_until(lambda: "exit code 139 (killed by signal 11" in Path("run/train.log").read_text())
     assert 'noisy.py", line' in Path("run/train.log").read_text()
-    assert "died, with exit code 139" in said("status", "run")
+    assert main(["status", "run"]) == 0 and "died, with exit code 139" in capsys.readouterr().out
 
 
 @pytest.mark.exhaustive

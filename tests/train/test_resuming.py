@@ -40,7 +40,7 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -152,6 +152,7 @@ def test_the_folder_alone_says_how_to_go_on(train, settings_for_tiny):
         LongStrawTrainer().train(output_dir="cut", resume=True, num_steps=2)
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_one_trainer_resumes_its_own_run(train, lora_rank):
     train(output_dir="whole", num_steps=3, lora_rank=lora_rank)
@@ -205,7 +206,7 @@ def test_a_run_with_no_step_starts_afresh_on_new_settings(train):
     assert outcome("cut") == outcome("whole")
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [

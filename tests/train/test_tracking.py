@@ -46,6 +46,7 @@ def test_the_real_clients_offline_get_metrics_and_samples_and_no_secret(settings
     assert not any(b"0123456789" * 4 in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("fault", ["start", "log", "hang"])
 def test_a_trackers_failure_never_stops_training(train, monkeypatch, capsys, fault):
     class Broken:
