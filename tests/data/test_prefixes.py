@@ -36,5 +36,5 @@ def test_a_document_is_one_run_whatever_its_questions_share():
 
 
 def test_prompts_that_each_extend_the_last_make_few_levels():
-    paths = paths_of([list(range(length)) for length in range(2, 1100)], 1)
+    paths = paths_of([list(range(length)) for length in range(2, 1500)], 1)
     assert max(len(path.runs) for path in paths.values()) == 9

@@ -37,8 +37,8 @@ def steps_done():
 
 
 def test_a_run_that_is_killed_at_random_moments_ends_the_same(settings_for_tiny):
-    scoring = {"eval_data": settings_for_tiny["train_data"], "eval_steps": 7}
-    write_job(settings_for_tiny, num_steps=14, save_steps=3, beta=0.1, **scoring)
+    scoring = {"eval_data": settings_for_tiny["train_data"], "eval_steps": 10}
+    write_job(settings_for_tiny, num_steps=20, save_steps=3, beta=0.1, **scoring)
     assert main(["train", "job.yaml", "--output_dir=whole"]) == 0
     draw = random.Random(0)
     for kill in range(2):
@@ -53,7 +53,7 @@ def test_a_run_that_is_killed_at_random_moments_ends_the_same(settings_for_tiny)
     assert main(["train", "run/config.yaml", "--resume"]) == 0
     assert outcome("run") == outcome("whole")
     done = [mark["step"] for mark in read_rows(Path("run/ledger.jsonl")) if "flops" in mark]
-    assert len(done) <= 14 + 2 * 3 and run_status("run").ledger.restarts == 2
+    assert len(done) <= 20 + 2 * 3 and run_status("run").ledger.restarts == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
@@ -98,7 +98,7 @@ def test_a_second_signal_exits_at_once(monkeypatch):
         signal.raise_signal(signal.SIGINT)
 
 
-def test_detach_status_and_stop(settings_for_tiny, capsys):
+def test_detach_status_stop_and_a_crash(settings_for_tiny, capsys):
     def said(*arguments, code=0):
         assert main(list(arguments)) == code
         return "".join(capsys.readouterr())
@@ -124,16 +124,11 @@ def test_detach_status_and_stop(settings_for_tiny, capsys):
     assert "interrupted, with exit code 143" in said("status", "run")
     assert Path("run/train.log").read_text().count("step 2/9") == 1
 
-
-@pytest.mark.exhaustive
-def test_the_crash_of_a_resumed_run_leaves_its_stack_and_its_exit_code(settings_for_tiny, capsys):
-    write_job(settings_for_tiny, num_steps=2)
-    assert main(["train", "job.yaml", "--output_dir=run"]) == 0
-    Path("crash-4").touch()
-    main(["train", "--output_dir=run", "--resume", "--num_steps=9", "--detach"])
+    Path("sleep-3").rename("crash-4")
+    main(["train", "--output_dir=run", "--resume", "--detach"])
     wait_until(lambda: "exit code 139 (killed by signal 11" in Path("run/train.log").read_text())
     assert 'noisy.py", line' in Path("run/train.log").read_text()
-    assert main(["status", "run"]) == 0 and "died, with exit code 139" in capsys.readouterr().out
+    assert "died, with exit code 139" in said("status", "run")
 
 
 @pytest.mark.exhaustive
