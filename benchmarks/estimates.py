@@ -14,8 +14,8 @@ import longstraw
 from benchmarks.command import english, gib, print_row, require_parts
 from benchmarks.models import random_model
 from benchmarks.steps import LORA_RANK, MODEL, RESPONSES
-from longstraw.engine.sample import Start, sample
-from longstraw.engine.sampling import Sampling
+from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import no_progress
 from longstraw.models.devices import choose_dtype
 from longstraw.models.targets import add_lora

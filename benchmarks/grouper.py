@@ -60,7 +60,7 @@ def one_run(method: str, tokens: int) -> dict[str, float]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     import longstraw
-    from longstraw.engine.admission import attach
+    from longstraw.engine.verify.admission import attach
     from longstraw.models.devices import choose_dtype
     from longstraw.models.targets import add_lora
 

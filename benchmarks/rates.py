@@ -15,10 +15,10 @@ from benchmarks.command import print_row, require
 from benchmarks.estimates import RESPONSE_TOKENS, english_ids, smol
 from benchmarks.steps import LORA_RANK, RESPONSES
 from longstraw.attention.select import select_kernel
-from longstraw.models.source import find_source
+from longstraw.budget.fitting import fit_job
+from longstraw.models.load.source import find_source
 from longstraw.models.targets import add_lora
 from longstraw.plan.work import FUSED_BACKWARD, step_work
-from longstraw.runtime.fitting import fit_job
 
 TOKENS, CHUNK_SIZE, PAGE_SIZE, LEAST_SHARE = 8192, 512, 4096, 0.75
 SECONDS_PER_LOOP = 0.1

@@ -80,7 +80,7 @@ def write_start(folder: Path) -> None:
     """The recipe's model, at random, with a tokenizer."""
     from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 
-    from longstraw.models.new_tokenizer import train_tokenizer
+    from longstraw.models.load.new_tokenizer import train_tokenizer
 
     shape = yaml.safe_load(RECIPE.read_text())["config_overrides"]
     set_seed(0)

@@ -28,7 +28,7 @@ def saving() -> dict[str, bool]:
     """
     from benchmarks.steps import MODEL, WORKS, place_in_group
     from longstraw import LongStrawTrainer
-    from longstraw.train.checkpoints import Checkpoints
+    from longstraw.train.checkpoint.writer import Checkpoints
 
     write, writes, work = Checkpoints._write, [], WORKS["reference"]
 

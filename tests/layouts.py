@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from longstraw import LongStrawConfig, LongStrawTrainer
-from longstraw.train.tensor_files import load_tensors
+from longstraw.train.checkpoint.tensor_files import load_tensors
 from tests.tiny import read_rows, relative_error, saved, tiny_model, varied, write_rows
 
 ROOT = str(Path(__file__).parents[1])

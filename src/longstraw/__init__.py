@@ -17,17 +17,17 @@ from longstraw.errors import (
 
 if TYPE_CHECKING:
     from longstraw.attention.merge import merge_lse
+    from longstraw.budget.planning import plan_run
     from longstraw.config.settings import LongStrawConfig
     from longstraw.engine.prompt import Prompt, read
     from longstraw.evaluate.compare import evaluate_run
     from longstraw.evaluate.export import export_run
     from longstraw.evaluate.generate import generate
-    from longstraw.models.source import layer_plan
+    from longstraw.models.load.source import layer_plan
     from longstraw.plan.report import Plan
     from longstraw.records.status import run_status, stop_run
     from longstraw.report.page import write_report
-    from longstraw.runtime.planning import plan_run
-    from longstraw.train.check import check_run
+    from longstraw.train.check.run import check_run
     from longstraw.train.trainer import LongStrawTrainer, TrainResult
 
 __version__ = "0.1.0"
@@ -63,13 +63,13 @@ _HOMES = {
     "Plan": "plan.report",
     "Prompt": "engine.prompt",
     "TrainResult": "train.trainer",
-    "check_run": "train.check",
+    "check_run": "train.check.run",
     "evaluate_run": "evaluate.compare",
     "export_run": "evaluate.export",
     "generate": "evaluate.generate",
-    "layer_plan": "models.source",
+    "layer_plan": "models.load.source",
     "merge_lse": "attention.merge",
-    "plan_run": "runtime.planning",
+    "plan_run": "budget.planning",
     "read": "engine.prompt",
     "run_status": "records.status",
     "stop_run": "records.status",

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from longstraw.cli.main import main
 from longstraw.config.units import parse_duration
-from longstraw.plan.goodput import Checkpointing
+from longstraw.plan.goodput.model import Checkpointing
 
 LLAMA = "--devices 16384 --failures 419 --days 54 --checkpoint_time 3m --restart_time 15m"
 

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import longstraw
 from longstraw.cli.main import main
 from longstraw.evaluate import export
-from longstraw.models import opening, rates
+from longstraw.models import rates
+from longstraw.models.load import opening
 from tests.tiny import perturbed, read_rows, saved, tiny_model, write_rows
 
 REWARD = "def low(completion_ids, **_):\n    return [float(ids[0] % 2) for ids in completion_ids]\n"
@@ -19,7 +20,7 @@ REWARD = "def low(completion_ids, **_):\n    return [float(ids[0] % 2) for ids i
 @pytest.fixture
 def run(train, tmp_path, settings_for_tiny):
     (tmp_path / "odd.py").write_text(REWARD)
-    write_rows(tmp_path / "=held.jsonl", [{"prompt": f"{'Held ' * i}{i}", "answer": "x"} for i in range(8)])
+    write_rows(tmp_path / "=held.jsonl", [{"prompt": f"{'LoadedModel ' * i}{i}", "answer": "x"} for i in range(8)])
     settings = {"reward": "odd.py:low", "eval_data": "=held.jsonl", "eval_steps": 2, "num_steps": 5}
     return train(None, learning_rate=0.05, **settings)[1].output_dir
 

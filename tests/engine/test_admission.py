@@ -5,7 +5,7 @@ import torch
 
 import longstraw
 from benchmarks.families import try_family
-from longstraw.engine import admission
+from longstraw.engine.verify import admission
 from longstraw.models.layers import indexer
 from longstraw.models.support import FAMILIES
 from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_model

@@ -6,11 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves
 
 from longstraw import UserError
-from longstraw.engine import capture
-from longstraw.engine.admission import attach
-from longstraw.engine.sample import Start, sample
-from longstraw.engine.sampling import Sampling
+from longstraw.engine.decode import capture
+from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
+from longstraw.engine.verify.admission import attach
 from tests.tiny import random_ids, saved, tiny_model
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import longstraw
-from longstraw.engine.odds import Lottery, Odds
-from longstraw.plan.tiles import KEY_BLOCK
+from longstraw.engine.sweep_sampling import ChunkSampler, SweepSampling
+from longstraw.specs.tiles import KEY_BLOCK
 from longstraw.state.bounds import KeyBounds
 from tests.tiny import engine_gradient, random_ids, relative_error, stock_logprobs, tiny_model
 
@@ -20,7 +20,7 @@ PROMPT, RESPONSES = random_ids(33), [random_ids(4, seed=1)]
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 def test_the_mean_over_every_draw_of_a_sampled_sweep_is_the_exact_gradient(family, monkeypatch):
     """Four chunks can fall in 16 ways. Each is forced in turn, and weighted by its probability."""
-    model, draw, mean, total = tiny_model(family, lora=True), Odds.draw, 0, 0
+    model, draw, mean, total = tiny_model(family, lora=True), ChunkSampler.draw, 0, 0
     for outcome in range(16):
         chances = []
 
@@ -30,7 +30,7 @@ def test_the_mean_over_every_draw_of_a_sampled_sweep_is_the_exact_gradient(famil
             chances.append(1 / weight if is_swept else 1 - 1 / weight)
             return weight * is_swept
 
-        monkeypatch.setattr(Odds, "draw", forced)
+        monkeypatch.setattr(ChunkSampler, "draw", forced)
         found = engine_gradient(model, PROMPT, RESPONSES, chunk_size=8, gradient="sampled", sweep_share=0.5)
         mean, total = mean + math.prod(chances) * found, total + math.prod(chances)
     assert total == pytest.approx(1)
@@ -49,7 +49,7 @@ def test_the_mean_of_many_sampled_gradients_converges_on_the_exact_one():
 
 @given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=60), st.floats(0.05, 1))
 def test_odds_spend_the_share_follow_the_size_and_have_a_floor(sizes, share):
-    odds = Odds(Lottery(share, 0), sizes)
+    odds = ChunkSampler(SweepSampling(share, 0), sizes)
     odds._random.random = lambda: 0.0
     chances = [1 / odds.draw(chunk, sizes[chunk]) for chunk in reversed(range(len(sizes)))][::-1]
     assert sum(chances) == pytest.approx(max(1, share * len(sizes)), rel=1e-3)
@@ -60,7 +60,11 @@ def test_odds_spend_the_share_follow_the_size_and_have_a_floor(sizes, share):
 
 @pytest.mark.parametrize("size", [math.inf, math.nan])
 def test_a_gradient_that_is_not_finite_is_always_swept(size):
-    assert Odds(Lottery(0.01, 0), [1.0] * 99).draw(98, size) == Odds(Lottery(0.01, 0), [size, 1.0]).draw(0, size) == 1
+    assert (
+        ChunkSampler(SweepSampling(0.01, 0), [1.0] * 99).draw(98, size)
+        == ChunkSampler(SweepSampling(0.01, 0), [size, 1.0]).draw(0, size)
+        == 1
+    )
 
 
 @given(st.integers(1, 200), st.integers(1, 4))

@@ -3,9 +3,9 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import longstraw
-from longstraw.engine import decoder
-from longstraw.engine.sample import Start, sample
-from longstraw.engine.sampling import Sampling
+from longstraw.engine.decode import decoder
+from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import no_progress
 from longstraw.models.support import FAMILIES
 from tests.tiny import EOS, VOCAB, random_ids, stock_logprobs, tiny_model, tiny_tokenizer

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import longstraw
 from longstraw.attention.cpu import CpuFlash
-from longstraw.engine.admission import attach
-from longstraw.engine.sample import Start, sample
-from longstraw.engine.sampling import Sampling
+from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
+from longstraw.engine.verify.admission import attach
 from longstraw.models.support import FAMILIES
 from longstraw.models.targets import add_lora
 from tests.tiny import (

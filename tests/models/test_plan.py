@@ -3,12 +3,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import longstraw
-from longstraw.engine.admission import attach
-from longstraw.models.prepare import prepare_model
-from longstraw.models.source import find_source
+from longstraw.budget.fitting import fit_job
+from longstraw.engine.verify.admission import attach
+from longstraw.models.load.prepare import prepare_model
+from longstraw.models.load.source import find_source
 from longstraw.models.support import FAMILIES
 from longstraw.models.weights import count_weights
-from longstraw.runtime.fitting import fit_job
 from tests.tiny import glm, qwen_27b, random_ids, saved, tiny_config, tiny_model
 
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from longstraw import LongStrawConfig, UserError, export_run
-from longstraw.models.checkpoints import list_checkpoints
-from longstraw.models.opening import open_model
-from longstraw.models.source import find_source
+from longstraw.models.load.checkpoints import list_checkpoints
+from longstraw.models.load.opening import open_model
+from longstraw.models.load.source import find_source
 from longstraw.models.weights import count_weights
 from tests.tiny import perturbed, random_ids, saved, tiny_model
 

@@ -5,10 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from longstraw import LongStrawConfig
-from longstraw.engine.sampling import Sampling
+from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span
-from longstraw.objectives.grpo import collector
 from longstraw.objectives.grpo.losses import Block, summed_loss
+from longstraw.rollouts import collector
 from tests.tiny import EOS, read_rows, relative_error, stock_logprobs, take_gradient
 
 

@@ -5,9 +5,9 @@ import random
 import pytest
 from peft import LoraConfig
 
-from longstraw.objectives.reference import ReferenceReader
-from longstraw.plan import sizes
-from longstraw.state.tier import Usage
+from longstraw.engine.reference import ReferenceReader
+from longstraw.specs import sizes
+from longstraw.state.tiers.base import Usage
 from tests.tiny import read_rows, relative_error, saved, tiny_model, varied, write_rows
 
 DOCUMENT_TOKENS = 200

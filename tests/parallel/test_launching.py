@@ -153,7 +153,7 @@ def test_a_bad_row_stops_all_ranks_of_a_launcher_with_its_message(others):
     ],
 )
 def test_a_bad_layout_is_refused_before_any_rank_starts(model, changes, message, monkeypatch):
-    monkeypatch.setattr("longstraw.parallel.crew.Children", None)
+    monkeypatch.setattr("longstraw.parallel.launch.rendezvous.LocalWorkers", None)
     with pytest.raises(UserError, match=message):
         train(job(model, **{"num_gpus": 2, **changes}))
     assert not Path("runs").exists()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from longstraw.plan.layout import LAYOUT_SETTINGS
+from longstraw.specs.parallel_layout import LAYOUT_SETTINGS
 from tests import supervised
 from tests.layouts import gradient, job, require_same_run, train, train_on_ranks
 from tests.tiny import read_rows, relative_error

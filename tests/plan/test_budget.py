@@ -8,9 +8,9 @@ from longstraw import LongStrawConfig
 from longstraw.config.units import GIB, MIB
 from longstraw.plan.budget import Fit
 from longstraw.plan.job import Job, Weights
-from longstraw.plan.layers import LayerPlan, LayerSpec, Pairs
 from longstraw.plan.machines import Machine
 from longstraw.plan.work import step_work
+from longstraw.specs.layers import LayerPlan, LayerSpec, Pairs
 
 ATTENTION = LayerSpec("attention", paged_per_token=512, graph_per_token=2048, pairs=Pairs(4096))
 RECURRENT = LayerSpec("recurrent", carried_fp32=50_000, graph_fp32_per_token=9000)

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longstraw
-from longstraw.plan.placement import Room, StateShape
-from longstraw.state.disk import DiskTier
+from longstraw.specs.placement import StateShape, TierBudget
+from longstraw.state.tiers.disk import DiskTier
 from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, tiny_model
 
 FAMILIES = ["llama", "qwen3_5_text", "glm_moe_dsa", "deepseek_v3", "gpt_oss"]
@@ -202,5 +202,5 @@ def test_each_tier_holds_what_was_planned(family, capsule_ratio):
     model.zero_grad()
     shape = StateShape(longstraw.layer_plan(model), 4, len(ids) - 1, *SIZES.values(), exact=True)
     passing = 2 * shape.plan.boundary_bytes(4)  # the gradients of a chunk's two boundaries
-    for tier, planned in Room(capsule_ratio).place(shape).bytes_with_gradient.items():
+    for tier, planned in TierBudget(capsule_ratio).place(shape).bytes_with_gradient.items():
         assert 0.7 * planned <= prompt.usage.peak_bytes[tier] <= planned + passing

@@ -8,7 +8,7 @@ import torch
 from longstraw import UserError
 from longstraw.attention.cpu import CpuFlash
 from longstraw.config.units import GIB
-from longstraw.models import opening, prepare
+from longstraw.models.load import opening, prepare
 from longstraw.state import gauges
 from tests.tiny import read_rows, relative_error, saved, tiny_model, varied
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 import longstraw
-from longstraw.models.quantization import is_4_bit
+from longstraw.models.load.quantization import is_4_bit
 from longstraw.models.stock import as_reference
 from tests.tiny import (
     engine_gradient,

@@ -12,12 +12,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longstraw
 from longstraw import LongStrawConfig, LongStrawTrainer, Stopped, UserError
+from longstraw.budget import probing
 from longstraw.cli.main import main
 from longstraw.config.files import read_settings
 from longstraw.config.uses import USERS
-from longstraw.parallel.team import Team
-from longstraw.runtime import probing
-from longstraw.train.recorder import Recorder
+from longstraw.parallel.groups import RankGroup
+from longstraw.train.logging.recorder import Recorder
 from tests.runs import outcome
 from tests.supervised import causal, encoder, job, metrics, train
 from tests.tiny import read_rows, relative_error, varied
@@ -54,7 +54,9 @@ def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys
         for _ in range(2):
             with pytest.raises(Stopped):
                 train(settings, output_dir="run", resume=True, num_workers=0)
-    assert main(["train", "run/config.yaml", "--resume"]) == 0 and "Held-out loss after" in capsys.readouterr().out
+    assert (
+        main(["train", "run/config.yaml", "--resume"]) == 0 and "LoadedModel-out loss after" in capsys.readouterr().out
+    )
     assert outcome("run") == outcome(whole)
 
     lines, evals = metrics("run"), read_rows(Path("run/evals.jsonl"))
@@ -70,7 +72,7 @@ def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys
     exported = weights(longstraw.export_run("run", "out").path)
     assert all(exported[name].equal(own) for name, own in weights("run/final/ema").items())
     page = longstraw.write_report("run").read_text()
-    assert "Held-out loss" in page and ("data:image/png" in page) == (objective == "diffusion")
+    assert "LoadedModel-out loss" in page and ("data:image/png" in page) == (objective == "diffusion")
     assert main(["check", "run/config.yaml", "--output_dir=null"]) == 0
 
 
@@ -132,12 +134,12 @@ def test_batch_size_auto_is_measured_recorded_and_kept_on_resume(objective, monk
     settings = job(objective, batch_size="auto", gradient_accumulation_steps=2, output_dir="run", resume=True)
     tried = []
 
-    def three_fit(rehearse, most, *_):
+    def three_fit(dry_run, most, *_):
         tried.append(most)
-        rehearse(3)
+        dry_run(3)
         return 3, 1
 
-    monkeypatch.setattr("longstraw.runtime.blueprints.most_rows", three_fit)
+    monkeypatch.setattr("longstraw.objectives.model_specs.most_rows", three_fit)
     assert read_settings(train(settings) / "config.yaml")["batch_size"] == 3 and metrics("run")[0]["rows"] == 6
     train(settings, num_steps=2)
     assert tried[0] >= 7 and tried[1:] == [3] * (objective == "mlm")
@@ -148,7 +150,7 @@ def test_the_probe_closes_in_on_the_limit_from_below(fixed, most, wanted, monkey
     tries = []
     monkeypatch.setattr(probing.gauges, "used_bytes", lambda device: 100)
     monkeypatch.setattr(probing, "_peak_during", lambda work, device: work() or 100 + fixed + 10 * tries[-1])
-    rows, peak = probing.most_rows(tries.append, most, 1000, torch.device("cpu"), Team())
+    rows, peak = probing.most_rows(tries.append, most, 1000, torch.device("cpu"), RankGroup())
     assert 0.95 * wanted <= rows == max(tries) <= wanted and peak == 100 + fixed + 10 * rows and len(tries) < 12
 
 

@@ -12,10 +12,10 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UserError, evaluate_run, run_status
-from longstraw.objectives.prompts import Prompts
+from longstraw.engine.batch import Prompts
+from longstraw.monitor.terminal import Terminal
 from longstraw.records.manifest import saved_steps
-from longstraw.runtime.terminal import Terminal
-from longstraw.train import checkpoints, journal
+from longstraw.train.checkpoint import journal, writer
 from longstraw.train.loop import Loop
 from longstraw.train.optimizer import Optimizer
 from tests.runs import outcome, record
@@ -130,7 +130,7 @@ def test_another_frozen_adapter_matrix_or_reward_file_is_refused(train):
 def test_with_no_checkpoint_the_journal_still_gives_the_same_run(train, monkeypatch):
     train(noisy(), output_dir="whole", num_steps=4)
     with monkeypatch.context() as patch, pytest.raises(UserError):
-        patch.setattr(checkpoints.Checkpoints, "save", lambda *_: None)
+        patch.setattr(writer.Checkpoints, "save", lambda *_: None)
         train(noisy(fails_at=4), output_dir="cut", num_steps=4)
     second = Path("cut/journal/000002.jsonl")
     second.write_text(second.read_text().replace('"totals": [', '"totals": [1'))
@@ -285,7 +285,7 @@ def test_the_last_few_and_the_best_are_kept(train):
 
 def test_a_slow_save_runs_beside_the_next_step_and_holds_its_own_weights(train, monkeypatch):
     wanted = train(num_steps=1)[1].output_dir / "final/adapter_model.safetensors"
-    is_in_next_step, save = threading.Event(), checkpoints.Resaver.save
+    is_in_next_step, save = threading.Event(), writer.Resaver.save
 
     def late(self, folder):
         assert is_in_next_step.wait(60)
@@ -297,7 +297,7 @@ def test_a_slow_save_runs_beside_the_next_step_and_holds_its_own_weights(train, 
             is_in_next_step.set()
         return varied(completion_ids)
 
-    monkeypatch.setattr(checkpoints.Resaver, "save", late)
+    monkeypatch.setattr(writer.Resaver, "save", late)
     train(reward, output_dir="run", save_steps=1)
     found = load_file("run/checkpoints/step-000001/adapter_model.safetensors")
     assert all(torch.equal(found[name], weight) for name, weight in load_file(wanted).items())

@@ -11,7 +11,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from longstraw import UserError, run_status
-from longstraw.train.tracking import clients, tracking
+from longstraw.train.logging import tracking
+from longstraw.train.logging.trackers import CLIENTS
 from tests.runs import start, write_job
 from tests.tiny import read_rows, varied
 
@@ -23,7 +24,7 @@ def test_the_real_clients_offline_get_metrics_and_samples_and_no_secret(settings
         monkeypatch.setenv(name, str(tmp_path / "home"))
     for name in ("WANDB_API_KEY", "SWANLAB_API_KEY"):
         monkeypatch.setenv(name, "0123456789" * 4)
-    trackers = {"report_to": list(clients.CLIENTS), "report_offline": True, "project": "straws", "logging_steps": 2}
+    trackers = {"report_to": list(CLIENTS), "report_offline": True, "project": "straws", "logging_steps": 2}
     write_job(settings_for_tiny, num_steps=5, eval_data="rows.jsonl", output_dir="run", **trackers)
     process = start("train", "job.yaml")
     printed = process.communicate()[1]
@@ -63,7 +64,7 @@ def test_a_trackers_failure_never_stops_training(train, monkeypatch, capsys, fau
             pass
 
     released = threading.Event()
-    monkeypatch.setitem(clients.CLIENTS, "tensorboard", Broken)
+    monkeypatch.setitem(CLIENTS, "tensorboard", Broken)
     monkeypatch.setitem(tracking.SECONDS_TO_CLOSE, False, 0.5)
     assert (train(report_to="TensorBoard", num_steps=6)[1].output_dir / "final").exists()
     released.set()

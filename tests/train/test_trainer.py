@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UnsupportedModelError, UserError, layer_plan
-from longstraw.models import opening
+from longstraw.models.load import opening
 from longstraw.records.secrets import without_secrets
 from tests.tiny import (
     random_ids,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longstraw.parallel.shares import Share
+from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.pages import accumulation_dtype
 
 
@@ -21,7 +21,9 @@ def merge_lse(output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor) 
     return torch.lerp(output_a.to(dtype), output_b.to(dtype), share_b), torch.logaddexp(lse_a, lse_b)
 
 
-def merge_ranks(share: Share, output: Tensor, lse: Tensor, axis: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def merge_ranks(
+    share: SequenceShard, output: Tensor, lse: Tensor, axis: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """From all tokens' attention over this rank's keys to this rank's tokens' over all. Outputs travel in `dtype`."""
     if share.is_alone:
         return output, lse

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from longstraw.attention.kernel import Gradients, Kernel, repeat_heads, sum_heads
 from longstraw.attention.merge import merge_lse
-from longstraw.plan.tiles import UNFUSED_SCORES_PER_TILE
+from longstraw.specs.tiles import UNFUSED_SCORES_PER_TILE
 
 _SCORES_PER_THREAD = 2**20  # of a tile
 _KEYS_PER_TILE = {False: 1024, True: 256}  # by "causal", whose tiles step down the triangle

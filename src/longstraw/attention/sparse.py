@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from longstraw.attention.merge import merge_ranks
 from longstraw.attention.topk import NO_KEY
-from longstraw.plan.tiles import GATHERED_PER_TILE
+from longstraw.specs.tiles import GATHERED_PER_TILE
 from longstraw.state.memory import Past
 from longstraw.state.pages import OwnPage, Page, accumulation_dtype
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longstraw.attention.kernel import Gradients, repeat_heads, sum_heads
-from longstraw.plan.tiles import UNFUSED_SCORES_PER_TILE
+from longstraw.specs.tiles import UNFUSED_SCORES_PER_TILE
 from longstraw.state.pages import accumulation_dtype
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from longstraw.parallel.shares import Share
-from longstraw.plan.tiles import INDEX_SCORES_PER_TILE
+from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Past, new_and_kept
 
 NO_KEY = -1
@@ -45,7 +45,7 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count:
     return torch.where(best == _UNSEEN, NO_KEY, places).int()
 
 
-def _best_of_all(best: Tensor, share: Share) -> Tensor:
+def _best_of_all(best: Tensor, share: SequenceShard) -> Tensor:
     """Those of this rank's that reach the worst of the best on all ranks. No two keys are equally good."""
     candidates = share.parts(best, 1).movedim(0, 2).flatten(2)
     worst = share.whole(candidates.topk(best.size(2), sorted=False).values.amin(2, keepdim=True), 1)

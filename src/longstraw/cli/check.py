@@ -17,7 +17,7 @@ def run(argv: Sequence[str]) -> None:
     arguments = parser.parse(argv)
     config = settings_from(arguments)
 
-    from longstraw.train.check import check_run
+    from longstraw.train.check.run import check_run
 
     with redirect_stdout(sys.stderr):  # what a reward prints is not part of the result
         found = check_run(config)

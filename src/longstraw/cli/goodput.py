@@ -19,9 +19,9 @@ _USUAL_DAYS = 30.0
 def run(argv: Sequence[str]) -> None:
     arguments = _parser().parse(argv)
 
-    from longstraw.plan.failures import read_failures
-    from longstraw.plan.goodput import MOST_FAILURES, Checkpointing, young_daly_interval
-    from longstraw.plan.goodput_report import GoodputReport
+    from longstraw.plan.goodput.failures import read_failures
+    from longstraw.plan.goodput.model import MOST_FAILURES, Checkpointing, young_daly_interval
+    from longstraw.plan.goodput.report import GoodputReport
 
     given = [name for name in _SOURCES if getattr(arguments, name) is not None]
     if arguments.goodput and not arguments.mfu:

@@ -23,7 +23,7 @@ def run(argv: Sequence[str]) -> None:
         ("depth", 100, "The codes lie in so many percent of the text, from its start."),
         ("questions", 1, "Rows that share each text, and ask for different codes."),
         ("train_rows", 200, "Rows to train on."),
-        ("eval_rows", 50, "Held-out rows, from other text."),
+        ("eval_rows", 50, "LoadedModel-out rows, from other text."),
         ("seed", 0, "Sets every draw."),
     ):
         parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{meaning} Default: {default}.")
@@ -39,8 +39,8 @@ def run(argv: Sequence[str]) -> None:
             raise UserError(f"{path} exists. Remove it, or choose another folder.")
 
     from longstraw.data.tokens import tokenize
-    from longstraw.models.loading import load_tokenizer
-    from longstraw.models.locating import locate
+    from longstraw.models.load.loading import load_tokenizer
+    from longstraw.models.load.locating import locate
 
     tokenizer = load_tokenizer(locate(arguments.model_name), trust_remote_code=False)
 

@@ -15,7 +15,7 @@ def run(argv: Sequence[str]) -> None:
     arguments = parser.parse(argv)
     config = settings_from(arguments)
 
-    from longstraw.runtime.planning import plan_run
+    from longstraw.budget.planning import plan_run
 
     plan = plan_run(config)
     print(json.dumps(plan.as_dict()) if arguments.json else printable(str(plan)))

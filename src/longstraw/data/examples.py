@@ -13,10 +13,10 @@ from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
 from longstraw.data.messages import Messages, has_template, rendered
-from longstraw.data.rollouts import Rollouts
 from longstraw.data.row import Row
 from longstraw.data.rows import BadRows, Rows
 from longstraw.data.selection import Selection
+from longstraw.data.supplied import SuppliedResponses
 from longstraw.data.tables.table import BadRow
 from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import PIECE_CHARACTERS, Ids, has_bos, tokenize
@@ -30,7 +30,7 @@ _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 class Example:
     row: Row
     prompt_ids: Ids
-    rollouts: Rollouts | None = None  # with every response as ids
+    rollouts: SuppliedResponses | None = None  # with every response as ids
     opens_thought: bool = False  # the prompt ends inside a thinking block
 
 
@@ -113,7 +113,7 @@ class Examples(Selection[Example]):
             return len(self._cut(row, text, ids))
         return 0 if self._config.overlong == "skip" else length
 
-    def _rollouts(self, row: Row) -> Rollouts | None:
+    def _rollouts(self, row: Row) -> SuppliedResponses | None:
         if row.rollouts is None:
             return None
         tokenizer, most = self._tokenizer, self._config.max_completion_length

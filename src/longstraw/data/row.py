@@ -20,7 +20,7 @@ from longstraw.data.columns import (
 )
 from longstraw.data.layouts import Layout, Question, could_be_row, find_layout, plain_question
 from longstraw.data.messages import Messages
-from longstraw.data.rollouts import Rollouts, find_rollouts
+from longstraw.data.supplied import SuppliedResponses, find_supplied
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import read_text
 from longstraw.errors import UserError
@@ -41,7 +41,7 @@ class Row:
     layout: str = "trl"
     answer: Any = None
     usual_reward: str | None = None
-    rollouts: Rollouts | None = None
+    rollouts: SuppliedResponses | None = None
 
     @property
     def texts(self) -> list[str]:
@@ -61,7 +61,7 @@ class Parsed:
     layout: str
     questions: list[Question]
     columns: Values
-    rollouts: Rollouts | None
+    rollouts: SuppliedResponses | None
 
 
 class RowMaker:
@@ -99,7 +99,7 @@ class RowMaker:
                 f"a row needs 'prompt', or 'context' and 'question'. Its columns with a value: {names_of(values)}. "
                 "Name yours with prompt_column, context_column and question_column, or give a prompt_template"
             )
-        questions, rollouts = layout.questions(known), find_rollouts(known)
+        questions, rollouts = layout.questions(known), find_supplied(known)
         if rollouts and len(questions) > 1:
             raise BadRow("it has responses, but asks several questions")
         if "answer" in self._mapped and "answer" in known:

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from longstraw.engine.logprobs import tiles
 from longstraw.models.attach import AttachedModel
-from longstraw.parallel.shares import Share
-from longstraw.plan.tiles import LOGITS_PER_BLOCK
+from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.specs.tiles import LOGITS_PER_BLOCK
 
 NO_TARGET = -1
 
 
-def own_part(values: Tensor, share: Share, filler: int) -> Tensor:
+def own_part(values: Tensor, share: SequenceShard, filler: int) -> Tensor:
     """Of `[rows, tokens]`."""
     own = share.take(values, 1).clone()
     own[:, len(share.own(values.size(1))) :] = filler
@@ -19,7 +19,7 @@ def own_part(values: Tensor, share: Share, filler: int) -> Tensor:
 
 
 def summed_loss(
-    model: AttachedModel, hidden: Tensor, targets: Tensor, share: Share, weight: float
+    model: AttachedModel, hidden: Tensor, targets: Tensor, share: SequenceShard, weight: float
 ) -> tuple[Tensor, Tensor]:
     """For this rank's share of `targets`: their loss, and a root that gives `hidden` the gradient of `weight` times it.
 
@@ -27,7 +27,9 @@ def summed_loss(
     """
     own, height = own_part(targets, share, NO_TARGET).flatten(), max(1, LOGITS_PER_BLOCK // model.vocab_size)
     places, rows = (own != NO_TARGET).nonzero().flatten(), hidden.detach().flatten(0, 1)
-    blocks = -(-max(model.team.each(len(places))) // height)  # a sharded head is gathered by all ranks in step
+    blocks = -(
+        -max(model.cp_group.all_gather_json(len(places))) // height
+    )  # a sharded head is gathered by all ranks in step
     total, gradient = rows.new_zeros((), dtype=torch.float64), torch.zeros_like(rows)
     for block in places.tensor_split(blocks) if blocks else ():
         inputs = (rows[block] if len(block) else rows[:1]).requires_grad_(torch.is_grad_enabled())

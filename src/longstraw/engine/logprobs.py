@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from longstraw.engine.sampling import log_softmax
+from longstraw.engine.decode.sampling import log_softmax
 from longstraw.models.attach import AttachedModel
-from longstraw.plan.tiles import LOGITS_PER_BLOCK, LOGITS_PER_TILE
+from longstraw.specs.tiles import LOGITS_PER_BLOCK, LOGITS_PER_TILE
 from longstraw.state.pages import accumulation_dtype
 
 

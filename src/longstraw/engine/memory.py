@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from longstraw.parallel.shares import Share
+from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.memory import Past
 from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
 
@@ -38,7 +38,7 @@ class SpanMemory:
         span: History,
         layer: int,
         start: int,
-        share: Share,
+        share: SequenceShard,
         record: Callable[[LayerState], None] = lambda state: None,
     ) -> None:
         self._span, self._layer, self.start, self.share, self._record = span, layer, start, share, record

@@ -9,21 +9,21 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from longstraw.engine.admission import attach
 from longstraw.engine.checks import Ids, checked_ids, require_count, require_positions
-from longstraw.engine.odds import Lottery
+from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.sampling import Sampling, end_tokens, noise_key
 from longstraw.engine.replay import Replay, replay
-from longstraw.engine.sample import Start, sample
-from longstraw.engine.sampling import Sampling, end_tokens, noise_key
 from longstraw.engine.span import Progress, Span, no_progress
+from longstraw.engine.sweep_sampling import SweepSampling
+from longstraw.engine.verify.admission import attach
 from longstraw.errors import UnsweptGradientError, UserError, brief
 from longstraw.plan.budget import pinnable_bytes
-from longstraw.plan.placement import Room
-from longstraw.plan.sizes import PAGE_SIZE
-from longstraw.plan.tiles import KEY_BLOCK
+from longstraw.specs.placement import TierBudget
+from longstraw.specs.sizes import PAGE_SIZE
+from longstraw.specs.tiles import KEY_BLOCK
 from longstraw.state.gauges import HOST, free_bytes
-from longstraw.state.tier import Usage
-from longstraw.state.tiers import Storage
+from longstraw.state.tiers.base import Usage
+from longstraw.state.tiers.storage import Storage
 
 
 def read(
@@ -69,7 +69,7 @@ def read(
     require_count("page_size", page_size)
     require_count("kept_tokens", kept_tokens, least=0)
     host_bytes = pinnable_bytes(free_bytes(HOST), cpu_offload) if attached.device.type == "cuda" else 0
-    storage = Storage(Room(capsule_ratio, capsule_bytes, host_bytes), offload_dir)
+    storage = Storage(TierBudget(capsule_ratio, capsule_bytes, host_bytes), offload_dir)
     ids = checked_ids("prompt", prompt_ids, attached)
     require_positions(attached, len(ids))
     # The last token starts every response, so the first response token is scored like all the others.
@@ -183,11 +183,13 @@ class Prompt:
         `seed` sets the chunks of a sampled sweep. Without it, torch's generator picks one.
         """
         self._require_fresh()
-        lottery = (
-            Lottery(self._sweep_share, noise_key(_seed(seed), self._span.start)) if self._sweep_share < 1 else None
+        sweep_sampling = (
+            SweepSampling(self._sweep_share, noise_key(_seed(seed), self._span.start))
+            if self._sweep_share < 1
+            else None
         )
         try:
-            self._span.sweep(progress, lottery=lottery)
+            self._span.sweep(progress, sweep_sampling=sweep_sampling)
         except BaseException:
             self._span.close()  # sweeping again would count the finished chunks twice
             raise

@@ -16,7 +16,7 @@ from longstraw.engine.memory import SpanMemory
 from longstraw.engine.span import Span, no_progress
 from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
-from longstraw.parallel.shares import Share
+from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.store import require_whole_backward
 
 
@@ -45,7 +45,7 @@ def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: fl
         scored = [_score_as_span(parent, ids[own], wanted[own], temperature) for ids, wanted, own in rows]
         logprobs, entropy = (_placed(torch.cat(parts), mask) for parts in zip(*scored, strict=True))
         return Replay(logprobs, entropy, mask)
-    share, start = Share.of(model.team, inputs.size(1)), parent.stop
+    share, start = SequenceShard.of(model.cp_group, inputs.size(1)), parent.stop
     with model.running():
         hidden = model.own_hidden_states(inputs, start, share, lambda layer: SpanMemory(parent, layer, start, share))
         logprobs, entropy = _score(model, hidden, targets, mask, share, temperature)
@@ -53,7 +53,7 @@ def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: fl
 
 
 def _score(
-    model: AttachedModel, hidden: Tensor, targets: Tensor, mask: Tensor, share: Share, temperature: float
+    model: AttachedModel, hidden: Tensor, targets: Tensor, mask: Tensor, share: SequenceShard, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Each rank scores the tokens that it has `hidden` of, and all get the whole result."""
     own = share.take(mask, 1).clone()
@@ -92,7 +92,7 @@ def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: floa
     span = Span(parent.model, ids, parent.chunk_size, parent.page_size, keeps_gradient=learns, parent=parent)
     scored: list[tuple[Tensor, Tensor]] = []
 
-    def score(tokens: slice, hidden: Tensor, share: Share) -> tuple[Tensor, Tensor]:
+    def score(tokens: slice, hidden: Tensor, share: SequenceShard) -> tuple[Tensor, Tensor]:
         wanted = targets[None, tokens]
         logprobs, entropy = _score(span.model, hidden, wanted, torch.ones_like(wanted).bool(), share, temperature)
         return logprobs[0], entropy[0]

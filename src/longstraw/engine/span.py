@@ -12,20 +12,20 @@ from torch import Tensor
 
 from longstraw.engine.gradient_sums import GradientSums
 from longstraw.engine.memory import LayerState, SpanMemory
-from longstraw.engine.odds import Lottery, Odds
+from longstraw.engine.sweep_sampling import ChunkSampler, SweepSampling
 from longstraw.models.attach import AttachedModel
-from longstraw.parallel.shares import Share
-from longstraw.plan.placement import whole_chunks
-from longstraw.plan.tiles import KEY_BLOCK
+from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.specs.placement import whole_chunks
+from longstraw.specs.tiles import KEY_BLOCK
 from longstraw.state.bounds import KeyBounds
-from longstraw.state.deal import Deal
 from longstraw.state.pages import Boundary, Page, Tensors
+from longstraw.state.partition import TokenPartition
 from longstraw.state.store import PageStore
-from longstraw.state.tiers import Storage, Tiers
+from longstraw.state.tiers.storage import Storage, Tiers
 
 Progress = Callable[[int], None]  # told how many more tokens are done
 # Given where a chunk lies in the span, and the LM head's input for this rank's share of it.
-Output = Callable[[slice, Tensor, Share], Tensor | None]
+Output = Callable[[slice, Tensor, SequenceShard], Tensor | None]
 
 
 def no_progress(tokens: int) -> None:
@@ -50,7 +50,7 @@ class Span:
     ) -> None:
         """With `visible_tokens`, decoding attends to only so many of this span's tokens."""
         self.model, self.ids, self.chunk_size, self.parent = model, ids, chunk_size, parent
-        self.keeps_gradient, self.visible_tokens, self._team = keeps_gradient, visible_tokens, model.team
+        self.keeps_gradient, self.visible_tokens, self._cp_group = keeps_gradient, visible_tokens, model.cp_group
         self.start: int = parent.stop if parent else 0
         self.stop: int = self.start + len(ids)
         self.page_size = whole_chunks(page_size, chunk_size)
@@ -59,9 +59,11 @@ class Span:
         self.storage: Storage = storage.after(self.placement)
         tiers = Tiers(model.device, self.placement, storage)
         first_place = parent._places.stop if parent else 0
-        self._deal = Deal(self.start, self.stop, chunk_size, self._team.rank, self._team.size, first_place)
-        self._places: range = self._deal.places(self.start, self.stop)
-        self.store = PageStore(self._deal, self.page_size, keeps_gradient, tiers)
+        self._partition = TokenPartition(
+            self.start, self.stop, chunk_size, self._cp_group.rank, self._cp_group.size, first_place
+        )
+        self._places: range = self._partition.places(self.start, self.stop)
+        self.store = PageStore(self._partition, self.page_size, keeps_gradient, tiers)
         self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # by chunk
         self._bounds: dict[int, KeyBounds] = {}  # by layer
         self._children: WeakSet[Span] = WeakSet()
@@ -76,12 +78,12 @@ class Span:
     @property
     def state_bytes(self) -> int:
         """With that of its ancestors, on the rank that holds most."""
-        return max(self._team.each(sum(span.store.state_bytes for span in self.lineage)))
+        return max(self._cp_group.all_gather_json(sum(span.store.state_bytes for span in self.lineage)))
 
     @property
     def needs_sweep(self) -> bool:
         """On any rank."""
-        return any(self._team.each(self.store.has_gradient))
+        return any(self._cp_group.all_gather_json(self.store.has_gradient))
 
     @property
     def kept_tokens(self) -> int:
@@ -143,21 +145,25 @@ class Span:
             self._graphs[start, stop] = states
 
     @torch.enable_grad()
-    def sweep(self, progress: Progress, loss: Output | None = None, lottery: Lottery | None = None) -> int:
+    def sweep(self, progress: Progress, loss: Output | None = None, sweep_sampling: SweepSampling | None = None) -> int:
         """Last chunk to first. A chunk's gradient is complete once everything after it has been swept.
 
-        Returns how many tokens it visited, which is fewer with a `lottery`.
+        Returns how many tokens it visited, which is fewer with a `sweep_sampling`.
         """
         if not (loss or self.needs_sweep):
             return 0
         chunks, visited = self._chunks(), 0
-        odds = lottery and Odds(lottery, [self._size(self.store.gradients(*chunk)) for chunk in chunks])
+        odds = sweep_sampling and ChunkSampler(
+            sweep_sampling, [self._size(self.store.gradients(*chunk)) for chunk in chunks]
+        )
         with self.model.running(), GradientSums(self.model.lm) as sums:
             for number, (start, stop) in reversed(list(enumerate(chunks))):
                 gradients = self.store.take_gradients(start, stop)
                 weight = odds.draw(number, self._size(gradients)) if odds else 1.0
                 # Every rank runs the same backward pass, though some may have no gradient of their own for a layer.
-                gradients = {layer: () for layers in self._team.each(list(gradients)) for layer in layers} | gradients
+                gradients = {
+                    layer: () for layers in self._cp_group.all_gather_json(list(gradients)) for layer in layers
+                } | gradients
                 if weight and (gradients or loss):
                     self._sweep_chunk(start, stop, gradients, weight, loss)
                     sums.collect()
@@ -188,16 +194,16 @@ class Span:
         if 0 < self._visible_blocks * KEY_BLOCK < len(self._places) and self.model.plan.layers[state.layer].sees_all:
             if state.layer not in self._bounds:
                 self._bounds[state.layer] = KeyBounds(len(self._places), state.tensors[0])
-            self._bounds[state.layer].add(self._deal.place(start) - self._places.start, state.tensors[0])
+            self._bounds[state.layer].add(self._partition.place(start) - self._places.start, state.tensors[0])
 
     @property
     def _visible_blocks(self) -> int:
         """Each rank chooses among its own. The first and the last are always among them."""
-        return max(2, self.visible_tokens // KEY_BLOCK // self._team.size) if self.visible_tokens else 0
+        return max(2, self.visible_tokens // KEY_BLOCK // self._cp_group.size) if self.visible_tokens else 0
 
     def _size(self, gradients: dict[int, Tensors]) -> float:
         norms = [tensor.norm() for tensors in gradients.values() for tensor in tensors]
-        return math.hypot(*self._team.each(torch.stack(norms).norm().item() if norms else 0.0))
+        return math.hypot(*self._cp_group.all_gather_json(torch.stack(norms).norm().item() if norms else 0.0))
 
     def _chunks(self) -> list[tuple[int, int]]:
         starts = range(self.start, self.stop, self.chunk_size)
@@ -207,7 +213,7 @@ class Span:
         """Each layer's state for one chunk, and what `output` makes of the chunk."""
         ids = self.ids[start - self.start : stop - self.start].to(self.model.device, torch.long)
         found: list[LayerState] = []
-        share = Share.of(self._team, len(ids))
+        share = SequenceShard.of(self._cp_group, len(ids))
 
         def record(state: LayerState) -> None:
             found.append(state)

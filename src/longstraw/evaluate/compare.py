@@ -11,14 +11,14 @@ from longstraw.config.runs import read_json
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.supervised.records import UnsuitedRows
 from longstraw.errors import UserError
+from longstraw.evaluate.frozen import load_frozen, require_finite
 from longstraw.evaluate.methods import ByLoss, ByReward, Method
 from longstraw.evaluate.results import SUMMARY, Evaluation, Result, is_replaceable, write_summary
 from longstraw.evaluate.target import SAMPLING, Candidate, Target
+from longstraw.monitor.terminal import Terminal
+from longstraw.objectives.model_specs import find_model_spec
 from longstraw.records.output import new_folder, replace_json, writing
 from longstraw.rewards.conventions import RewardFunction
-from longstraw.runtime.blueprints import find_blueprint
-from longstraw.runtime.frozen import load_frozen, require_finite
-from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import release
 
 
@@ -126,7 +126,7 @@ class _Scoring:
     def _score(self, candidate: Candidate, is_base: bool) -> dict[str, Any]:
         release(self._terminal.device)  # the last one's weights
         with _blaming_checkpoint():
-            source = (blueprint := find_blueprint(candidate.config, None)).source
+            source = (model_spec := find_model_spec(candidate.config, None)).source
             config = source.settled(candidate.config)
             tokenizer = source.load_tokenizer(config)
         # While no model has taken this data, a fault is likely the data's.
@@ -134,10 +134,10 @@ class _Scoring:
             sets = self._method.examples(config, source, tokenizer)
         self._is_first, longest = False, max(each.longest for each in sets.values())
         with _blaming_checkpoint():
-            policy, guard = load_frozen(config, blueprint, tokenizer, longest, self._terminal)
-            require_finite(policy.model)
+            context, guard = load_frozen(config, model_spec, tokenizer, longest, self._terminal)
+            require_finite(context.model)
         return {
-            name: self._method.score(policy, guard, each, {"checkpoint": candidate.name, "data": name}, self.folder)
+            name: self._method.score(context, guard, each, {"checkpoint": candidate.name, "data": name}, self.folder)
             for name, each in sets.items()
         }
 

@@ -14,20 +14,20 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.engine.sampling import end_tokens
+from longstraw.engine.decode.sampling import end_tokens
 from longstraw.errors import UserError
 from longstraw.evaluate.target import Target
 from longstraw.models.devices import explaining_memory
-from longstraw.models.loading import explained, without_key_warnings, without_progress_bars
-from longstraw.models.locating import ADAPTER_CONFIG, KEPT_BASE, is_kept_base, named_base
-from longstraw.models.opening import merged, open_base, say_nothing, with_adapter
-from longstraw.models.quantization import is_4_bit
-from longstraw.models.saving import Saver, save_base, save_whole
-from longstraw.models.source import ModelSource
+from longstraw.models.load.loading import explained, without_key_warnings, without_progress_bars
+from longstraw.models.load.locating import ADAPTER_CONFIG, KEPT_BASE, is_kept_base, named_base
+from longstraw.models.load.opening import merged, open_base, say_nothing, with_adapter
+from longstraw.models.load.quantization import is_4_bit
+from longstraw.models.load.source import ModelSource
+from longstraw.models.save.saving import Saver, save_base, save_whole
 from longstraw.models.stock import as_reference, in_float32
+from longstraw.monitor.terminal import Terminal
+from longstraw.objectives.model_specs import find_model_spec
 from longstraw.records.output import writing
-from longstraw.runtime.blueprints import find_blueprint
-from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import HOST, release
 
 _PROBE_TOKENS = 48
@@ -65,7 +65,7 @@ def export_run(
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} exists and is not an empty folder. Choose another.")
     config = Target.find(run_or_model, None if checkpoint is None else str(checkpoint), settings).only().config
-    source = find_blueprint(config, None).source
+    source = find_model_spec(config, None).source
     config = source.settled(config).updated({"device": "cpu", "dtype": "float32"})
     is_adapter = source.adapter is not None and not merge
     write = _write_and_check if config.is_causal else _write_and_check_other
@@ -135,7 +135,7 @@ def _write_and_check_other(
         if tokenizer is not None:
             tokenizer.save_pretrained(folder / source.saver.tokenizer_folder)
     config = config.updated({"model_name": folder, "tokenizer_name": None, "text_encoder_name": None})
-    again = find_blueprint(config, None).source
+    again = find_model_spec(config, None).source
     return _checked_error(again.probe(again.open(config, HOST, say_nothing)), wanted, is_adapter, dtype)
 
 

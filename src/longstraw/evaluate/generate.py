@@ -6,12 +6,12 @@ from typing import Any
 from longstraw.data.examples import Examples
 from longstraw.data.rows import Rows
 from longstraw.errors import UserError
+from longstraw.evaluate.frozen import load_frozen
+from longstraw.evaluate.generator import Generator
 from longstraw.evaluate.target import SAMPLING, Target
-from longstraw.models.source import find_source
-from longstraw.runtime.answering import Answerer
-from longstraw.runtime.blueprints import Causal
-from longstraw.runtime.frozen import load_frozen
-from longstraw.runtime.terminal import Terminal
+from longstraw.models.load.source import find_source
+from longstraw.monitor.terminal import Terminal
+from longstraw.objectives.model_specs import Causal
 
 
 def generate(
@@ -41,8 +41,8 @@ def generate(
     examples.require_room()
     if examples.overlong:
         terminal.warn("The prompt is too long, and is cut in the middle.")
-    answerer = Answerer(*load_frozen(config, Causal(source), tokenizer, examples.longest, terminal))
-    (response,) = next(answerer.answers(examples, 1, greedy=is_zero or not SAMPLING & settings.keys())).responses
+    generator = Generator(*load_frozen(config, Causal(source), tokenizer, examples.longest, terminal))
+    (response,) = next(generator.answers(examples, 1, greedy=is_zero or not SAMPLING & settings.keys())).responses
     if response.truncated:
         terminal.warn(f"The answer is cut off at max_completion_length, {config.max_completion_length:,} tokens.")
     return tokenizer.decode(response.ids, skip_special_tokens=True)

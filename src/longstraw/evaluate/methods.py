@@ -4,18 +4,18 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from longstraw.budget.guard import Guard
 from longstraw.config.settings import LongStrawConfig
+from longstraw.context import RunContext
+from longstraw.evaluate.by_loss import LossEvaluator
+from longstraw.evaluate.generator import Generator
 from longstraw.evaluate.score import score_examples, summarize
-from longstraw.objectives.policy import Policy
+from longstraw.monitor.terminal import Terminal
+from longstraw.objectives.grpo.data import read_data, tokenize_data, try_on_made_up_responses
+from longstraw.objectives.supervised.data import SupervisedData
 from longstraw.objectives.supervised.table import SUPERVISED
 from longstraw.records.output import append_lines
 from longstraw.rewards.conventions import RewardFunction
-from longstraw.runtime.answering import Answerer
-from longstraw.runtime.assessing import Assessor
-from longstraw.runtime.data import read_data, tokenize_data, try_on_made_up_responses
-from longstraw.runtime.guard import Guard
-from longstraw.runtime.supervised_data import SupervisedData
-from longstraw.runtime.terminal import Terminal
 
 
 class Method(Protocol):
@@ -23,7 +23,9 @@ class Method(Protocol):
         """The sets to score. Each checkpoint has its own tokenizer and its own length."""
         ...
 
-    def score(self, policy: Policy, guard: Guard, examples: Any, names: Mapping[str, str], folder: Path) -> Any: ...
+    def score(
+        self, context: RunContext, guard: Guard, examples: Any, names: Mapping[str, str], folder: Path
+    ) -> Any: ...
 
     def summary(self, scores: Any, base: Any) -> dict[str, Any]:
         """`base` is the base model's scores on the same set, or None."""
@@ -53,15 +55,15 @@ class ByReward:
             examples.require_room()
         return sets
 
-    def score(self, policy: Policy, guard: Guard, examples: Any, names: Mapping[str, str], folder: Path) -> Any:
+    def score(self, context: RunContext, guard: Guard, examples: Any, names: Mapping[str, str], folder: Path) -> Any:
         if not self._is_tried:
             self._is_tried = True
-            try_on_made_up_responses(self._data, policy.tokenizer, self._terminal)
+            try_on_made_up_responses(self._data, context.tokenizer, self._terminal)
 
         def record(lines: Sequence[Mapping[str, Any]]) -> None:
             append_lines(folder / "generations.jsonl", ({**names, **line} for line in lines))
 
-        return score_examples(Answerer(policy, guard), examples, self._data.scorer, record)
+        return score_examples(Generator(context, guard), examples, self._data.scorer, record)
 
     def summary(self, scores: Any, base: Any) -> dict[str, Any]:
         return summarize(scores, self._data.config.pass_threshold, base)
@@ -77,8 +79,8 @@ class ByLoss:
     def examples(self, config: LongStrawConfig, source: Any, tokenizer: Any) -> Mapping[str, Any]:
         return SupervisedData.read(_scored(config), source, tokenizer, self._terminal, {}, self._seed).evals
 
-    def score(self, policy: Policy, guard: Guard, examples: Any, names: Mapping[str, str], folder: Path) -> Any:
-        return Assessor(SUPERVISED[policy.config.objective](policy), guard).loss(examples)
+    def score(self, context: RunContext, guard: Guard, examples: Any, names: Mapping[str, str], folder: Path) -> Any:
+        return LossEvaluator(SUPERVISED[context.config.objective](context), guard).loss(examples)
 
     def summary(self, scores: Any, base: Any) -> dict[str, Any]:
         difference = {"difference": scores["loss"] - base["loss"]} if base else {}

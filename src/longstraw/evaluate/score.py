@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from longstraw.data.examples import Examples
+from longstraw.evaluate.generator import Generator
 from longstraw.evaluate.statistics import Estimate, estimate, estimate_score, pass_at
 from longstraw.rewards.scoring import Scorer
-from longstraw.runtime.answering import Answerer
 
 Generation = dict[str, Any]
 
@@ -26,15 +26,15 @@ RowScores = dict[int, RowScore]  # by the row's index
 
 
 def score_examples(
-    answerer: Answerer, examples: Examples, scorer: Scorer, record: Callable[[list[Generation]], None]
+    generator: Generator, examples: Examples, scorer: Scorer, record: Callable[[list[Generation]], None]
 ) -> RowScores:
     """One response a row is greedy, so that the score depends on the weights alone. Several are sampled."""
-    policy, documents, found = answerer.policy, examples.rows.fingerprints.documents(), {}
-    count = policy.config.eval_responses
-    with policy.monitor.phase("eval", len(examples), "rows") as progress:
-        for answer in answerer.answers(examples, count, greedy=count == 1):
+    context, documents, found = generator.context, examples.rows.fingerprints.documents(), {}
+    count = context.config.eval_responses
+    with context.monitor.phase("eval", len(examples), "rows") as progress:
+        for answer in generator.answers(examples, count, greedy=count == 1):
             row, responses = examples.rows[answer.row_index], answer.responses
-            scores = scorer.score(row, [one.ids for one in responses], policy.tokenizer, answer.opens_thought)
+            scores = scorer.score(row, [one.ids for one in responses], context.tokenizer, answer.opens_thought)
             shared = {
                 "row": row.index,
                 "source": row.source,

@@ -11,8 +11,8 @@ from longstraw.config.files import read_settings
 from longstraw.config.runs import inherited_settings, is_run
 from longstraw.config.settings import MODEL_ALIASES, LongStrawConfig
 from longstraw.errors import UserError
-from longstraw.models.checkpoints import Checkpoint, choose_checkpoints, list_checkpoints
-from longstraw.models.locating import (
+from longstraw.models.load.checkpoints import Checkpoint, choose_checkpoints, list_checkpoints
+from longstraw.models.load.locating import (
     EMA,
     KEPT_BASE,
     fetched,
@@ -22,7 +22,7 @@ from longstraw.models.locating import (
     is_one_model,
     locate,
 )
-from longstraw.models.source import find_source
+from longstraw.models.load.source import find_source
 
 SAMPLING = {"temperature", "top_p", "top_k", "min_p"}
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import set_seed
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.engine.admission import attach
-from longstraw.engine.comparison import (
+from longstraw.engine.sweep_sampling import SweepSampling
+from longstraw.engine.verify.admission import attach
+from longstraw.engine.verify.comparison import (
     ATTEMPTS,
     FLOAT32_TOLERANCE,
     Difference,
@@ -20,11 +21,10 @@ from longstraw.engine.comparison import (
     draw_text,
     float32_tolerance,
 )
-from longstraw.engine.odds import Lottery
 from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
-from longstraw.models.prepare import prepare_model
-from longstraw.models.source import ModelSource, find_source
+from longstraw.models.load.prepare import prepare_model
+from longstraw.models.load.source import ModelSource, find_source
 from longstraw.models.stock import in_float32, selecting_at_most
 
 RESPONSES, RESPONSE_TOKENS = 2, 16
@@ -91,11 +91,13 @@ def _compare(
     with in_float32(model.lm):
         wanted = by_autograd(model, text, trained)
 
-    def error(exact: bool, lottery: Lottery | None = None) -> Difference:
-        return Difference.between(by_engine(model, text, trained, int(config.chunk_size), exact, lottery), wanted)
+    def error(exact: bool, sweep_sampling: SweepSampling | None = None) -> Difference:
+        return Difference.between(
+            by_engine(model, text, trained, int(config.chunk_size), exact, sweep_sampling), wanted
+        )
 
     exact, detached = error(True), error(False)
-    sampled = error(True, Lottery(config.sweep_share, config.seed)) if config.gradient == "sampled" else None
+    sampled = error(True, SweepSampling(config.sweep_share, config.seed)) if config.gradient == "sampled" else None
     if model.lm.dtype.itemsize < 4:
         stock = Difference.between(by_autograd(model, text, trained), wanted)
         return exact, detached, sampled, stock, 2 * stock.relative_error

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from longstraw.errors import StalePagesError
+from longstraw.models.fused.gated import fused_mlp
+from longstraw.models.fused.lora import FusedLora
+from longstraw.models.fused.norm import fused_norm
 from longstraw.models.layers.attention import ATTEND, IMPLEMENTATION
 from longstraw.models.layers.find import find_layers, plan_of, text_decoder
-from longstraw.models.lean.gated import lean_mlp
-from longstraw.models.lean.lora import LeanLora
-from longstraw.models.lean.norm import lean_norm
 from longstraw.models.patching import repeatable, replaced
 from longstraw.models.refusal import refuse
-from longstraw.models.spreading import spread_of
+from longstraw.models.sharding.weights import sharding_of
 from longstraw.models.support import causal_lm, require_real_weights
 from longstraw.models.version import WeightsVersion
-from longstraw.parallel.shares import Share
-from longstraw.parallel.team import Team
-from longstraw.plan.placement import StateShape
+from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.parallel.groups import RankGroup
+from longstraw.specs.placement import StateShape
 from longstraw.state.memory import Memory
 
 Memories = Callable[[int], Memory]  # by a layer's number: its place among the calls of one forward pass
@@ -44,12 +44,12 @@ class AttachedModel:
         self.num_states = num_states
         self.vocab_size: int = self.lm.get_input_embeddings().weight.size(0)
         self.device: torch.device = self.lm.device
-        self.team, self._spread = Team(), spread_of(self.lm)
+        self.cp_group, self._spread = RankGroup(), sharding_of(self.lm)
         self._decoder = text_decoder(self.lm)
         self._trunk = next(name for name, part in self.lm.named_children() if self._decoder in set(part.modules()))
         self._modules = list(self.lm.modules())
-        self._lean_forwards = [
-            (m, forward) for m in self._modules if (forward := LeanLora.of(m) or lean_mlp(m) or lean_norm(m))
+        self._fused_forwards = [
+            (m, forward) for m in self._modules if (forward := FusedLora.of(m) or fused_mlp(m) or fused_norm(m))
         ]
         self._version = WeightsVersion(self._modules)
         # The sweep must recompute what the read computed, whatever autocast says by then.
@@ -68,7 +68,7 @@ class AttachedModel:
 
     def state_shape(self, tokens: int, chunk_size: int, page_size: int, keeps_gradient: bool) -> StateShape:
         item_bytes = self.lm.dtype.itemsize
-        return StateShape(self.plan, item_bytes, tokens, chunk_size, page_size, keeps_gradient, self.team.size)
+        return StateShape(self.plan, item_bytes, tokens, chunk_size, page_size, keeps_gradient, self.cp_group.size)
 
     def note_roots(self, tensors: Iterable[Tensor]) -> None:
         """From inside a layer: a backward pass may begin at these."""
@@ -83,7 +83,7 @@ class AttachedModel:
                 undo.enter_context(repeatable(self._modules, IMPLEMENTATION))
                 if self._spread:
                     undo.enter_context(self._spread.running())
-                for module, forward in self._lean_forwards:
+                for module, forward in self._fused_forwards:
                     undo.enter_context(replaced(vars(module), "forward", forward))
                 for layer in self.layers:
                     for name, value in layer.patches(self._next_memory).items():
@@ -94,8 +94,8 @@ class AttachedModel:
     def decoding(self, merges_lora: bool) -> Iterator[None]:
         """`running` for many small passes with no gradient. Merging takes a copy of the adapted weights."""
         with self.running(), ExitStack() as undo:
-            for module, forward in self._lean_forwards:
-                if isinstance(forward, LeanLora):
+            for module, forward in self._fused_forwards:
+                if isinstance(forward, FusedLora):
                     prepared = forward.for_decoding(merges_lora and not self._autocast)
                     undo.enter_context(replaced(vars(module), "forward", prepared))
             yield
@@ -110,7 +110,7 @@ class AttachedModel:
             output = self._decoder(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True)
         return output.last_hidden_state
 
-    def own_hidden_states(self, ids: Tensor, start: int, share: Share, memories: Memories) -> Tensor:
+    def own_hidden_states(self, ids: Tensor, start: int, share: SequenceShard, memories: Memories) -> Tensor:
         """The same for this rank's share of the tokens."""
         return self.hidden_states(share.take(ids, 1), start + share.own(ids.size(1)).start, memories)
 

@@ -15,10 +15,10 @@ from torch.nn.functional import linear, silu
 from longstraw.attention.select import select_kernel
 from longstraw.config.units import MIB
 from longstraw.models.devices import device_name, dtype_name, synchronize
-from longstraw.plan.layers import LayerPlan
 from longstraw.plan.machines import ASSUMED_DISK_RATE, PRESETS, Rates
-from longstraw.plan.sizes import LARGEST_CHUNK
 from longstraw.plan.work import FUSED_BACKWARD
+from longstraw.specs.layers import LayerPlan
+from longstraw.specs.sizes import LARGEST_CHUNK
 
 _ROUNDS, _SECONDS_PER_TRIAL = 15, 0.04  # trials take turns, so that a busy moment spoils only one of each
 _WIDEST = {False: 2048, True: 8192}  # by "on a GPU"
@@ -66,8 +66,8 @@ def measure_rates(device: torch.device, dtype: torch.dtype, layers: LayerPlan, d
         "operations": (2, lambda: linear(row, scale).float().square().mean(-1)),
         "host_bytes": (near.nbytes, lambda: near.copy_(next(far))),
     }
-    rounds = [{name: _rate(trial, device) for name, trial in trials.items()} for _ in range(_ROUNDS)]
-    rates = {name: median(found[name] for found in rounds) for name in trials}
+    scheduler = [{name: _rate(trial, device) for name, trial in trials.items()} for _ in range(_ROUNDS)]
+    rates = {name: median(found[name] for found in scheduler) for name in trials}
     for name, share in _REACHED_IN_A_MODEL.items():
         rates[name] *= share
     # From the file cache, the kernel copies it, into memory that was just allocated.

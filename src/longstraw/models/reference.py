@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from peft import PeftModel
 from torch import nn
 
-from longstraw.models.spreading import frozen_copy
+from longstraw.models.sharding.weights import frozen_copy
 
 
 class Reference:

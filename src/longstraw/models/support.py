@@ -6,7 +6,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from longstraw.models.quantization import stored_format
+from longstraw.models.load.quantization import stored_format
 from longstraw.models.refusal import refuse
 from longstraw.models.rope import check_rope
 

@@ -10,13 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.models.layers.find import text_decoder
-from longstraw.models.quantization import NF4_BYTES, is_4_bit, kept_in_16_bits, stored_format
-from longstraw.models.source import ModelSource, skeleton
-from longstraw.models.spreading import routed_experts, spread_weights, units_of
+from longstraw.models.load.quantization import NF4_BYTES, is_4_bit, kept_in_16_bits, stored_format
+from longstraw.models.load.source import ModelSource, skeleton
+from longstraw.models.sharding.weights import routed_experts, shard_weights, units_of
 from longstraw.models.support import FAMILIES, causal_lm
 from longstraw.models.targets import lora_targets
-from longstraw.plan.job import Spreadable, Weights
-from longstraw.plan.layout import Layout
+from longstraw.plan.job import Shardable, Weights
+from longstraw.specs.parallel_layout import ParallelLayout
 
 
 def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtype: torch.dtype) -> Weights:
@@ -42,8 +42,8 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
     trained_count = sum(count for count, _ in trained)
     adapter = trained_count if is_adapted or config.lora_rank else 0
     in_layers, per_token = _matrices(lm, set(base.values()), source.plan.experts_per_token)
-    is_converted = is_quantized or bool(routed_experts(lm)) or Layout.of(config).spreads_weights
-    can_spread = config.num_gpus > 1 and model is None and lm.config.model_type in FAMILIES
+    is_converted = is_quantized or bool(routed_experts(lm)) or ParallelLayout.of(config).divides_weights
+    can_shard_model = config.num_gpus > 1 and model is None and lm.config.model_type in FAMILIES
     return Weights(
         per_token=per_token,
         in_layers=in_layers,
@@ -58,12 +58,12 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
         loading_bytes=0 if model or source.is_random else _mapped_bytes(source.config, total, dtype, is_converted),
         graph_bytes=(adapted_experts + (adapter if dtype.itemsize < 4 else 0)) * dtype.itemsize,
         widens_inputs=bool(adapter) and dtype.itemsize < 4 and is_quantized,
-        spreadable=_spreadable(lm, config.num_gpus) if can_spread else Spreadable(),
+        shardable=_shardable(lm, config.num_gpus) if can_shard_model else Shardable(),
     )
 
 
-def _spreadable(lm: Any, ranks: int) -> Spreadable:
-    dense, experts = spread_weights(lm, Layout(ranks, shards_weights=True, spreads_experts=True))
+def _shardable(lm: Any, ranks: int) -> Shardable:
+    dense, experts = shard_weights(lm, ParallelLayout(ranks, shards_weights=True, expert_parallel=True))
     units = [{p for module in unit for p in module.parameters()} for unit in units_of(lm)]
 
     def count(weights: set[Any]) -> int:
@@ -71,7 +71,7 @@ def _spreadable(lm: Any, ranks: int) -> Spreadable:
 
     largest = (max(count(unit & chosen) for unit in units) for chosen in (dense | experts, dense))
     counts = [module.num_experts for module in routed_experts(lm)]
-    return Spreadable(count(dense), count(experts), len(counts), math.gcd(*counts), *largest)
+    return Shardable(count(dense), count(experts), len(counts), math.gcd(*counts), *largest)
 
 
 def _shape(weight: Tensor) -> torch.Size:

@@ -18,14 +18,14 @@ class Experts:
     """Their rank keeps no graph, as it may be serving another team. The backward pass sends the inputs again."""
 
     def __init__(self, module: Any, width: int, world: World) -> None:
-        self.module, self._everyone, self._rounds = module, world.everyone, world.rounds
+        self.module, self._world_group, self._scheduler = module, world.world_group, world.scheduler
         self._weights: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
         self._trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
-        self._count = module.num_experts // world.everyone.size
+        self._count = module.num_experts // world.world_group.size
         like = held(next(iter(self._weights.values())))
         rows, choices = like.new_empty(0, width), like.new_empty(0, dtype=torch.long)
-        self._forward = world.rounds.offer(partial(self._visit, choices, rows))
-        self._backward = world.rounds.offer(partial(self._visit, choices, rows, rows))
+        self._forward = world.scheduler.offer(partial(self._visit, choices, rows))
+        self._backward = world.scheduler.offer(partial(self._visit, choices, rows, rows))
 
     def forward(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """As the stock module's: `hidden` is `[tokens, width]`, and the others are `[tokens, chosen]`."""
@@ -40,21 +40,21 @@ class Experts:
             *([] if gradient is None else [gradient.flatten(0, 1)]),
         ]
         number = self._forward if gradient is None else self._backward
-        return self._rounds.run(number, partial(self._visit, choices.flatten().long(), *rows)).unflatten(
+        return self._scheduler.run(number, partial(self._visit, choices.flatten().long(), *rows)).unflatten(
             0, choices.shape
         )
 
     @torch.no_grad()
     def _visit(self, choices: Tensor, *rows: Tensor) -> Tensor:
-        order, size = choices.argsort(stable=True), self._everyone.size
+        order, size = choices.argsort(stable=True), self._world_group.size
         counts = choices.bincount(minlength=size * self._count).view(size, self._count).cpu()
-        arriving = self._everyone.swap(counts)
+        arriving = self._world_group.all_to_all(counts)
         sent, received = counts.sum(1).tolist(), arriving.sum(1).tolist()
         own_choices = torch.arange(self._count).repeat(size).repeat_interleave(arriving.flatten()).to(choices.device)
-        arrived = [self._everyone.swap(each[order], sent, received) for each in rows]
+        arrived = [self._world_group.all_to_all(each[order], sent, received) for each in rows]
         compute: Any = self._outputs if len(rows) == 1 else self._gradient
         results = compute(own_choices, *arrived) if len(own_choices) else arrived[0]
-        return torch.empty_like(rows[0]).index_copy_(0, order, self._everyone.swap(results, received, sent))
+        return torch.empty_like(rows[0]).index_copy_(0, order, self._world_group.all_to_all(results, received, sent))
 
     def _outputs(self, choices: Tensor, rows: Tensor, leaves: dict[str, Tensor] | None = None) -> Tensor:
         with self._holding_own(leaves or {}):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from longstraw.parallel.team import Team
+from longstraw.parallel.groups import RankGroup
 
 _GRADIENT = "_longstraw_gradient"
 
@@ -45,20 +45,20 @@ def gradient_of(weight: Tensor) -> Tensor:
     return vars(weight)[_GRADIENT]
 
 
-def add_gradient(weight: Tensor, partial: Tensor | None, everyone: Team) -> None:
+def add_gradient(weight: Tensor, partial: Tensor | None, world_group: RankGroup) -> None:
     """Reduce and scatter each rank's gradient for the whole weight."""
     own = gradient_of(weight)
-    padded = own.new_zeros(_rows(len(weight), everyone.size) * everyone.size, *own.shape[1:])
+    padded = own.new_zeros(_rows(len(weight), world_group.size) * world_group.size, *own.shape[1:])
     if partial is not None:
         padded[: len(partial)] = partial
-    own += everyone.swap(padded.unflatten(0, (everyone.size, -1))).sum(0)[: len(own)]
+    own += world_group.all_to_all(padded.unflatten(0, (world_group.size, -1))).sum(0)[: len(own)]
 
 
-def on_leader(own: Tensor, rows: int, everyone: Team) -> Tensor:
+def gather_on_rank0(own: Tensor, rows: int, world_group: RankGroup) -> Tensor:
     """All `rows` rows, in host memory. The other ranks get none."""
-    nobody, most = [0] * everyone.size, _rows(rows, everyone.size)
-    counts = [min(most, rows - rank * most) for rank in range(everyone.size)]
-    return everyone.swap(own, [len(own), *nobody[1:]], nobody if everyone.rank else counts).cpu()
+    nobody, most = [0] * world_group.size, _rows(rows, world_group.size)
+    counts = [min(most, rows - rank * most) for rank in range(world_group.size)]
+    return world_group.all_to_all(own, [len(own), *nobody[1:]], nobody if world_group.rank else counts).cpu()
 
 
 def _rows(rows: int, ranks: int) -> int:

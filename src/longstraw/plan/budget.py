@@ -10,12 +10,12 @@ from typing import Protocol
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size, size_setting
 from longstraw.plan.footprint import Footprint, footprint
-from longstraw.plan.haste import SPEED_FOR_MEMORY
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
-from longstraw.plan.placement import Room
-from longstraw.plan.sizes import DERIVED, LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
+from longstraw.plan.speedups import SPEED_FOR_MEMORY
 from longstraw.plan.work import Pass, model_flops
+from longstraw.specs.placement import TierBudget
+from longstraw.specs.sizes import DERIVED, LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
 
 PLANNED_SHARE = 0.9  # of the critical threshold. The rest is for the error of the prediction.
 _UNASKED_SHARE = 0.5  # of what is spare, the most that is spent on speed where no budget is set
@@ -47,7 +47,7 @@ class Fit:
 
     job: Job
     machine: Machine
-    hastens: bool = True  # spends what is spare on speed
+    spends_on_speed: bool = True  # spends what is spare on speed
 
     @property
     def budget_bytes(self) -> int:
@@ -103,7 +103,7 @@ class Fit:
             return self._least
         filled = [self._filled(sizes) for sizes in fitting[:2]]
         chosen = next((sizes for sizes in filled if not self._offloads(sizes)), filled[0])
-        chosen = self._hastened(chosen) if self.hastens else chosen
+        chosen = self._with_speedups(chosen) if self.spends_on_speed else chosen
         prompts = self.job.shape(chosen, self.job.open_tokens(chosen), self.job.exact)
         boundaries = self.job.open_prompts(chosen) * self.job.layers.boundary_bytes(self.job.item_bytes)
         return replace(chosen, open_bytes=prompts.bytes_with_gradient() + boundaries)
@@ -133,7 +133,7 @@ class Fit:
         is_dense = not self.job.layers.experts_per_token  # routed experts stay in 16 bits
         remedies = {
             **{f"{name} auto": getattr(config, name) != "auto" for name in DERIVED},
-            "shard_weights": bool(self.job.weights.spreadable.dense) and not self.job.layout.shards_weights,
+            "shard_weights": bool(self.job.weights.shardable.dense) and not self.job.layout.shards_weights,
             "LoRA": not self.job.weights.adapter,
             "a 16-bit dtype": self.job.item_bytes > 2,
             "quantization nf4": not config.quantization and largest[0][0] == "weights" and is_dense,
@@ -151,7 +151,7 @@ class Fit:
         """The most tokens, up to `most`, whose fit `accepts`; 0 if there is none."""
 
         def fails(tokens: int) -> bool:
-            fit = Fit(replace(self.job, prompt_tokens=tokens), self.machine, hastens=False)
+            fit = Fit(replace(self.job, prompt_tokens=tokens), self.machine, spends_on_speed=False)
             return not (fit.fits and accepts(fit))
 
         return bisect_left(range(1, most + 1), True, key=fails)
@@ -168,7 +168,9 @@ class Fit:
         chunks = [2**power for power in powers] if config.chunk_size == "auto" else [config.chunk_size]
         host_bytes = pinnable_bytes(self.machine.host_bytes, config.cpu_offload)
         reference_bytes = host_bytes // (4 if self.job.exact else 2) if self.job.trains and config.beta else 0
-        rooms = [Room(config.capsule_ratio, 0, count) for count in (host_bytes - reference_bytes, reference_bytes)]
+        rooms = [
+            TierBudget(config.capsule_ratio, 0, count) for count in (host_bytes - reference_bytes, reference_bytes)
+        ]
         given = {name: value for name in DERIVED if (value := getattr(config, name)) != "auto"}
         least = (Sizes(chunk, 1, 1, chunk, 0, False, rooms[0], rooms[1], on_gpu, self.job.ranks) for chunk in chunks)
         return [replace(sizes, **given) for sizes in least]
@@ -211,7 +213,7 @@ class Fit:
         room = replace(sizes.room, capsule_bytes=(sizes.room.capsule_bytes or 0) - share)
         return replace(sizes, room=room, reference_room=replace(sizes.reference_room, capsule_bytes=share))
 
-    def _hastened(self, sizes: Sizes) -> Sizes:
+    def _with_speedups(self, sizes: Sizes) -> Sizes:
         """Each size that buys speed gets the most that fits, unless that would move state off the device."""
         config, peak = self.config, self._peak(sizes)
         limit = peak + (self.usable_bytes - peak) * (1 if config.budget_bytes else _UNASKED_SHARE)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from longstraw.config.units import MIB
 from longstraw.plan.job import Job
-from longstraw.plan.layers import WIDE_BYTES
 from longstraw.plan.machines import Machine
-from longstraw.plan.placement import TIERS, Placement
-from longstraw.plan.sizes import Sizes
-from longstraw.plan.tiles import DECODE_GROWTH, KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE
+from longstraw.specs.layers import WIDE_BYTES
+from longstraw.specs.placement import TIERS, Placement
+from longstraw.specs.sizes import Sizes
+from longstraw.specs.tiles import DECODE_GROWTH, KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE
 
 # Measured on Linux with torch's CPU build.
 _LIBRARY_BYTES = 400 * MIB  # Python with torch and transformers imported
@@ -159,16 +159,16 @@ def _graph_bytes(job: Job, sizes: Sizes) -> int:
     recomputes = job.exact and sizes.kept_tokens < job.most_open_tokens(sizes)
     saved = _saved_per_prompt_token(job) if recomputes else layers.state_bytes_per_token(job.item_bytes)
     replay = one_pass(_replayed_tokens(job, sizes), _replayed_rows(job, sizes), per_token)
-    largest = job.weights.largest_trained // (job.layout.ranks if job.layout.spreads_experts else 1)
+    largest = job.weights.largest_trained // (job.layout.ranks if job.layout.expert_parallel else 1)
     one_gradient = 2 * job.trains * largest * job.item_bytes  # as it is made, and added to its sum
     return max(one_pass(chunk, 1, saved), replay) + job.weights.graph_bytes + one_gradient
 
 
 def _gathered_bytes(job: Job) -> int:
     """A unit as it arrives and as it is used, and another team's beside it. If trained, its gradient goes in fp32."""
-    model, layout = job.weights.spreadable, job.layout
-    unit = (model.largest_dense_unit if layout.spreads_experts else model.largest_unit) * layout.shards_weights
-    return unit * ((2 + (layout.teams > 1)) * job.item_bytes + (0 if job.weights.adapter else 2 * WIDE_BYTES))
+    model, layout = job.weights.shardable, job.layout
+    unit = (model.largest_dense_unit if layout.expert_parallel else model.largest_unit) * layout.shards_weights
+    return unit * ((2 + (layout.dp_size > 1)) * job.item_bytes + (0 if job.weights.adapter else 2 * WIDE_BYTES))
 
 
 def _exchange_bytes(job: Job, sizes: Sizes) -> int:

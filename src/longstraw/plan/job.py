@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.plan.layers import LayerPlan
-from longstraw.plan.layout import Layout
-from longstraw.plan.placement import Placement, Room, StateShape
-from longstraw.plan.sizes import QUESTION_TOKENS, Sizes
+from longstraw.specs.layers import LayerPlan
+from longstraw.specs.parallel_layout import ParallelLayout
+from longstraw.specs.placement import Placement, StateShape, TierBudget
+from longstraw.specs.sizes import QUESTION_TOKENS, Sizes
 
 _ANSWERED_AT_ONCE = 64  # prompts
 
 
 @dataclass(frozen=True)
-class Spreadable:
+class Shardable:
     """The numbers of a model that ranks can divide."""
 
     dense: int = 0
@@ -39,7 +39,7 @@ class Weights:
     loading_bytes: int  # held for a moment beside the weights, in host memory
     graph_bytes: int  # copies of weights that a graph saves
     widens_inputs: bool  # the adapter saves an fp32 copy of each layer's input
-    spreadable: Spreadable = field(default_factory=Spreadable)
+    shardable: Shardable = field(default_factory=Shardable)
 
 
 @dataclass(frozen=True)
@@ -58,23 +58,23 @@ class Job:
         return self.trains and self.config.gradient != "detached"
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout.of(self.config)
+    def layout(self) -> ParallelLayout:
+        return ParallelLayout.of(self.config)
 
     @property
     def ranks(self) -> int:
         """That share each prompt."""
-        return self.layout.team_size
+        return self.layout.cp_size
 
     @property
     def sharded(self) -> int:
         """The numbers that each pass gathers."""
-        model = self.weights.spreadable
-        return (model.dense + model.experts * (not self.layout.spreads_experts)) * self.layout.shards_weights
+        model = self.weights.shardable
+        return (model.dense + model.experts * (not self.layout.expert_parallel)) * self.layout.shards_weights
 
     @property
     def spread(self) -> int:
-        return self.sharded + self.weights.spreadable.experts * self.layout.spreads_experts
+        return self.sharded + self.weights.shardable.experts * self.layout.expert_parallel
 
     @property
     def held_bytes(self) -> int:
@@ -95,13 +95,13 @@ class Job:
     def responses(self) -> int:
         """That could go in one batch. Given rows take their place, and the longest that of the prompt."""
         if self.config.is_supervised:
-            return -(-self.config.rows_per_batch // self.layout.teams)
+            return -(-self.config.rows_per_batch // self.layout.dp_size)
         return self.config.num_generations if self.trains else self.config.eval_responses
 
     @property
     def prompts(self) -> int:
         """The most that could sample together, on one team."""
-        return -(-self.config.prompts_per_step // self.layout.teams) if self.trains else _ANSWERED_AT_ONCE
+        return -(-self.config.prompts_per_step // self.layout.dp_size) if self.trains else _ANSWERED_AT_ONCE
 
     @property
     def response_tokens(self) -> int:
@@ -150,13 +150,13 @@ class Job:
             found.append(sizes.reference_room.place(self.shape(sizes, max(self.prompt_tokens - 1, most), False)))
         return found
 
-    def _other_tokens(self, sizes: Sizes, room: Room) -> int:
+    def _other_tokens(self, sizes: Sizes, room: TierBudget) -> int:
         """Of the prompts that are open beside the longest: their questions, and whole documents while they fit."""
         questions = (self.open_prompts(sizes) - 1) * min(self.prompt_tokens - 1, QUESTION_TOKENS)
         wanted = self.most_open_tokens(sizes) - (self.prompt_tokens - 1)
         return max(questions, self._most_held(sizes, room, wanted, self.exact))
 
-    def _most_held(self, sizes: Sizes, room: Room, tokens: int, exact: bool) -> int:
+    def _most_held(self, sizes: Sizes, room: TierBudget, tokens: int, exact: bool) -> int:
         def overflows(count: int) -> bool:
             return not room.holds(self.shape(sizes, count, exact).bytes_with_gradient())
 

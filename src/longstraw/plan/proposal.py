@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from longstraw.plan.budget import Fit
-from longstraw.plan.layout import Layout
 from longstraw.plan.machines import Rates
 from longstraw.plan.work import step_work
+from longstraw.specs.parallel_layout import ParallelLayout
 
 _WORTH_A_SETTING = 1.03  # how much faster a layout must be for each thing that it adds
 
@@ -16,24 +16,26 @@ def step_seconds(fit: Fit, rates: Rates) -> float:
     return sum(work.seconds(rates, fit.job.layout, fit.machine.on_gpu) for work in phases)
 
 
-def propose(fit: Fit, rates: Rates, can_spread: bool) -> Fit:
+def propose(fit: Fit, rates: Rates, can_shard_model: bool) -> Fit:
     """The fastest layout of the same ranks that fits, or else the one that is least short. The batch is kept."""
 
     def badness(candidate: Fit) -> tuple[int, float]:
         layout = candidate.job.layout
-        extras = (layout.teams > 1) + layout.shards_weights + layout.spreads_experts
+        extras = (layout.dp_size > 1) + layout.shards_weights + layout.expert_parallel
         return candidate.excess_bytes + candidate.disk_excess_bytes, step_seconds(
             candidate, rates
         ) * _WORTH_A_SETTING**extras
 
-    jobs = (replace(fit.job, config=fit.job.config.updated(one.settings)) for one in _layouts(fit, can_spread))
+    jobs = (replace(fit.job, config=fit.job.config.updated(one.settings)) for one in _layouts(fit, can_shard_model))
     return min((Fit(job, fit.machine) for job in jobs), key=badness)
 
 
-def _layouts(fit: Fit, can_spread: bool) -> Iterator[Layout]:
-    config, model, ranks = fit.job.config, fit.job.weights.spreadable, fit.job.layout.ranks
+def _layouts(fit: Fit, can_shard_model: bool) -> Iterator[ParallelLayout]:
+    config, model, ranks = fit.job.config, fit.job.weights.shardable, fit.job.layout.ranks
     documents = config.prompts_per_step // config.questions_per_document
-    can_divide = can_spread and model.expert_count and model.expert_count % ranks == 0
+    can_divide = can_shard_model and model.expert_count and model.expert_count % ranks == 0
     for teams in (count for count in range(1, min(ranks, documents) + 1) if ranks % count == 0):
-        for shards in (False, True)[: 1 + can_spread]:
-            yield from (Layout(ranks, teams, shards, experts) for experts in (False, True)[: 1 + bool(can_divide)])
+        for shards in (False, True)[: 1 + can_shard_model]:
+            yield from (
+                ParallelLayout(ranks, teams, shards, experts) for experts in (False, True)[: 1 + bool(can_divide)]
+            )

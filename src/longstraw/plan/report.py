@@ -7,12 +7,12 @@ from typing import Any, Self
 from longstraw.config.units import size, table
 from longstraw.plan.budget import Fit
 from longstraw.plan.footprint import ordinary_footprint
-from longstraw.plan.layout import Layout
 from longstraw.plan.machines import Rates
-from longstraw.plan.placement import TIERS
 from longstraw.plan.proposal import propose, step_seconds
-from longstraw.plan.sizes import shown
 from longstraw.plan.work import step_work
+from longstraw.specs.parallel_layout import ParallelLayout
+from longstraw.specs.placement import TIERS
+from longstraw.specs.sizes import shown
 
 _PART_NAMES = {
     "runtime": "Libraries and text",
@@ -72,7 +72,7 @@ class Plan:
     notes: list[str]
 
     @classmethod
-    def of(cls, fit: Fit, rates: Rates, longest_possible: int, notes: Sequence[str], can_spread: bool) -> Self:
+    def of(cls, fit: Fit, rates: Rates, longest_possible: int, notes: Sequence[str], can_shard_model: bool) -> Self:
         """`fit`'s config has its dtype and context length resolved."""
         job, config, footprint = fit.job, fit.job.config, fit.footprint
         per_token, ordinary = job.layers.state_bytes_per_token(job.item_bytes), ordinary_footprint(job, fit.machine)
@@ -80,8 +80,8 @@ class Plan:
         uncapped = Fit(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
         phases = {
             name: Phase(
-                work.flops * job.layout.teams,
-                work.moved_bytes * job.layout.teams,
+                work.flops * job.layout.dp_size,
+                work.moved_bytes * job.layout.dp_size,
                 work.transfer_seconds(rates) / job.ranks,
                 work.seconds(rates, job.layout, fit.machine.on_gpu),
                 (work.team_bytes + work.world_bytes) / job.ranks,
@@ -116,7 +116,7 @@ class Plan:
             longest_prompt_on_device=uncapped.longest_prompt(longest_possible, lambda other: not other.offloads),
             phases=phases,
             step_seconds=sum(phase.seconds for phase in phases.values()),
-            proposal=_proposal(propose(fit, rates, can_spread), rates) if job.layout.ranks > 1 else None,
+            proposal=_proposal(propose(fit, rates, can_shard_model), rates) if job.layout.ranks > 1 else None,
             notes=list(notes),
         )
 
@@ -124,7 +124,9 @@ class Plan:
         return asdict(self)
 
     def __str__(self) -> str:
-        ranks = f", {size(self.state_bytes_per_rank)} on each of {Layout(*self.layout.values())}" * (self.num_gpus > 1)
+        ranks = f", {size(self.state_bytes_per_rank)} on each of {ParallelLayout(*self.layout.values())}" * (
+            self.num_gpus > 1
+        )
         heading = [
             f"{self.model_name} ({self.layers}) in {self.dtype} on {self.device}, for a prompt of "
             f"{self.prompt_tokens:,} tokens",

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from longstraw.plan.job import Job
-from longstraw.plan.layers import WIDE_BYTES, LayerSpec
-from longstraw.plan.layout import Layout
 from longstraw.plan.machines import Rates
-from longstraw.plan.placement import Placement
-from longstraw.plan.sizes import Sizes
+from longstraw.specs.layers import WIDE_BYTES, LayerSpec
+from longstraw.specs.parallel_layout import ParallelLayout
+from longstraw.specs.placement import Placement
+from longstraw.specs.sizes import Sizes
 
 _OPERATIONS_PER_BLOCK, _OPERATIONS_PER_EXPERT_BLOCK, _OPERATIONS_PER_PAGE = 40, 80, 20
 _TRAFFIC_PER_GRAPH_BYTE = 12  # bytes that a forward pass reads and writes for each that it would save
@@ -53,16 +53,16 @@ class Work:
     def transfer_seconds(self, rates: Rates) -> float:
         return self.host_bytes / rates.host_bytes + self.disk_bytes / rates.disk_bytes
 
-    def traffic_seconds(self, rates: Rates, layout: Layout) -> float:
-        within, among = rates.between(layout.team_size), rates.between(layout.ranks)
-        return (self.team_bytes / within + self.world_bytes / among) / layout.team_size
+    def traffic_seconds(self, rates: Rates, layout: ParallelLayout) -> float:
+        within, among = rates.between(layout.cp_size), rates.between(layout.ranks)
+        return (self.team_bytes / within + self.world_bytes / among) / layout.cp_size
 
-    def seconds(self, rates: Rates, layout: Layout, on_gpu: bool) -> float:
+    def seconds(self, rates: Rates, layout: ParallelLayout, on_gpu: bool) -> float:
         """Ranks divide all but the weights to read and the ops to launch. A GPU computes while those go on.
 
         No rank computes while it waits for another's tensors.
         """
-        ranks = layout.team_size
+        ranks = layout.cp_size
         work = self.matmul_flops / rates.matmul_flops + self.fp32_flops / rates.fp32_flops
         work += self.attention_flops / rates.attention_flops + self.activation_bytes / rates.activation_bytes
         compute = work / ranks + self.weight_bytes / rates.weight_bytes
@@ -226,7 +226,7 @@ class _Passes:
         """Each pass gathers the shards, in each direction. A token's backward pass sends its input again."""
         job, layers, layout = self._job, self._job.layers, self._job.layout
         per_shard = job.item_bytes * (1 + backward) + WIDE_BYTES * (backward and not job.weights.adapter)
-        visits = tokens * layers.experts_per_token * job.weights.spreadable.expert_layers * layout.spreads_experts
+        visits = tokens * layers.experts_per_token * job.weights.shardable.expert_layers * layout.expert_parallel
         sent = calls * job.sharded * per_shard * job.ranks + visits * layers.hidden * job.item_bytes * (
             2 + 3 * backward
         )

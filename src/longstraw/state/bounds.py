@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longstraw.plan.tiles import KEY_BLOCK
+from longstraw.specs.tiles import KEY_BLOCK
 
 
 class KeyBounds:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from longstraw.parallel.shares import Share
+from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.pages import Page, Tensors
 
 
@@ -20,7 +20,7 @@ class Past(Protocol):
         ...
 
     @property
-    def share(self) -> Share: ...
+    def share(self) -> SequenceShard: ...
 
     def pages(self, since: int = 0) -> Iterable[Page]:
         """This rank's state of the earlier tokens, leaving out pages that end before `since`."""
@@ -35,7 +35,7 @@ class Memory(Protocol):
     """
 
     @property
-    def share(self) -> Share:
+    def share(self) -> SequenceShard:
         """How the new tokens lie on the ranks. A layer is given this rank's."""
         ...
 

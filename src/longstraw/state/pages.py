@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from longstraw.state.tier import Rows, add_to_rows
+from longstraw.state.tiers.base import Rows, add_to_rows
 
 Tensors = tuple[Tensor, ...]
 

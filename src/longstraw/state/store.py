@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from longstraw.errors import StalePagesError, UserError
-from longstraw.state.deal import Deal
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors, accumulation_dtype
-from longstraw.state.tier import Fetch, Rows, Slab
-from longstraw.state.tiers import Tiers
+from longstraw.state.partition import TokenPartition
+from longstraw.state.tiers.base import Fetch, Rows, Slab
+from longstraw.state.tiers.storage import Tiers
 
 _ALL = slice(None)
 
@@ -52,8 +52,13 @@ class PageStore:
     must not straddle pages.
     """
 
-    def __init__(self, deal: Deal, page_size: int, keeps_gradient: bool, tiers: Tiers) -> None:
-        self._deal, self._start, self._stop, self._page_size = deal, deal.start, deal.stop, page_size
+    def __init__(self, partition: TokenPartition, page_size: int, keeps_gradient: bool, tiers: Tiers) -> None:
+        self._partition, self._start, self._stop, self._page_size = (
+            partition,
+            partition.start,
+            partition.stop,
+            page_size,
+        )
         self._keeps_gradient, self._tiers = keeps_gradient, tiers
         # Both are keyed by layer and position.
         self._pages: dict[tuple[int, int], _Entry] = {}
@@ -77,7 +82,7 @@ class PageStore:
             return
         self._layers.add(layer)
         if (layer, first) not in self._pages:
-            tokens = len(self._deal.places(first, min(first + self._page_size, self._stop)))
+            tokens = len(self._partition.places(first, min(first + self._page_size, self._stop)))
             self._pages[layer, first] = _Entry(self._tiers, first - self._start, tokens, rows)
         self._pages[layer, first].write(slice(offset, offset + len(rows[0])), rows)
 
@@ -89,7 +94,7 @@ class PageStore:
         under_way: dict[int, list[Fetch]] = {}
 
         def places(first: int) -> range:
-            return self._deal.places(first, min(first + self._page_size, before)) if first in firsts else range(0)
+            return self._partition.places(first, min(first + self._page_size, before)) if first in firsts else range(0)
 
         def start_reading(first: int) -> list[Fetch]:
             return [slab.read(slice(0, len(places(first)))) for slab in self._pages[layer, first].slabs]
@@ -103,12 +108,12 @@ class PageStore:
         for first in firsts:
             if own := places(first):
                 entry = self._pages[layer, first]
-                runs = partial(self._deal.runs, first, min(first + self._page_size, before))
+                runs = partial(self._partition.runs, first, min(first + self._page_size, before))
                 yield _StoredPage(own, runs, entry, partial(load, first), self._gradient_taker(entry))
 
     def gather(self, layer: int, offsets: Tensor) -> Page:
         """The tokens at these ascending offsets from the first place, as one page whose own places mean nothing."""
-        size = len(self._deal.places(self._start, min(self._start + self._page_size, self._stop)))
+        size = len(self._partition.places(self._start, min(self._start + self._page_size, self._stop)))
         numbers, counts = (offsets // size).unique_consecutive(return_counts=True)
         under_way = [
             [slab.read(rows % size) for slab in self._pages[layer, first].slabs]
@@ -121,7 +126,7 @@ class PageStore:
 
     def gradients(self, start: int, stop: int) -> dict[int, Tensors]:
         """Of one chunk's state, by layer."""
-        (first, offset), tokens = self._locate(start), len(self._deal.places(start, stop))
+        (first, offset), tokens = self._locate(start), len(self._partition.places(start, stop))
         found = {}
         for layer in self._layers:
             if boundary := self._boundaries.get((layer, stop)):
@@ -173,7 +178,7 @@ class PageStore:
     def _locate(self, position: int) -> tuple[int, int]:
         """Its page's first position, and how many of this rank's tokens lie between the two."""
         first = position - (position - self._start) % self._page_size
-        return first, len(self._deal.places(first, position))
+        return first, len(self._partition.places(first, position))
 
     def _gradient_taker(self, entry: _Entry) -> Callable[[Rows, Sequence[Tensor]], None] | None:
         return partial(self._add_gradient, entry) if self._keeps_gradient else None

@@ -4,18 +4,18 @@ from collections import defaultdict
 from functools import partial
 from typing import Any, Protocol
 
+from longstraw.evaluate.by_loss import LossEvaluator
+from longstraw.evaluate.generator import Generator
 from longstraw.evaluate.score import Generation, RowScore, RowScores, score_examples, summarize
 from longstraw.objectives.supervised.objective import Supervised
 from longstraw.records.lines import read_lines
 from longstraw.records.output import replacing, writing
-from longstraw.runtime.answering import Answerer
-from longstraw.runtime.assessing import Assessor
-from longstraw.train.inputs import Inputs, RewardInputs
 from longstraw.train.learner import Learner
 from longstraw.train.run_folder import IMAGES, RunFolder
+from longstraw.train.setup.inputs import Inputs, RewardInputs
 
 
-class Examiner(Protocol):
+class Evaluator(Protocol):
     measure: str  # the field of a score that says which step is best
     sign: int  # 1 if more of it is better
     has_samples: bool
@@ -27,22 +27,22 @@ class Examiner(Protocol):
     def samples(self, step: int) -> list[dict[str, Any]]: ...
 
 
-def examiner_of(learner: Learner, inputs: Inputs, folder: RunFolder) -> Examiner:
+def examiner_of(learner: Learner, inputs: Inputs, folder: RunFolder) -> Evaluator:
     if isinstance(inputs, RewardInputs):
-        return _ByReward(Answerer(learner.policy, learner.guard, learner.objective.release), inputs, folder)
+        return _ByReward(Generator(learner.context, learner.guard, learner.objective.release), inputs, folder)
     assert isinstance(learner.objective, Supervised)
-    return _ByLoss(Assessor(learner.objective, learner.guard), inputs, folder)
+    return _ByLoss(LossEvaluator(learner.objective, learner.guard), inputs, folder)
 
 
 class _ByReward:
     measure, sign, has_samples = "reward", 1, False  # every step has its own
 
-    def __init__(self, answerer: Answerer, inputs: RewardInputs, folder: RunFolder) -> None:
-        self._answerer, self._inputs, self._folder = answerer, inputs, folder
+    def __init__(self, generator: Generator, inputs: RewardInputs, folder: RunFolder) -> None:
+        self._generator, self._inputs, self._folder = generator, inputs, folder
 
     def score(self, step: int, name: str) -> dict[str, Any]:
         inputs, record = self._inputs, partial(self._record, {"step": step, "data": name})
-        scores = score_examples(self._answerer, inputs.evals[name], inputs.data.scorer, record)
+        scores = score_examples(self._generator, inputs.evals[name], inputs.data.scorer, record)
         return summarize(scores, inputs.config.pass_threshold, self._first_scores(name) if step else None)
 
     def samples(self, step: int) -> list[dict[str, Any]]:
@@ -65,7 +65,7 @@ class _ByReward:
 class _ByLoss:
     measure, sign = "loss", -1
 
-    def __init__(self, assessor: Assessor, inputs: Inputs, folder: RunFolder) -> None:
+    def __init__(self, assessor: LossEvaluator, inputs: Inputs, folder: RunFolder) -> None:
         self._assessor, self._sets, self._folder, config = assessor, inputs.evals, folder, inputs.config
         self.has_samples = bool(config.sample_prompts or config.sample_steps or assessor.objective.samples_unasked)
         shown = next(iter(inputs.evals.values()), inputs.train)

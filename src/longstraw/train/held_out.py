@@ -4,30 +4,30 @@ from statistics import fmean
 from typing import Any
 
 from longstraw.data.timetable import Timetable
+from longstraw.monitor.terminal import Terminal, number
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import checkpoint_name
 from longstraw.records.output import as_json, remove, replace_json
-from longstraw.runtime.terminal import Terminal, number
-from longstraw.train.examiners import Examiner
-from longstraw.train.inputs import Inputs
+from longstraw.train.checkpoint.random_state import keeping_random_state
+from longstraw.train.examiners import Evaluator
 from longstraw.train.learner import Learner
-from longstraw.train.random_state import keeping_random_state
+from longstraw.train.logging.tracking import Tracking
 from longstraw.train.run_folder import FINAL, RunFolder
-from longstraw.train.tracking.tracking import Tracking
+from longstraw.train.setup.inputs import Inputs
 
 
 class HeldOut:
     def __init__(
         self,
         learner: Learner,
-        examiner: Examiner,
+        examiner: Evaluator,
         inputs: Inputs,
         folder: RunFolder,
         terminal: Terminal,
         tracking: Tracking,
     ) -> None:
         self._learner, self._examiner, self._folder, self._terminal = learner, examiner, folder, terminal
-        self._tracking, self._sets, self._config = tracking, list(inputs.evals), learner.policy.config
+        self._tracking, self._sets, self._config = tracking, list(inputs.evals), learner.context.config
         self._timetable = Timetable(self._config, len(inputs.train))
         self._scores = {(line["step"], line["data"]): line for line in read_lines(folder.path / "evals.jsonl")}
         samples = read_lines(folder.path / "samples.jsonl") if examiner.has_samples else ()

@@ -10,17 +10,17 @@ from typing import Any
 
 from torch import Tensor
 
+from longstraw.budget.guard import Guard
+from longstraw.context import RunContext
 from longstraw.errors import UserError
 from longstraw.objectives.interface import Objective, StepResult
-from longstraw.objectives.policy import Policy
 from longstraw.parallel.shards import held
-from longstraw.plan.placement import TIERS
 from longstraw.plan.work import Pass
 from longstraw.records.output import writing
-from longstraw.runtime.guard import Guard
+from longstraw.specs.placement import TIERS
 from longstraw.state.gauges import HOST, peak_bytes, used_bytes
+from longstraw.train.checkpoint.tensor_files import join_parts, load_tensors, part_folder, save_tensors
 from longstraw.train.optimizer import Optimizer
-from longstraw.train.tensor_files import join_parts, load_tensors, part_folder, save_tensors
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ class Tally:
 
 @dataclass
 class Learner:
-    policy: Policy
+    context: RunContext
     objective: Objective
     optimizer: Optimizer
     guard: Guard
     warnings: list[str] = field(default_factory=list)  # of a rank with no terminal, until the leader has them
 
     def __post_init__(self) -> None:
-        self._world, self._model = self.policy.world, self.policy.model
+        self._world, self._model = self.context.world, self.context.model
 
     @property
     def saves_together(self) -> bool:
@@ -52,53 +52,55 @@ class Learner:
         return self._world.is_in_step or not self.saves_together
 
     def backward(self, step: int, examples: Sequence[Any] = ()) -> StepResult:
-        with self._world.order("backward", step):
-            self.policy.restart_counts()
+        with self._world.command("backward", step):
+            self.context.restart_counts()
             work = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
-            return self.guard.redoing(self.policy, work, undo=self._undo)
+            return self.guard.redoing(self.context, work, undo=self._undo)
 
     def update(self, learning_rate: float, gradient_factor: float, epoch: float) -> dict[str, float | None]:
-        with self._world.order("update", learning_rate, gradient_factor, epoch):
+        with self._world.command("update", learning_rate, gradient_factor, epoch):
             return self.optimizer.step(learning_rate, gradient_factor, epoch)
 
     @contextmanager
     def as_judged(self) -> Iterator[None]:
         """With `use_ema`, the model has the averaged weights meanwhile. No checkpoint may be on its way."""
-        if self.policy.config.use_ema:
+        if self.context.config.use_ema:
             self.use_average(True)
         try:
             yield
-            if self.policy.config.use_ema:
+            if self.context.config.use_ema:
                 self.use_average(False)
         finally:
             self.optimizer.use_average(False)  # whatever has become of the other ranks
 
     def use_average(self, is_used: bool) -> None:
-        with self._world.order("use_average", is_used):
+        with self._world.command("use_average", is_used):
             self.optimizer.use_average(is_used)
 
     def tally(self) -> Tally:
-        policy, is_first = self.policy, self._world.team.rank == 0
+        context, is_first = self.context, self._world.cp_group.rank == 0
         own = {
             "largest": {
-                **{f"memory/tier/{tier}_bytes": policy.usage.peak_bytes[tier] for tier in TIERS},
+                **{f"memory/tier/{tier}_bytes": context.usage.peak_bytes[tier] for tier in TIERS},
                 "memory/weight_bytes_per_rank": sum(held(weight).nbytes for weight in self._model.parameters()),
                 "memory/host_bytes": used_bytes(HOST),
                 "memory/peak_bytes": peak_bytes(next(self._model.parameters()).device),
             },
             "summed": {
-                "memory/moved_bytes": policy.usage.moved_bytes,
-                **{f"tokens/{work}": policy.tokens[work] * is_first for work in ("read", "kept", "swept", "reference")},
+                "memory/moved_bytes": context.usage.moved_bytes,
+                **{
+                    f"tokens/{work}": context.tokens[work] * is_first for work in ("read", "kept", "swept", "reference")
+                },
             },
-            "passes": [[one.positions.start, one.positions.stop, *one[1:]] for one in policy.passes if is_first],
+            "passes": [[one.positions.start, one.positions.stop, *one[1:]] for one in context.passes if is_first],
             "warnings": self.warnings,
         }
-        with self._world.order("tally"):
-            ranks, measures = self._world.everyone.each(own), Counter[str]()
+        with self._world.command("tally"):
+            ranks, measures = self._world.world_group.all_gather_json(own), Counter[str]()
         self.warnings.clear()
         for rank, found in enumerate(ranks):
             measures.update(found["summed"])
-            for warning in found["warnings"] if self._world.is_leader else ():
+            for warning in found["warnings"] if self._world.is_rank0 else ():
                 self.guard.warn(f"Rank {rank}: {warning}")
         largest = {name: max(found["largest"][name] for found in ranks) for name in ranks[0]["largest"]}
         passes = [Pass(range(start, stop), *rest) for found in ranks for start, stop, *rest in found["passes"]]
@@ -109,7 +111,7 @@ class Learner:
         state = self.optimizer.full_precision_state(model or self._model, is_averaged)
         if not self.saves_together:
             return state
-        with self._world.order("whole_state", is_averaged, is_timed=False):
+        with self._world.command("whole_state", is_averaged, is_timed=False):
             self.optimizer.use_average(False)  # a signal may have come while it was in use
             return state | self.optimizer.gathered(self._model, is_averaged)
 
@@ -118,24 +120,24 @@ class Learner:
         if not self.saves_together:
             save_tensors(Path(folder), self.optimizer.tensors(), compresses)
             return
-        rank, fault = self._world.everyone.rank, None
-        with self._world.order("save_state", str(folder), compresses, is_timed=False):
+        rank, fault = self._world.world_group.rank, None
+        with self._world.command("save_state", str(folder), compresses, is_timed=False):
             try:
                 with writing(part := part_folder(Path(folder), rank)):
                     save_tensors(part, self.optimizer.tensors(shards_only=rank > 0), compresses)
             except UserError as error:
                 fault = str(error)
-            faults = list(filter(None, self._world.everyone.each(fault)))
+            faults = list(filter(None, self._world.world_group.all_gather_json(fault)))
         if faults and not rank:
             raise UserError(faults[0])
         if not rank:
-            join_parts(Path(folder), self._world.everyone.size)
+            join_parts(Path(folder), self._world.world_group.size)
 
     def restore(self, folder: str | Path, progress: dict[str, Any], examples: Sequence[Any] = ()) -> None:
-        is_leader = self._world.is_leader
-        with self._world.order("restore", str(folder), progress, is_timed=False):
-            if is_leader or self.saves_together:
-                load_tensors(Path(folder), self.optimizer.tensors(shards_only=not is_leader), are_all=is_leader)
+        is_rank0 = self._world.is_rank0
+        with self._world.command("restore", str(folder), progress, is_timed=False):
+            if is_rank0 or self.saves_together:
+                load_tensors(Path(folder), self.optimizer.tensors(shards_only=not is_rank0), are_all=is_rank0)
             self.optimizer.restore(progress["optimizer"])
             self.objective.restore(progress["step"], progress["objective"], examples)
 

@@ -4,15 +4,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from longstraw.train.batches import Batches
-from longstraw.train.checkpoints import Checkpoints, Progress
-from longstraw.train.diagnosis import profiling
+from longstraw.train.checkpoint.journal import StepJournal
+from longstraw.train.checkpoint.random_state import random_state, restore_random_state
+from longstraw.train.checkpoint.writer import Checkpoints, Progress
 from longstraw.train.held_out import HeldOut
-from longstraw.train.inputs import Inputs
-from longstraw.train.journal import StepJournal
 from longstraw.train.learner import Learner
-from longstraw.train.random_state import random_state, restore_random_state
-from longstraw.train.recorder import Recorder
+from longstraw.train.logging.diagnosis import profiling
+from longstraw.train.logging.recorder import Recorder
 from longstraw.train.schedule import learning_rate
+from longstraw.train.setup.inputs import Inputs
 from longstraw.train.stopping import Stopper
 
 
@@ -28,12 +28,12 @@ class Loop:
     stopper: Stopper
 
     def __post_init__(self) -> None:
-        self.policy, self.objective, self.optimizer = (
-            self.learner.policy,
+        self.context, self.objective, self.optimizer = (
+            self.learner.context,
             self.learner.objective,
             self.learner.optimizer,
         )
-        self._config, self._terminal, self._ledger = self.policy.config, self.recorder.terminal, self.recorder.ledger
+        self._config, self._terminal, self._ledger = self.context.config, self.recorder.terminal, self.recorder.ledger
         assert self._config.num_steps is not None
         self._num_steps = self._config.num_steps
         self._timetable = self.batches.timetable
@@ -118,7 +118,7 @@ class Loop:
             "step": step,
             "optimizer": self.optimizer.state(),
             "objective": self.objective.state(step),
-            "sizes": self.policy.sizes.settings,
+            "sizes": self.context.sizes.settings,
             "best": self.held_out.best,
             "random": random_state(self._terminal.device),
         }

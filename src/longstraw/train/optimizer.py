@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
-from longstraw.parallel.shards import as_shard, gradient_of, held, is_shard, on_leader
-from longstraw.parallel.team import Team
+from longstraw.parallel.groups import RankGroup
+from longstraw.parallel.shards import as_shard, gather_on_rank0, gradient_of, held, is_shard
 
 # A skipped step can cost an hour, so the scale starts lower than torch's default and falls faster.
 _LOSS_SCALING: dict[str, Any] = {"init_scale": 2.0**12, "backoff_factor": 1 / 8, "growth_interval": 200}
@@ -28,12 +28,12 @@ class Optimizer:
         self,
         model: nn.Module,
         config: LongStrawConfig,
-        unrounded: dict[str, Tensor] | None = None,
-        everyone: Team | None = None,
+        master_weights: dict[str, Tensor] | None = None,
+        world_group: RankGroup | None = None,
     ) -> None:
-        """`unrounded` has fp32 values for masters to start from, by name, and gets their last values on `close`."""
-        self._config, self._unrounded = config, {} if unrounded is None else unrounded
-        self._everyone, self._names = everyone or Team(), {p: name for name, p in model.named_parameters()}
+        """`master_weights` has the fp32 values to start from, by name, and gets the last ones on `close`."""
+        self._config, self._master_weights = config, {} if master_weights is None else master_weights
+        self._world_group, self._names = world_group or RankGroup(), {p: name for name, p in model.named_parameters()}
         trained = [p for p in model.parameters() if p.requires_grad]
         self.shards: dict[str, Any] = {self._names[p]: p for p in trained if is_shard(p)}
         self._masters = {p: nn.Parameter(self._first_value(p)) for p in trained if p.element_size() < 4 or is_shard(p)}
@@ -131,7 +131,7 @@ class Optimizer:
     def gathered(self, model: nn.Module, is_averaged: bool) -> dict[str, Tensor]:
         """The trained ones of those, whole and in host memory. All ranks call this, and only the leader gets them."""
         values = self._averages if is_averaged else self._trained
-        whole = {p: on_leader(values[name], len(p), self._everyone) for name, p in self.shards.items()}
+        whole = {p: gather_on_rank0(values[name], len(p), self._world_group) for name, p in self.shards.items()}
         return {name: whole[p] for name, p in model.named_parameters(remove_duplicate=False) if p in whole}
 
     def tensors(self, shards_only: bool = False) -> dict[str, dict[str, Tensor]]:
@@ -150,8 +150,8 @@ class Optimizer:
     @torch.no_grad()
     def align(self) -> None:
         """All ranks take the leader's values of what is not spread."""
-        if self._everyone.size > 1:
-            self._everyone.copy_first([t for own in self.tensors().values() for t in own.values() if not is_shard(t)])
+        if self._world_group.size > 1:
+            self._world_group.broadcast([t for own in self.tensors().values() for t in own.values() if not is_shard(t)])
         self._round_masters()
 
     def state(self) -> dict[str, Any]:
@@ -177,12 +177,12 @@ class Optimizer:
             hook.remove()
         for weight in self._weights:
             weight.grad = None
-        self._unrounded |= {
+        self._master_weights |= {
             self._names[p]: master.detach().cpu() for p, master in self._masters.items() if not is_shard(p)
         }
 
     def _first_value(self, parameter: nn.Parameter) -> Tensor:
-        known, own = self._unrounded.pop(self._names[parameter], None), held(parameter)
+        known, own = self._master_weights.pop(self._names[parameter], None), held(parameter)
         if known is not None and known.to(own).equal(own):  # its owner may have changed it since
             return known.to(own.device, copy=True)
         return own.detach().float()
@@ -191,17 +191,17 @@ class Optimizer:
         """Returns the norm before clipping. The gradient of a spread weight has been summed as it was made."""
         gradients: dict[str, Any] = {name: w.grad for name, w in self._trained.items() if w.grad is not None}
         own = [gradients.pop(name) for name in self.shards if name in gradients]
-        self._everyone.add_up(list(gradients.values()))
+        self._world_group.all_reduce(list(gradients.values()))
         if own:  # the loss scale must fall on all ranks if it does on one
-            is_finite = self._everyone.stack(nn.utils.get_total_norm(own, math.inf).isfinite().float()).all()
+            is_finite = self._world_group.all_gather(nn.utils.get_total_norm(own, math.inf).isfinite().float()).all()
             own[0].mul_(torch.where(is_finite, 1.0, math.nan))
         self._scaler.unscale_(self._adamw)
         norm = nn.utils.get_total_norm(gradients.values())
         if own:
-            norm = torch.hypot(norm.to(self._device), self._everyone.stack(nn.utils.get_total_norm(own)).norm())
+            norm = torch.hypot(norm.to(self._device), self._world_group.all_gather(nn.utils.get_total_norm(own)).norm())
         nn.utils.clip_grads_with_norm_(self._weights, self._config.max_grad_norm or math.inf, norm)
         found = norm.item()
-        self._everyone.check()
+        self._world_group.check()
         return found
 
     @torch.no_grad()

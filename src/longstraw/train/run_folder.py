@@ -32,8 +32,8 @@ from longstraw.records.output import (
 from longstraw.records.place import IDENTITY, check_output_dir, run_path
 from longstraw.records.secrets import hiding_secrets
 from longstraw.records.spreadsheet import GrowingCsv
-from longstraw.train.journal import cut_journal
-from longstraw.train.resuming import Earlier
+from longstraw.train.checkpoint.journal import cut_journal
+from longstraw.train.setup.resuming import PreviousRun
 
 FINAL, IMAGES = "final", "samples"
 _EXPLAINED = (UserError, RankFailure, KeyboardInterrupt)
@@ -48,13 +48,13 @@ class RunFolder:
         self.path = run_path(config)
         self._is_named, self._started, self._claim = config.output_dir is not None, started, ExitStack()
         self._config, self._is_claimed = config, False
-        self.earlier: Earlier | None = None
+        self.earlier: PreviousRun | None = None
 
     def __enter__(self) -> Self:
         if self._is_named and self.path.is_dir():
             with ExitStack() as claim:
                 claim.enter_context(claiming(self.path))
-                self.earlier = Earlier.find(self.path) if self._config.resume else None
+                self.earlier = PreviousRun.find(self.path) if self._config.resume else None
                 self._claim, self._is_claimed = claim.pop_all(), True
         return self
 
@@ -138,7 +138,7 @@ class RunFolder:
         if not self.earlier and (self.path / "run.json").exists():
             raise UserError(f"Another run took output_dir {self.path} while this one was starting. Choose another.")
 
-    def _go_back(self, earlier: Earlier, config: LongStrawConfig, continues: bool, is_users_model: bool) -> None:
+    def _go_back(self, earlier: PreviousRun, config: LongStrawConfig, continues: bool, is_users_model: bool) -> None:
         """To just after its checkpoint. Being killed in here leaves a folder that can be resumed as well."""
         step, final = earlier.step, self.path / FINAL
         for folder in (self.path, self.path / "checkpoints"):

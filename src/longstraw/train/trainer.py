@@ -10,35 +10,35 @@ from typing import Any
 
 from transformers import set_seed
 
+from longstraw.budget.guard import Guard
 from longstraw.config.settings import LongStrawConfig
+from longstraw.context import RunContext
 from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import UserError
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
-from longstraw.models.locating import KEPT_BASE
-from longstraw.models.saving import SavesModel, save_base
-from longstraw.objectives.policy import Policy
-from longstraw.parallel.crew import Crew
+from longstraw.models.load.locating import KEPT_BASE
+from longstraw.models.save.saving import SavesModel, save_base
+from longstraw.monitor.terminal import Terminal
+from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.parallel.shards import is_shard
 from longstraw.plan.budget import Sizing
 from longstraw.records.launcher import Launcher, is_restart
 from longstraw.records.log import is_supervised
 from longstraw.rewards.conventions import RewardFunction
-from longstraw.runtime.guard import Guard
-from longstraw.runtime.terminal import Terminal
 from longstraw.state.gauges import HOST, peak_bytes
-from longstraw.train import follower
-from longstraw.train.assembly import assembled
-from longstraw.train.description import describe, tell_of_resuming
-from longstraw.train.diagnosis import debugging
-from longstraw.train.handover import given_settings, lending
-from longstraw.train.identity import Identity, identity_of_inputs
-from longstraw.train.inputs import Given, Inputs, check_inputs, check_settings, with_num_steps
+from longstraw.train.logging.diagnosis import debugging
 from longstraw.train.optimizer import Optimizer
-from longstraw.train.provenance import provenance
-from longstraw.train.readying import LESS_MEMORY, Held
-from longstraw.train.resuming import Earlier
 from longstraw.train.run_folder import RunFolder
+from longstraw.train.setup.assembly import assembled
+from longstraw.train.setup.description import describe, tell_of_resuming
+from longstraw.train.setup.identity import Identity, identity_of_inputs
+from longstraw.train.setup.inputs import Inputs, UserInputs, check_inputs, check_settings, with_num_steps
+from longstraw.train.setup.model_setup import LESS_MEMORY, LoadedModel
+from longstraw.train.setup.provenance import provenance
+from longstraw.train.setup.resuming import PreviousRun
 from longstraw.train.stopping import Stopper
+from longstraw.train.workers import worker
+from longstraw.train.workers.handover import export_model, given_settings
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ class LongStrawTrainer:
         if isinstance(reward_funcs, str) or not isinstance(reward_funcs, Sequence):
             reward_funcs = [] if reward_funcs is None else [reward_funcs]
         self.reward_funcs = list(reward_funcs)
-        self._held = Held(model, {})
+        self._held = LoadedModel(model, {})
         self.tokenizer = tokenizer
         self._loaded_by = LongStrawConfig()  # the settings that were asked for in the last run
         self._saver: SavesModel | None = None
-        self._spread_run: Path | None = None
+        self._sharded_run: Path | None = None
 
     @property
     def model(self) -> Any:
@@ -99,29 +99,29 @@ class LongStrawTrainer:
         config = self.config.updated({**settings, **dict.fromkeys(given, FROM_PYTHON)})
         if self.model is not None:
             _require_same_start(self._loaded_by, config)
-        if self._spread_run and not config.resume:
-            raise UserError(f"No rank holds the trained model. Give {self._spread_run} as a new trainer's model_name.")
+        if self._sharded_run and not config.resume:
+            raise UserError(f"No rank holds the trained model. Give {self._sharded_run} as a new trainer's model_name.")
         terminal, started, launcher = Terminal(), time.time(), Launcher.find()
         config = launcher.settled(config) if launcher else config
         with (
             Stopper() as stopper,
             debugging(terminal.warn) if config.debug else nullcontext(),
-            Crew(config) as crew,
+            Rendezvous(config) as rendezvous,
             ExitStack() as last,
         ):
-            last.callback(self._drop_spread_model)
-            if not crew.world.is_leader:
-                folder, settings, *scores = follower.follow(crew.world, self._held, stopper)
+            last.callback(self._drop_sharded_model)
+            if not rendezvous.world.is_rank0:
+                folder, settings, *scores = worker.follow(rendezvous.world, self._held, stopper)
                 result = TrainResult(Path(folder), LongStrawConfig(**settings), *scores)
                 self._loaded_by = config
             else:
-                config = config.updated({"resume": True}) if is_restart(config, crew.launchers) else config
+                config = config.updated({"resume": True}) if is_restart(config, rendezvous.launchers) else config
                 with RunFolder(config, started) as run_folder:
-                    result = self._lead(config, given, run_folder, terminal, stopper, crew)
+                    result = self._lead(config, given, run_folder, terminal, stopper, rendezvous)
                 scores = list(vars(result).values())[2:]
-                with crew.world.order("finish", str(result.output_dir), given_settings(result.config), *scores):
+                with rendezvous.world.command("finish", str(result.output_dir), given_settings(result.config), *scores):
                     pass
-            self._spread_run = result.output_dir if crew.world.layout.spreads_weights else None
+            self._sharded_run = result.output_dir if rendezvous.world.layout.divides_weights else None
         return result
 
     def _lead(
@@ -131,15 +131,15 @@ class LongStrawTrainer:
         folder: RunFolder,
         terminal: Terminal,
         stopper: Stopper,
-        crew: Crew,
+        rendezvous: Rendezvous,
     ) -> TrainResult:
         earlier, earlier_peak, was_loaded = folder.earlier, peak_bytes(HOST), self.model is not None
         config = earlier.completed(asked, bool(self.reward_funcs)) if earlier else asked
-        terminal.on_progress = [stopper.check, lambda: crew.world.note_progress()]
+        terminal.on_progress = [stopper.check, lambda: rendezvous.world.note_progress()]
         set_seed(config.seed)
         bound_kernel_caches()
         check_settings(config)
-        inputs = check_inputs(config, Given(self.reward_funcs, self.model, self.tokenizer, given), terminal)
+        inputs = check_inputs(config, UserInputs(self.reward_funcs, self.model, self.tokenizer, given), terminal)
         with explaining_memory(LESS_MEMORY), closing(inputs):
             inputs.require_room()
             identity = identity_of_inputs(inputs.config, inputs)
@@ -147,43 +147,45 @@ class LongStrawTrainer:
                 earlier.is_continued_by(identity, inputs)  # most differences show before the weights load
             # A refusal comes before there is a run folder.
             sizing = self._size(inputs, earlier, terminal)
-            resolved, sizing, of_weights = self._load(inputs, sizing, crew, terminal, stopper)
+            resolved, sizing, of_weights = self._load(inputs, sizing, rendezvous, terminal, stopper)
             # Kept graphs take whatever is left and change no bit of the result, so a rerun finds its own number.
             resolved = resolved.updated({**sizing.sizes.settings, "kept_tokens": config.kept_tokens})
             resolved = with_num_steps(resolved, len(inputs.train), terminal)
             self._loaded_by, terminal.device = asked, self.model.device
-            self._saver, ends = inputs.blueprint.saver(self._saver), inputs.blueprint.ends(self.model, self.tokenizer)
+            self._saver, ends = inputs.model_spec.saver(self._saver), inputs.model_spec.ends(self.model, self.tokenizer)
             identity |= {"settings": resolved.model_dump(mode="json"), "end_tokens": list(ends), **of_weights}
             continues = earlier is not None and earlier.is_continued_by(identity, inputs, was_loaded)
-            facts = {**inputs.facts, "model_was_loaded": was_loaded, "launchers": crew.launchers}
+            facts = {**inputs.facts, "model_was_loaded": was_loaded, "launchers": rendezvous.launchers}
             with (
-                closing(Optimizer(self.model, resolved, self._held.unrounded, crew.world.everyone)) as optimizer,
+                closing(
+                    Optimizer(self.model, resolved, self._held.master_weights, rendezvous.world.world_group)
+                ) as optimizer,
                 folder.opened(resolved, identity, {**provenance(self.model), **facts}, continues) as resolved,
             ):
-                stopper.last_words = crew.last_words = folder.note_abrupt_end
+                stopper.last_words = rendezvous.last_words = folder.note_abrupt_end
                 terminal.copy_to((lambda message: None) if is_supervised() else folder.log.write)
                 terminal.show_settings(describe(resolved, self.model, inputs, sizing))
                 if earlier:
                     tell_of_resuming(earlier, resolved, continues, terminal)
-                if inputs.blueprint.needs_base(self.model):
+                if inputs.model_spec.needs_base(self.model):
                     self._keep_base(folder)
                 guard = Guard(terminal, sizing, self.model.device, earlier_peak)
-                policy = Policy(self.model, self.tokenizer, resolved, guard, sizing.sizes, crew.world, ends)
+                context = RunContext(self.model, self.tokenizer, resolved, guard, sizing.sizes, rendezvous.world, ends)
                 parts = (inputs, optimizer, self._saver, folder, terminal, stopper)
-                with assembled(policy, guard, sizing, *parts) as loop:
+                with assembled(context, guard, sizing, *parts) as loop:
                     loop.run(earlier.progress if earlier else None)
         steps = (0, resolved.num_steps or 0)
         return TrainResult(
             folder.path, resolved, *(loop.held_out.mean(s, m) for m in ("reward", "loss") for s in steps)
         )
 
-    def _size(self, inputs: Inputs, earlier: Earlier | None, terminal: Terminal) -> Sizing:
-        blueprint, sizes = inputs.blueprint, earlier.sizes(inputs.config) if earlier else {}
-        sizing = blueprint.size(inputs.config.updated(sizes), self.model, inputs.demand)
-        if sizes and not blueprint.fits(sizing):
+    def _size(self, inputs: Inputs, earlier: PreviousRun | None, terminal: Terminal) -> Sizing:
+        model_spec, sizes = inputs.model_spec, earlier.sizes(inputs.config) if earlier else {}
+        sizing = model_spec.size(inputs.config.updated(sizes), self.model, inputs.workload)
+        if sizes and not model_spec.fits(sizing):
             terminal.warn("The run's sizes do not fit here, so they are chosen anew. That changes it by rounding.")
-            sizing = blueprint.size(inputs.config.updated(dict.fromkeys(sizes, "auto")), self.model, inputs.demand)
-        blueprint.require_room(sizing, terminal.warn)
+            sizing = model_spec.size(inputs.config.updated(dict.fromkeys(sizes, "auto")), self.model, inputs.workload)
+        model_spec.require_room(sizing, terminal.warn)
         return sizing
 
     def _keep_base(self, folder: RunFolder) -> None:
@@ -192,27 +194,27 @@ class LongStrawTrainer:
         self.model.active_peft_config.base_model_name_or_path = str(folder.path / KEPT_BASE)
 
     def _load(
-        self, inputs: Inputs, sizing: Sizing, crew: Crew, terminal: Terminal, stopper: Stopper
+        self, inputs: Inputs, sizing: Sizing, rendezvous: Rendezvous, terminal: Terminal, stopper: Stopper
     ) -> tuple[LongStrawConfig, Sizing, Identity]:
         """Start any other ranks, and get the model on all."""
-        config, blueprint, demand = sizing.config, inputs.blueprint, inputs.demand
-        has_started = crew.start(config, follower.__name__)
-        if watch := (world := crew.world).watch:
+        config, model_spec, workload = sizing.config, inputs.model_spec, inputs.workload
+        has_started = rendezvous.start(config, worker.__name__)
+        if watch := (world := rendezvous.world).watchdog:
             watch.on_signal, watch.interrupt = stopper.ask, stopper.interrupt
         with (
-            lending(self.model if has_started else None, config) as loan,
-            world.order("load", given_settings(config), loan, vars(demand), is_timed=False),
+            export_model(self.model if has_started else None, config) as loan,
+            world.command("load", given_settings(config), loan, vars(workload), is_timed=False),
         ):
-            config, sizing, identity = self._held.ready(config, blueprint, sizing, world, terminal.say)
+            config, sizing, identity = self._held.ready(config, model_spec, sizing, world, terminal.say)
             self.tokenizer, longest = inputs.tokenizer, inputs.longest_example
-            config, sizing = self._held.probe(config, blueprint, sizing, demand, world, self.tokenizer, longest)
+            config, sizing = self._held.probe(config, model_spec, sizing, workload, world, self.tokenizer, longest)
         if config.replay_batch_size not in ("auto", rows := sizing.sizes.replay_batch_size):
             terminal.warn(f"replay_batch_size is {rows:,}, as {config.replay_batch_size:,} rows do not fit here.")
         return config, sizing, identity
 
-    def _drop_spread_model(self) -> None:
+    def _drop_sharded_model(self) -> None:
         if self.model is not None and any(map(is_shard, self.model.parameters())):
-            self._held = Held(None, {})
+            self._held = LoadedModel(None, {})
 
 
 def _require_same_start(was: LongStrawConfig, now: LongStrawConfig) -> None:

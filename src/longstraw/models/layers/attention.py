@@ -15,8 +15,8 @@ from longstraw.attention.paged import Scoring, paged_attention
 from longstraw.models.layers.kind import Layer, has_parts, names_in_forward
 from longstraw.models.layers.masks import describe_mask, window_of
 from longstraw.models.refusal import refuse
-from longstraw.plan.layers import LayerSpec, Pairs
-from longstraw.plan.tiles import UNFUSED_SCORES_PER_TILE
+from longstraw.specs.layers import LayerSpec, Pairs
+from longstraw.specs.tiles import UNFUSED_SCORES_PER_TILE
 from longstraw.state.memory import Memory
 
 IMPLEMENTATION = "longstraw"

@@ -12,7 +12,7 @@ from transformers.activations import ACT2FN
 from longstraw.attention.delta_rule import BLOCK, delta_rule
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.refusal import refuse
-from longstraw.plan.layers import LayerSpec
+from longstraw.specs.layers import LayerSpec
 from longstraw.state.memory import Memory
 from longstraw.state.pages import accumulation_dtype
 

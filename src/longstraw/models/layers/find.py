@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import nn
 
+from longstraw.models.fused.gated import fused_mlp
+from longstraw.models.fused.norm import fused_norm
 from longstraw.models.layers.attention import Attention
 from longstraw.models.layers.delta_net import GatedDeltaNet
 from longstraw.models.layers.indexer import Indexer
 from longstraw.models.layers.kind import Layer
 from longstraw.models.layers.latent import LatentAttention
-from longstraw.models.lean.gated import lean_mlp
-from longstraw.models.lean.norm import lean_norm
 from longstraw.models.refusal import refuse
-from longstraw.plan.layers import LayerPlan
+from longstraw.specs.layers import LayerPlan
 
 KINDS: tuple[type[Layer], ...] = (GatedDeltaNet, Indexer, LatentAttention, Attention)  # the first match is taken
 
@@ -63,6 +63,6 @@ def plan_of(lm: Any, layers: list[Layer]) -> LayerPlan:
     specs = tuple(layer.spec() for layer in layers)
     blocks = width("num_hidden_layers") or len(layers)
     saved = 5 if getattr(config, "activation_function", None) == "gelu_new" else 4  # it is written out in small ops
-    saved = 2 if not visited and any(map(lean_mlp, lm.modules())) else saved
-    has_lean_norms = any(map(lean_norm, lm.modules()))
-    return LayerPlan(specs, blocks, hidden, mlp, width("vocab_size"), visited, saved, has_lean_norms)
+    saved = 2 if not visited and any(map(fused_mlp, lm.modules())) else saved
+    has_fused_norms = any(map(fused_norm, lm.modules()))
+    return LayerPlan(specs, blocks, hidden, mlp, width("vocab_size"), visited, saved, has_fused_norms)

@@ -11,8 +11,8 @@ from torch import Tensor
 from longstraw.attention.topk import NO_KEY, select_keys
 from longstraw.models.layers.kind import Layer, has_parts, names_in_forward
 from longstraw.models.refusal import refuse
-from longstraw.plan.layers import LayerSpec, Pairs
-from longstraw.plan.tiles import INDEX_SCORES_PER_TILE
+from longstraw.specs.layers import LayerSpec, Pairs
+from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Memory, by_branch
 
 _SELECTION = "longstraw_selection"

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from longstraw.plan.layers import LayerSpec
+from longstraw.specs.layers import LayerSpec
 from longstraw.state.memory import Memory
 
 

@@ -19,8 +19,8 @@ from longstraw.models.layers.indexer import selection_of
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.layers.masks import window_of
 from longstraw.models.refusal import refuse
-from longstraw.plan.layers import LayerSpec, Pairs
-from longstraw.plan.tiles import GATHERED_PER_TILE
+from longstraw.specs.layers import LayerSpec, Pairs
+from longstraw.specs.tiles import GATHERED_PER_TILE
 from longstraw.state.memory import Memory, by_branch
 
 

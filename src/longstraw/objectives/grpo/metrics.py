@@ -10,8 +10,8 @@ from torch import Tensor
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.objectives.grpo.losses import Statistics
-from longstraw.objectives.grpo.rollouts import Group, advantage_divisor, deviation, present, reward_std
 from longstraw.parallel.world import World
+from longstraw.rollouts.group import Group, advantage_divisor, deviation, present, reward_std
 
 Metrics = dict[str, float | None]
 
@@ -37,7 +37,7 @@ class ReplayTotals:
 
     def join(self, world: World) -> None:
         """Take in the other teams'."""
-        teams = world.of_each_team([self.loss, self._parts])
+        teams = world.all_gather_replicas([self.loss, self._parts])
         self.loss, self._parts = sum(loss for loss, _ in teams), defaultdict(list)
         for name, parts in (pair for _, own in teams for pair in own.items()):
             self._parts[name] += parts

@@ -9,30 +9,30 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from longstraw.context import RunContext
 from longstraw.data.examples import Example
-from longstraw.data.prefixes import Path
+from longstraw.engine.batch import Prompts
+from longstraw.engine.prefixes import Path
+from longstraw.engine.reference import ReferenceReader, document_tokens
 from longstraw.engine.replay import Replay, blocks
-from longstraw.objectives.briefs import Brief, Briefs, own_paths, told_to_all
-from longstraw.objectives.grpo.collector import Collector, Counts
-from longstraw.objectives.grpo.judge import Judge
 from longstraw.objectives.grpo.losses import Block, loss_divisor, summed_loss
 from longstraw.objectives.grpo.metrics import ReplayTotals, batch_metrics, samples
-from longstraw.objectives.grpo.rollouts import Group, advantage_divisor
 from longstraw.objectives.interface import StepResult
-from longstraw.objectives.policy import Policy
-from longstraw.objectives.prompts import Prompts
-from longstraw.objectives.reference import ReferenceReader, document_tokens
+from longstraw.rollouts.collector import Collector, Counts
+from longstraw.rollouts.group import Group, advantage_divisor
+from longstraw.rollouts.prompt_specs import PromptSpec, PromptSpecs, own_paths, told_to_all
+from longstraw.rollouts.scoring import RewardStage
 
 
 class Grpo:
     phases: tuple[str, ...] = ("read", "sample", "reward", "reference", "replay", "sweep")
 
-    def __init__(self, policy: Policy, judge: Judge | None) -> None:
+    def __init__(self, context: RunContext, judge: RewardStage | None) -> None:
         """Only the leader has a judge."""
-        self._policy, self._config, self._monitor = policy, policy.config, policy.monitor
-        self._judge, self._collector = judge, Collector(policy, judge)
-        self._reference = ReferenceReader(policy) if self._config.beta else None
-        self._briefs: Briefs = {}  # by the example's place in the batch
+        self._context, self._config, self._monitor = context, context.config, context.monitor
+        self._judge, self._collector = judge, Collector(context, judge)
+        self._reference = ReferenceReader(context) if self._config.beta else None
+        self._briefs: PromptSpecs = {}  # by the example's place in the batch
         self._paths: dict[int, Path] = {}  # of those that are this team's
 
     def backward(self, step: int, examples: Sequence[Example], loss_scale: float) -> StepResult:
@@ -50,7 +50,7 @@ class Grpo:
                 self._collect_batch(step)
             self._update_batch(step, loss_scale, totals)
             factor = 1.0
-        totals.join(self._policy.world)
+        totals.join(self._context.world)
         metrics = {
             **batch_metrics(self._batch, self._config),
             **totals.metrics(),
@@ -74,15 +74,15 @@ class Grpo:
             self._reference.forget()
 
     def _begin(self, step: int, examples: Sequence[Example]) -> None:
-        policy, briefs = self._policy, {}
-        for place, path in policy.prefix_tree(example.prompt_ids for example in examples).paths().items():
+        context, briefs = self._context, {}
+        for place, path in context.prefix_tree(example.prompt_ids for example in examples).paths().items():
             example = examples[place]
-            document = document_tokens(policy, example, path) if self._reference else 0
-            briefs[place] = Brief(path, example.row.index, example.rollouts is not None, document)
+            document = document_tokens(context, example, path) if self._reference else 0
+            briefs[place] = PromptSpec(path, example.row.index, example.rollouts is not None, document)
         if self._judge:
             self._judge.examples = examples
-        self._briefs = told_to_all(briefs, policy.world)
-        self._paths = own_paths(self._briefs, policy.world)
+        self._briefs = told_to_all(briefs, context.world)
+        self._paths = own_paths(self._briefs, context.world)
         self._collector.begin(step, self._briefs)
 
     @property
@@ -96,9 +96,9 @@ class Grpo:
     def _collect_and_update(self, step: int, loss_scale: float, totals: ReplayTotals) -> float:
         """One read a prompt. Estimates stand in for divisors that need every group; returns the correction."""
         responses, estimate = self._config.num_generations * len(self._briefs), 0
-        if self._policy.world.layout.teams > 1:  # they need the same one before any has a group
+        if self._context.world.layout.dp_size > 1:  # they need the same one before any has a group
             estimate = loss_divisor(self._config, responses, responses * self._config.max_completion_length)
-        with closing(Prompts(self._policy, self._paths, step)) as prompts:
+        with closing(Prompts(self._context, self._paths, step)) as prompts:
             for wave in prompts.waves(self._config.num_generations):
                 for place, group in self._collector.collect(prompts, wave).items():
                     estimate = estimate or self._loss_divisor([group] * len(self._briefs))
@@ -109,7 +109,7 @@ class Grpo:
         return factor / self._advantage_divisor(self._batch[0]) if self._shares_std else factor
 
     def _collect_batch(self, step: int) -> None:
-        with closing(Prompts(self._policy, self._paths, step, keeps_gradient=False)) as prompts:
+        with closing(Prompts(self._context, self._paths, step, keeps_gradient=False)) as prompts:
             for wave in prompts.waves(self._config.num_generations):
                 for place in self._collector.collect(prompts, wave):
                     prompts.finish(place)
@@ -117,7 +117,7 @@ class Grpo:
 
     def _update_batch(self, step: int, loss_scale: float, totals: ReplayTotals) -> None:
         weight = loss_scale / self._loss_divisor(self._batch)
-        with closing(Prompts(self._policy, self._paths, step)) as prompts:
+        with closing(Prompts(self._context, self._paths, step)) as prompts:
             for place in self._paths:
                 group = self._collector.groups[place]
                 self._update(prompts, place, group.advantages(self._advantage_divisor(group)), weight, totals)
@@ -161,7 +161,7 @@ class Grpo:
 
     def _blocks(self, group: Group) -> list[list[int]]:
         lengths = [len(group.responses[i].ids) for i in group.trained]
-        found = blocks(lengths, self._policy.sizes.replay_tokens, self._policy.sizes.replay_batch_size)
+        found = blocks(lengths, self._context.sizes.replay_tokens, self._context.sizes.replay_batch_size)
         return [[group.trained[i] for i in block] for block in found]
 
     def _corrects(self, group: Group) -> bool:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from longstraw.data.supervised.arrays import Arrays
-from longstraw.engine.sampling import noise_key
+from longstraw.engine.decode.sampling import noise_key
 from longstraw.errors import UnsupportedModelError
 from longstraw.objectives.supervised.objective import Supervised
 from longstraw.plan.work import Pass
@@ -26,17 +26,17 @@ class Batched(Supervised):
 
     @property
     def trained(self) -> torch.nn.Module:
-        return self.policy.model
+        return self.context.model
 
     def summed(self, examples: Sequence[Arrays], weight: float) -> float:
-        total, size = 0.0, min(self.policy.sizes.replay_batch_size, self.config.rows_per_batch)
-        with self.policy.monitor.phase("batch", len(examples), "rows") as progress:
+        total, size = 0.0, min(self.context.sizes.replay_batch_size, self.config.rows_per_batch)
+        with self.context.monitor.phase("batch", len(examples), "rows") as progress:
             for batch in (examples[start : start + size] for start in range(0, len(examples), size)):
                 with self.running(batch):
                     loss = self.loss(batch)
                 if loss.requires_grad:
                     (loss * weight).backward()
-                    self.policy.passes.append(Pass(range(1), len(batch), len(batch)))
+                    self.context.passes.append(Pass(range(1), len(batch), len(batch)))
                 total += loss.item()
                 progress(len(batch))
         return total

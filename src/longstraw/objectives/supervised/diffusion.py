@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.pictures import Pictures, caption_ids
 from longstraw.errors import UserError
-from longstraw.models.denoiser import latent_shape
-from longstraw.objectives.policy import Policy
+from longstraw.models.noncausal.denoiser import latent_shape
 from longstraw.objectives.supervised.batched import Batched
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, Reading
 
@@ -24,10 +24,10 @@ class Diffusion(Batched):
     unit = "images"
     samples_unasked = True
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
-        self._model: Any = policy.model
-        self._shape = latent_shape(policy.model.get_submodule("unet").config)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._model: Any = context.model
+        self._shape = latent_shape(context.model.get_submodule("unet").config)
 
     @staticmethod
     def read(data: Any, setting: str, reading: Reading) -> ArraySet:
@@ -68,12 +68,12 @@ class Diffusion(Batched):
     @torch.no_grad()
     def draw(self, prompts: Sequence[Arrays]) -> Tensor:
         """`[prompts, images, channels, height, width]` in bytes, from the same noise each time."""
-        self.step, size = 0, self.policy.sizes.replay_batch_size
+        self.step, size = 0, self.context.sizes.replay_batch_size
         rows = [
             {**one, "index": np.array([n])}
             for n, one in enumerate(p for p in prompts for _ in range(IMAGES_PER_CAPTION))
         ]
-        with self.policy.monitor.phase("sample", len(rows) * self.config.num_inference_steps, "steps") as progress:
+        with self.context.monitor.phase("sample", len(rows) * self.config.num_inference_steps, "steps") as progress:
             images = [self._denoised(rows[start : start + size], progress) for start in range(0, len(rows), size)]
         return torch.cat(images).unflatten(0, (len(prompts), -1))
 

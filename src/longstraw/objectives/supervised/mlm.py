@@ -10,11 +10,11 @@ from peft import PeftModel
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
+from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.corpus import Corpus, Frame, Texts
 from longstraw.data.tokens import special_tokens, tokenize
 from longstraw.errors import UserError
-from longstraw.objectives.policy import Policy
 from longstraw.objectives.supervised.batched import Batched
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, Reading
 
@@ -25,17 +25,17 @@ _PLAIN_HEADS = ("albert", "bert", "camembert", "distilbert", "electra", "roberta
 
 
 class Mlm(Batched):
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
-        tokenizer = policy.tokenizer
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        tokenizer = context.tokenizer
         own = tokenizer and [
             tokenizer.mask_token_id,
             tokenizer.pad_token_id or 0,
             len(tokenizer),
             tokenizer.all_special_ids,
         ]
-        self._mask, self._padding, self._vocabulary, self._specials = self.world.everyone.first(own)
-        self._lm: Any = policy.model.get_base_model() if isinstance(policy.model, PeftModel) else policy.model
+        self._mask, self._padding, self._vocabulary, self._specials = self.world.world_group.broadcast_json(own)
+        self._lm: Any = context.model.get_base_model() if isinstance(context.model, PeftModel) else context.model
 
     @staticmethod
     def read(data: Any, setting: str, reading: Reading) -> ArraySet:
@@ -65,7 +65,7 @@ class Mlm(Batched):
         return cross_entropy(logits.float(), targets.to(logits.device, torch.long), reduction="sum")
 
     def prompts(self, examples: ArraySet) -> list[Arrays]:
-        tokenizer, self.step = self.policy.tokenizer, 0
+        tokenizer, self.step = self.context.tokenizer, 0
         given = [tokenize(tokenizer, text, True) for text in self.config.sample_prompts or ()]
         if not all(self._mask in ids and len(ids) <= (self.config.max_context_length or 0) for ids in given):
             raise UserError(f"Each of sample_prompts needs a {tokenizer.mask_token}, and must fit max_context_length.")
@@ -83,7 +83,7 @@ class Mlm(Batched):
         return [ids.tolist() for ids in found]
 
     def shown(self, prompts: Sequence[Arrays], drawn: list[list[int]]) -> list[dict[str, Any]]:
-        decode = self.policy.tokenizer.decode
+        decode = self.context.tokenizer.decode
         return [
             {"prompt": decode(one["ids"].tolist()), "completion": decode(ids, skip_special_tokens=True)}
             for one, ids in zip(prompts, drawn, strict=True)

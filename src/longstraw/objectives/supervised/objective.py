@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.records import Progress
-from longstraw.engine.sampling import noise_key
+from longstraw.engine.decode.sampling import noise_key
 from longstraw.objectives.interface import StepResult
-from longstraw.objectives.policy import Policy
-from longstraw.parallel.team import Team
+from longstraw.parallel.groups import RankGroup
 
 SAMPLED_ROWS = 4  # where no prompts are given
 
@@ -37,8 +37,8 @@ class Supervised(ABC):
     unit: ClassVar[str] = "tokens"  # that the loss is a mean over
     samples_unasked: ClassVar[bool] = False
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.config, self.world = policy, policy.config, policy.world
+    def __init__(self, context: RunContext) -> None:
+        self.context, self.config, self.world = context, context.config, context.world
         self.step = self._tokens_seen = 0  # step 0 is for all that is not training
 
     @staticmethod
@@ -71,7 +71,7 @@ class Supervised(ABC):
         """Lines for `samples.jsonl`, each with a prompt and a completion or an image. Only the leader is asked."""
 
     def backward(self, step: int, examples: Sequence[Arrays], loss_scale: float) -> StepResult:
-        examples, self.step = told_to_all(examples, self.world.everyone), step
+        examples, self.step = told_to_all(examples, self.world.world_group), step
         count, tokens = sum(map(self.count, examples)), sum(map(_length, examples))
         metrics = self.learn(examples, count, loss_scale)
         self._tokens_seen += tokens
@@ -84,14 +84,14 @@ class Supervised(ABC):
     @torch.no_grad()
     def measure(self, examples: Sequence[Arrays]) -> tuple[float, int]:
         """The sum of their terms, and their count. The draws are the same each time."""
-        examples, self.step = told_to_all(examples, self.world.everyone), 0
+        examples, self.step = told_to_all(examples, self.world.world_group), 0
         return self.joined(self.summed(self.own(examples), 0.0)), sum(map(self.count, examples))
 
-    def rehearse(self, example: Arrays, rows: int) -> None:
+    def dry_run(self, example: Arrays, rows: int) -> None:
         """Take as much memory as so many rows can, of which this is the longest."""
         self.step = 1
         self.summed([example] * rows, 0.0)
-        self.world.rounds.meet()
+        self.world.scheduler.meet()
 
     def metrics(self, loss: float) -> dict[str, float | None]:
         return {"loss": loss, **({"perplexity": math.exp(min(loss, 700))} if self.unit == "tokens" else {})}
@@ -114,27 +114,27 @@ class Supervised(ABC):
 
     def own(self, examples: Sequence[Arrays]) -> list[Arrays]:
         """This team's. The longest goes first, each to the team with the least so far."""
-        loads, found = [0] * self.world.layout.teams, []
+        loads, found = [0] * self.world.layout.dp_size, []
         for example in sorted(examples, key=_length, reverse=True):
-            team = loads.index(min(loads))
-            loads[team] += 1 + _length(example)
-            found += [example] * (team == self.world.team_number)
+            cp_group = loads.index(min(loads))
+            loads[cp_group] += 1 + _length(example)
+            found += [example] * (cp_group == self.world.dp_rank)
         return found
 
     def joined(self, own: Any) -> Any:
         """The sum over all ranks of a number, or of a list as an array."""
-        self.world.rounds.meet()
-        return np.sum(self.world.everyone.each(own), axis=0).tolist()
+        self.world.scheduler.meet()
+        return np.sum(self.world.world_group.all_gather_json(own), axis=0).tolist()
 
 
-def told_to_all(examples: Sequence[Arrays], everyone: Team) -> Sequence[Arrays]:
+def told_to_all(examples: Sequence[Arrays], world_group: RankGroup) -> Sequence[Arrays]:
     """The leader's."""
-    if everyone.size == 1:
+    if world_group.size == 1:
         return examples
-    forms = everyone.first([{name: [a.dtype.str, a.shape] for name, a in one.items()} for one in examples])
+    forms = world_group.broadcast_json([{name: [a.dtype.str, a.shape] for name, a in one.items()} for one in examples])
     blanks = ({name: np.empty(shape, kind) for name, (kind, shape) in form.items()} for form in forms)
     found = [{name: a.copy() for name, a in one.items()} for one in examples] or list(blanks)
-    everyone.copy_first([torch.from_numpy(a.reshape(-1).view(np.uint8)) for one in found for a in one.values()])
+    world_group.broadcast([torch.from_numpy(a.reshape(-1).view(np.uint8)) for one in found for a in one.values()])
     return found
 
 

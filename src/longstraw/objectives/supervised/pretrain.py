@@ -9,8 +9,8 @@ from longstraw.data.supervised.cache import cached
 from longstraw.data.supervised.corpus import Corpus, Frame, Texts
 from longstraw.data.tokens import has_bos, special_tokens, tokenize
 from longstraw.errors import UserError
-from longstraw.models.loading import load_tokenizer
-from longstraw.models.new_tokenizer import train_tokenizer
+from longstraw.models.load.loading import load_tokenizer
+from longstraw.models.load.new_tokenizer import train_tokenizer
 from longstraw.objectives.supervised.next_token import NextToken
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, Reading
 
@@ -44,7 +44,7 @@ class Pretrain(NextToken):
         )
 
     def prompts(self, examples: ArraySet) -> list[Arrays]:
-        tokenizer = self.policy.tokenizer
+        tokenizer = self.context.tokenizer
         given = [tokenize(tokenizer, text, not has_bos(tokenizer, text)) for text in self.config.sample_prompts or ()]
         rows = (one["ids"] for one in islice(examples, SAMPLED_ROWS))
         return self.as_prompts(given or [ids[: min(_PROMPT_TOKENS, len(ids) // 2)] for ids in rows])

@@ -1,0 +1,1 @@
+"""The sample phase: decoding responses against the pages of their prompts."""

@@ -1,0 +1,1 @@
+"""Checks that the engine gives the gradient of the stock model."""

@@ -1,0 +1,35 @@
+"""Loading a model to use it as it is, inside the memory budget."""
+
+from typing import Any
+
+from longstraw.budget.guard import Guard
+from longstraw.config.settings import LongStrawConfig
+from longstraw.context import RunContext
+from longstraw.errors import UserError
+from longstraw.models.devices import bound_kernel_caches, explaining_memory
+from longstraw.monitor.terminal import Terminal
+from longstraw.objectives.model_specs import ModelSpec, Workload
+from longstraw.parallel.groups import RankGroup
+from longstraw.state.gauges import HOST, peak_bytes
+
+
+def load_frozen(
+    config: LongStrawConfig, model_spec: ModelSpec, tokenizer: Any, longest: int, terminal: Terminal
+) -> tuple[RunContext, Guard]:
+    if config.num_gpus > 1:
+        raise UserError("eval and generate use one device. Unset num_gpus. A run scores eval_data on all its ranks.")
+    bound_kernel_caches()
+    earlier_peak, sizing = peak_bytes(HOST), model_spec.size(config, None, Workload(longest, trains=False))
+    model_spec.require_room(sizing, terminal.warn)
+    with explaining_memory("Set quantization to nf4."):
+        model, config = model_spec.open(config, terminal.say)
+        sizing = model_spec.resize(sizing, model.requires_grad_(False), RankGroup())
+    terminal.device = model.device
+    guard = Guard(terminal, sizing, model.device, earlier_peak)
+    return RunContext(model, tokenizer, config, guard, sizing.sizes), guard
+
+
+def require_finite(model: Any) -> None:
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and weight.numel() and not all(end.isfinite() for end in weight.aminmax()):
+            raise UserError(f"Its weight {name} is not finite: training had diverged.")

@@ -1,0 +1,1 @@
+"""Finding, loading and adapting a causal LM and its tokenizer."""

@@ -1,0 +1,137 @@
+"""Loading a model's config, tokenizer and weights."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import logging as transformers_logging
+
+from longstraw.errors import UserError
+from longstraw.models.devices import is_out_of_memory
+from longstraw.models.load.weight_files import SUFFIXES
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    missing: list[str]  # the model's weights that the checkpoint lacks, or has in another shape
+    unexpected: list[str]
+
+    def __str__(self) -> str:
+        parts = [
+            f"{len(names):,} {kind} ({', '.join(names[:3])})" if names else f"none {kind}"
+            for kind, names in (("missing", self.missing), ("unexpected", self.unexpected))
+        ]
+        return ", ".join(parts)
+
+
+def load_config(name: str, trust_remote_code: bool) -> Any:
+    with explained(f"Cannot find or read the model {name}. Check its name, the network, and HF_TOKEN if it is gated"):
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    with explained(f"Cannot load the tokenizer of {name}. tokenizer_name can name another"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # with no files, transformers makes an empty one
+        raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer beside it, or give tokenizer_name.")
+    return tokenizer
+
+
+def load_weights(
+    name: str,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    options: dict[str, Any],
+    kind: Any = AutoModelForCausalLM,
+) -> Loaded:
+    """Always as transformers' own class: remote model code is never one that the engine supports."""
+    options = {"trust_remote_code": False, "weights_only": True, **options}
+    is_bare = Path(name).is_absolute() and not any(path.suffix in SUFFIXES for path in Path(name).glob("*"))
+    with explained(f"Cannot load the weights of {name}" + ". For random ones, set init to random" * is_bare):
+        return _from_pretrained(kind, name, config, device, dtype, options)
+
+
+def load_state(skeleton: Any, base: str, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> Loaded:
+    """`options` has a `state_dict`. The model is `base` in all else."""
+    with explained(f"Cannot load those weights into {base}"):
+        loaded = _from_pretrained(type(skeleton), None, skeleton.config, device, dtype, options)
+    with suppress(OSError):  # it may have none
+        loaded.model.generation_config = GenerationConfig.from_pretrained(base)
+    loaded.model.name_or_path = loaded.model.config.name_or_path = base
+    return loaded
+
+
+def load_adapter(lm: Any, folder: Path) -> Loaded:
+    with explained(f"Cannot load the adapter {folder}"), without_key_warnings():
+        model = PeftModel.from_pretrained(lm, str(folder), is_trainable=True)
+        report = model.load_adapter(str(folder), "default", is_trainable=True)  # only this call tells what it found
+    model.active_peft_config.base_model_name_or_path = lm.name_or_path
+    # An adapter for a multimodal checkpoint holds each weight under two names.
+    known = {name.replace(".language_model.", ".").replace(".default", "") for name, _ in model.named_parameters()}
+    unexpected = [
+        n for n in report.unexpected_keys if n.replace(".language_model.", ".").replace(".default", "") not in known
+    ]
+    return Loaded(model, sorted(report.missing_keys), sorted(unexpected))
+
+
+def _from_pretrained(
+    kind: Any, name: str | None, config: Any, device: torch.device, dtype: torch.dtype, options: dict[str, Any]
+) -> Loaded:
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()  # its own table of missing weights says that they are random
+    try:
+        with without_progress_bars():
+            model, report = kind.from_pretrained(
+                name,
+                config=copy.deepcopy(config),
+                dtype=dtype,
+                device_map=device,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **options,
+            )
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+    misshapen = [entry[0] for entry in report["mismatched_keys"]]
+    return Loaded(model, sorted([*report["missing_keys"], *misshapen]), sorted(report["unexpected_keys"]))
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers' own bars would tear through ours."""
+    enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def without_key_warnings() -> Iterator[None]:
+    """PEFT lists every second name in an adapter for a multimodal checkpoint. Callers check the load themselves."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")
+        yield
+
+
+@contextmanager
+def explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub, tokenizers and safetensors each raise classes of their own
+        if is_out_of_memory(error):
+            raise
+        first, *rest = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+        cause = f"{first} {rest[0]}" if first.endswith(":") and rest else first
+        raise UserError(f"{problem}: {cause}") from error

@@ -1,0 +1,1 @@
+"""Saving weights in the formats that stock transformers and PEFT load."""

@@ -1,0 +1,111 @@
+"""Saving trained weights so that stock transformers and PEFT load the model that was trained."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self
+
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+
+from longstraw.errors import UserError
+from longstraw.models.load.foreign import adapter_vocabulary
+from longstraw.models.load.loading import load_config, without_progress_bars
+from longstraw.models.load.locating import BASE_CONFIG, QUANTIZATION
+from longstraw.models.load.quantization import is_4_bit
+from longstraw.models.load.source import ModelSource
+from longstraw.models.patching import replaced
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_TEXT_PREFIX, _MULTIMODAL_PREFIX = "base_model.model.model.", "base_model.model.model.language_model."
+
+
+class SavesModel(Protocol):
+    tokenizer_folder: ClassVar[str]  # inside the model's
+
+    def save(self, folder: Path, model: Any, state: Mapping[str, Tensor]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Saver:
+    """Knows how the model in memory differs from its checkpoint, which an adapter alone cannot say."""
+
+    tokenizer_folder: ClassVar[str] = ""
+    extended_config: Any = None
+    has_two_classes: bool = False
+    has_embeddings: bool = False  # that came with the adapter
+
+    def after_loading(self, source: ModelSource) -> Self:
+        came_extended = source.location is not None and source.location.config != source.location.base
+        return type(self)(
+            source.config if source.is_extended or came_extended else self.extended_config,
+            self.has_two_classes or _has_two_classes(source),
+            self.has_embeddings or bool(source.adapter and adapter_vocabulary(source.adapter)),
+        )
+
+    def save(self, folder: Path, model: Any, state: Mapping[str, Tensor]) -> None:
+        options = {"save_embedding_layers": True} if self.has_embeddings and isinstance(model, PeftModel) else {}
+        with without_progress_bars():
+            model.save_pretrained(folder, state_dict=dict(state), **options)
+        if not isinstance(model, PeftModel):
+            _declare_float32(folder)
+            return
+        if self.extended_config:
+            self.extended_config.save_pretrained(folder / BASE_CONFIG)
+        if is_4_bit(model):
+            (folder / QUANTIZATION).write_text(model.config.quantization_config.to_json_string(use_diff=False))
+        if self.has_two_classes:
+            _add_other_names(folder / ADAPTER_WEIGHTS)
+
+
+def save_base(folder: Path, model: PeftModel) -> None:
+    """The model under an adapter, for when no checkpoint that stock transformers loads is that model."""
+    lm = model.get_base_model()
+    with without_progress_bars(), ExitStack() as undo:
+        for parent in list(lm.modules()):
+            for name, child in list(parent.named_children()):
+                if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                    own = child.get_base_layer() if isinstance(child, BaseTunerLayer) else child.original_module
+                    undo.enter_context(replaced(parent._modules, name, own))
+        save_whole(folder, lm)
+
+
+def save_whole(folder: Path, lm: Any) -> None:
+    """transformers loads a generation config with flags that it then ignores, but refuses to save one."""
+    was_packed = getattr(getattr(lm, "hf_quantizer", None), "pre_quantized", False)  # its unpacking has no inverse
+    with replaced(vars(lm), "generation_config", GenerationConfig()):
+        lm.save_pretrained(folder, save_original_format=not was_packed)
+    if lm.can_generate():
+        lm.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _has_two_classes(source: ModelSource) -> bool:
+    """Whether the checkpoint is multimodal, and its causal LM is its text part alone."""
+    config = source.config
+    if config.model_type.endswith("_text") and source.location:  # a model that was passed in may be such a part
+        with suppress(UserError):
+            config = load_config(source.location.base, trust_remote_code=False)
+    causal_lm = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return "text_config" in config.sub_configs and causal_lm is not None and causal_lm.config_class is not type(config)
+
+
+def _declare_float32(folder: Path) -> None:
+    """The trained weights are saved in fp32. Loaded in the type they were run in, small updates would round away."""
+    config = AutoConfig.from_pretrained(folder)
+    config.dtype = "float32"
+    config.save_pretrained(folder)
+
+
+def _add_other_names(path: Path) -> None:
+    """Each of the checkpoint's two classes skips an adapter that has only the other's names."""
+    weights = {}
+    for name, weight in load_file(path).items():
+        as_text = name.replace(_MULTIMODAL_PREFIX, _TEXT_PREFIX, 1)
+        for spelling in {name, as_text, as_text.replace(f"{_TEXT_PREFIX}layers.", f"{_MULTIMODAL_PREFIX}layers.", 1)}:
+            weights[spelling] = weight.clone()
+    save_file(weights, path, metadata={"format": "pt"})

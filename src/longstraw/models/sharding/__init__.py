@@ -1,0 +1,1 @@
+"""Sharding a model's weights and routed experts over the ranks."""

@@ -1,0 +1,1 @@
+"""Timing the phases of a step and showing their progress."""

@@ -1,0 +1,189 @@
+"""grpo's data and rewards, read and checked. None of it needs the model's weights."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.data.columns import mappings
+from longstraw.data.examples import Examples
+from longstraw.data.fingerprints import held_out
+from longstraw.data.omissions import omissions
+from longstraw.data.rows import BadRows, Rows
+from longstraw.data.tables.table import BadRow
+from longstraw.data.tokens import tokenize
+from longstraw.errors import UserError
+from longstraw.objectives.interface import Monitor
+from longstraw.objectives.sets import HELD_OUT, at_most, by_short_name, reading, require_vocabulary
+from longstraw.rewards.checking import AnswerCheck, missing_truth, require_columns, usual_rewards
+from longstraw.rewards.conventions import Builtin, Format, RewardFunction
+from longstraw.rewards.loading import load_rewards
+from longstraw.rewards.scoring import Scorer
+from longstraw.rewards.trials import Trial, try_rewards
+
+
+@dataclass(frozen=True)
+class Data:
+    config: LongStrawConfig  # with the data's locations and the rewards resolved
+    scorer: Scorer
+    reward_was_unset: bool
+    train: Rows | None
+    evals: dict[str, Rows]  # by a short name
+
+    @property
+    def sets(self) -> list[Rows]:
+        return [*([self.train] if self.train else []), *self.evals.values()]
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    train: Examples | None
+    evals: dict[str, Examples]
+
+    @property
+    def sets(self) -> list[Examples]:
+        return [*([] if self.train is None else [self.train]), *self.evals.values()]
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(examples.longest for examples in self.sets)
+
+
+def read_data(
+    config: LongStrawConfig,
+    reward_funcs: Sequence[str | RewardFunction],
+    monitor: Monitor,
+    given: Mapping[str, Any] | None = None,
+    inherited: Collection[str] = (),
+) -> Data:
+    """`given` has any data that was passed in Python, by its setting's name. `inherited` settings may go unused."""
+    if reward_funcs and config.reward:
+        raise UserError("Both reward_funcs and the setting reward are given. Put names and functions in reward_funcs.")
+    rewards = load_rewards(reward_funcs or config.reward or [], config.format_pattern)  # its faults show at once
+    given = given or {}
+    train = (
+        _rows(given.get("train_data", config.train_data), "train_data", config, monitor) if config.train_data else None
+    )
+    evals = [_rows(given.get("eval_data", data), "eval_data", config, monitor) for data in config.eval_data or ()]
+    sets, was_unset = [*([train] if train else []), *evals], not rewards
+    for known, own in mappings(config).items():
+        if f"{known}_column" not in inherited and not any(known in rows.used_mappings for rows in sets):
+            raise UserError(
+                f"{known}_column is '{own}', which no row has. The columns are {', '.join(sets[0].columns)}."
+            )
+    rewards = rewards or load_rewards(usual_rewards(sets))
+    if not rewards and (evals or config.eval_fraction):
+        raise UserError("The rows bring their own rewards, so nothing can score new responses. Give --reward.")
+    for rows in sets:
+        require_columns(rewards, rows)
+    scorer = Scorer(rewards, config)
+    resolved = {
+        "train_data": train and train.location,
+        "eval_data": [rows.location for rows in evals] or None,
+        "reward": [reward.setting for reward in rewards] or None,
+        "reward_weights": scorer.weights or None,
+    }
+    data = Data(config.updated(resolved), scorer, was_unset, train, by_short_name(evals))
+    for warning in _warnings(data):
+        monitor.warn(warning)
+    return data
+
+
+def tokenize_data(data: Data, tokenizer: Any, config: LongStrawConfig, vocabulary: int, monitor: Monitor) -> Tokenized:
+    """`config` has its context length resolved. Call `require_room` on each set before it is used."""
+
+    def measured(rows: Rows) -> Examples:
+        answers = AnswerCheck(data.scorer.rewards)
+        with monitor.phase("tokenize", len(rows), "rows") as progress:
+            examples = Examples(rows, tokenizer, config, progress, answers, vocabulary)
+        require_vocabulary(rows.location, examples.largest_id, vocabulary)
+        for warning in (*answers.warnings(len(rows)), *examples.bad.warnings(rows.location)):
+            monitor.warn(warning)
+        if examples.overlong and config.overlong != "error":
+            action = "skipped" if config.overlong == "skip" else "cut in the middle"
+            monitor.warn(
+                f"{examples.overlong:,} of {len(rows):,} prompts in {rows.location} are too long and are {action}."
+            )
+        return examples
+
+    train = measured(data.train) if data.train else None
+    evals = {name: measured(rows) for name, rows in data.evals.items()}
+    if train is not None and config.eval_fraction:
+        train, evals[HELD_OUT] = _split(train, config.eval_fraction, config.seed)
+    return Tokenized(train, {name: at_most(examples, config, config.seed) for name, examples in evals.items()})
+
+
+def check_answers(data: Data, rows: Rows, monitor: Monitor) -> BadRows:
+    """What `tokenize_data` checks that takes no tokenizer."""
+    answers, bad = AnswerCheck(data.scorer.rewards), BadRows(rows.bad.skips)
+    if any(isinstance(reward, Builtin) for reward in data.scorer.rewards):
+        with monitor.phase("answers", len(rows), "rows") as progress:
+            for row in rows:
+                try:
+                    answers(row)
+                except BadRow as error:
+                    bad.add(row.source, error)
+                progress(1)
+    for warning in (*answers.warnings(len(rows)), *bad.warnings(rows.location)):
+        monitor.warn(warning)
+    return bad
+
+
+def try_on_made_up_responses(data: Data, tokenizer: Any, monitor: Monitor) -> dict[str, dict[str, Trial]]:
+    """By data set and then by reward. `tokenizer` may be None."""
+
+    def encode(text: str) -> list[int]:
+        if tokenizer is None:
+            return list(text.encode())
+        return [*tokenize(tokenizer, text, False).tolist(), tokenizer.eos_token_id or 0]
+
+    if not data.config.check_reward:
+        return {}
+    trials = {
+        rows.location: try_rewards(data.scorer, iter(rows), data.config.num_generations, encode) for rows in data.sets
+    }
+    of_answers = {reward.name for reward in data.scorer.rewards if not isinstance(reward, Format)}
+    for location, found in trials.items():
+        if found and of_answers and all(found[name].is_blind for name in of_answers):
+            monitor.warn(
+                f"On {location}, {' and '.join(sorted(of_answers))} cannot tell a right answer from a wrong or an "
+                "empty one. That is fine only if it asks for an unusual form of answer, or scores something else."
+            )
+    return trials
+
+
+def _rows(data: Any, setting: str, config: LongStrawConfig, monitor: Monitor) -> Rows:
+    with reading(monitor) as progress:
+        return Rows(data, setting, config, progress)
+
+
+def _warnings(data: Data) -> Iterator[str]:
+    for rows in data.sets:
+        yield from rows.bad.warnings(rows.location)
+        yield from omissions(rows, data.config.prompt_template)
+        yield from missing_truth(data.scorer.rewards, rows)
+    for rows in data.evals.values():
+        if data.train and (count := rows.fingerprints.shared_with(data.train.fingerprints)):
+            yield (
+                f"{count:,} of {len(rows):,} rows of {rows.location} have a prompt or a document that is in "
+                "train_data, so the score on them is not held out."
+            )
+    if (
+        data.train
+        and data.train.rollouts
+        and not data.train.usual_rewards
+        and not data.reward_was_unset
+        and not data.evals
+    ):
+        yield f"Every row of {data.train.location} brings its own rewards, so the reward that is set is not used."
+
+
+def _split(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
+    """By the rows and the seed alone, so that another tokenizer or length holds out the same ones."""
+    is_held_out = held_out(examples.rows.fingerprints.documents(), share, seed)[examples.indices]
+    if len(examples) and len(set(is_held_out)) < 2:
+        raise UserError(
+            f"eval_fraction cannot divide {examples.rows.location}: its usable rows seem to share one document. "
+            "Give eval_data instead, or put each row's document in a 'context' column."
+        )
+    return examples.only(~is_held_out), examples.only(is_held_out)

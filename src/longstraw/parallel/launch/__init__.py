@@ -1,0 +1,1 @@
+"""Starting ranks and bringing them together."""

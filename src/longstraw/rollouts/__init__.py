@@ -1,0 +1,1 @@
+"""Collecting scored responses to the prompts of a step."""

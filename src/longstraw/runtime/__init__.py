@@ -1,1 +1,0 @@
-"""What training and scoring share: checked data, sizes that fit, the guard and the terminal."""

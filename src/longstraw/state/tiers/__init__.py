@@ -1,0 +1,1 @@
+"""The tiers that hold pages: the device, pinned host memory and disk."""

@@ -1,0 +1,1 @@
+"""`longstraw check`: the checks that precede training, as a report."""

@@ -1,0 +1,1 @@
+"""Checkpoints and the journal, from which a run resumes."""

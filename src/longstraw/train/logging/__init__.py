@@ -1,0 +1,1 @@
+"""Metrics, the heartbeat, trackers and profiler traces."""

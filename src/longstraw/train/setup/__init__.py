@@ -1,0 +1,1 @@
+"""Everything that happens between the settings and the first step."""

@@ -1,1 +1,0 @@
-"""Sending a run's metrics and samples to other programs."""

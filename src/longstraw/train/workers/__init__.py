@@ -1,0 +1,1 @@
+"""The ranks other than rank 0."""

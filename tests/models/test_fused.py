@@ -1,0 +1,63 @@
+"""When the lean layers apply, and what they save. The exactness tests cover their gradients."""
+
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from longstraw.models.fused.gated import fused_mlp
+from longstraw.models.fused.lora import FusedLora
+from longstraw.models.fused.norm import fused_norm
+from tests.tiny import engine_error, random_ids, read_rows, tiny_config, tiny_model
+
+
+@pytest.mark.parametrize(
+    ("family", "mlp", "norm"),
+    [("llama", True, True), ("qwen3", True, True), ("qwen3_5_text", True, False), ("gemma", False, False)],
+)
+def test_only_unchanged_copies_are_recognised(family, mlp, norm):
+    modules = list(tiny_model(family).modules())
+    assert (any(map(fused_mlp, modules)), any(map(fused_norm, modules))) == (mlp, norm)
+
+
+def test_a_subclass_with_its_own_forward_is_left_alone():
+    class Doubled(LlamaMLP):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert fused_mlp(Doubled(tiny_config())) is None
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_the_mlps_graph_does_not_hold_its_product(lora):
+    mlp, products = next(filter(fused_mlp, tiny_model(lora=lora).modules())), []
+    mlp.down_proj.register_forward_pre_hook(
+        lambda _, x: products.append(torch.UntypedStorage._weak_ref(x[0].untyped_storage()))
+    )
+    x = torch.randn(2, 3, 32, requires_grad=True)
+    stock, lean = mlp(x), fused_mlp(mlp)(x)
+    assert [torch.UntypedStorage._expired(product) for product in products] == [False, True]
+    leaves = [x, *(weight for weight in mlp.parameters() if weight.requires_grad)]
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaves) for out in (lean, stock)))
+
+
+def test_a_small_update_reaches_the_sampler_in_16_bits():
+    layer = next(filter(None, map(FusedLora.of, tiny_model(lora=True).bfloat16().modules())))
+    x = torch.randn(4, 32).bfloat16()
+    assert layer.for_decoding(merges=True)(x).equal(layer(x))
+
+
+def test_sampling_from_merged_weights_changes_only_rounding(train):
+    runs = [train(model=tiny_model(lora=True), merge_lora=merges)[1] for merges in (True, False)]
+    merged, apart = (read_rows(run.output_dir / "samples.jsonl") for run in runs)
+    assert merged == apart
+    assert all(
+        line["sampling/sampling_logp_difference/max"] < 1e-4 for line in read_rows(runs[0].output_dir / "metrics.jsonl")
+    )
+
+
+def test_a_hook_on_an_adapters_dropout_is_honoured():
+    model = tiny_model(lora=True)
+    next(filter(FusedLora.of, model.modules())).lora_dropout["default"].register_forward_hook(
+        lambda *given: 2 * given[2]
+    )
+    assert engine_error(model, random_ids(20), [random_ids(3)]) < 1e-4
