@@ -17,7 +17,7 @@ def load(path):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     prompts=st.lists(st.text(min_size=1) | st.just("a\u2028b\x85c"), min_size=1, max_size=4),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
     newline=st.sampled_from(["\n", "\r\n", "\r", "\n \n\n"]),
     last_newline=st.booleans(),
     column=st.sampled_from(["prompt", "Prompt", " PROMPT"]),
@@ -82,3 +82,9 @@ def test_a_file_that_changes_during_a_run_is_noticed(tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "two"}])
     with pytest.raises(UserError, match="has changed"):
         rows[0]
+
+
+def test_a_file_that_only_starts_as_utf_16_is_refused(tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes('{"prompt": "'.encode("utf-16") + b"\x00\xd8!\x00")
+    with pytest.raises(UserError, match="starts as utf-16 text but is not"):
+        load(tmp_path / "rows.jsonl")

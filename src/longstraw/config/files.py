@@ -1,13 +1,13 @@
 """Settings files: YAML for a run's settings, and `.env` for its environment."""
 
 import io
+import json
 from pathlib import Path
 from typing import Any
 
 import yaml
 from dotenv import load_dotenv
 
-from longstraw.config.encoding import detect_encoding
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 
@@ -58,7 +58,7 @@ def _read_text(path: Path) -> str:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise UserError(f"{path} is over 1 MiB, too large for settings. Is it a data file?")
-        return content.decode(detect_encoding(content))
+        return content.decode(json.detect_encoding(content))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from longstraw.config.encoding import detect_encoding
 from longstraw.data.tables.table import MAX_ROW_BYTES
 from longstraw.errors import UserError
 
@@ -31,7 +31,7 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[Text]:
         with path.open("rb") as raw:
             size, is_packed = max(1, path.stat().st_size), raw.peek(2).startswith(b"\x1f\x8b")
             content: Any = gzip.GzipFile(fileobj=raw) if is_packed else raw
-            encoding = detect_encoding(content.peek(4)[:4]).removesuffix("-sig")
+            encoding = json.detect_encoding(content.peek(4)[:4]).removesuffix("-sig")
             errors = "surrogateescape" if encoding == "utf-8" else "strict"
             with io.TextIOWrapper(content, encoding, errors, newline) as stream:
                 yield Text(stream, encoding == "utf-8" and not is_packed, lambda: raw.tell() / size)
