@@ -53,7 +53,7 @@ def charts(runs: Sequence[Run]) -> Iterator[Chart]:
         return _lines(title, lines, unit, from_zero)
 
     def held_out(measure: str) -> Chart:
-        return _lines(f"LoadedModel-out {measure}", [run.evals[measure] for run in runs])
+        return _lines(f"Held-out {measure}", [run.evals[measure] for run in runs])
 
     objectives = {run.settings.get("objective", "grpo") for run in runs}
     if "grpo" in objectives:
