@@ -1,4 +1,4 @@
-"""LoadedModel-out reward against steps and against time, for the exact, the sampled and the detached gradient.
+"""Held-out reward against steps and against time, for the exact, the sampled and the detached gradient.
 
 The task is that of `longstraw needles`. Finished runs in `--folder` are not made again.
 """

@@ -31,7 +31,7 @@ LEAST_FOLLOWED = 0.8
 
 def _falls(name: str, run: Run) -> dict[str, bool]:
     first, *_, last = (line["loss"] for line in read_lines(run.folder / "evals.jsonl"))
-    print_row("Run", "Steps", "LoadedModel-out loss: before, after", "Time of the steps", header=True)
+    print_row("Run", "Steps", "Held-out loss: before, after", "Time of the steps", header=True)
     print_row(name, len(run.steps), f"{first:.3f}, {last:.3f}", f"{sum(step['time/step'] for step in run.steps):.0f} s")
     return {f"{name} lowers the held-out loss": last < first}
 

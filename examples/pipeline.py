@@ -85,7 +85,7 @@ def main(folder: Path) -> None:
         (result,) = evaluate_run(model, base=False, eval_data=folder / "held-out.jsonl", **answers).results
         scores[objective] = result["reward"]
     for objective, score in scores.items():
-        print(f"LoadedModel-out score after {objective}: {score:.2f}")
+        print(f"Held-out score after {objective}: {score:.2f}")
 
 
 if __name__ == "__main__":

@@ -103,8 +103,8 @@ def test_train_and_then_train_again_from_the_runs_own_settings(settings_file, tm
     assert main(["train", settings_file, "--output_dir", "first"]) == 0
     out, err = capsys.readouterr()
     assert [line.split(":")[0] for line in out.splitlines()] == [
-        "LoadedModel-out reward before training",
-        "LoadedModel-out reward after training",
+        "Held-out reward before training",
+        "Held-out reward after training",
         "Trained model",
     ]
     assert all(text in err for text in ("LoRA, rank 16, alpha 32", "chunk_size", "step 2/2  reward", "device", "host"))

@@ -16,7 +16,7 @@ def test_a_released_run_is_reported_scored_exported_and_resumed(version):
     places = {"model_name": "model", "train_data": "rows.jsonl", "eval_data": "rows.jsonl"}
     assert (
         longstraw.run_status("run").status == "finished"
-        and "LoadedModel-out reward" in longstraw.write_report("run").read_text()
+        and "Held-out reward" in longstraw.write_report("run").read_text()
     )
     scored = longstraw.evaluate_run("run", reward_funcs=[varied], base=False, eval_data="rows.jsonl")
     assert scored.results[0]["reward"] == read_rows(Path("run/evals.jsonl"))[-1]["reward"]

@@ -55,7 +55,7 @@ def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys
             with pytest.raises(Stopped):
                 train(settings, output_dir="run", resume=True, num_workers=0)
     assert (
-        main(["train", "run/config.yaml", "--resume"]) == 0 and "LoadedModel-out loss after" in capsys.readouterr().out
+        main(["train", "run/config.yaml", "--resume"]) == 0 and "Held-out loss after" in capsys.readouterr().out
     )
     assert outcome("run") == outcome(whole)
 
@@ -72,7 +72,7 @@ def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys
     exported = weights(longstraw.export_run("run", "out").path)
     assert all(exported[name].equal(own) for name, own in weights("run/final/ema").items())
     page = longstraw.write_report("run").read_text()
-    assert "LoadedModel-out loss" in page and ("data:image/png" in page) == (objective == "diffusion")
+    assert "Held-out loss" in page and ("data:image/png" in page) == (objective == "diffusion")
     assert main(["check", "run/config.yaml", "--output_dir=null"]) == 0
 
 

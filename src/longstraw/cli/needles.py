@@ -23,7 +23,7 @@ def run(argv: Sequence[str]) -> None:
         ("depth", 100, "The codes lie in so many percent of the text, from its start."),
         ("questions", 1, "Rows that share each text, and ask for different codes."),
         ("train_rows", 200, "Rows to train on."),
-        ("eval_rows", 50, "LoadedModel-out rows, from other text."),
+        ("eval_rows", 50, "Held-out rows, from other text."),
         ("seed", 0, "Sets every draw."),
     ):
         parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{meaning} Default: {default}.")

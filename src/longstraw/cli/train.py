@@ -47,7 +47,7 @@ def run(argv: Sequence[str]) -> None:
         return
     for measure, when in product(("reward", "loss"), ("before", "after")):
         if (score := getattr(result, f"{measure}_{when}")) is not None:
-            print(f"LoadedModel-out {measure} {when} training: {score:.3f}")
+            print(f"Held-out {measure} {when} training: {score:.3f}")
     print(printable(f"Trained model: {result.output_dir / 'final'}"))
 
 
