@@ -14,7 +14,7 @@ from longstraw.records.launcher import Launcher
 from longstraw.records.ledger import read_heartbeat
 from longstraw.records.log import LOG
 from longstraw.records.output import new_folder, writing
-from longstraw.records.place import check_output_dir
+from longstraw.records.output_dir import check_output_dir
 from longstraw.records.supervisor import detach
 
 SUMMARY = "Train a model: with GRPO, or by another objective."

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
-from longstraw.data.messages import Messages, has_template, rendered
+from longstraw.data.parsing.messages import Messages, has_template, rendered
 from longstraw.data.row import Row
 from longstraw.data.rows import BadRows, Rows
 from longstraw.data.selection import Selection

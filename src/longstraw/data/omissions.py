@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from longstraw.data.columns import plain_name, template_fields
+from longstraw.data.parsing.columns import plain_name, template_fields
 from longstraw.data.row import Row
 from longstraw.data.rows import Rows
 from longstraw.errors import brief

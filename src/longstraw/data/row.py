@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.columns import (
+from longstraw.data.parsing.columns import (
     ROLLOUT_COLUMNS,
     as_text,
     fill,
@@ -18,8 +18,8 @@ from longstraw.data.columns import (
     plain_name,
     template_fields,
 )
-from longstraw.data.layouts import Layout, Question, could_be_row, find_layout, plain_question
-from longstraw.data.messages import Messages
+from longstraw.data.parsing.layouts import Layout, Question, could_be_row, find_layout, plain_question
+from longstraw.data.parsing.messages import Messages
 from longstraw.data.supplied import SuppliedResponses, find_supplied
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import read_text

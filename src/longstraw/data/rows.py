@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.columns import mappings
 from longstraw.data.fingerprints import Fingerprints
+from longstraw.data.parsing.columns import mappings
 from longstraw.data.row import Parsed, Row, RowMaker
 from longstraw.data.tables.find import find_tables
 from longstraw.data.tables.table import BadRow, Place, Table, source_of

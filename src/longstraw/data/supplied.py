@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from longstraw.data.columns import ROLLOUT_COLUMNS
+from longstraw.data.parsing.columns import ROLLOUT_COLUMNS
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.errors import brief
 

@@ -10,7 +10,7 @@ import psutil
 from longstraw.config.runs import is_run, read_record
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
-from longstraw.records.place import run_path
+from longstraw.records.output_dir import run_path
 
 
 @dataclass(frozen=True)

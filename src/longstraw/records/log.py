@@ -32,14 +32,14 @@ class Log:
         self.write(f"exit code {128 - code if code < 0 else code}{cause}")
 
 
-def is_supervised() -> bool:
+def has_supervisor() -> bool:
     return os.environ.get(SUPERVISOR) == str(os.getppid())
 
 
 @contextmanager
 def logging_the_end(log: Log) -> Iterator[None]:
     """A supervisor sees all but the stack behind a user's mistake, which the command does not print."""
-    is_alone = not is_supervised()
+    is_alone = not has_supervisor()
     with ExitStack() as undo:
         if not faulthandler.is_enabled():  # for a crash in native code
             with writing(log.path.parent):

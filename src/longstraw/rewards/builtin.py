@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from longstraw.data.columns import as_text
+from longstraw.data.parsing.columns import as_text
 from longstraw.data.tables.table import BadRow
 from longstraw.errors import brief
 from longstraw.rewards import reading

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
-from longstraw.data.columns import plain_name
+from longstraw.data.parsing.columns import plain_name
 from longstraw.data.row import Row
 from longstraw.data.rows import Rows
 from longstraw.data.tables.table import BadRow

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from longstraw.data.columns import look_up, plain_name
-from longstraw.data.layouts import ends_in_number
+from longstraw.data.parsing.columns import look_up, plain_name
+from longstraw.data.parsing.layouts import ends_in_number
 from longstraw.data.row import Row
 from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from statistics import fmean
 
-from longstraw.data.columns import look_up
+from longstraw.data.parsing.columns import look_up
 from longstraw.data.row import Row
 from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError

@@ -17,7 +17,7 @@ from longstraw.errors import RankFailure, UserError, exit_code
 from longstraw.records.claim import claiming
 from longstraw.records.ledger import Ledger
 from longstraw.records.lines import keep_up_to, read_lines
-from longstraw.records.log import Log, is_supervised, logging_the_end
+from longstraw.records.log import Log, has_supervisor, logging_the_end
 from longstraw.records.manifest import checkpoint_name
 from longstraw.records.output import (
     append_lines,
@@ -29,7 +29,7 @@ from longstraw.records.output import (
     sync,
     writing,
 )
-from longstraw.records.place import IDENTITY, check_output_dir, run_path
+from longstraw.records.output_dir import IDENTITY, check_output_dir, run_path
 from longstraw.records.secrets import hiding_secrets
 from longstraw.records.spreadsheet import GrowingCsv
 from longstraw.train.checkpoint.journal import cut_journal
@@ -112,7 +112,7 @@ class RunFolder:
     def note_abrupt_end(self, error: BaseException) -> None:
         """For an exit that unwinds nothing."""
         self.note_end(error)
-        if not is_supervised():
+        if not has_supervisor():
             self.log.write_exit(exit_code(error))
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:

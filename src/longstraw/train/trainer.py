@@ -23,7 +23,7 @@ from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.parallel.shards import is_shard
 from longstraw.plan.budget import Sizing
 from longstraw.records.launcher import Launcher, is_restart
-from longstraw.records.log import is_supervised
+from longstraw.records.log import has_supervisor
 from longstraw.rewards.conventions import RewardFunction
 from longstraw.state.gauges import HOST, peak_bytes
 from longstraw.train.logging.diagnosis import debugging
@@ -163,7 +163,7 @@ class LongStrawTrainer:
                 folder.opened(resolved, identity, {**provenance(self.model), **facts}, continues) as resolved,
             ):
                 stopper.last_words = rendezvous.last_words = folder.note_abrupt_end
-                terminal.copy_to((lambda message: None) if is_supervised() else folder.log.write)
+                terminal.copy_to((lambda message: None) if has_supervisor() else folder.log.write)
                 terminal.show_settings(describe(resolved, self.model, inputs, sizing))
                 if earlier:
                     tell_of_resuming(earlier, resolved, continues, terminal)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.columns import as_text
+from longstraw.data.parsing.columns import as_text
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.cache import cached
 from longstraw.data.supervised.records import Needs, Progress, Records

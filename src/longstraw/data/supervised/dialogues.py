@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
-from longstraw.data.messages import Messages, has_template, rendered, text_or_messages
+from longstraw.data.parsing.messages import Messages, has_template, rendered, text_or_messages
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.records import Needs, Progress, Records
 from longstraw.data.supervised.turns import find_turns

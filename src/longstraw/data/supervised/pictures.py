@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.columns import as_text
 from longstraw.data.digests import digest
+from longstraw.data.parsing.columns import as_text
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.records import Needs, Progress, Records
 from longstraw.data.tables.table import BadRow, Values

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.columns import look_up, names_of, plain_name
+from longstraw.data.parsing.columns import look_up, names_of, plain_name
 from longstraw.data.rows import BadRows
 from longstraw.data.tables.delimited import NoHeader
 from longstraw.data.tables.document import Document

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from longstraw.data.messages import Messages
+from longstraw.data.parsing.messages import Messages
 from longstraw.data.tables.table import BadRow
 
 Render = Callable[[Messages, bool], str]  # told whether to add the generation prompt

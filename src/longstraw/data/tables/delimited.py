@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from longstraw.data.columns import STRUCTURED_COLUMNS, plain_name
+from longstraw.data.parsing.columns import STRUCTURED_COLUMNS, plain_name
 from longstraw.data.tables.table import MAX_ROW_BYTES, BadRow, IsRow, Place, Record, Spool, Values
 from longstraw.data.tables.text import BYTE_ORDER_MARK, is_text, open_text
 from longstraw.errors import UserError, brief

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.columns import mappings
 from longstraw.data.examples import Examples
 from longstraw.data.fingerprints import held_out
 from longstraw.data.omissions import omissions
+from longstraw.data.parsing.columns import mappings
 from longstraw.data.rows import BadRows, Rows
 from longstraw.data.tables.table import BadRow
 from longstraw.data.tokens import tokenize

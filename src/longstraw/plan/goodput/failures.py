@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from longstraw.data.columns import plain_name
+from longstraw.data.parsing.columns import plain_name
 from longstraw.data.tables.delimited import NoHeader
 from longstraw.data.tables.find import find_tables
 from longstraw.data.tables.table import BadRow, Values

@@ -21,7 +21,7 @@ from longstraw.models.devices import choose_device, choose_dtype, device_name, d
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.grpo.data import check_answers, read_data, try_on_made_up_responses
 from longstraw.plan.report import Plan
-from longstraw.records.place import check_output_dir
+from longstraw.records.output_dir import check_output_dir
 from longstraw.rewards.conventions import RewardFunction
 from longstraw.state.gauges import free_bytes
 from longstraw.state.tiers.storage import scratch_folder

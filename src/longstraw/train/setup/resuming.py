@@ -9,7 +9,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import DamagedCheckpoint, checkpoint_name, saved_steps, verified
-from longstraw.records.place import IDENTITY
+from longstraw.records.output_dir import IDENTITY
 from longstraw.specs.sizes import DERIVED
 from longstraw.train.setup.identity import Identity, differences
 from longstraw.train.setup.inputs import Inputs

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from longstraw.data.columns import as_text, look_up
-from longstraw.data.messages import Messages, text_or_messages
+from longstraw.data.parsing.columns import as_text, look_up
+from longstraw.data.parsing.messages import Messages, text_or_messages
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.errors import brief
 

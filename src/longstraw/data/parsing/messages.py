@@ -4,7 +4,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from longstraw.data.columns import as_text
+from longstraw.data.parsing.columns import as_text
 from longstraw.data.tables.table import BadRow
 from longstraw.errors import brief
 
