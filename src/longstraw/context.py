@@ -15,7 +15,7 @@ from longstraw.engine.decode.sampling import Sampling, end_tokens
 from longstraw.engine.prefixes import PrefixTree
 from longstraw.engine.span import Span
 from longstraw.models.attach import AttachedModel
-from longstraw.objectives.interface import Monitor
+from longstraw.monitor.interface import Monitor
 from longstraw.parallel.world import World
 from longstraw.plan.work import Pass
 from longstraw.specs.placement import StateShape, TierBudget

@@ -54,9 +54,7 @@ def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys
         for _ in range(2):
             with pytest.raises(Stopped):
                 train(settings, output_dir="run", resume=True, num_workers=0)
-    assert (
-        main(["train", "run/config.yaml", "--resume"]) == 0 and "Held-out loss after" in capsys.readouterr().out
-    )
+    assert main(["train", "run/config.yaml", "--resume"]) == 0 and "Held-out loss after" in capsys.readouterr().out
     assert outcome("run") == outcome(whole)
 
     lines, evals = metrics("run"), read_rows(Path("run/evals.jsonl"))

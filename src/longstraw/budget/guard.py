@@ -11,7 +11,7 @@ from longstraw.config.units import size
 from longstraw.context import RunContext
 from longstraw.errors import UserError
 from longstraw.models.devices import is_out_of_host_memory, is_out_of_memory
-from longstraw.objectives.interface import Monitor
+from longstraw.monitor.interface import Monitor
 from longstraw.plan.budget import Sizing
 from longstraw.specs.sizes import Sizes
 from longstraw.state import gauges

@@ -13,6 +13,7 @@ from longstraw.config.elsewhere import KNOWN_ELSEWHERE
 from longstraw.config.table import SettingsTable
 from longstraw.config.units import parse_size
 from longstraw.errors import UserError, brief, did_you_mean
+from longstraw.objectives.registry import OBJECTIVES, ObjectiveSpec
 
 _USUAL_BATCH_SIZE = 8
 MODEL_ALIASES = {"Qwen3.6-27B": "Qwen/Qwen3.6-27B", "GLM-5.2": "zai-org/GLM-5.2"}
@@ -43,23 +44,28 @@ class LongStrawConfig(SettingsTable):
         return None if self.memory_budget is None else parse_size(self.memory_budget)
 
     @property
+    def objective_spec(self) -> ObjectiveSpec:
+        """Return this objective's row of the objective table."""
+        return OBJECTIVES[self.objective]
+
+    @property
     def is_supervised(self) -> bool:
         """Whether the rows hold what the model is to learn, as against prompts for it to answer."""
-        return self.objective != "grpo"
+        return not self.objective_spec.samples_responses
 
     @property
     def is_causal(self) -> bool:
-        return self.objective not in ("mlm", "diffusion")
+        return self.objective_spec.model.uses_engine
 
     @property
     def reserved_tokens(self) -> int:
         """Of the context, for a response."""
-        return 0 if self.is_supervised else self.max_completion_length
+        return self.max_completion_length if self.objective_spec.samples_responses else 0
 
     @property
     def finds_batch_size(self) -> bool:
         """grpo's batches are of responses, and come from the budget anyway."""
-        return self.batch_size == "auto" and self.is_supervised
+        return self.batch_size == "auto" and not self.objective_spec.samples_responses
 
     @property
     def rows_per_batch(self) -> int:
@@ -88,13 +94,13 @@ class LongStrawConfig(SettingsTable):
     def _derive_defaults(self) -> Self:
         """They still count as unset."""
         rows = self.batch_size if isinstance(self.batch_size, int) else None
-        if rows is None and self.is_supervised:
+        if rows is None and not self.objective_spec.samples_responses:
             rows = self.num_gpus if self.finds_batch_size else _USUAL_BATCH_SIZE
-        trains_all = self.init == "random" or self.objective not in ("grpo", "sft")
+        trains_all = self.init == "random" or self.objective_spec.trains_all_weights
         derived = {
             "prompts_per_step": (rows or self.questions_per_document) * self.accumulation(0),
             **({"lora_rank": 0} if trains_all else {}),
-            **({} if self.is_causal else {"data_parallel_size": self.num_gpus}),
+            **({} if self.objective_spec.model.uses_engine else {"data_parallel_size": self.num_gpus}),
         }
         vars(self).update({name: value for name, value in derived.items() if name not in self.model_fields_set})
         return self
@@ -102,7 +108,7 @@ class LongStrawConfig(SettingsTable):
     @model_validator(mode="after")
     def _check_batches(self) -> Self:
         rows, batches = self.rows_per_batch, self.accumulation(0)
-        is_split = self.is_supervised and rows * batches < self.prompts_per_step
+        is_split = not self.objective_spec.samples_responses and rows * batches < self.prompts_per_step
         if self.prompts_per_step % batches or not (rows * batches == self.prompts_per_step or is_split):
             size = f"batch_size ({rows})" if isinstance(self.batch_size, int) else "a batch_size"
             raise ValueError(

@@ -2,10 +2,11 @@
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError, brief
+from longstraw.objectives.registry import OBJECTIVES
 
-# By the objectives that use them. All use every other setting.
-_USED_ONLY_BY = {
-    ("grpo",): """
+# Each row of the objective table lists its scopes. All objectives use every other setting.
+_SCOPES = {
+    "rollouts": """
         context_column question_column answer_column prompt_template use_chat_template reward reward_weights
         reward_timeout strip_thinking format_pattern check_reward eval_responses pass_threshold questions_per_document
         gradient sweep_share num_generations max_extra_generations sparse_sampling_tokens loss_type scale_rewards
@@ -13,25 +14,28 @@ _USED_ONLY_BY = {
         mask_truncated_completions importance_sampling_correction importance_sampling_clip_max sapo_temperature_pos
         sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
     """,
-    ("grpo", "sft"): "prompt_column chat_template_kwargs",
-    ("grpo", "sft", "diffusion"): "overlong",
-    ("grpo", "sft", "pretrain"): """
+    "chat": "prompt_column chat_template_kwargs",
+    "whole_rows": "overlong",
+    "engine": """
         init_from lora_experts quantization shard_weights expert_parallel cuda_graphs chunk_size replay_tokens
         sample_batch_size kept_tokens merge_lora capsule_ratio cpu_offload offload_dir max_completion_length
         min_completion_length temperature top_p top_k min_p stop_strings
     """,
-    ("grpo", "sft", "pretrain", "mlm"): "tokenizer_name allow_partial_load embedding_epochs",
-    ("sft",): "completion_column",
-    ("sft", "pretrain"): "balancing_weight",
-    ("sft", "pretrain", "mlm", "diffusion"): "sample_prompts sample_steps",
-    ("pretrain", "mlm"): "cache_dir",
-    ("pretrain", "mlm", "diffusion"): "text_column",
-    ("mlm",): "mlm_probability",
-    ("diffusion",): "image_column text_encoder_name prediction_type condition_dropout guidance_scale "
-    "num_inference_steps",
+    "language_model": "tokenizer_name allow_partial_load embedding_epochs",
+    "completions": "completion_column",
+    "next_token": "balancing_weight",
+    "samples": "sample_prompts sample_steps",
+    "corpus": "cache_dir",
+    "text": "text_column",
+    "masking": "mlm_probability",
+    "images": "image_column text_encoder_name prediction_type condition_dropout guidance_scale num_inference_steps",
 }
 _OF_SAMPLING = "max_completion_length min_completion_length temperature top_p top_k min_p stop_strings".split()
-USERS = {name: objectives for objectives, names in _USED_ONLY_BY.items() for name in names.split()}
+USERS = {
+    name: tuple(objective for objective, spec in OBJECTIVES.items() if scope in spec.scopes)
+    for scope, names in _SCOPES.items()
+    for name in names.split()
+}
 
 
 def ignored_settings(objective: str) -> list[str]:
@@ -59,11 +63,13 @@ def require_all_used(config: LongStrawConfig) -> None:
         "init_from": config.init == "random" and "init is random. Leave one of them out",
         "min_learning_rate": config.lr_scheduler_type.startswith("constant")
         and "the rate is constant. Set lr_scheduler_type to cosine or linear",
-        "config_overrides": bool(config.lora_rank and config.init != "random" and config.objective != "diffusion")
+        "config_overrides": bool(
+            config.lora_rank and config.init != "random" and config.objective_spec.model.from_transformers
+        )
         and "an adapter cannot hold a config. Set lora_rank to 0",
     }
     for name, why in idle.items():
         if why and getattr(config, name):
             raise UserError(f"{name} is set, but {why}.")
-    if not config.is_causal and config.data_parallel_size != config.num_gpus:
+    if not config.objective_spec.model.uses_engine and config.data_parallel_size != config.num_gpus:
         raise UserError(f"For {config.objective}, each rank has rows of its own. Leave data_parallel_size unset.")

@@ -1,47 +1,8 @@
 """What the training loop and an objective know of each other."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
-
-
-class Monitor(Protocol):
-    def phase(self, name: str, total: int, unit: str = "tokens") -> AbstractContextManager[Callable[[int], None]]:
-        """Time a phase and show its progress. Yields a function that takes how many more units are done."""
-        ...
-
-    def warn(self, message: str) -> None: ...
-
-
-class QuietMonitor:
-    """Shows nothing, and keeps the warnings."""
-
-    def __init__(self, on_progress: Callable[[], None]) -> None:
-        self._on_progress, self.warnings = on_progress, list[str]()
-
-    @contextmanager
-    def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
-        yield lambda done: self._on_progress()
-
-    def warn(self, message: str) -> None:
-        self.warnings.append(message)
-
-
-class Journal(Protocol):
-    """Results of the present step that outlast the process, so that they are not worked out twice. All are JSON."""
-
-    def recall(self, key: str) -> Any:
-        """None if it was not kept."""
-        ...
-
-    def entries(self, prefix: str) -> dict[str, Any]:
-        """A look at those whose keys begin so."""
-        ...
-
-    def keep(self, entries: Mapping[str, Any]) -> None:
-        """All of them or none."""
-        ...
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from longstraw.data.rows import Rows
 from longstraw.data.selection import Selection
 from longstraw.data.supervised.arrays import ArraySet
 from longstraw.errors import UserError
-from longstraw.objectives.interface import Monitor
+from longstraw.monitor.interface import Monitor
 
 HELD_OUT = "held-out"
 

@@ -6,10 +6,10 @@ from typing import Any
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.engine.decode.sample import Response
-from longstraw.objectives.interface import Journal
 from longstraw.rewards.conventions import Scores
 from longstraw.rewards.scoring import Scorer
 from longstraw.rollouts.group import scores_record, supplied_responses
+from longstraw.rollouts.journal import Journal
 
 # A prompt's place in the batch, how many responses it has so far, and its new ones; None for those that its row brings.
 Draw = tuple[int, int, list[dict[str, Any]] | None]

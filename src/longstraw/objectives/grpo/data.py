@@ -13,7 +13,7 @@ from longstraw.data.rows import BadRows, Rows
 from longstraw.data.tables.table import BadRow
 from longstraw.data.tokens import tokenize
 from longstraw.errors import UserError
-from longstraw.objectives.interface import Monitor
+from longstraw.monitor.interface import Monitor
 from longstraw.objectives.sets import HELD_OUT, at_most, by_short_name, reading, require_vocabulary
 from longstraw.rewards.checking import AnswerCheck, missing_truth, require_columns, usual_rewards
 from longstraw.rewards.conventions import Builtin, Format, RewardFunction

@@ -9,7 +9,7 @@ import numpy as np
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.supervised.arrays import ArraySet
 from longstraw.errors import UserError
-from longstraw.objectives.interface import Monitor
+from longstraw.monitor.interface import Monitor
 from longstraw.objectives.sets import HELD_OUT, at_most, by_short_name, reading, require_vocabulary
 from longstraw.objectives.supervised.objective import Reading
 from longstraw.objectives.supervised.table import SUPERVISED

@@ -15,8 +15,8 @@ from longstraw.data.timetable import Timetable
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device
 from longstraw.models.load.loading import load_tokenizer
+from longstraw.monitor.interface import Monitor
 from longstraw.objectives.grpo.data import Data, read_data, tokenize_data, try_on_made_up_responses
-from longstraw.objectives.interface import Monitor
 from longstraw.objectives.model_specs import ModelSpec, Workload, find_model_spec
 from longstraw.objectives.sets import reading
 from longstraw.objectives.supervised.data import SupervisedData

@@ -12,7 +12,7 @@ from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays
 from longstraw.errors import UserError
 from longstraw.models.load.opening import Say, say_nothing
-from longstraw.objectives.interface import QuietMonitor
+from longstraw.monitor.interface import QuietMonitor
 from longstraw.objectives.model_specs import ModelSpec, Workload
 from longstraw.objectives.supervised.objective import told_to_all
 from longstraw.objectives.supervised.table import SUPERVISED

@@ -16,7 +16,7 @@ from longstraw.models.devices import dtype_name
 from longstraw.models.load.loading import load_tokenizer, without_progress_bars
 from longstraw.models.load.opening import say_nothing
 from longstraw.models.save.saving import save_base, save_whole
-from longstraw.objectives.interface import Monitor
+from longstraw.monitor.interface import Monitor
 from longstraw.objectives.model_specs import find_model_spec
 from longstraw.parallel.world import World
 from longstraw.records.output import writing

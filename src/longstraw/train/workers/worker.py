@@ -17,7 +17,7 @@ from longstraw.errors import RankFailure, Stopped, UserError, exit_code
 from longstraw.evaluate.by_loss import LossEvaluator
 from longstraw.evaluate.generator import Generator
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
-from longstraw.objectives.interface import QuietMonitor
+from longstraw.monitor.interface import QuietMonitor
 from longstraw.objectives.model_specs import Workload, find_model_spec
 from longstraw.parallel.launch.local_workers import leave_with
 from longstraw.parallel.launch.rendezvous import Rendezvous

@@ -1,0 +1,23 @@
+"""The journal, as rollouts use it."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+
+class Journal(Protocol):
+    """Results of the current step that outlast the process, so that a resumed run does not compute them again.
+
+    All values are JSON.
+    """
+
+    def recall(self, key: str) -> Any:
+        """Return the value kept under `key`, or None."""
+        ...
+
+    def entries(self, prefix: str) -> dict[str, Any]:
+        """Return the entries whose keys start with `prefix`, without marking them as used."""
+        ...
+
+    def keep(self, entries: Mapping[str, Any]) -> None:
+        """Write all of `entries`, or none of them."""
+        ...
