@@ -1,5 +1,4 @@
 import gc
-from collections import defaultdict
 
 import pytest
 import torch
@@ -14,17 +13,28 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Of a test that is `thinned(n)`, n cases from the first to the last run on every change."""
-    cases = defaultdict(list)
-    for item in items:
-        if (mark := item.get_closest_marker("thinned")) and not item.get_closest_marker("cuda"):
-            cases[item.function, mark.args[0]].append(item)
-    for (_, count), own in cases.items():
-        kept = {round(i * (len(own) - 1) / max(1, count - 1)) for i in range(count)}
-        for item in (item for place, item in enumerate(own) if place not in kept):
-            item.add_marker(pytest.mark.exhaustive)
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Apply `default_cases` here, where a test still has all its cases, whichever ones the command line selects."""
+    collected = yield
+    if isinstance(collected, list) and collected:
+        _apply_default_cases(collected)
+    return collected
+
+
+def _apply_default_cases(cases):
+    """Mark the cases that `default_cases` does not name as exhaustive. CUDA cases run wherever there is a GPU."""
+    mark = cases[0].get_closest_marker("default_cases")
+    if mark is None:
+        return
+    by_id = {case.callspec.id: case for case in cases if hasattr(case, "callspec")}
+    unknown = [name for name in mark.args if name not in by_id]
+    if unknown or not mark.args:
+        message = f"default_cases{mark.args} of {cases[0].originalname} must name some of its cases: {list(by_id)}."
+        pytest.fail(message, pytrace=False)
+    for name, case in by_id.items():
+        if name not in mark.args and not case.get_closest_marker("cuda"):
+            case.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_runtest_setup(item):
@@ -33,8 +43,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _with_quick_collections():
-    """Or each collection would walk everything that has been imported."""
+def _with_fast_garbage_collection():
+    """Freeze the objects that exist so far, or each garbage collection would walk all that has been imported."""
     gc.collect()
     gc.freeze()
 
@@ -42,13 +52,13 @@ def _with_quick_collections():
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HOME", HF_HOME)  # which would follow the next
+    monkeypatch.setenv("HF_HOME", HF_HOME)  # or it would follow XDG_CACHE_HOME
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """A tiny Llama with many end tokens, so that its responses differ in length."""
+    """Save a tiny Llama with many end tokens, so that its responses differ in length."""
     folder = tmp_path_factory.mktemp("model")
     model = tiny_model()
     model.generation_config.eos_token_id = list(range(1, 40))
@@ -76,7 +86,7 @@ def settings_for_tiny(model_folder, tmp_path):
 
 @pytest.fixture
 def train(settings_for_tiny):
-    """Trains the tiny model; returns the trainer and its result."""
+    """Return a function that trains the tiny model, and returns the trainer and its result."""
 
     def run(reward_funcs=varied, model=None, **changes):
         trainer = LongStrawTrainer(LongStrawConfig(**{**settings_for_tiny, **changes}), reward_funcs, model)
@@ -87,7 +97,7 @@ def train(settings_for_tiny):
 
 @pytest.fixture
 def step_gradients():
-    """Collects the gradient that each step of any torch optimizer is given."""
+    """Collect the gradient that each step of any torch optimizer is given."""
     found = []
 
     def record(optimizer, *_):

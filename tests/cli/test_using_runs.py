@@ -80,13 +80,13 @@ def test_a_held_out_split_is_the_same_in_training_and_in_eval(train, capsys):
     assert len(held) == len(trained) == 2 and not held & trained
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.default_cases("merged-adapter", "unmerged-4 bits")
 @pytest.mark.parametrize(
     "settings",
     [{}, {"lora_rank": 0}, {"max_context_length": 2048}, {"quantization": "nf4"}],
     ids=["adapter", "all weights", "YaRN", "4 bits"],
 )
-@pytest.mark.parametrize("merge", [True, False])
+@pytest.mark.parametrize("merge", [True, False], ids=["merged", "unmerged"])
 def test_an_export_answers_in_stock_transformers_as_the_run_does(train, settings, merge, capsys):
     _, result = train(model_name=saved(tiny_model(hidden_size=64)), **settings)
     capsys.readouterr()

@@ -21,8 +21,8 @@ def verify(capsys):
     return run
 
 
-@pytest.mark.thinned(2)
-@pytest.mark.parametrize("lora_rank", ["4", "0"])
+@pytest.mark.default_cases("qwen3_5_moe_text-lora", "gemma2-all weights")
+@pytest.mark.parametrize("lora_rank", ["4", "0"], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "glm_moe_dsa", "gemma2"])
 def test_exact_passes_and_detached_is_measured(verify, family, lora_rank):
     code, found = verify(saved(tiny_model(family)), "--dtype", "float32", "--lora_rank", lora_rank, "--json")
@@ -43,7 +43,7 @@ def test_nf4_in_16_bits(verify):
     assert code == 0 and 1e-4 < found["relative_error"] < 0.1
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_lost_gradient_fails(verify, monkeypatch, dtype):
     take = PageStore.take_gradients

@@ -11,26 +11,24 @@ from longstraw.models.support import FAMILIES
 from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_model
 
 PROMPT, RESPONSES = random_ids(30), [random_ids(5, seed=1)]
+KNOWN_KINDS = {
+    "qwen3_next": "attention, recurrent",  # another layout of Gated DeltaNet
+    "olmo_hybrid": "attention, recurrent",
+    "deepseek_v32": "indexer, latent",  # another rotation in the indexer
+    "diffllama": "attention",  # two attention calls a layer
+    "mimo_v2_flash": "attention, sliding attention",  # values narrower than keys
+    "jetmoe": "attention",  # it takes a view of the attention's output
+    "opt": "attention",  # its head calls the decoder
+    "gemma4_unified": "attention, sliding attention",  # outside its decoder it makes masks for images
+    "gemma3": "attention, sliding attention",  # with an image encoder
+}
 
 
-@pytest.mark.thinned(4)
-@pytest.mark.parametrize(
-    ("family", "layers"),
-    [
-        ("qwen3_next", "attention, recurrent"),  # another layout of Gated DeltaNet
-        ("olmo_hybrid", "attention, recurrent"),
-        ("deepseek_v32", "indexer, latent"),  # another rotation in the indexer
-        ("diffllama", "attention"),  # two attention calls a layer
-        ("mimo_v2_flash", "attention, sliding attention"),  # values narrower than keys
-        ("jetmoe", "attention"),  # it takes a view of the attention's output
-        ("opt", "attention"),  # its head calls the decoder
-        ("gemma4_unified", "attention, sliding attention"),  # outside its decoder it makes masks for images
-        ("gemma3", "attention, sliding attention"),  # with an image encoder
-    ],
-)
-def test_a_family_made_of_known_kinds_is_exact(family, layers):
+@pytest.mark.default_cases("qwen3_next", "diffllama", "jetmoe", "gemma3")
+@pytest.mark.parametrize("family", KNOWN_KINDS)
+def test_a_family_made_of_known_kinds_is_exact(family):
     assert family not in FAMILIES
-    assert try_family(family) == ("exact", layers)
+    assert try_family(family) == ("exact", KNOWN_KINDS[family])
 
 
 @pytest.mark.parametrize(

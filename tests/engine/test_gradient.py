@@ -38,7 +38,7 @@ def error_of(model, prompt=PROMPT, **options):
     return engine_error(model, prompt, RESPONSES, **options)
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("llama-lora")
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
 @given(length=st.integers(1, 70), chunk_size=st.integers(1, 80), page_size=st.integers(1, 80))
@@ -186,9 +186,9 @@ def test_the_graph_holds_one_chunk_whatever_the_prompts_length():
     assert saved_bytes(401) == saved_bytes(17) > 0
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.default_cases("bfloat16-lora", "float16-all weights")
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def test_16_bit_error_is_within_twice_the_stock_models_own(dtype, lora):
     narrow = tiny_model(lora=lora).to(dtype)
     prompt = random_ids(300)

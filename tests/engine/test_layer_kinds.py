@@ -43,7 +43,9 @@ def error_of(model, prompt=PROMPT, **options):
     return engine_error(model, prompt, RESPONSES, **options)
 
 
-@pytest.mark.thinned(4)
+@pytest.mark.default_cases(
+    "qwen3_5_text-lora", "glm_moe_dsa-all weights", "deepseek_v3-lora", "gemma2-lora", "gpt_oss-all weights"
+)
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exact_at_the_lengths_where_state_gets_lost(family, lora):
@@ -52,7 +54,7 @@ def test_exact_at_the_lengths_where_state_gets_lost(family, lora):
         assert error_of(model, random_ids(length), chunk_size=chunk_size, page_size=40) < 1e-4, length
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.default_cases("qwen3_5_text", "gpt_oss")
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 @settings(max_examples=15)
 @given(length=st.integers(1, 70), chunk_size=st.integers(2, 40), page_size=st.integers(1, 60))

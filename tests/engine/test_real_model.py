@@ -20,7 +20,7 @@ def smol():
     return model, AutoTokenizer.from_pretrained(SMOL)(topics["specialnames"][:15000], return_tensors="pt").input_ids[0]
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("300_tokens")
 @pytest.mark.parametrize("length", [300, 2000], ids="{}_tokens".format)
 def test_the_gradient_is_exact(smol, length):
     model, ids = smol

@@ -18,7 +18,20 @@ def sampled(model, *arguments, **options):
         return [response.tolist() for response in prompt.sample(*arguments, **options)]
 
 
-@pytest.mark.thinned(12)
+@pytest.mark.default_cases(
+    "llama-1",
+    "qwen3_5_text-2",
+    "deepseek_v3-37",
+    "gemma2-37",
+    "glm_moe_dsa-37",
+    "gpt2-2",
+    "gpt_oss-37",
+    "granite-1",
+    "mistral-37",
+    "qwen3-37",
+    "qwen3_5_moe_text-37",
+    "smollm3-37",
+)
 @pytest.mark.parametrize("length", [1, 2, 37])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_stock_generate(family, length, monkeypatch):

@@ -31,7 +31,7 @@ KINDS = ["llama", "gpt2", "gpt_oss", "qwen3_5_text", "deepseek_v3", "glm_moe_dsa
 DOCUMENT, QUESTIONS, RESPONSE = random_ids(37), [random_ids(n, seed=n) for n in (1, 5, 11)], random_ids(6, seed=9)
 
 
-@pytest.mark.thinned(6)
+@pytest.mark.default_cases("llama-0", "gpt2-0", "gpt_oss-0", "qwen3_5_text-14", "deepseek_v3-14", "glm_moe_dsa-14")
 @pytest.mark.parametrize("kept_tokens", [0, 14])
 @pytest.mark.parametrize("family", KINDS)
 def test_questions_under_a_document_are_exact(family, kept_tokens):

@@ -29,7 +29,7 @@ def completions(result, name="samples.jsonl"):
     return [(line["row"], line["completion_ids"]) for line in read_rows(result.output_dir / name)]
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("plain")
 @pytest.mark.parametrize(
     "settings",
     [

@@ -47,7 +47,7 @@ def stock_rows(settings):
     return [(stream[start : start + 50],) * 2 for start in range(0, 250, 50)]
 
 
-@pytest.mark.thinned(3)
+@pytest.mark.default_cases("tied llama-sft", "gemma2-sft", "balanced qwen3_moe-pretrain")
 @pytest.mark.parametrize("objective", ["sft", "pretrain"])
 @pytest.mark.parametrize(
     ("family", "changes"),
@@ -58,6 +58,7 @@ def stock_rows(settings):
         ("glm_moe_dsa", {"lora": True}),
         ("qwen3_moe", BALANCED),
     ],
+    ids=["tied llama", "qwen3_5_text with lora", "gemma2", "glm_moe_dsa with lora", "balanced qwen3_moe"],
 )
 def test_the_next_token_gradient_is_the_stock_one_for_any_split(objective, family, changes, step_gradients):
     settings, model = job(objective, model_name=None, lora_rank=4 * ("lora" in changes)), tiny_model(family, **changes)
@@ -139,7 +140,7 @@ def pipeline(prediction_type):
     return found
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("epsilon")
 @pytest.mark.parametrize("prediction_type", ["epsilon", "v_prediction", "sample"])
 def test_the_diffusion_loss_is_the_schedulers_own(prediction_type, calls, step_gradients):
     draws, stock = calls(Diffusion, "draws"), pipeline(prediction_type)

@@ -83,8 +83,10 @@ def compare(train, settings_for_tiny, model_folder, step_gradients, tmp_path):
     return run
 
 
-@pytest.mark.thinned(3)
-@pytest.mark.parametrize("beta", [0.0, 0.3])
+@pytest.mark.default_cases(
+    "dapo-no KL", "bnpo-no KL", "grpo-KL", "dr_grpo-no KL", "luspo-KL", "cispo-no KL", "sapo-no KL", "vespo-KL"
+)
+@pytest.mark.parametrize("beta", [0.0, 0.3], ids=["no KL", "KL"])
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 def test_each_loss_type_at_two_iterations_of_two_prompts(compare, loss_type, beta):
     metrics = compare(loss_type=loss_type, beta=beta, **({"epsilon_high": 1.1} if loss_type == "cispo" else {}))
@@ -94,31 +96,35 @@ def test_each_loss_type_at_two_iterations_of_two_prompts(compare, loss_type, bet
     assert not beta or metrics[2]["kl"] > 0.01
 
 
-@pytest.mark.thinned(3)
+@pytest.mark.default_cases("one prompt and iteration", "two-sided clipping", "optimizer")
 @pytest.mark.parametrize(
     "settings",
     [
-        {"prompts": 1, "num_iterations": 1},
-        {"scale_rewards": "batch"},
-        {"scale_rewards": "batch", "beta": 0.3},
-        {"scale_rewards": "batch", "loss_type": "sapo", "prompts": 1},
-        {"scale_rewards": "none"},
-        {"importance_sampling_level": "sequence", "epsilon": 0.05, "beta": 0.3},
-        {"importance_sampling_level": "sequence", "loss_type": "luspo"},
-        {"importance_sampling_level": "sequence", "loss_type": "cispo"},
-        {"epsilon": 0.1, "epsilon_high": 0.28, "delta": 1.15},
-        {"temperature": 0.7, "beta": 0.3, "use_bias_correction_kl": False},
-        {"mask_truncated_completions": True},
-        {"mask_truncated_completions": True, "loss_type": "grpo", "beta": 0.3},
-        {"lora": False, "beta": 0.3, "learning_rate": 0.005},
-        {"reward_funcs": [varied, sometimes], "reward_weights": [0.2, 1.5]},
-        {"reward_funcs": [sometimes]},
+        pytest.param({"prompts": 1, "num_iterations": 1}, id="one prompt and iteration"),
+        pytest.param({"scale_rewards": "batch"}, id="batch scaling"),
+        pytest.param({"scale_rewards": "batch", "beta": 0.3}, id="batch scaling with KL"),
+        pytest.param({"scale_rewards": "batch", "loss_type": "sapo", "prompts": 1}, id="batch scaling with sapo"),
+        pytest.param({"scale_rewards": "none"}, id="no scaling"),
+        pytest.param({"importance_sampling_level": "sequence", "epsilon": 0.05, "beta": 0.3}, id="sequence level"),
+        pytest.param({"importance_sampling_level": "sequence", "loss_type": "luspo"}, id="sequence level with luspo"),
+        pytest.param({"importance_sampling_level": "sequence", "loss_type": "cispo"}, id="sequence level with cispo"),
+        pytest.param({"epsilon": 0.1, "epsilon_high": 0.28, "delta": 1.15}, id="two-sided clipping"),
+        pytest.param({"temperature": 0.7, "beta": 0.3, "use_bias_correction_kl": False}, id="temperature and plain KL"),
+        pytest.param({"mask_truncated_completions": True}, id="truncated masked"),
+        pytest.param(
+            {"mask_truncated_completions": True, "loss_type": "grpo", "beta": 0.3}, id="truncated masked with grpo"
+        ),
+        pytest.param({"lora": False, "beta": 0.3, "learning_rate": 0.005}, id="all weights"),
+        pytest.param({"reward_funcs": [varied, sometimes], "reward_weights": [0.2, 1.5]}, id="weighted rewards"),
+        pytest.param({"reward_funcs": [sometimes]}, id="missing rewards"),
         # At 0.2 the one other group is all clipped. A flat group is not read again only to measure its entropy.
-        {"reward_funcs": [flat_on_row_1], "epsilon": 0.9, "skip": ["entropy"]},
-        {"reward_funcs": [flat_on_row_1], "beta": 0.3},
-        {"max_grad_norm": 0.05, "weight_decay": 0.5, "lr_scheduler_type": "cosine", "warmup_steps": 1},
+        pytest.param({"reward_funcs": [flat_on_row_1], "epsilon": 0.9, "skip": ["entropy"]}, id="flat group"),
+        pytest.param({"reward_funcs": [flat_on_row_1], "beta": 0.3}, id="flat group with KL"),
+        pytest.param(
+            {"max_grad_norm": 0.05, "weight_decay": 0.5, "lr_scheduler_type": "cosine", "warmup_steps": 1},
+            id="optimizer",
+        ),
     ],
-    ids=lambda settings: ",".join(settings),
 )
 def test_each_setting(compare, settings):
     compare(**settings)

@@ -87,9 +87,11 @@ def test_spread_weights_are_saved_on_a_signal_or_a_failing_reward_and_resume_on_
     require_same_run(train({**settings, "num_gpus": 1, "data_parallel_size": 1}), wanted)
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("dead")
 @pytest.mark.parametrize(
-    ("harm", "message"), [("kill", "was killed by SIGKILL"), ("suspend", "has died or hangs: it is silent for")]
+    ("harm", "message"),
+    [("kill", "was killed by SIGKILL"), ("suspend", "has died or hangs: it is silent for")],
+    ids=["dead", "hung"],
 )
 def test_a_dead_or_hung_rank_is_named_and_the_last_step_is_saved(others, harm, message):
     settings = job("llama", num_gpus=2, shard_weights=True, save_steps=0, rank_timeout="4s", output_dir="run")

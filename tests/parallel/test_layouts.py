@@ -53,8 +53,8 @@ def compare(ranks, cases):
     print(f"{ranks} ranks, {len(cases)} jobs: the largest error is {max(errors):.1e}")
 
 
-@pytest.mark.thinned(1)
-@pytest.mark.parametrize("ranks", CASES)
+@pytest.mark.default_cases("2 ranks")
+@pytest.mark.parametrize("ranks", CASES, ids="{} ranks".format)
 def test_some_layouts_give_the_run_of_one_process(ranks):
     compare(ranks, CASES[ranks])
 
@@ -68,7 +68,7 @@ def test_every_layout_gives_the_run_of_one_process(ranks, model):
     compare(ranks, [(model, a | b | c | d) for a, b, c, d in choices])
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("sft-mlm")
 @pytest.mark.parametrize("objectives", [("sft", "mlm"), ("pretrain", "diffusion")], ids="-".join)
 def test_every_objective_gives_the_run_of_one_process_on_two_ranks(objectives):
     balanced = {"model_name": supervised.causal("qwen3_moe"), "balancing_weight": 0.5, "lora_rank": 0, "chunk_size": 30}

@@ -32,7 +32,7 @@ def open_files(folder):
     return [link for link in links if link.startswith(f"{folder}/")]
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.default_cases("llama", "gpt_oss")
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=8)
 @given(
@@ -47,7 +47,7 @@ def test_the_gradient_is_the_same_with_state_on_disk(family, length, chunk_size,
     assert relative_error(found, engine_gradient(model, prompt, RESPONSES, **sizes)) < 1e-6
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.default_cases("llama-exact", "gpt_oss-detached")
 @pytest.mark.parametrize("gradient", ["exact", "detached"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_samples_and_repeated_sweeps_are_the_same_in_16_bits(family, gradient):
@@ -95,7 +95,7 @@ def test_capsule_bytes_counts_the_gradient_too():
     assert prompt.usage.peak_bytes["device"] == 4 * 16 * 2 * 384  # four pages, at 384 bytes a token
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("llama")
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "glm_moe_dsa"])
 def test_memory_holds_no_more_for_a_longer_prompt(family):
     def most_held(length):
@@ -191,7 +191,7 @@ def test_a_run_on_disk_equals_one_in_memory_and_says_where_its_state_lay(train, 
     assert 0 < found["memory/tier/device_bytes"] < wanted["memory/tier/device_bytes"]
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.default_cases("llama-None", "glm_moe_dsa-0")
 @pytest.mark.parametrize("capsule_ratio", [None, 0.3, 0])
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text", "glm_moe_dsa"])
 def test_each_tier_holds_what_was_planned(family, capsule_ratio):

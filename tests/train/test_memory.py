@@ -57,7 +57,7 @@ def test_waves_and_blocks_change_a_run_only_by_rounding(train, step_gradients):
     assert relative_error(*step_gradients) < 1e-5
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("forward-two prompts")
 @pytest.mark.parametrize(
     "settings",
     [

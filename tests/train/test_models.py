@@ -47,7 +47,7 @@ def multimodal(family):
     return perturbed(AutoModelForImageTextToText.from_config(config)).eval()
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("hybrid")
 @pytest.mark.parametrize(
     ("family", "shape", "settings"),
     [
@@ -55,6 +55,7 @@ def multimodal(family):
         ("glm_moe_dsa", {}, {"beta": 0.01}),
         ("llama", WIDE, {"quantization": "nf4"}),
     ],
+    ids=["hybrid", "sparse", "nf4"],
 )
 def test_training_raises_the_reward(train, family, shape, settings):
     folder, settings = saved(tiny_model(family, **shape)), {**settings, "chunk_size": 64}
@@ -71,7 +72,7 @@ def test_the_layers_and_what_is_trained_are_printed(train, capsys):
     assert "4 latent, 2 indexer" in printed and "4 kv_b_proj" in printed and "3 experts.down_proj" in printed
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("qwen3_5")
 @under_both_names
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_the_adapter_of_a_multimodal_checkpoint_loads_onto_it_as_either_class(train, family):
@@ -88,9 +89,9 @@ def test_the_adapter_of_a_multimodal_checkpoint_loads_onto_it_as_either_class(tr
         torch.testing.assert_close(logits(loaded), wanted)
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("text class")
 @under_both_names
-@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("order", [1, -1], ids=["text class", "multimodal class"])
 def test_so_does_that_of_either_class_passed_in(train, order):
     folder = saved(multimodal("qwen3_5"))
     trained, other = (
@@ -114,9 +115,9 @@ def test_a_loaded_multimodal_model_is_exact():
     assert relative_error(found, stock_gradient(model, IDS, responses)) < 1e-4
 
 
-@pytest.mark.thinned(2)
-@pytest.mark.parametrize("passed_in", [False, True])
-@pytest.mark.parametrize("lora_rank", [4, 0])
+@pytest.mark.default_cases("lora-loaded", "all weights-passed in")
+@pytest.mark.parametrize("passed_in", [False, True], ids=["loaded", "passed in"])
+@pytest.mark.parametrize("lora_rank", [4, 0], ids=["lora", "all weights"])
 def test_yarn_is_printed_recorded_and_saved(train, tmp_path, capsys, lora_rank, passed_in):
     base = tiny_model(max_position_embeddings=32)
     folder, rows = saved(base), write_rows(tmp_path / "long.jsonl", [{"prompt": "word " * 20}])
@@ -134,7 +135,7 @@ def test_yarn_is_printed_recorded_and_saved(train, tmp_path, capsys, lora_rank, 
     )
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("llama")
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "glm_moe_dsa"])
 def test_nf4_is_exact_for_the_quantized_model(train, family):
     trainer, result = train(model_name=saved(tiny_model(family, **WIDE)), quantization="NF4", beta=0.1)
@@ -154,9 +155,11 @@ def test_nf4_is_exact_for_the_quantized_model(train, family):
         torch.testing.assert_close(logits(loaded), logits(model))
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("nf4")
 @pytest.mark.parametrize(
-    ("family", "settings"), [("starcoder2", {"quantization": "nf4"}), ("qwen3_next", {"lora_experts": True})]
+    ("family", "settings"),
+    [("starcoder2", {"quantization": "nf4"}), ("qwen3_next", {"lora_experts": True})],
+    ids=["nf4", "lora on experts"],
 )
 def test_an_untested_family_trains_in_16_bits(train, family, settings):
     trainer, _ = train(model_name=saved(tiny_model(family, **WIDE)), dtype="bfloat16", **settings)

@@ -34,7 +34,7 @@ def weights(folder):
     )
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("sft")
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys):
     settings = job(

@@ -40,7 +40,7 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("cosine schedule")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -51,7 +51,7 @@ def files(folder):
         {"eval_data": "rows.jsonl", "eval_steps": 2, "max_eval_samples": 1},
         {"quantization": "nf4"},
     ],
-    ids=lambda settings: next(iter(settings)),
+    ids=["cosine schedule", "all weights in bfloat16", "sampled in float16", "two iterations", "evaluation", "nf4"],
 )
 def test_a_run_that_failed_resumes_bit_for_bit_and_asks_no_reward_twice(train, settings):
     settings, calls, later_calls = {"num_steps": 6, "prompts_per_step": 2, **settings}, [], []
@@ -152,8 +152,8 @@ def test_the_folder_alone_says_how_to_go_on(train, settings_for_tiny):
         LongStrawTrainer().train(output_dir="cut", resume=True, num_steps=2)
 
 
-@pytest.mark.thinned(1)
-@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.default_cases("all weights")
+@pytest.mark.parametrize("lora_rank", [0, 4], ids=["all weights", "lora"])
 def test_one_trainer_resumes_its_own_run(train, lora_rank):
     train(output_dir="whole", num_steps=3, lora_rank=lora_rank)
     trainer, _ = train(output_dir="cut", num_steps=1, lora_rank=lora_rank)
@@ -206,7 +206,7 @@ def test_a_run_with_no_step_starts_afresh_on_new_settings(train):
     assert outcome("cut") == outcome("whole")
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("cut state")
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
@@ -215,6 +215,7 @@ def test_a_run_with_no_step_starts_afresh_on_new_settings(train):
         ("checkpoint.json", lambda content: content.replace(b'"updates": 3', b'"updates": 4'), "checksum"),
         ("checkpoint.json", lambda content: b"", "cannot be read"),
     ],
+    ids=["cut state", "flipped bit in the adapter", "edited manifest", "empty manifest"],
 )
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, capsys, name, spoil, message):
     train(output_dir="whole", num_steps=4)

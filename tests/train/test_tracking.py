@@ -47,7 +47,7 @@ def test_the_real_clients_offline_get_metrics_and_samples_and_no_secret(settings
     assert not any(b"0123456789" * 4 in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.default_cases("start", "hang")
 @pytest.mark.parametrize("fault", ["start", "log", "hang"])
 def test_a_trackers_failure_never_stops_training(train, monkeypatch, capsys, fault):
     class Broken:
@@ -98,8 +98,8 @@ def test_the_csv_follows_the_metrics_as_columns_appear(train):
     assert [float(row["grad_norm"]) for row in rows] == [line["grad_norm"] for line in lines]
 
 
-@pytest.mark.thinned(1)
-@pytest.mark.parametrize("lora_rank", [0, 8])
+@pytest.mark.default_cases("all weights")
+@pytest.mark.parametrize("lora_rank", [0, 8], ids=["all weights", "lora"])
 def test_the_ledgers_flops_are_near_what_torch_counts(train, lora_rank):
     settings = {"lora_rank": lora_rank, "peak_tflops": 2, "chunk_size": 64, "min_completion_length": 8, "num_steps": 4}
     aten = torch.ops.aten

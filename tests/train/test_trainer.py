@@ -39,7 +39,7 @@ def without_clocks(lines):
     return [{k: v for k, v in line.items() if not k.startswith(("time/", "memory/"))} for line in lines]
 
 
-@pytest.mark.thinned(1)
+@pytest.mark.default_cases("cpu-float32-8")
 @pytest.mark.parametrize(
     ("dtype", "lora_rank"), [("float32", 8), ("bfloat16", 0), ("bfloat16", 8), ("float16", 0), ("float16", 8)]
 )
