@@ -1,6 +1,5 @@
 """The settings of a run together: the defaults that follow from others, and the checks between them."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from pydantic import (
 from longstraw.config.elsewhere import KNOWN_ELSEWHERE
 from longstraw.config.table import SettingsTable
 from longstraw.config.units import parse_size
+from longstraw.config.views import CheckpointSettings, LossSettings, OptimizerSettings, ParallelSettings, count_steps
 from longstraw.errors import UserError, brief, did_you_mean
 from longstraw.objectives.registry import OBJECTIVES, ObjectiveSpec
 
@@ -38,6 +38,26 @@ class LongStrawConfig(SettingsTable):
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A validated copy with `changes`. It remembers which settings were given and which are defaults."""
         return type(self)(**{**{key: getattr(self, key) for key in self.model_fields_set}, **changes})
+
+    @property
+    def loss(self) -> LossSettings:
+        """Return a frozen copy of the settings of the policy loss."""
+        return LossSettings.from_config(self)
+
+    @property
+    def optimizer(self) -> OptimizerSettings:
+        """Return a frozen copy of the settings of the optimizer and its schedule."""
+        return OptimizerSettings.from_config(self)
+
+    @property
+    def parallel(self) -> ParallelSettings:
+        """Return a frozen copy of the settings of the ranks."""
+        return ParallelSettings.from_config(self)
+
+    @property
+    def checkpoint(self) -> CheckpointSettings:
+        """Return a frozen copy of the settings of checkpoints."""
+        return CheckpointSettings.from_config(self)
 
     @property
     def budget_bytes(self) -> int | None:
@@ -78,8 +98,7 @@ class LongStrawConfig(SettingsTable):
 
     def steps_of(self, count_or_share: float) -> int:
         """As in transformers, a number under 1 is a share of `num_steps`."""
-        assert self.num_steps is not None
-        return int(count_or_share) if count_or_share >= 1 else math.ceil(count_or_share * self.num_steps)
+        return count_steps(count_or_share, self.num_steps)
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
