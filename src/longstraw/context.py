@@ -17,7 +17,7 @@ from longstraw.engine.span import Span
 from longstraw.models.attach import AttachedModel
 from longstraw.monitor.interface import Monitor
 from longstraw.parallel.world import World
-from longstraw.plan.work import Pass
+from longstraw.specs.passes import Pass
 from longstraw.specs.placement import StateShape, TierBudget
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS, Sizes
 from longstraw.state.tiers.base import Usage

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from longstraw import LongStrawConfig
 from longstraw.config.units import GIB, MIB
-from longstraw.plan.budget import Fit
+from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.job import Job, Weights
 from longstraw.plan.machines import Machine
 from longstraw.plan.work import step_work
@@ -20,7 +20,7 @@ WEIGHTS = Weights(25 * 10**7, 25 * 10**7, 10**6, 10**6, 10**5, 600 * MIB, 12 * 1
 
 def fit(tokens, budget, on_gpu=False, disk=None, **settings):
     job = Job(LongStrawConfig(memory_budget=f"{budget}B", **settings), LAYERS, WEIGHTS, 2, tokens)
-    return Fit(job, Machine("test", on_gpu, 2**40, 8 * GIB * on_gpu, disk))
+    return PlannedSizing(job, Machine("test", on_gpu, 2**40, 8 * GIB * on_gpu, disk))
 
 
 JOBS = {
@@ -87,7 +87,7 @@ def test_what_does_not_fit_a_gpu_goes_to_the_host_and_then_to_disk():
 def test_the_longest_prompt_fits_and_one_more_token_does_not():
     found = fit(100, 4 * GIB, disk=20 * GIB)
     longest = found.longest_prompt(2**24)
-    assert [Fit(replace(found.job, prompt_tokens=n), found.machine).fits for n in (longest, longest + 1)] == [
+    assert [PlannedSizing(replace(found.job, prompt_tokens=n), found.machine).fits for n in (longest, longest + 1)] == [
         True,
         False,
     ]
@@ -104,13 +104,13 @@ def test_shrinking_ends_and_stops_at_the_chunk_that_needs_least():
     short, long = shrinking(fit(1000, 64 * GIB)), shrinking(fit(2**24, 64 * GIB))
     assert short[0].kept_tokens == 999 and short[-1].kept_tokens == 0
     assert [each.chunk_size for each in short] == [512, 256, 128, 64, 32, 16, 8, 8]
-    assert (short[-1].replay_batch_size, short[-1].sample_batch_size, short[-1].room.capsule_bytes) == (1, 1, 0)
-    assert long[-1].chunk_size == 512 and long[-1].room.capsule_bytes == 0
+    assert (short[-1].replay_batch_size, short[-1].sample_batch_size, short[-1].tier_budget.capsule_bytes) == (1, 1, 0)
+    assert long[-1].chunk_size == 512 and long[-1].tier_budget.capsule_bytes == 0
 
 
 def test_the_hosts_room_halves_again_and_again():
     sizes = fit(2**21, 16 * GIB, True).sizes
-    assert sizes.with_less_on_host(4 * GIB).with_less_on_host(4 * GIB).room.host_bytes == GIB
+    assert sizes.with_less_on_host(4 * GIB).with_less_on_host(4 * GIB).tier_budget.host_bytes == GIB
 
 
 def test_attention_is_counted_by_the_closed_formula():

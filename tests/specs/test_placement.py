@@ -15,7 +15,7 @@ PLAN = LayerPlan((LayerSpec("attention", paged_per_token=5), LayerSpec("recurren
     host_bytes=st.integers(0, 8000),
 )
 def test_each_tier_is_filled_to_its_limit_and_no_further(tokens, exact, ratio, capsule_bytes, host_bytes):
-    found = TierBudget(ratio, capsule_bytes, host_bytes).place(StateShape(PLAN, 2, tokens, 4, 8, exact))
+    found = TierBudget(ratio, capsule_bytes, host_bytes).assign_tiers(StateShape(PLAN, 2, tokens, 4, 8, exact))
 
     def held(start, stop=tokens, gradient=True):
         positions = range(start, stop)

@@ -202,5 +202,5 @@ def test_each_tier_holds_what_was_planned(family, capsule_ratio):
     model.zero_grad()
     shape = StateShape(longstraw.layer_plan(model), 4, len(ids) - 1, *SIZES.values(), exact=True)
     passing = 2 * shape.plan.boundary_bytes(4)  # the gradients of a chunk's two boundaries
-    for tier, planned in TierBudget(capsule_ratio).place(shape).bytes_with_gradient.items():
+    for tier, planned in TierBudget(capsule_ratio).assign_tiers(shape).bytes_with_gradient.items():
         assert 0.7 * planned <= prompt.usage.peak_bytes[tier] <= planned + passing

@@ -19,7 +19,7 @@ from longstraw.models.sharding.checks import require_shardable
 from longstraw.models.weights import count_weights
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.launch.rendezvous import local_ranks
-from longstraw.plan.budget import Fit
+from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.job import Job
 from longstraw.plan.machines import PRESETS, Machine
 from longstraw.specs.layers import LayerPlan
@@ -43,7 +43,7 @@ def fit_job(
     prompt_tokens: int,
     trains: bool = True,
     recurring_tokens: int = 0,
-) -> Fit:
+) -> PlannedSizing:
     """`model` is the caller's own, or None."""
     if config.cuda_graphs and (source.plan.experts_per_token or "indexer" in source.plan.counts):
         raise UserError(
@@ -55,27 +55,33 @@ def fit_job(
     job = Job(config, source.plan, weights, dtype.itemsize, prompt_tokens, trains, recurring_tokens)
     disk_bytes = _free_on_disk(scratch_folder(config.offload_dir))
     if config.device in PRESETS:
-        return Fit(job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None, config.num_gpus))
-    return Fit(job, replace(present_machine(config, choose_device(config.device), model), disk_bytes=disk_bytes))
+        return PlannedSizing(
+            job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None, config.num_gpus)
+        )
+    return PlannedSizing(
+        job, replace(present_machine(config, choose_device(config.device), model), disk_bytes=disk_bytes)
+    )
 
 
-def refit(fit: Fit, layers: LayerPlan, world_group: RankGroup | None = None) -> Fit:
+def refit(fit: PlannedSizing, layers: LayerPlan, world_group: RankGroup | None = None) -> PlannedSizing:
     """With the layers as a real pass showed them, and the room of the rank that has least."""
     rooms = (world_group or RankGroup()).all_gather_json([fit.machine.device_bytes, fit.machine.host_bytes])
     device_bytes, host_bytes = map(min, zip(*rooms, strict=True))
-    fit = Fit(replace(fit.job, layers=layers), replace(fit.machine, device_bytes=device_bytes, host_bytes=host_bytes))
+    fit = PlannedSizing(
+        replace(fit.job, layers=layers), replace(fit.machine, device_bytes=device_bytes, host_bytes=host_bytes)
+    )
     require_room(fit)
     return fit
 
 
-def require_room(fit: Fit) -> None:
+def require_room(fit: PlannedSizing) -> None:
     if fit.excess_bytes:
         raise UserError(fit.why_not())
     if needed := fit.footprint.tier_bytes("disk"):
         open_scratch_file(scratch_folder(fit.config.offload_dir), needed).close()
 
 
-def memory_warnings(fit: Fit) -> Iterator[str]:
+def memory_warnings(fit: PlannedSizing) -> Iterator[str]:
     config = fit.config
     if (config.budget_bytes or 0) > fit.machine.device_bytes:
         yield f"memory_budget is {config.memory_budget}, but only {size(fit.budget_bytes)} is free. That is the limit."

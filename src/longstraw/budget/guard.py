@@ -69,7 +69,7 @@ class Guard:
         self._known_peak = earlier_peak if device.type == "cpu" else gauges.peak_bytes(device)
         self.redone = 0
 
-    def redoing(
+    def retry_on_oom(
         self, context: RunContext, work: Callable[[], Result], undo: Callable[[], None] = lambda: None
     ) -> Result:
         """Do `work`. Each time that it runs out of memory, `undo` it, shrink the policy's sizes and do it again."""
@@ -87,7 +87,11 @@ class Guard:
             context.restart_counts()
             gauges.release(self._device)
             self._require_hope(cause, short, can_shrink=smaller != context.sizes)
-            changes = [f"{name} {value}" for name, value in smaller.shown.items() if value != context.sizes.shown[name]]
+            changes = [
+                f"{name} {value}"
+                for name, value in smaller.formatted_settings.items()
+                if value != context.sizes.formatted_settings[name]
+            ]
             self.warn(f"{cause}. Doing this again with {', '.join(changes) or 'more of the state offloaded'}.")
             context.sizes, self.redone = smaller, self.redone + 1
 

@@ -14,7 +14,7 @@ from longstraw.models.rates import measure_rates
 from longstraw.models.rope import rope_settings
 from longstraw.models.sharding.checks import can_shard_model
 from longstraw.parallel.launch.rendezvous import sharing_cores
-from longstraw.plan.budget import Fit
+from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.machines import GPUS_PER_MACHINE, PRESETS
 from longstraw.plan.report import Plan
 from longstraw.state.gauges import HOST, free_bytes
@@ -33,7 +33,7 @@ def plan_run(config: LongStrawConfig | None = None, **settings: Any) -> Plan:
     return plan_of_fit(fit_job(config, source, None, source.prompt_limit(config)), source)
 
 
-def plan_of_fit(fit: Fit, source: ModelSource) -> Plan:
+def plan_of_fit(fit: PlannedSizing, source: ModelSource) -> Plan:
     """`fit`'s config has its dtype resolved."""
     config, dtype = fit.job.config, planned_dtype(fit.job.config, None)
     if config.device in PRESETS:
@@ -47,7 +47,7 @@ def plan_of_fit(fit: Fit, source: ModelSource) -> Plan:
     return Plan.of(fit, rates, positions - config.reserved_tokens, list(_notes(fit, source)), spreads)
 
 
-def _notes(fit: Fit, source: ModelSource) -> Iterator[str]:
+def _notes(fit: PlannedSizing, source: ModelSource) -> Iterator[str]:
     config = fit.job.config
     if fit.excess_bytes:
         yield fit.why_not()

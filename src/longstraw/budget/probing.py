@@ -12,7 +12,7 @@ from longstraw.errors import UserError
 from longstraw.models.devices import is_out_of_memory
 from longstraw.parallel.groups import RankGroup
 from longstraw.plan.budget import PLANNED_SHARE
-from longstraw.plan.work import Pass
+from longstraw.specs.passes import Pass
 from longstraw.specs.placement import TierBudget
 from longstraw.specs.sizes import Sizes
 from longstraw.state import gauges
@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LOOKS = 0.002
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredSizing:
     """The `Sizing` of a model that the planner does not know. Its one size is the rows in a graph."""
 
     config: LongStrawConfig
@@ -84,7 +84,7 @@ def most_rows(
     return rows, peak
 
 
-def require_one_row(peak: int, measured: Measured) -> None:
+def require_one_row(peak: int, measured: MeasuredSizing) -> None:
     if peak > measured.budget_bytes * (threshold := measured.config.memory_critical_threshold):
         raise UserError(
             f"One row takes {size(peak)}, which does not fit in {size(measured.budget_bytes)}. The smallest "

@@ -14,7 +14,7 @@ from longstraw.engine.replay import Replay, replay
 from longstraw.engine.span import Span
 from longstraw.engine.sweep_sampling import SweepSampling
 from longstraw.engine.verify.admission import attach
-from longstraw.plan.work import Pass
+from longstraw.specs.passes import Pass
 from longstraw.specs.placement import TierBudget
 from longstraw.specs.sizes import QUESTION_TOKENS
 
@@ -88,14 +88,16 @@ class Prompts:
 
     @property
     def _room(self) -> TierBudget:
-        return self._sizes.room.less(*(span.placement.bytes_with_gradient for span in self._open.values()))
+        return self._sizes.tier_budget.remaining_after(
+            *(span.placement.bytes_with_gradient for span in self._open.values())
+        )
 
     def _has_room(self, prompts: int, runs: set[Run], path: Path) -> bool:
         """A question may join wherever its state will lie. A longer prompt joins only if all fit on the device."""
         is_question = sum(len(run.ids) for run in path.runs if run not in runs) <= QUESTION_TOKENS
         shapes = (self._context.shape(self._model, len(run.ids), self._keeps_gradient) for run in {*runs, *path.runs})
         size = sum(shape.bytes_with_gradient() for shape in shapes)
-        if self._sizes.room.holds(size):
+        if self._sizes.tier_budget.fits_on_device(size):
             return is_question or size <= self._sizes.open_bytes
         return is_question and prompts < _MOST_OFFLOADED
 

@@ -17,8 +17,7 @@ from longstraw.engine.span import Progress, Span, no_progress
 from longstraw.engine.sweep_sampling import SweepSampling
 from longstraw.engine.verify.admission import attach
 from longstraw.errors import UnsweptGradientError, UserError, brief
-from longstraw.plan.budget import pinnable_bytes
-from longstraw.specs.placement import TierBudget
+from longstraw.specs.placement import TierBudget, pinnable_bytes
 from longstraw.specs.sizes import PAGE_SIZE
 from longstraw.specs.tiles import KEY_BLOCK
 from longstraw.state.gauges import HOST, free_bytes

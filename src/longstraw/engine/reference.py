@@ -16,8 +16,8 @@ from longstraw.engine.span import Span
 from longstraw.engine.verify.admission import attach
 from longstraw.models.attach import AttachedModel
 from longstraw.models.reference import Reference
-from longstraw.plan.work import Pass
 from longstraw.rollouts.prompt_specs import PromptSpec
+from longstraw.specs.passes import Pass
 from longstraw.specs.placement import TierBudget
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS, QUESTION_TOKENS
 
@@ -59,7 +59,9 @@ class ReferenceReader:
 
     @property
     def _room(self) -> TierBudget:
-        return self._context.sizes.reference_room.less(*(span.placement.state_bytes for span in self._documents))
+        return self._context.sizes.reference_tier_budget.remaining_after(
+            *(span.placement.state_bytes for span in self._documents)
+        )
 
     def _take_document(self, ids: Ids) -> Span | None:
         """Only one of just these tokens. Another cut would round differently, and a resumed run has none stored."""
@@ -71,7 +73,7 @@ class ReferenceReader:
     def _make_room(self, model: AttachedModel, tokens: int) -> None:
         shape = self._context.shape(model, tokens, False)
         needed = shape.state_bytes() + shape.state_bytes(tokens)  # the question has a last boundary too
-        while self._documents and not self._room.holds(needed):
+        while self._documents and not self._room.fits_on_device(needed):
             self._documents.pop(0).close()
 
     def _read(self, model: AttachedModel, ids: Ids, parent: Span | None) -> Span:

@@ -55,7 +55,9 @@ class Span:
         self.stop: int = self.start + len(ids)
         self.page_size = whole_chunks(page_size, chunk_size)
         storage = storage or (parent.storage if parent else Storage())
-        self.placement = storage.room.place(model.state_shape(len(ids), chunk_size, self.page_size, keeps_gradient))
+        self.placement = storage.room.assign_tiers(
+            model.state_shape(len(ids), chunk_size, self.page_size, keeps_gradient)
+        )
         self.storage: Storage = storage.after(self.placement)
         tiers = Tiers(model.device, self.placement, storage)
         first_place = parent._places.stop if parent else 0

@@ -31,10 +31,10 @@ class LossEvaluator:
     def measure(self, examples: Sequence[Arrays] = ()) -> tuple[float, int]:
         """On all ranks, as is the next."""
         with self.objective.world.command("measure"):
-            return self.guard.redoing(self.objective.context, lambda: self.objective.measure(examples))
+            return self.guard.retry_on_oom(self.objective.context, lambda: self.objective.measure(examples))
 
     def draw(self, prompts: Sequence[Arrays] = ()) -> Any:
         objective = self.objective
         with objective.world.command("draw"):
             told = told_to_all(prompts, objective.world.world_group)
-            return self.guard.redoing(objective.context, lambda: objective.draw(told))
+            return self.guard.retry_on_oom(objective.context, lambda: objective.draw(told))

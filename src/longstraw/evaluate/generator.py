@@ -69,7 +69,7 @@ class Generator:
 
         with context.world.command("answer", count, greedy):
             told = told_to_all(briefs or {}, context.world)
-            self.guard.redoing(context, work, self.release)
+            self.guard.retry_on_oom(context, work, self.release)
             teams = context.world.all_gather_replicas([[number, list(map(vars, own))] for number, own in found.items()])
         return {number: [Response(**one) for one in own] for cp_group in teams for number, own in cp_group}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from longstraw.budget.fitting import fit_job, memory_warnings, present_machine, refit, require_room
-from longstraw.budget.probing import Measured, most_rows, require_one_row
+from longstraw.budget.probing import MeasuredSizing, most_rows, require_one_row
 from longstraw.config.settings import LongStrawConfig
 from longstraw.engine.decode.sampling import end_tokens
 from longstraw.engine.verify.admission import attach
@@ -25,7 +25,7 @@ from longstraw.models.save.saving import Saver, SavesModel
 from longstraw.objectives.supervised.balancing import balancing_weight
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.world import World
-from longstraw.plan.budget import Fit, Sizing
+from longstraw.plan.budget import PlannedSizing, Sizing
 from longstraw.specs.sizes import Sizes
 
 DryRun = Callable[[Sizes, int], None]  # a forward and a backward pass over so many of the longest row
@@ -97,13 +97,13 @@ class Causal:
 
     source: ModelSource
 
-    def size(self, config: LongStrawConfig, model: Any, workload: Workload) -> Fit:
+    def size(self, config: LongStrawConfig, model: Any, workload: Workload) -> PlannedSizing:
         return fit_job(config, self.source, model, workload.longest, workload.trains, workload.recurring_tokens)
 
-    def fits(self, sizing: Fit) -> bool:
+    def fits(self, sizing: PlannedSizing) -> bool:
         return not sizing.excess_bytes
 
-    def require_room(self, sizing: Fit, warn: Callable[[str], None]) -> None:
+    def require_room(self, sizing: PlannedSizing, warn: Callable[[str], None]) -> None:
         require_room(sizing)
         for warning in memory_warnings(sizing):
             warn(warning)
@@ -117,23 +117,30 @@ class Causal:
     def master_weights(self, config: LongStrawConfig, model: Any, world: World) -> dict[str, Tensor]:
         return load_master_weights(config, self.source, model, world)
 
-    def resize(self, sizing: Fit, model: Any, world_group: RankGroup) -> Fit:
+    def resize(self, sizing: PlannedSizing, model: Any, world_group: RankGroup) -> PlannedSizing:
         return refit(sizing, attach(model).plan, world_group)
 
     def needs_probe(self, config: LongStrawConfig) -> bool:
         return config.finds_batch_size
 
-    def probe(self, sizing: Fit, dry_run: DryRun, workload: Workload, device: torch.device, world: World) -> Fit:
+    def probe(
+        self, sizing: PlannedSizing, dry_run: DryRun, workload: Workload, device: torch.device, world: World
+    ) -> PlannedSizing:
         """A row that needs more than one graph goes alone."""
 
         def in_one_graph(rows: int) -> None:
             dry_run(replace(sizing.sizes, replay_batch_size=rows, replay_tokens=rows * workload.longest), rows)
 
-        rows, alone = 1, Fit(replace(sizing.job, config=sizing.config.updated({"chunk_size": "auto"})), sizing.machine)
+        rows, alone = (
+            1,
+            PlannedSizing(replace(sizing.job, config=sizing.config.updated({"chunk_size": "auto"})), sizing.machine),
+        )
         if workload.longest <= alone.sizes.replay_tokens:
             most = _most_wanted(sizing.config, workload, world)
             rows, _ = most_rows(in_one_graph, most, sizing.usable_bytes, device, world.world_group)
-        return Fit(replace(sizing.job, config=_with_batch(sizing.config, rows, workload, world)), sizing.machine)
+        return PlannedSizing(
+            replace(sizing.job, config=_with_batch(sizing.config, rows, workload, world)), sizing.machine
+        )
 
     def saver(self, earlier: SavesModel | None) -> Saver:
         return (earlier if isinstance(earlier, Saver) else Saver()).after_loading(self.source)
@@ -151,16 +158,16 @@ class Probed:
 
     source: EncoderSource | DenoiserSource
 
-    def size(self, config: LongStrawConfig, model: Any, workload: Workload) -> Measured:
+    def size(self, config: LongStrawConfig, model: Any, workload: Workload) -> MeasuredSizing:
         device = choose_device(config.device)
         free = present_machine(config, device, None).device_bytes
         rows = config.rows_per_batch if config.replay_batch_size == "auto" else config.replay_batch_size
-        return Measured(config, min(free, config.budget_bytes or free), device.type == "cuda", rows)
+        return MeasuredSizing(config, min(free, config.budget_bytes or free), device.type == "cuda", rows)
 
-    def fits(self, sizing: Measured) -> bool:
+    def fits(self, sizing: MeasuredSizing) -> bool:
         return True
 
-    def require_room(self, sizing: Measured, warn: Callable[[str], None]) -> None:
+    def require_room(self, sizing: MeasuredSizing, warn: Callable[[str], None]) -> None:
         """Only a probe can tell."""
 
     def open(self, config: LongStrawConfig, say: Say) -> tuple[Any, LongStrawConfig]:
@@ -179,15 +186,15 @@ class Probed:
     def master_weights(self, config: LongStrawConfig, model: Any, world: World) -> dict[str, Tensor]:
         return {}
 
-    def resize(self, sizing: Measured, model: Any, world_group: RankGroup) -> Measured:
+    def resize(self, sizing: MeasuredSizing, model: Any, world_group: RankGroup) -> MeasuredSizing:
         return replace(sizing, budget_bytes=min(world_group.all_gather_json(sizing.budget_bytes)))
 
     def needs_probe(self, config: LongStrawConfig) -> bool:
         return True
 
     def probe(
-        self, sizing: Measured, dry_run: DryRun, workload: Workload, device: torch.device, world: World
-    ) -> Measured:
+        self, sizing: MeasuredSizing, dry_run: DryRun, workload: Workload, device: torch.device, world: World
+    ) -> MeasuredSizing:
         def in_one_graph(rows: int) -> None:
             dry_run(replace(sizing, rows=rows).sizes, rows)
 

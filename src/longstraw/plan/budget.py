@@ -13,8 +13,9 @@ from longstraw.plan.footprint import Footprint, footprint
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
 from longstraw.plan.speedups import SPEED_FOR_MEMORY
-from longstraw.plan.work import Pass, model_flops
-from longstraw.specs.placement import TierBudget
+from longstraw.plan.work import model_flops
+from longstraw.specs.passes import Pass
+from longstraw.specs.placement import TierBudget, pinnable_bytes
 from longstraw.specs.sizes import DERIVED, LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
 
 PLANNED_SHARE = 0.9  # of the critical threshold. The rest is for the error of the prediction.
@@ -42,7 +43,7 @@ class Sizing(Protocol):
 
 
 @dataclass(frozen=True)
-class Fit:
+class PlannedSizing:
     """The sizes for a job on a machine. Where nothing fits, they are those that need least."""
 
     job: Job
@@ -116,7 +117,7 @@ class Fit:
             chunk_size=sizes.chunk_size,
             replay_tokens=max(smaller.replay_tokens, min(sizes.replay_tokens, sizes.chunk_size)),
         )
-        bare = [each.with_rooms(lambda room: replace(room, capsule_bytes=0)) for each in (smaller, same_chunk)]
+        bare = [each.with_tier_budgets(lambda room: replace(room, capsule_bytes=0)) for each in (smaller, same_chunk)]
         if self._peak(replace(bare[0], kept_tokens=0)) < self._peak(replace(bare[1], kept_tokens=0)):
             return smaller
         return same_chunk if same_chunk.settings != sizes.settings else bare[1]
@@ -147,11 +148,11 @@ class Fit:
             + (f" It may need less with {less}." if less else "")
         )
 
-    def longest_prompt(self, most: int, accepts: Callable[["Fit"], bool] = lambda fit: True) -> int:
+    def longest_prompt(self, most: int, accepts: Callable[["PlannedSizing"], bool] = lambda fit: True) -> int:
         """The most tokens, up to `most`, whose fit `accepts`; 0 if there is none."""
 
         def fails(tokens: int) -> bool:
-            fit = Fit(replace(self.job, prompt_tokens=tokens), self.machine, spends_on_speed=False)
+            fit = PlannedSizing(replace(self.job, prompt_tokens=tokens), self.machine, spends_on_speed=False)
             return not (fit.fits and accepts(fit))
 
         return bisect_left(range(1, most + 1), True, key=fails)
@@ -195,9 +196,11 @@ class Fit:
 
     def _with_capsule(self, sizes: Sizes) -> Sizes:
         """All that the rest leaves."""
-        without = footprint(self.job, replace(sizes, room=replace(sizes.room, capsule_bytes=0)), self.machine)
+        without = footprint(
+            self.job, replace(sizes, tier_budget=replace(sizes.tier_budget, capsule_bytes=0)), self.machine
+        )
         spare = self.usable_bytes - without.peak_bytes + without.parts["loading"]
-        return replace(sizes, room=replace(sizes.room, capsule_bytes=max(0, spare)))
+        return replace(sizes, tier_budget=replace(sizes.tier_budget, capsule_bytes=max(0, spare)))
 
     def _with_reference(self, sizes: Sizes) -> Sizes:
         """After the policy's state, the reference gets room for one prompt, and half of the rest for more."""
@@ -206,12 +209,14 @@ class Fit:
             return sizes
         one_group = replace(sizes, sample_batch_size=min(sizes.sample_batch_size, job.responses))
         taken = sum(placement.bytes_with_gradient["device"] for placement in job.placements(one_group)[:-1])
-        spare = max(0, (sizes.room.capsule_bytes or 0) - taken)
+        spare = max(0, (sizes.tier_budget.capsule_bytes or 0) - taken)
         one, every = (job.shape(sizes, n, False).state_bytes() for n in (job.prompt_tokens, job.recurring_tokens))
         one += job.layers.boundary_bytes(job.item_bytes)
         share = min(spare, one + min(every, max(0, spare - one) // 2))
-        room = replace(sizes.room, capsule_bytes=(sizes.room.capsule_bytes or 0) - share)
-        return replace(sizes, room=room, reference_room=replace(sizes.reference_room, capsule_bytes=share))
+        room = replace(sizes.tier_budget, capsule_bytes=(sizes.tier_budget.capsule_bytes or 0) - share)
+        return replace(
+            sizes, tier_budget=room, reference_tier_budget=replace(sizes.reference_tier_budget, capsule_bytes=share)
+        )
 
     def _with_speedups(self, sizes: Sizes) -> Sizes:
         """Each size that buys speed gets the most that fits, unless that would move state off the device."""
@@ -220,8 +225,8 @@ class Fit:
 
         def changed(name: str, value: int) -> Sizes:
             found = replace(sizes, **{name: value})  # type: ignore[arg-type]
-            room = self._with_capsule(found).room
-            return replace(found, room=min(room, sizes.room, key=lambda each: each.capsule_bytes or 0))
+            room = self._with_capsule(found).tier_budget
+            return replace(found, tier_budget=min(room, sizes.tier_budget, key=lambda each: each.capsule_bytes or 0))
 
         def costs_too_much(name: str, value: int) -> bool:
             found = changed(name, value)
@@ -240,8 +245,3 @@ class Fit:
 
     def _peak(self, sizes: Sizes) -> int:
         return footprint(self.job, sizes, self.machine).peak_bytes
-
-
-def pinnable_bytes(free_host_bytes: int, cpu_offload: bool) -> int:
-    """Pinned memory cannot be swapped out, and torch rounds each piece up to a power of two."""
-    return free_host_bytes // 2 if cpu_offload else 0

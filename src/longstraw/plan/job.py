@@ -138,16 +138,20 @@ class Job:
 
     def placements(self, sizes: Sizes) -> list[Placement]:
         """The spans that hold state at the peak, the prompt first. Each gets the room that the others leave."""
-        found = [sizes.room.place(self.shape(sizes, self.prompt_tokens - 1, self.exact))]
-        room = sizes.room.less(found[0].bytes_with_gradient)
+        found = [sizes.tier_budget.assign_tiers(self.shape(sizes, self.prompt_tokens - 1, self.exact))]
+        room = sizes.tier_budget.remaining_after(found[0].bytes_with_gradient)
         if self.open_prompts(sizes) > 1:
-            found.append(room.place(self.shape(sizes, self._other_tokens(sizes, room), self.exact)))
-            room = room.less(found[-1].bytes_with_gradient)
+            found.append(room.assign_tiers(self.shape(sizes, self._other_tokens(sizes, room), self.exact)))
+            room = room.remaining_after(found[-1].bytes_with_gradient)
         if self.trains and self.response_tokens > sizes.replay_tokens:
-            found.append(room.place(self.shape(sizes, self.response_tokens, True)))
+            found.append(room.assign_tiers(self.shape(sizes, self.response_tokens, True)))
         if self.trains and self.config.beta:
-            most = self._most_held(sizes, sizes.reference_room, self.prompt_tokens + self.recurring_tokens, False)
-            found.append(sizes.reference_room.place(self.shape(sizes, max(self.prompt_tokens - 1, most), False)))
+            most = self._most_held(
+                sizes, sizes.reference_tier_budget, self.prompt_tokens + self.recurring_tokens, False
+            )
+            found.append(
+                sizes.reference_tier_budget.assign_tiers(self.shape(sizes, max(self.prompt_tokens - 1, most), False))
+            )
         return found
 
     def _other_tokens(self, sizes: Sizes, room: TierBudget) -> int:
@@ -158,6 +162,6 @@ class Job:
 
     def _most_held(self, sizes: Sizes, room: TierBudget, tokens: int, exact: bool) -> int:
         def overflows(count: int) -> bool:
-            return not room.holds(self.shape(sizes, count, exact).bytes_with_gradient())
+            return not room.fits_on_device(self.shape(sizes, count, exact).bytes_with_gradient())
 
         return bisect_left(range(1, tokens + 1), True, key=overflows) if overflows(tokens) else tokens

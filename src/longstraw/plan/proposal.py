@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from longstraw.plan.budget import Fit
+from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.machines import Rates
 from longstraw.plan.work import step_work
 from longstraw.specs.parallel_layout import ParallelLayout
@@ -11,15 +11,15 @@ from longstraw.specs.parallel_layout import ParallelLayout
 _WORTH_A_SETTING = 1.03  # how much faster a layout must be for each thing that it adds
 
 
-def step_seconds(fit: Fit, rates: Rates) -> float:
+def step_seconds(fit: PlannedSizing, rates: Rates) -> float:
     phases = step_work(fit.job, fit.sizes).values()
     return sum(work.seconds(rates, fit.job.layout, fit.machine.on_gpu) for work in phases)
 
 
-def propose(fit: Fit, rates: Rates, can_shard_model: bool) -> Fit:
+def propose(fit: PlannedSizing, rates: Rates, can_shard_model: bool) -> PlannedSizing:
     """The fastest layout of the same ranks that fits, or else the one that is least short. The batch is kept."""
 
-    def badness(candidate: Fit) -> tuple[int, float]:
+    def badness(candidate: PlannedSizing) -> tuple[int, float]:
         layout = candidate.job.layout
         extras = (layout.dp_size > 1) + layout.shards_weights + layout.expert_parallel
         return candidate.excess_bytes + candidate.disk_excess_bytes, step_seconds(
@@ -27,10 +27,10 @@ def propose(fit: Fit, rates: Rates, can_shard_model: bool) -> Fit:
         ) * _WORTH_A_SETTING**extras
 
     jobs = (replace(fit.job, config=fit.job.config.updated(one.settings)) for one in _layouts(fit, can_shard_model))
-    return min((Fit(job, fit.machine) for job in jobs), key=badness)
+    return min((PlannedSizing(job, fit.machine) for job in jobs), key=badness)
 
 
-def _layouts(fit: Fit, can_shard_model: bool) -> Iterator[ParallelLayout]:
+def _layouts(fit: PlannedSizing, can_shard_model: bool) -> Iterator[ParallelLayout]:
     config, model, ranks = fit.job.config, fit.job.weights.shardable, fit.job.layout.ranks
     documents = config.prompts_per_step // config.questions_per_document
     can_divide = can_shard_model and model.expert_count and model.expert_count % ranks == 0

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from longstraw.config.units import size, table
-from longstraw.plan.budget import Fit
+from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.footprint import ordinary_footprint
 from longstraw.plan.machines import Rates
 from longstraw.plan.proposal import propose, step_seconds
@@ -72,12 +72,14 @@ class Plan:
     notes: list[str]
 
     @classmethod
-    def of(cls, fit: Fit, rates: Rates, longest_possible: int, notes: Sequence[str], can_shard_model: bool) -> Self:
+    def of(
+        cls, fit: PlannedSizing, rates: Rates, longest_possible: int, notes: Sequence[str], can_shard_model: bool
+    ) -> Self:
         """`fit`'s config has its dtype and context length resolved."""
         job, config, footprint = fit.job, fit.job.config, fit.footprint
         per_token, ordinary = job.layers.state_bytes_per_token(job.item_bytes), ordinary_footprint(job, fit.machine)
         state_bytes = per_token * (job.prompt_tokens + job.response_tokens)
-        uncapped = Fit(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
+        uncapped = PlannedSizing(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
         phases = {
             name: Phase(
                 work.flops * job.layout.dp_size,
@@ -189,7 +191,7 @@ class Plan:
         return rows if self.num_gpus > 1 else [[*row[:4], row[6]] for row in rows]
 
 
-def _proposal(fit: Fit, rates: Rates) -> dict[str, Any]:
+def _proposal(fit: PlannedSizing, rates: Rates) -> dict[str, Any]:
     return {
         "layout": fit.job.layout.settings,
         "fits": fit.fits,

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Rates
 from longstraw.specs.layers import WIDE_BYTES, LayerSpec
 from longstraw.specs.parallel_layout import ParallelLayout
+from longstraw.specs.passes import Pass
 from longstraw.specs.placement import Placement
 from longstraw.specs.sizes import Sizes
 
@@ -68,15 +69,6 @@ class Work:
         compute = work / ranks + self.weight_bytes / rates.weight_bytes
         times = (compute, self.operations / rates.operations, self.transfer_seconds(rates) / ranks)
         return (max(times) if on_gpu else sum(times)) + self.traffic_seconds(rates, layout)
-
-
-class Pass(NamedTuple):
-    """How many times the model went forward, and backward, over some positions."""
-
-    positions: range
-    forward: float
-    backward: float = 0
-    logits: float = 0  # the share of its tokens that get them
 
 
 def model_flops(job: Job, sizes: Sizes, passes: Iterable[Pass]) -> float:

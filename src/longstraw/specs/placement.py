@@ -98,7 +98,7 @@ class TierBudget:
     capsule_bytes: int | None = None
     host_bytes: int = 0
 
-    def place(self, shape: StateShape) -> Placement:
+    def assign_tiers(self, shape: StateShape) -> Placement:
         def first_page(fits: Callable[[int], bool], stop: int) -> int:
             return min(bisect_left(range(0, stop, shape.page_size), True, key=fits) * shape.page_size, stop)
 
@@ -113,11 +113,11 @@ class TierBudget:
         device_start = first_page(fits_device, shape.tokens)
         return Placement(shape, first_page(fits_host, device_start) if self.host_bytes else device_start, device_start)
 
-    def holds(self, size: int) -> bool:
+    def fits_on_device(self, size: int) -> bool:
         """Whether so many bytes would all stay on the device."""
         return self.capsule_ratio in (None, 1) and (self.capsule_bytes is None or size <= self.capsule_bytes)
 
-    def less(self, *taken: dict[str, int]) -> Self:
+    def remaining_after(self, *taken: dict[str, int]) -> Self:
         """What is left beside these, each of so many bytes in each tier."""
         device, host = (sum(each[tier] for each in taken) for tier in ("device", "host"))
         capsule_bytes = None if self.capsule_bytes is None else max(0, self.capsule_bytes - device)
@@ -126,3 +126,12 @@ class TierBudget:
 
 def whole_chunks(page_size: int, chunk_size: int) -> int:
     return -(-page_size // chunk_size) * chunk_size
+
+
+def pinnable_bytes(free_host_bytes: int, cpu_offload: bool) -> int:
+    """Return how many bytes of host memory the host tier may pin.
+
+    It is half of what is free, because pinned memory cannot be swapped out, and torch rounds each piece up to a power
+    of two.
+    """
+    return free_host_bytes // 2 if cpu_offload else 0

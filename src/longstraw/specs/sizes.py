@@ -28,8 +28,8 @@ class Sizes:
     replay_tokens: int
     kept_tokens: int
     merge_lora: bool
-    room: TierBudget
-    reference_room: TierBudget
+    tier_budget: TierBudget
+    reference_tier_budget: TierBudget
     on_gpu: bool
     ranks: int = 1  # that share each chunk and each page
     open_bytes: int = 0  # planned for the prompts that are open at once
@@ -45,7 +45,7 @@ class Sizes:
         return {name: getattr(self, name) for name in self.names}
 
     @property
-    def shown(self) -> dict[str, str]:
+    def formatted_settings(self) -> dict[str, str]:
         return {name: shown(value) for name, value in self.settings.items()}
 
     def halved(self) -> Self:
@@ -58,16 +58,18 @@ class Sizes:
             replay_tokens=max(self.replay_tokens // 2, min(self.replay_tokens, chunk_size)),
             kept_tokens=self.kept_tokens // 2 if self.kept_tokens >= 2 * SMALLEST_CHUNK else 0,
             merge_lora=False,
-        ).with_rooms(lambda room: replace(room, capsule_bytes=(room.capsule_bytes or 0) // 2))
+        ).with_tier_budgets(lambda room: replace(room, capsule_bytes=(room.capsule_bytes or 0) // 2))
 
     def with_less_on_host(self, held_bytes: int) -> Self:
         """For a GPU's host, whose tier held `held_bytes` when memory ran short."""
         if not held_bytes:
             return self
-        return self.with_rooms(lambda room: replace(room, host_bytes=min(held_bytes, room.host_bytes) // 2))
+        return self.with_tier_budgets(lambda room: replace(room, host_bytes=min(held_bytes, room.host_bytes) // 2))
 
-    def with_rooms(self, change: Callable[[TierBudget], TierBudget]) -> Self:
-        return replace(self, room=change(self.room), reference_room=change(self.reference_room))
+    def with_tier_budgets(self, change: Callable[[TierBudget], TierBudget]) -> Self:
+        return replace(
+            self, tier_budget=change(self.tier_budget), reference_tier_budget=change(self.reference_tier_budget)
+        )
 
 
 def shown(value: int) -> str:

@@ -15,8 +15,8 @@ from longstraw.context import RunContext
 from longstraw.errors import UserError
 from longstraw.objectives.interface import Objective, StepResult
 from longstraw.parallel.shards import held
-from longstraw.plan.work import Pass
 from longstraw.records.output import writing
+from longstraw.specs.passes import Pass
 from longstraw.specs.placement import TIERS
 from longstraw.state.gauges import HOST, peak_bytes, used_bytes
 from longstraw.train.checkpoint.tensor_files import join_parts, load_tensors, part_folder, save_tensors
@@ -55,7 +55,7 @@ class Learner:
         with self._world.command("backward", step):
             self.context.restart_counts()
             work = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
-            return self.guard.redoing(self.context, work, undo=self._undo)
+            return self.guard.retry_on_oom(self.context, work, undo=self._undo)
 
     def update(self, learning_rate: float, gradient_factor: float, epoch: float) -> dict[str, float | None]:
         with self._world.command("update", learning_rate, gradient_factor, epoch):

@@ -14,7 +14,7 @@ from longstraw.data.supervised.arrays import Arrays
 from longstraw.engine.decode.sampling import noise_key
 from longstraw.errors import UnsupportedModelError
 from longstraw.objectives.supervised.objective import Supervised
-from longstraw.plan.work import Pass
+from longstraw.specs.passes import Pass
 
 _DROPOUT = -1  # the purpose of its draws
 

@@ -24,7 +24,7 @@ from longstraw.errors import UserError
 from longstraw.objectives.supervised.balancing import Balancing
 from longstraw.objectives.supervised.objective import Supervised
 from longstraw.parallel.context_parallel import SequenceShard
-from longstraw.plan.work import Pass
+from longstraw.specs.passes import Pass
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS
 
 _SHOWN_TOKENS = 1024  # at the end of a prompt
@@ -162,7 +162,7 @@ class NextToken(Supervised):
         return self._balancing is not None and self._balancing.is_watching
 
     def _span(self, ids: Ids, parent: Span | None) -> Span:
-        room = parent.storage.room if parent else self.context.sizes.room
+        room = parent.storage.room if parent else self.context.sizes.tier_budget
         return self.context.span(self._model, ids, torch.is_grad_enabled(), parent, room)
 
     def _count(self, start: int, targets: Sequence[Ids]) -> None:

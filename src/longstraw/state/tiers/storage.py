@@ -30,7 +30,7 @@ class Storage:
 
     def after(self, placement: Placement) -> Self:
         """What is left for the spans under one that is placed so."""
-        return replace(self, room=self.room.less(placement.bytes_with_gradient))
+        return replace(self, room=self.room.remaining_after(placement.bytes_with_gradient))
 
 
 class Tiers:

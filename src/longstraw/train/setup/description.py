@@ -13,7 +13,7 @@ from longstraw.models.support import causal_lm
 from longstraw.models.targets import adapted
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.supervised.balancing import balancing_weight
-from longstraw.plan.budget import Fit, Sizing
+from longstraw.plan.budget import PlannedSizing, Sizing
 from longstraw.plan.footprint import transit_bytes
 from longstraw.specs.parallel_layout import ParallelLayout
 from longstraw.state.tiers.storage import scratch_folder
@@ -37,9 +37,9 @@ def describe(config: LongStrawConfig, model: Any, inputs: Inputs, sizing: Sizing
         **inputs.description(config),
         "memory_budget": f"{size(sizing.budget_bytes)}{'' if config.memory_budget else ' (what is free)'}, "
         f"for a predicted peak of {size(sizing.predicted_bytes)}",
-        **sizing.sizes.shown,
+        **sizing.sizes.formatted_settings,
     }
-    if isinstance(sizing, Fit):
+    if isinstance(sizing, PlannedSizing):
         found["dtype"] += _how_weights_are_held(model, source)
         found["max_context_length"] += (
             f" (the model's own {source.own_length:,}, extended with YaRN)" * source.is_extended
@@ -60,7 +60,7 @@ def tell_of_resuming(earlier: PreviousRun, config: LongStrawConfig, continues: b
         terminal.warn("The learning rate follows the new num_steps from here on, as the earlier steps did not.")
 
 
-def where_state_lies(fit: Fit) -> str:
+def where_state_lies(fit: PlannedSizing) -> str:
     config, prompt = fit.job.config, fit.job.placements(fit.sizes)[0]
     places = {"device": "on the device", "host": "in host memory", "disk": f"in {scratch_folder(config.offload_dir)}"}
     shares = ", ".join(f"{size(count)} {places[tier]}" for tier, count in prompt.state_bytes.items() if count)

@@ -82,5 +82,5 @@ def context_from_record(record: dict[str, Any], model: Any, monitor: Monitor, wo
             for name, content in record["tokenizer"].items():
                 (Path(folder) / name).write_bytes(content.encode("latin-1"))
             tokenizer = load_tokenizer(folder, config.trust_remote_code)
-    rooms = {name: TierBudget(**record["sizes"][name]) for name in ("room", "reference_room")}
+    rooms = {name: TierBudget(**record["sizes"][name]) for name in ("tier_budget", "reference_tier_budget")}
     return RunContext(model, tokenizer, config, monitor, Sizes(**record["sizes"] | rooms), world, tuple(record["ends"]))
