@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longstraw.attention.kernel import Gradients, repeat_heads, sum_heads
+from longstraw.compat.attention_ops import cpu_flash_backward, cpu_flash_forward
 from longstraw.state.pages import accumulation_dtype
 
 _MIN_QUERIES_PER_TASK = 32
@@ -15,7 +16,7 @@ class CpuFlash:
     name = "CPU flash"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
+        return cpu_flash_forward(q, k, v, causal, scale)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
@@ -28,9 +29,7 @@ class CpuFlash:
         if parts > 1:
             grad, q, out, lse = (t[0].unflatten(1, (parts, -1)).transpose(0, 1) for t in (grad, q, out, lse))
             k, v = k.expand(parts, -1, -1, -1), v.expand(parts, -1, -1, -1)
-        dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            grad, q, k, v, out, lse, 0.0, causal, scale=scale
-        )
+        dq, dk, dv = cpu_flash_backward(grad, q, k, v, out, lse, causal, scale)
         if parts > 1:
             dq = dq.transpose(0, 1).flatten(1, 2).unsqueeze(0)
             dk, dv = (t.sum(0, keepdim=True, dtype=accumulation_dtype(t.dtype)) for t in (dk, dv))

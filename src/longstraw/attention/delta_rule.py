@@ -7,13 +7,14 @@ With S a head's `[key width, value width]` state, and q and k scaled to unit len
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from longstraw.attention.probing import are_close, seeded_normal, why_unusable
 from longstraw.state.pages import accumulation_dtype
 
 DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -54,14 +55,9 @@ def select_delta_rule(device: torch.device, dtype: torch.dtype, key_width: int, 
     """flash-linear-attention's kernel where it is installed, applies, and agrees with the one in torch."""
     if device.type != "cuda" or dtype.itemsize != 2 or find_spec("fla") is None:
         return in_torch
-    try:
-        if agrees_with_torch(in_fla, device, dtype, key_width, value_width):
-            return in_fla
-        reason = "its result is wrong"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton's compiler raises classes of its own
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+    reason = why_unusable(partial(agrees_with_torch, in_fla, device, dtype, key_width, value_width))
+    if reason is None:
+        return in_fla
     warnings.warn(f"flash-linear-attention is not used, so Gated DeltaNet layers are slower: {reason}", stacklevel=2)
     return in_torch
 
@@ -71,21 +67,25 @@ def select_delta_rule(device: torch.device, dtype: torch.dtype, key_width: int, 
 def agrees_with_torch(
     rule: DeltaRule, device: torch.device, dtype: torch.dtype, key_width: int, value_width: int
 ) -> bool:
-    """In its results and in every gradient, with one flowing back into the last state too."""
-    generator = torch.Generator().manual_seed(0)
+    """Return whether `rule` gives the results and gradients of `in_torch`, with a gradient for the last state too."""
+    draw = seeded_normal(device, accumulation_dtype(dtype))
+    shape = (2, 70, 2)  # batch, tokens, heads
+    state_shape = (2, 2, key_width, value_width)
+    q = draw(*shape, key_width).to(dtype)
+    k = draw(*shape, key_width).to(dtype)
+    v = draw(*shape, value_width).to(dtype)
+    out_grad = draw(*shape, value_width).to(dtype)
+    g = draw(*shape).sigmoid() / -20
+    beta = draw(*shape).sigmoid().to(dtype)
+    state = draw(*state_shape)
+    state_grad = draw(*state_shape)
 
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(device, accumulation_dtype(dtype))
-
-    shape, state_shape = (2, 70, 2), (2, 2, key_width, value_width)
-    q, k, v, grad = (draw(*shape, width).to(dtype) for width in (key_width, key_width, value_width, value_width))
-    inputs = [q, k, v, draw(*shape).sigmoid() / -20, draw(*shape).sigmoid().to(dtype), draw(*state_shape)]
-    seeds = (grad, draw(*state_shape))
+    inputs = [tensor.requires_grad_() for tensor in (q, k, v, g, beta, state)]
     results = []
     for candidate in (rule, in_torch):
-        outputs = candidate(*(tensor.requires_grad_() for tensor in inputs))
-        results.append([tensor.float() for tensor in (*outputs, *torch.autograd.grad(outputs, inputs, seeds))])
-    return all((found - wanted).norm() <= 0.05 * wanted.norm() for found, wanted in zip(*results, strict=True))
+        outputs = candidate(*inputs)
+        results.append((*outputs, *torch.autograd.grad(outputs, inputs, (out_grad, state_grad))))
+    return are_close(results[0], results[1], tolerance=0.05)
 
 
 def _unit(x: Tensor) -> Tensor:

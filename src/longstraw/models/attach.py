@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longstraw.compat.registries import child_slots
 from longstraw.errors import StalePagesError
 from longstraw.models.fused.gated import fused_mlp
 from longstraw.models.fused.lora import FusedLora
@@ -139,8 +140,8 @@ class AttachedModel:
         Some families scale or cap their logits after the LM head. So this runs the model's own forward, with
         a stand-in for the layers that hands it `hidden`.
         """
-        stand_in = _StandIn(self.lm._modules[self._trunk], _Output(hidden.unsqueeze(0)))
-        with self.running(), self._precision(), replaced(self.lm._modules, self._trunk, stand_in):
+        stand_in = _StandIn(child_slots(self.lm)[self._trunk], _Output(hidden.unsqueeze(0)))
+        with self.running(), self._precision(), replaced(child_slots(self.lm), self._trunk, stand_in):
             return self.lm(inputs_embeds=hidden.unsqueeze(0), use_cache=False, return_dict=True).logits.squeeze(0)
 
     def next_logits(self, ids: Tensor, starts: Tensor, memories: Memories) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
+from longstraw.compat.pretrained import attention_implementation
+
 
 @contextmanager
 def replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
@@ -31,7 +33,7 @@ def repeatable(modules: Sequence[nn.Module], attention: str) -> Iterator[None]:
     configs = {id(c): c for module in modules if isinstance(c := vars(module).get("config"), PreTrainedConfig)}
     with ExitStack() as undo:
         for config in configs.values():
-            undo.enter_context(replaced(vars(config), "_attn_implementation_internal", attention))
+            undo.enter_context(attention_implementation(config, attention))
         for module in modules:
             if module.training:
                 undo.enter_context(replaced(vars(module), "training", False))

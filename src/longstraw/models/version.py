@@ -7,6 +7,8 @@ from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from longstraw.compat.autograd import edit_count
+from longstraw.compat.registries import parameter_slots
 from longstraw.parallel.shards import held
 
 
@@ -23,13 +25,14 @@ class WeightsVersion:
         return self._take_fingerprint() == self._fingerprint
 
     def _parameters(self) -> list[nn.Parameter]:
-        return [p for module in self._modules for p in module._parameters.values() if p is not None]
+        return [p for module in self._modules for p in parameter_slots(module).values() if p is not None]
 
     def _take_fingerprint(self) -> tuple[object, ...]:
         # Each forward pass of PEFT's adapter for fused experts reorders their weights and counts as an edit.
         wrapped = {id(layer.get_param()) for layer in self._adapted if isinstance(layer, ParamWrapper)}
         edits = sorted(
-            (held(p).data_ptr(), 0 if p.is_inference() or id(p) in wrapped else p._version) for p in self._parameters()
+            (held(p).data_ptr(), 0 if p.is_inference() or id(p) in wrapped else edit_count(p))
+            for p in self._parameters()
         )
         switches = [
             (
@@ -40,7 +43,7 @@ class WeightsVersion:
             )
             for layer in self._adapted
         ]
-        # Fused optimizers and writes through `.data` leave `_version` alone, so trained weights are summed too.
+        # Fused optimizers and writes through `.data` are not counted as edits, so trained weights are summed too.
         sums = torch.stack([_sum_of_bits(held(p)) for p in self._trained]).tolist() if self._trained else []
         return edits, switches, sums
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
+from longstraw.compat.registries import parameter_slots
 from longstraw.parallel.shards import gradient_of, held
 from longstraw.parallel.world import World
 
@@ -73,7 +74,7 @@ class Experts:
     @contextmanager
     def _holding_own(self, leaves: dict[str, Tensor]) -> Iterator[None]:
         """The stock module, as if it had no other experts."""
-        count, parameters = self.module.num_experts, self.module._parameters
+        count, parameters = self.module.num_experts, parameter_slots(self.module)
         self.module.num_experts = self._count
         parameters.update({name: held(weight).detach() for name, weight in self._weights.items()} | leaves)
         try:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
+from longstraw.compat.autograd import call_after_backward
+from longstraw.compat.registries import discarding_new_state_dict_hooks, parameter_slots
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.shards import add_gradient
 from longstraw.parallel.world import World
@@ -43,7 +45,7 @@ class _Unit:
         self.modules, self.is_live, self._world_group = modules, False, world.world_group
         self._holder: Any = _Holder(modules)
         parts: list[Any] = list(self._holder.modules())
-        slots = [(m._parameters, name, p) for m in parts for name, p in m._parameters.items() if p in shards]
+        slots = [(parameter_slots(m), name, p) for m in parts for name, p in parameter_slots(m).items() if p in shards]
         others = {p for p in self._holder.parameters() if p not in shards}
         blanks = {p: nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), False) for _, _, p in slots}
         for parameters, name, shard in slots:  # FSDP2 shards whole weights, and then takes any that are loaded
@@ -53,12 +55,10 @@ class _Unit:
         for parameters, name, shard in slots:
             parameters[name] = shard
         # Its hook would free the weights in use when another thread takes a state dict.
-        hooks = [(module, module._state_dict_pre_hooks.copy()) for module in parts]
-        self._holder.unshard()
-        self._trained = {shard: parameters[name] for parameters, name, shard in slots if shard.requires_grad}
-        self._holder.reshard()
-        for module, own in hooks:
-            module._state_dict_pre_hooks = own
+        with discarding_new_state_dict_hooks(parts):
+            self._holder.unshard()
+            self._trained = {shard: parameters[name] for parameters, name, shard in slots if shard.requires_grad}
+            self._holder.reshard()
         self.gathering = world.scheduler.offer(self._gather)
         self.reducing = world.scheduler.offer(self._reduce) if self._trained else None
 
@@ -125,7 +125,7 @@ class FsdpUnits:
         self._before(unit)
         if not self._is_in_backward:
             self._is_in_backward = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._leave)
+            call_after_backward(self._leave)
 
     def _leave(self) -> None:
         unit, has_gradient = self._live, self._is_in_backward

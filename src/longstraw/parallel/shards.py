@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from longstraw.compat.distributed import local_shard
 from longstraw.parallel.groups import RankGroup
 
 _GRADIENT = "_longstraw_gradient"
@@ -18,7 +19,7 @@ def is_shard(tensor: Tensor) -> bool:
 
 def held(tensor: Tensor) -> Tensor:
     """What this rank holds of a weight, whether that is all of it or not."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return local_shard(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def can_shard(weight: Tensor, ranks: int) -> bool:

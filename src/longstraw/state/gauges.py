@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 import psutil
 import torch
 
+from longstraw.compat.pinned_memory import empty_pinned_cache
+
 HOST = torch.device("cpu")
 
 _MEMBERSHIP, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -60,7 +62,7 @@ def release(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        getattr(torch._C, "_host_emptyCache", lambda: None)()  # pinned memory, for which torch has no public call
+        empty_pinned_cache()
     trim()
 
 

@@ -1,5 +1,6 @@
 """The store of one span's pages, boundaries and their gradients."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -7,6 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from longstraw.compat.autograd import is_full_backward
 from longstraw.errors import StalePagesError, UserError
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors, accumulation_dtype
 from longstraw.state.partition import TokenPartition
@@ -14,14 +16,23 @@ from longstraw.state.tiers.base import Fetch, Rows, Slab
 from longstraw.state.tiers.storage import Tiers
 
 _ALL = slice(None)
+_PARTIAL_BACKWARD = (
+    "torch.autograd.grad and backward(inputs=...) cannot include the prompt's share of the gradient. "
+    "Call loss.backward() and then prompt.backward(), and read each weight's .grad."
+)
 
 
 def require_whole_backward() -> None:
-    if not torch.autograd._is_checkpoint_valid():  # false in a pass that computes only some gradients
-        raise UserError(
-            "torch.autograd.grad and backward(inputs=...) cannot include the prompt's share of the gradient. "
-            "Call loss.backward() and then prompt.backward(), and read each weight's .grad."
+    """Refuse a backward pass that returns only some gradients, since those would lack the sweep's share."""
+    is_full = is_full_backward()
+    if is_full is None:
+        warnings.warn(
+            f"In torch {torch.__version__}, longstraw cannot tell how backward was called. Training is not affected. "
+            f"{_PARTIAL_BACKWARD}",
+            stacklevel=2,
         )
+    elif not is_full:
+        raise UserError(_PARTIAL_BACKWARD)
 
 
 class _Entry:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING
 
+from longstraw.compat.pretrained import NAME_OR_PATH_KEY
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError, brief, did_you_mean
 from longstraw.models.load.loading import explained, load_config
 from longstraw.models.load.locating import Location, pinned
 
-_OF_THE_WEIGHTS = ("dtype", "quantization_config", "architectures", "_name_or_path")
+_OF_THE_WEIGHTS = ("dtype", "quantization_config", "architectures", NAME_OR_PATH_KEY)
 _ONE_FOR_EACH_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "no_rope_layers")
 
 

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from longstraw.compat.registries import shallow_clone
 from longstraw.models.save.saving import ADAPTER_WEIGHTS, SavesModel
 from longstraw.models.sharding.weights import seeming_whole
 
@@ -67,19 +68,15 @@ def _contents(folder: Path) -> dict[Path, bytes]:
 
 
 def _twin(model: nn.Module) -> Any:
-    """The same tensors in other modules, which another thread can save while the engine patches the model."""
-    copies: dict[int, Any] = {}
+    """Return the same tensors in other modules, which another thread can save while the engine patches the model."""
+    copies: dict[int, Any] = {}  # by the original's id, so that a shared module or config stays shared
 
-    def twin_of(module: nn.Module) -> nn.Module:
+    def clone(module: nn.Module) -> nn.Module:
         if id(module) not in copies:
-            own = vars(module)
-            settings: dict[str, Any] = {
-                name: copy.deepcopy(own[name], copies) for name in ("config", "peft_config") if name in own
-            }
-            parts = {name: part if part is None else twin_of(part) for name, part in module._modules.items()}
-            tensors: dict[str, Any] = {name: dict(own[name]) for name in ("_parameters", "_buffers")}
-            copies[id(module)] = object.__new__(type(module))
-            vars(copies[id(module)]).update({**own, **settings, **tensors, "_modules": parts})
+            attributes = vars(copies.setdefault(id(module), shallow_clone(module, clone)))
+            for name in ("config", "peft_config"):
+                if name in attributes:
+                    attributes[name] = copy.deepcopy(attributes[name], copies)
         return copies[id(module)]
 
-    return twin_of(model)
+    return clone(model)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
+from longstraw.compat.registries import child_slots
 from longstraw.errors import UserError
 from longstraw.models.load.foreign import adapter_vocabulary
 from longstraw.models.load.loading import load_config, without_progress_bars
@@ -71,7 +72,7 @@ def save_base(folder: Path, model: PeftModel) -> None:
             for name, child in list(parent.named_children()):
                 if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
                     own = child.get_base_layer() if isinstance(child, BaseTunerLayer) else child.original_module
-                    undo.enter_context(replaced(parent._modules, name, own))
+                    undo.enter_context(replaced(child_slots(parent), name, own))
         save_whole(folder, lm)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from longstraw.compat.pretrained import float32_patterns
+from longstraw.compat.registries import parameter_slots
 from longstraw.models.layers.find import text_decoder
 from longstraw.models.patching import replaced
 from longstraw.parallel.experts import Experts
@@ -76,7 +78,7 @@ def shard_weights(lm: Any, layout: ParallelLayout) -> tuple[set[nn.Parameter], s
         (p for unit in units_of(lm) for module in unit for p in module.parameters()) if layout.shards_weights else ()
     )
     # FSDP2 gathers weights of one type, and transformers keeps a few small ones, such as routers, in float32.
-    patterns = [*(lm._keep_in_fp32_modules or ()), *(lm._keep_in_fp32_modules_strict or ())]
+    patterns = float32_patterns(lm)
     wide = {p for name, p in lm.named_parameters() if any(re.search(own.replace("*", ".*"), name) for own in patterns)}
     return {p for p in in_units if can_shard(p, layout.ranks)} - experts - wide, experts
 
@@ -118,6 +120,6 @@ def seeming_whole(lm: nn.Module) -> Iterator[None]:
 
 def _swap(lm: nn.Module, replacements: dict[Any, Any]) -> None:
     for module in lm.modules():
-        module._parameters.update(
-            {name: replacements[p] for name, p in module._parameters.items() if p in replacements}
+        parameter_slots(module).update(
+            {name: replacements[p] for name, p in parameter_slots(module).items() if p in replacements}
         )

@@ -94,4 +94,4 @@ def balancing_weight(lm: Any, config: LongStrawConfig) -> float:
 
 def _recorder(lm: Any) -> Any:
     """transformers' own note of which modules are routers, and which of their outputs has the logits."""
-    return (getattr(text_decoder(lm), "_can_record_outputs", None) or {}).get("router_logits")
+    return getattr(text_decoder(lm), "can_record_outputs", {}).get("router_logits")

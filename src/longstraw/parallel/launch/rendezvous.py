@@ -17,6 +17,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
+from longstraw.compat.distributed import abort_process_groups
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import duration, parse_duration
 from longstraw.errors import RankFailure, UserError, exit_code
@@ -200,7 +201,10 @@ def _launchers_store() -> Any:
 
 def _part(on_gpu: bool) -> None:
     """Destroying an NCCL group waits for its collectives, which a dead rank never ends."""
-    (dist.distributed_c10d._abort_process_group if on_gpu else dist.destroy_process_group)()
+    if on_gpu:
+        abort_process_groups()
+    else:
+        dist.destroy_process_group()
 
 
 def _is_on_gpu(config: LongStrawConfig) -> bool:

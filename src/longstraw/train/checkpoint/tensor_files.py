@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.storage import WriteResult
 
+from longstraw.compat.compression import compressing_writer_options, require_compression
 from longstraw.config.runs import read_json
 from longstraw.errors import UserError
 from longstraw.models.devices import dtype_name
@@ -24,14 +24,9 @@ _INDEX = "index.json"
 Tensors = Mapping[str, Mapping[str, Tensor]]  # by kind, and then by name
 
 
-def require_compression() -> None:
-    if not ZStandard.is_available():
-        raise UserError("Compressed checkpoints need the package zstandard. Install longstraw[zstd].")
-
-
 def save_tensors(folder: Path, tensors: Tensors, compresses: bool) -> None:
-    extensions = [ZStandard()] if compresses else None
-    writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0, _extensions=extensions)  # one tensor at a time
+    options = compressing_writer_options() if compresses else {}
+    writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0, **options)  # one tensor at a time
     with _in_one_process():
         dcp.save(dict(tensors), storage_writer=writer, no_dist=True)
 

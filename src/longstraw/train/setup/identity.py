@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from longstraw.compat.pretrained import NAME_OR_PATH_KEY
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
 from longstraw.data.tables.find import FROM_PYTHON
@@ -35,7 +36,7 @@ _MAY_CHANGE = (
     *"resume save_steps mtbf save_total_limit compress_checkpoints name description peak_tflops profile debug".split(),
     *"report_to project report_offline logging_steps report_samples".split(),
 )
-_NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures")
+_NOT_OF_THE_MODEL = (NAME_OR_PATH_KEY, "transformers_version", "dtype", "use_cache", "architectures")
 _MOST_BLOCKS = 4096  # of rows, each with its digest
 _NUMBERS_AT_ONCE = 2**20
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from longstraw.compat.compression import require_compression
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.uses import require_all_used, sampling_settings
 from longstraw.data.supervised.arrays import Arrays
@@ -26,7 +27,6 @@ from longstraw.parallel.launch.rendezvous import require_devices
 from longstraw.rewards.conventions import USUAL, RewardFunction
 from longstraw.rewards.trials import Trial
 from longstraw.specs.parallel_layout import ParallelLayout
-from longstraw.train.checkpoint.tensor_files import require_compression
 from longstraw.train.logging.tracking import require_clients
 
 
