@@ -1,26 +1,29 @@
-"""The settings of a run together: the defaults that follow from others, and the checks between them."""
+"""`LongStrawConfig`: the table of settings, with the defaults that follow from others and the checks between them."""
 
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import (
-    ValidationError,
-    model_validator,
-)
+from pydantic import ConfigDict, ValidationError, model_validator
 
-from longstraw.config.elsewhere import KNOWN_ELSEWHERE
+from longstraw.config.synonyms import SYNONYMS
 from longstraw.config.table import SettingsTable
 from longstraw.config.units import parse_size
 from longstraw.config.views import CheckpointSettings, LossSettings, OptimizerSettings, ParallelSettings, count_steps
 from longstraw.errors import UserError, brief, did_you_mean
 from longstraw.objectives.registry import OBJECTIVES, ObjectiveSpec
 
-_USUAL_BATCH_SIZE = 8
+_DEFAULT_BATCH_SIZE = 8
 MODEL_ALIASES = {"Qwen3.6-27B": "Qwen/Qwen3.6-27B", "GLM-5.2": "zai-org/GLM-5.2"}
 
 
 class LongStrawConfig(SettingsTable):
-    """The settings of a run. A bad name or value raises `UserError`."""
+    """The settings of a run. A bad name or value raises `UserError`.
+
+    `model_fields_set` names the settings that were given. Every other one holds its default, which for a few follows
+    from other settings (see `_derived_defaults`).
+    """
+
+    model_config = ConfigDict(defer_build=False)
 
     def __init__(self, /, **settings: Any) -> None:
         for key in settings:
@@ -31,13 +34,15 @@ class LongStrawConfig(SettingsTable):
             raise UserError(_explain(error, settings)) from None
 
     def __setattr__(self, key: str, value: Any) -> None:
+        """Validate the new value together with all other settings, and update the defaults that follow from it."""
         changed = self.updated({key: value})
-        super().__setattr__(key, getattr(changed, key))
-        vars(self).update(vars(changed))  # a default may follow from it
+        super().__setattr__(key, getattr(changed, key))  # this marks it as given
+        self._store_unmarked(dict(changed))
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        """A validated copy with `changes`. It remembers which settings were given and which are defaults."""
-        return type(self)(**{**{key: getattr(self, key) for key in self.model_fields_set}, **changes})
+        """Return a validated copy with `changes`. It remembers which settings were given and which are defaults."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**{**given, **changes})
 
     @property
     def loss(self) -> LossSettings:
@@ -61,6 +66,7 @@ class LongStrawConfig(SettingsTable):
 
     @property
     def budget_bytes(self) -> int | None:
+        """Return `memory_budget` in bytes, or None if it is unset."""
         return None if self.memory_budget is None else parse_size(self.memory_budget)
 
     @property
@@ -70,35 +76,70 @@ class LongStrawConfig(SettingsTable):
 
     @property
     def is_supervised(self) -> bool:
-        """Whether the rows hold what the model is to learn, as against prompts for it to answer."""
+        """Return whether the rows hold what the model is to learn, rather than prompts for it to answer."""
         return not self.objective_spec.samples_responses
 
     @property
     def is_causal(self) -> bool:
+        """Return whether the objective trains a causal LM."""
         return self.objective_spec.model.uses_engine
 
     @property
     def reserved_tokens(self) -> int:
-        """Of the context, for a response."""
+        """Return the number of tokens of the context that are kept free for a response."""
         return self.max_completion_length if self.objective_spec.samples_responses else 0
 
     @property
     def finds_batch_size(self) -> bool:
-        """grpo's batches are of responses, and come from the budget anyway."""
+        """Return whether the run searches for the largest batch that fits.
+
+        An objective that samples responses never does: its batches are of responses, and the planner sizes those.
+        """
         return self.batch_size == "auto" and not self.objective_spec.samples_responses
 
     @property
     def rows_per_batch(self) -> int:
-        return self.batch_size if isinstance(self.batch_size, int) else self.prompts_per_step // self.accumulation(0)
+        """Return the number of rows in one batch, over all ranks."""
+        if isinstance(self.batch_size, int):
+            return self.batch_size
+        return self.prompts_per_step // self.accumulation(0)
 
     def accumulation(self, epoch: int) -> int:
-        """Batches in each step of that pass, from 0."""
+        """Return the number of batches in each step of `epoch`, which counts from 0."""
         schedule = {0: self.gradient_accumulation_steps, **(self.accumulation_schedule or {})}
         return schedule[max(start for start in schedule if start <= epoch)]
 
     def steps_of(self, count_or_share: float) -> int:
-        """As in transformers, a number under 1 is a share of `num_steps`."""
+        """Return a whole number of steps. As in transformers, a number under 1 is a share of `num_steps`."""
         return count_steps(count_or_share, self.num_steps)
+
+    def _derived_defaults(self) -> dict[str, Any]:
+        """Return the defaults that follow from other settings, and replace those in the table."""
+        defaults = {"prompts_per_step": self._default_rows_per_batch() * self.accumulation(0)}
+        if self.init == "random" or self.objective_spec.trains_all_weights:
+            defaults["lora_rank"] = 0
+        if not self.objective_spec.model.uses_engine:  # only the engine can split a row among ranks
+            defaults["data_parallel_size"] = self.num_gpus
+        return defaults
+
+    def _default_rows_per_batch(self) -> int:
+        if isinstance(self.batch_size, int):
+            return self.batch_size
+        if self.objective_spec.samples_responses:
+            return self.questions_per_document
+        if self.finds_batch_size:
+            return self.num_gpus  # one row for each rank, until the search has found how many fit
+        return _DEFAULT_BATCH_SIZE
+
+    def _store_unmarked(self, values: Mapping[str, Any]) -> None:
+        """Store valid values without adding their names to `model_fields_set`, as assigning them would.
+
+        A derived default is stored so that it is read and written to `config.yaml` like any other value. It stays
+        unmarked so that `updated` derives it again from the new settings.
+        """
+        vars(self).update(values)
+
+    # pydantic runs the validators below in this order, once each setting has passed its own checks.
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -110,25 +151,19 @@ class LongStrawConfig(SettingsTable):
         return self
 
     @model_validator(mode="after")
-    def _derive_defaults(self) -> Self:
-        """They still count as unset."""
-        rows = self.batch_size if isinstance(self.batch_size, int) else None
-        if rows is None and not self.objective_spec.samples_responses:
-            rows = self.num_gpus if self.finds_batch_size else _USUAL_BATCH_SIZE
-        trains_all = self.init == "random" or self.objective_spec.trains_all_weights
-        derived = {
-            "prompts_per_step": (rows or self.questions_per_document) * self.accumulation(0),
-            **({"lora_rank": 0} if trains_all else {}),
-            **({} if self.objective_spec.model.uses_engine else {"data_parallel_size": self.num_gpus}),
-        }
-        vars(self).update({name: value for name, value in derived.items() if name not in self.model_fields_set})
+    def _apply_derived_defaults(self) -> Self:
+        for name, value in self._derived_defaults().items():
+            if name not in self.model_fields_set:
+                self._store_unmarked({name: value})
         return self
 
     @model_validator(mode="after")
     def _check_batches(self) -> Self:
         rows, batches = self.rows_per_batch, self.accumulation(0)
+        fills_step = rows * batches == self.prompts_per_step
+        # Where no responses are sampled, a larger step is split into more batches.
         is_split = not self.objective_spec.samples_responses and rows * batches < self.prompts_per_step
-        if self.prompts_per_step % batches or not (rows * batches == self.prompts_per_step or is_split):
+        if self.prompts_per_step % batches or not (fills_step or is_split):
             size = f"batch_size ({rows})" if isinstance(self.batch_size, int) else "a batch_size"
             raise ValueError(
                 f"prompts_per_step ({self.prompts_per_step}) is not {size} times gradient_accumulation_steps "
@@ -156,21 +191,27 @@ class LongStrawConfig(SettingsTable):
 
 
 def require_known_setting(key: str) -> None:
+    """Raise a `UserError` that suggests the nearest setting, unless `key` names one."""
     if key in LongStrawConfig.model_fields:
         return
-    if key in KNOWN_ELSEWHERE:
-        hint = f" Did you mean '{KNOWN_ELSEWHERE[key]}'?"
+    if key in SYNONYMS:
+        hint = f" Did you mean '{SYNONYMS[key]}'?"
     else:
         hint = did_you_mean(key, LongStrawConfig.model_fields, cutoff=0.3)
     raise UserError(f"Unknown setting {brief(key)}.{hint} `longstraw train --help` lists them all.")
 
 
 def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
-    reasons: dict[str, list[str]] = {}
+    """Turn pydantic's report into one sentence for each bad setting."""
+    reasons_by_name: dict[str, list[str]] = {}
     for problem in error.errors():
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        reasons.setdefault(str(problem["loc"][0]) if problem["loc"] else "", []).append(reason)
-    return " ".join(
-        f"{key} cannot be {brief(settings[key])}: {', or '.join(dict.fromkeys(why))}." if key else f"{why[0]}."
-        for key, why in reasons.items()
-    )
+        if not problem["loc"]:  # a check between settings, which runs only if each is valid by itself
+            return f"{reason}."
+        reasons = reasons_by_name.setdefault(str(problem["loc"][0]), [])
+        if reason not in reasons:  # each member of a union reports its own reason
+            reasons.append(reason)
+    sentences = []
+    for name, reasons in reasons_by_name.items():
+        sentences.append(f"{name} cannot be {brief(settings[name])}: {', or '.join(reasons)}.")
+    return " ".join(sentences)

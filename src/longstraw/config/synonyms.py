@@ -1,6 +1,6 @@
-"""What other trainers call our settings, where the spelling is too far off to guess."""
+"""The names that other trainers give our settings, for those too different to be suggested by their spelling."""
 
-KNOWN_ELSEWHERE = {
+SYNONYMS = {
     "max_steps": "num_steps",
     "lr": "learning_rate",
     "model": "model_name",

@@ -1,0 +1,1 @@
+"""The declarations of all settings, one module for each group that `--help` and the docs show."""

@@ -1,0 +1,173 @@
+"""The settings that read the data, turn its rows into prompts, and choose the rewards."""
+
+from typing import Annotated, Literal
+
+from pydantic import JsonValue, field_validator
+
+from longstraw.config.fields import (
+    MAX_CONTEXT_LENGTH,
+    MAX_COUNT,
+    AnyCase,
+    Number,
+    Numbers,
+    SettingsGroup,
+    Text,
+    Texts,
+    Whole,
+    setting,
+)
+from longstraw.config.traits import Command, Trait
+from longstraw.config.validators import check_keyword_names, check_pattern
+
+
+class DataFields(SettingsGroup):
+    train_data: Text | None = setting(
+        None,
+        "The training data: a file, a folder, or a Hub data set written as owner/name:subset@split.",
+        traits=Trait.PATH | Trait.OBJECTIVE_DATA | Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.CHECK | Command.EVAL,
+        usual_in=Command.TRAIN | Command.CHECK,
+    )
+    prompt_column: Text | None = setting(
+        None,
+        "The name of the column that holds the prompt, if it is not 'prompt'. a.b names the field b of the column a.",
+        scope="chat",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    context_column: Text | None = setting(
+        None,
+        "The name of the column that holds the context, if it is not 'context'.",
+        scope="rollouts",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    question_column: Text | None = setting(
+        None,
+        "The name of the column that holds the question, if it is not 'question'.",
+        scope="rollouts",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    answer_column: Text | None = setting(
+        None,
+        "The name of the column that holds the answer, if it is not 'answer'.",
+        scope="rollouts",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    completion_column: Text | None = setting(
+        None,
+        "The name of the column that holds the completion to learn, if it is not 'completion'.",
+        scope="completions",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    text_column: Text | None = setting(
+        None,
+        "The name of the column that holds the text, or an image's caption, if it is not 'text'.",
+        scope="text",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    image_column: Text | None = setting(
+        None,
+        "The name of the column that holds the image, if it is not 'image'.",
+        scope="images",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    cache_dir: Text | None = setting(
+        None,
+        "The folder in which a text corpus is cached as tokens. Unset: ~/.cache/longstraw.",
+        scope="corpus",
+        traits=Trait.PATH | Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.CHECK | Command.EVAL,
+    )
+    num_workers: Whole = setting(
+        0,
+        "The number of threads that load the rows of later steps while a step runs.",
+        ge=0,
+        le=256,
+        traits=Trait.MAY_CHANGE_ON_RESUME,
+    )
+    prompt_template: Text | None = setting(
+        None,
+        "A template that makes each prompt from a row's columns, each written as {name}.",
+        scope="rollouts",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    use_chat_template: bool = setting(
+        True,
+        "Send a prompt that is made from columns through the chat template, as a user's message.",
+        scope="rollouts",
+        affects=Command.CHECK | Command.INFERENCE,
+    )
+    bad_rows: Annotated[Literal["error", "skip"], AnyCase] = setting(
+        "error", "Whether a faulty row is an error or is skipped.", affects=Command.CHECK | Command.EVAL
+    )
+    shuffle_dataset: bool = setting(True, "Shuffle the training rows anew for each epoch.")
+    chat_template_kwargs: dict[str, JsonValue] | None = setting(
+        None,
+        "Keyword arguments to pass to the chat template.",
+        scope="chat",
+        affects=Command.CHECK | Command.INFERENCE | Command.EXPORT,
+    )
+    max_context_length: Whole | None = setting(
+        None,
+        "The most tokens in a prompt and its response together. YaRN extends a model whose own limit is lower. Unset: "
+        "the model's own limit.",
+        ge=2,
+        le=MAX_CONTEXT_LENGTH,
+        traits=Trait.OBJECTIVE_DATA,
+        affects=Command.ALL,
+        usual_in=Command.PLANNING,
+    )
+    overlong: Annotated[Literal["error", "skip", "truncate_middle"], AnyCase] = setting(
+        "error",
+        "What to do with a prompt that does not fit in max_context_length.",
+        scope="whole_rows",
+        traits=Trait.OBJECTIVE_DATA,
+        affects=Command.CHECK | Command.INFERENCE,
+    )
+    reward: Texts | None = setting(
+        None,
+        "The reward functions, each a built-in name, file.py:function or module:function. Unset: the usual one for the "
+        "data's layout.",
+        min_length=1,
+        scope="rollouts",
+        traits=Trait.PATH,
+        affects=Command.CHECK | Command.EVAL,
+        usual_in=Command.TRAIN | Command.CHECK | Command.EVAL,
+    )
+    reward_weights: Numbers | None = setting(
+        None,
+        "The weight of each reward function in the total reward. Unset: 1 for each.",
+        scope="rollouts",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    reward_timeout: Number = setting(
+        600.0,
+        "The seconds that async reward functions may take for one group of responses.",
+        gt=0,
+        le=MAX_COUNT,
+        scope="rollouts",
+        traits=Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.CHECK | Command.EVAL,
+    )
+    strip_thinking: Annotated[Literal["builtin", "all", "none"], AnyCase] = setting(
+        "builtin",
+        "Which reward functions get a response with its thinking block removed.",
+        scope="rollouts",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    format_pattern: Text | None = setting(
+        None,
+        "The regular expression that the built-in reward 'format' wants a response to match. Unset: a thinking block, "
+        "then an answer.",
+        scope="rollouts",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    check_reward: bool = setting(
+        True,
+        "Before starting, try the reward functions on a right, a wrong and an empty response.",
+        scope="rollouts",
+        traits=Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.CHECK | Command.EVAL,
+    )
+
+    _check_chat_template_kwargs = field_validator("chat_template_kwargs")(check_keyword_names)
+    _check_format_pattern = field_validator("format_pattern")(check_pattern)

@@ -1,0 +1,32 @@
+"""The settings that choose how the engine computes the prompt's gradient and how it decodes."""
+
+from typing import Annotated, Literal
+
+from longstraw.config.fields import AnyCase, Number, SettingsGroup, setting
+from longstraw.config.traits import Command, Trait
+
+
+class EngineFields(SettingsGroup):
+    gradient: Annotated[Literal["exact", "sampled", "detached"], AnyCase] = setting(
+        "exact",
+        "How the gradient flows back through the prompt. exact sweeps every chunk. sampled sweeps some, for an "
+        "unbiased estimate. detached sweeps none, and is biased.",
+        scope="rollouts",
+        affects=Command.PLANNING | Command.VERIFY,
+        usual_in=Command.VERIFY,
+    )
+    sweep_share: Number = setting(
+        0.25,
+        "The average share of a prompt's chunks that are swept when gradient is sampled.",
+        gt=0,
+        le=1,
+        scope="rollouts",
+        affects=Command.PLANNING | Command.VERIFY,
+    )
+    cuda_graphs: bool = setting(
+        False,
+        "On a GPU, decode with CUDA graphs. It is not for models with routed experts or a sparse-attention indexer.",
+        scope="engine",
+        traits=Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.PLANNING | Command.INFERENCE,
+    )
