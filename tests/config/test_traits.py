@@ -1,0 +1,101 @@
+from typing import get_args
+
+import pytest
+
+from longstraw import LongStrawConfig
+from longstraw.config.table import GROUPS, settings_with, traits_of
+from longstraw.config.traits import Scope, Trait
+from longstraw.config.uses import objectives_using
+from longstraw.objectives.registry import OBJECTIVES
+
+# What the release did with each setting. Stored runs depend on it.
+RELEASED_TRAITS = {
+    Trait.AUTO_SIZE: "chunk_size replay_batch_size replay_tokens sample_batch_size kept_tokens merge_lora",
+    Trait.PARALLEL_LAYOUT: "num_gpus data_parallel_size shard_weights expert_parallel",
+    Trait.PATH: """
+        model_name init_from tokenizer_name train_data cache_dir reward eval_data output_dir offload_dir
+        text_encoder_name
+    """,
+    Trait.GENERATION: """
+        max_completion_length min_completion_length temperature top_p top_k min_p stop_strings
+    """,
+    Trait.SAMPLING: "temperature top_p top_k min_p",
+    Trait.SETS_DEFAULTS: "init num_gpus objective batch_size gradient_accumulation_steps accumulation_schedule",
+    Trait.OBJECTIVE_DATA: "train_data max_context_length overlong eval_data eval_fraction",
+    Trait.NOT_INHERITED: """
+        init config_overrides tokenizer_name trust_remote_code lora_rank device num_gpus data_parallel_size
+        shard_weights expert_parallel output_dir batch_size gradient_accumulation_steps accumulation_schedule
+        prompts_per_step cuda_graphs memory_budget chunk_size replay_batch_size replay_tokens sample_batch_size
+        kept_tokens merge_lora offload_dir
+    """,
+    Trait.MAY_CHANGE_ON_RESUME: """
+        model_name init_from allow_partial_load tokenizer_name trust_remote_code device num_gpus data_parallel_size
+        shard_weights expert_parallel master_port rank_timeout train_data cache_dir num_workers reward_timeout
+        check_reward eval_data eval_steps eval_epochs sample_prompts sample_steps output_dir num_steps num_train_epochs
+        batch_size resume save_steps save_epochs mtbf save_total_limit compress_checkpoints name description report_to
+        project report_offline logging_steps report_samples peak_tflops profile debug cuda_graphs memory_budget
+        memory_warn_threshold memory_critical_threshold chunk_size replay_batch_size replay_tokens sample_batch_size
+        kept_tokens merge_lora capsule_ratio cpu_offload offload_dir text_encoder_name guidance_scale
+        num_inference_steps max_skipped_steps
+    """,
+    Trait.NOT_RESUMED: """
+        trust_remote_code debug chunk_size replay_batch_size replay_tokens sample_batch_size kept_tokens merge_lora
+    """,
+}
+RELEASED_USERS = {
+    "grpo sft pretrain": """
+        init_from lora_experts quantization shard_weights expert_parallel cuda_graphs chunk_size replay_tokens
+        sample_batch_size kept_tokens merge_lora capsule_ratio cpu_offload offload_dir max_completion_length
+        min_completion_length temperature top_p top_k min_p stop_strings
+    """,
+    "grpo sft pretrain mlm": "allow_partial_load tokenizer_name embedding_epochs",
+    "grpo sft": "prompt_column chat_template_kwargs",
+    "grpo": """
+        context_column question_column answer_column prompt_template use_chat_template reward reward_weights
+        reward_timeout strip_thinking format_pattern check_reward eval_responses pass_threshold questions_per_document
+        gradient sweep_share num_generations max_extra_generations sparse_sampling_tokens loss_type scale_rewards
+        importance_sampling_level num_iterations epsilon epsilon_high delta beta use_bias_correction_kl
+        mask_truncated_completions importance_sampling_correction importance_sampling_clip_max sapo_temperature_pos
+        sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
+    """,
+    "sft": "completion_column",
+    "pretrain mlm diffusion": "text_column",
+    "diffusion": """
+        image_column text_encoder_name prediction_type condition_dropout guidance_scale num_inference_steps
+    """,
+    "pretrain mlm": "cache_dir",
+    "grpo sft diffusion": "overlong",
+    "sft pretrain mlm diffusion": "sample_prompts sample_steps",
+    "sft pretrain": "balancing_weight",
+    "mlm": "mlm_probability",
+}
+
+
+@pytest.mark.parametrize("trait", Trait, ids=lambda trait: trait.name)
+def test_a_trait_is_on_the_settings_that_had_it_at_the_release(trait):
+    assert list(settings_with(trait)) == RELEASED_TRAITS[trait].split()
+
+
+def test_a_setting_is_used_by_the_objectives_that_used_it_at_the_release():
+    wanted = {name: list(OBJECTIVES) for name in LongStrawConfig.model_fields}
+    for objectives, names in RELEASED_USERS.items():
+        wanted |= dict.fromkeys(names.split(), objectives.split())
+    assert {name: objectives_using(name) for name in wanted} == wanted
+
+
+def test_the_settings_and_the_objective_table_name_the_same_scopes():
+    on_settings = {traits_of(name).scope for name in LongStrawConfig.model_fields} - {None}
+    in_table = set().union(*(spec.scopes for spec in OBJECTIVES.values()))
+    assert on_settings == in_table == set(get_args(Scope))
+
+
+def test_each_setting_is_in_one_group_and_the_groups_are_in_the_configs_order():
+    assert [name for group in GROUPS.values() for name in group.model_fields] == list(LongStrawConfig.model_fields)
+
+
+def test_a_setting_is_usual_only_in_commands_that_it_affects():
+    assert all(traits_of(name).usual_in in traits_of(name).affects for name in LongStrawConfig.model_fields)
+
+
+def test_the_choices_of_objective_are_the_rows_of_the_table():
+    assert get_args(LongStrawConfig.model_fields["objective"].annotation) == tuple(OBJECTIVES)
