@@ -15,7 +15,6 @@ from longstraw import LongStrawConfig, LongStrawTrainer, Stopped, UserError
 from longstraw.budget import probing
 from longstraw.cli.main import main
 from longstraw.config.files import read_settings
-from longstraw.config.uses import USERS
 from longstraw.parallel.groups import RankGroup
 from longstraw.train.logging.recorder import Recorder
 from tests.runs import outcome
@@ -183,7 +182,3 @@ def test_what_does_not_suit_the_objective_is_refused(objective, changes, message
     with pytest.raises(UserError, match=message):
         train(job(objective, **changes))
     assert not list(Path().glob("runs/*"))
-
-
-def test_the_table_of_uses_names_real_settings():
-    assert USERS.keys() < LongStrawConfig.model_fields.keys()

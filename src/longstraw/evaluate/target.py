@@ -10,6 +10,8 @@ from typing import Any, Self
 from longstraw.config.files import read_settings
 from longstraw.config.runs import inherited_settings, is_run
 from longstraw.config.settings import MODEL_ALIASES, LongStrawConfig
+from longstraw.config.table import settings_with
+from longstraw.config.traits import Trait
 from longstraw.errors import UserError
 from longstraw.models.load.checkpoints import Checkpoint, choose_checkpoints, list_checkpoints
 from longstraw.models.load.locating import (
@@ -24,10 +26,10 @@ from longstraw.models.load.locating import (
 )
 from longstraw.models.load.source import find_source
 
-SAMPLING = {"temperature", "top_p", "top_k", "min_p"}
+SAMPLING = frozenset(settings_with(Trait.SAMPLING))
 
 _START = ("model_name", "init_from")
-_OF_THE_OBJECTIVE = ("train_data", "eval_data", "eval_fraction", "max_context_length", "overlong")
+_OF_THE_OBJECTIVE = settings_with(Trait.OBJECTIVE_DATA)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.config.table import settings_with
+from longstraw.config.traits import Trait
 from longstraw.errors import UserError
 
-LAYOUT_SETTINGS = ("num_gpus", "data_parallel_size", "shard_weights", "expert_parallel")
+LAYOUT_SETTINGS = settings_with(Trait.PARALLEL_LAYOUT)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from longstraw.config.table import settings_with
+from longstraw.config.traits import Trait
 from longstraw.specs.placement import TierBudget, whole_chunks
 
 # Both are indexed by "on a GPU". A CPU is fastest while a chunk's tensors stay in its cache; a GPU needs
@@ -17,7 +19,7 @@ SMALLEST_CHUNK = 64  # that is planned
 _SMALLEST_SHRUNK_CHUNK = 8
 _MOST_CHUNKS_PER_PAGE = 16  # so that the pages in transit shrink with the chunk
 
-DERIVED = ("chunk_size", "replay_batch_size", "replay_tokens", "sample_batch_size", "kept_tokens", "merge_lora")
+DERIVED = settings_with(Trait.AUTO_SIZE)
 
 
 @dataclass(frozen=True)

@@ -10,32 +10,19 @@ from peft import PeftModel
 
 from longstraw.compat.pretrained import NAME_OR_PATH_KEY
 from longstraw.config.settings import LongStrawConfig
+from longstraw.config.table import settings_with
+from longstraw.config.traits import Trait
 from longstraw.data.digests import digest
 from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import brief
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.shards import held, is_shard
 from longstraw.records.output import as_json
-from longstraw.specs.parallel_layout import LAYOUT_SETTINGS
-from longstraw.specs.sizes import DERIVED
 from longstraw.train.setup.inputs import Inputs
 
 Identity = dict[str, Any]
 
-# Data and weights may move, so they are compared by what they hold.
-_PLACES = "model_name init_from tokenizer_name text_encoder_name train_data eval_data output_dir cache_dir".split()
-_MAY_CHANGE = (
-    *_PLACES,
-    *DERIVED,
-    *"num_steps eval_steps max_skipped_steps reward_timeout check_reward trust_remote_code allow_partial_load".split(),
-    *"num_train_epochs eval_epochs save_epochs batch_size num_workers sample_prompts sample_steps".split(),
-    *"guidance_scale num_inference_steps".split(),
-    *LAYOUT_SETTINGS,
-    *"master_port rank_timeout device cuda_graphs capsule_ratio cpu_offload offload_dir".split(),
-    *"memory_budget memory_warn_threshold memory_critical_threshold".split(),
-    *"resume save_steps mtbf save_total_limit compress_checkpoints name description peak_tflops profile debug".split(),
-    *"report_to project report_offline logging_steps report_samples".split(),
-)
+_MAY_CHANGE = settings_with(Trait.MAY_CHANGE_ON_RESUME)
 _NOT_OF_THE_MODEL = (NAME_OR_PATH_KEY, "transformers_version", "dtype", "use_cache", "architectures")
 _MOST_BLOCKS = 4096  # of rows, each with its digest
 _NUMBERS_AT_ONCE = 2**20

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from longstraw.config.runs import read_json, read_record
 from longstraw.config.settings import LongStrawConfig
+from longstraw.config.table import settings_with
+from longstraw.config.traits import Trait
 from longstraw.errors import UserError
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import DamagedCheckpoint, checkpoint_name, saved_steps, verified
@@ -23,8 +25,8 @@ _LEFT_OPEN = {
     "num_steps": None,
     "reward_weights": None,
 }
-_NOT_INHERITED = ("trust_remote_code", "debug", *DERIVED)
-_SET_DEFAULTS = ("objective", "init", "num_gpus", "batch_size", "gradient_accumulation_steps", "accumulation_schedule")
+_NOT_INHERITED = settings_with(Trait.NOT_RESUMED)
+_SET_DEFAULTS = settings_with(Trait.SETS_DEFAULTS)
 _MOST_DIFFERENCES = 5  # that are named
 
 
