@@ -1,4 +1,4 @@
-"""`python -m longstraw` is the `longstraw` command."""
+"""The module that makes `python -m longstraw` run the `longstraw` command."""
 
 from longstraw.cli.main import main
 

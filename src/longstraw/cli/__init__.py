@@ -1,1 +1,1 @@
-"""The command line: one module a command. Settings are parsed and validated before torch is imported."""
+"""The command line. Arguments are parsed and settings are validated before torch is imported."""

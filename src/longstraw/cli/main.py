@@ -1,4 +1,4 @@
-"""Choosing the command, and turning a user's mistake into one message."""
+"""The entry point, which chooses the command and turns a user's mistake into one message."""
 
 import logging
 import sys
@@ -28,27 +28,34 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Run the command that `argv` names, or else the process's arguments, and return its exit code."""
+    if argv is None:
+        argv = sys.argv[1:]
+    command, *arguments = argv or ["--help"]
     try:
-        if command in ("-h", "--help"):
-            print(_help())
-        elif command == "--version":
-            print(f"longstraw {__version__}")
-        elif command in COMMANDS:
-            load_environment(Path(".env"))  # before transformers is imported, which is when it reads HF_HOME
-            # On import it warns of a CPU kernel that the engine turns off, and advises trusting remote code.
-            logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-            return COMMANDS[command].run(arguments) or 0
-        else:
-            hint = did_you_mean(command, COMMANDS)
-            raise UserError(f"Unknown command {brief(command)}.{hint} The commands are {', '.join(COMMANDS)}.")
+        return _run(command, arguments)
     except (UserError, RankFailure) as error:
         print(f"longstraw: {printable(str(error))}", file=sys.stderr)
         return exit_code(error)
     except KeyboardInterrupt as error:
         print(f"longstraw: {str(error) or 'interrupted'}.", file=sys.stderr)
         return exit_code(error)
-    return 0
+
+
+def _run(command: str, arguments: Sequence[str]) -> int:
+    if command in ("-h", "--help"):
+        print(_help())
+        return 0
+    if command == "--version":
+        print(f"longstraw {__version__}")
+        return 0
+    if command not in COMMANDS:
+        hint = did_you_mean(command, COMMANDS)
+        raise UserError(f"Unknown command {brief(command)}.{hint} The commands are {', '.join(COMMANDS)}.")
+    load_environment(Path(".env"))  # before transformers is imported, which is when it reads HF_HOME
+    # On import, bitsandbytes warns of a CPU kernel that the engine turns off, and advises trusting remote code.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    return COMMANDS[command].run(arguments) or 0
 
 
 def _help() -> str:

@@ -1,77 +1,143 @@
-"""`[CONFIG.yaml] [--key value ...]`: a flag for every setting."""
+"""The arguments `[CONFIG.yaml] [--key value ...]`: a flag for every setting, and the help that lists them."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from longstraw.cli.parser import Parser
 from longstraw.config.files import parse_yaml, read_settings
 from longstraw.config.settings import LongStrawConfig, require_known_setting
+from longstraw.config.table import GROUPS, traits_of
+from longstraw.config.traits import Command
+from longstraw.config.uses import objectives_using
 
 _FIELDS = LongStrawConfig.model_fields
 
+_SYNTAX_NOTE = "A list is several values after one flag, a mapping is YAML, and null unsets a setting."
+_OTHER_SETTINGS_NOTE = (
+    "This command accepts the other settings too, so that it can be given a training config. "
+    "`longstraw train --help` lists them all."
+)
+_RUN_DEFAULTS_NOTE = (
+    "For a run, the values that it was trained with replace the defaults below, except those that depend on the "
+    "machine."
+)
+
 
 class SettingsParser(Parser):
-    def __init__(self, command: str, description: str, takes_model: bool = False) -> None:
-        usage = f"%(prog)s {'RUN_OR_MODEL ' * takes_model}[CONFIG.yaml] [--key value ...]"
-        super().__init__(command, description, usage=usage)
-        if takes_model:
-            self.add_argument(
-                "run_or_model", metavar="RUN_OR_MODEL", help="A run, a model, or a folder of checkpoints."
-            )
-            self.add_argument(
-                "--checkpoint", metavar="best|last|all|STEP", help="Which of its checkpoints. Default: last."
-            )
-        self.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.yaml", help="Flags override it.")
-        group = self.add_argument_group("settings")
-        for name, field in _FIELDS.items():
-            kinds = list(_kinds(field.annotation))
-            choices = [kind for kind in kinds if isinstance(kind, str)]
-            options: dict[str, Any] = {"metavar": "|".join(choices) if len(choices) > 1 else "VALUE"}
-            if list in kinds:
-                options |= {"nargs": "+", "action": "extend"}
-            elif bool in kinds:
-                options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
-            default = "" if field.default is None else f" Default: {str(field.default).lower()}."
-            group.add_argument(f"--{name}", default=argparse.SUPPRESS, help=f"{field.description}{default}", **options)
+    """A parser that accepts every setting, and whose `--help` shows the ones that affect its command.
 
-    def unknown_flag(self, name: str) -> None:
+    With `takes_model`, the first argument is a run or a model. `help_texts` replaces the help of any setting that
+    means something else to this command than it does in training.
+    """
+
+    def __init__(
+        self, command: str, description: str, takes_model: bool = False, help_texts: Mapping[str, str] | None = None
+    ) -> None:
+        self._command = Command[command.upper()]
+        self._help_texts = help_texts or {}
+        arguments = "[CONFIG.yaml] [--key value ...]"
+        epilog = _SYNTAX_NOTE
+        if takes_model:
+            arguments = f"RUN_OR_MODEL {arguments}"
+            description = f"{description} {_RUN_DEFAULTS_NOTE}"
+        if self._command is not Command.TRAIN:
+            epilog = f"{epilog} {_OTHER_SETTINGS_NOTE}"
+        super().__init__(command, description, usage=f"%(prog)s {arguments}", epilog=epilog)
+
+        if takes_model:
+            self._add_model_arguments()
+        self.add_argument(
+            "config_file", nargs="?", type=Path, metavar="CONFIG.yaml", help="A file of settings, which flags override."
+        )
+        self._add_settings()
+
+    def reject_flag(self, name: str) -> None:
         require_known_setting(name)
+
+    def _add_model_arguments(self) -> None:
+        self.add_argument("run_or_model", metavar="RUN_OR_MODEL", help="A run, a model, or a folder of checkpoints.")
+        self.add_argument("--checkpoint", metavar="best|last|all|STEP", help="Which checkpoint to use. Default: last.")
+
+    def _add_settings(self) -> None:
+        """Add a flag for each setting. argparse leaves out of the help a section in which every flag is hidden."""
+        usual_section = self.add_argument_group("Usual settings")
+        for title, group in GROUPS.items():
+            group_section = self.add_argument_group(title)
+            for name in group.model_fields:
+                section = usual_section if self._command in traits_of(name).usual_in else group_section
+                # With no default, only the flags that were given appear in the parsed arguments.
+                section.add_argument(f"--{name}", default=argparse.SUPPRESS, help=self._help(name), **_flag_shape(name))
+
+    def _help(self, name: str) -> str:
+        """Return the help of a setting's flag, or argparse's mark for a hidden flag."""
+        traits, field = traits_of(name), _FIELDS[name]
+        if self._command not in traits.affects:
+            return argparse.SUPPRESS
+        if name in self._help_texts:
+            return self._help_texts[name]
+        text = str(field.description)
+        if field.default is not None:
+            text += f" Default: {str(field.default).lower()}."
+        if traits.scope and self._command in Command.TRAIN | Command.CHECK:  # these refuse it for other objectives
+            text += f" Only for {', '.join(objectives_using(name))}."
+        return text
 
 
 def settings_from(arguments: argparse.Namespace) -> LongStrawConfig:
+    """Return the validated config that the settings file and the flags describe."""
     return LongStrawConfig(**given_settings(arguments))
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those in the file and the flags, not yet validated."""
-    from_file = read_settings(arguments.config_file) if arguments.config_file else {}
-    flags = {name: _flag_value(name, text) for name, text in vars(arguments).items() if name in _FIELDS}
-    return from_file | ({"num_steps": None} if flags.get("num_train_epochs") else {}) | flags
+    """Return the settings in the file, overridden by those in the flags. They are not validated."""
+    settings = read_settings(arguments.config_file) if arguments.config_file else {}
+    flags = {name: _flag_value(name, given) for name, given in vars(arguments).items() if name in _FIELDS}
+    if flags.get("num_train_epochs"):  # or the file's num_steps would override the flag
+        settings["num_steps"] = None
+    return settings | flags
+
+
+def _flag_shape(name: str) -> dict[str, Any]:
+    """Return the options for `add_argument` that say how many values a setting's flag takes, and how they are shown."""
+    parts = _type_parts(_FIELDS[name].annotation)
+    choices = [part for part in parts if isinstance(part, str)]
+    metavar = "|".join(choices) if len(choices) > 1 else "VALUE"
+    if list in parts:
+        return {"nargs": "+", "action": "extend", "metavar": metavar}
+    if bool in parts:
+        return {"nargs": "?", "const": "true", "metavar": "true|false"}
+    return {"metavar": metavar}
 
 
 def _flag_value(name: str, given: str | list[str]) -> Any:
-    """Text is left for the config to convert, but for `null`, `[a, b]` and `{key: value}`."""
+    """Parse `null`, `[a, b]` and `{key: value}`. Any other text is left for the config to convert."""
     if isinstance(given, list) and len(given) > 1:
         return given
     text = given[0] if isinstance(given, list) else given
-    kinds = list(_kinds(_FIELDS[name].annotation))
-    if type(None) in kinds and text in ("null", "None"):
+    parts = _type_parts(_FIELDS[name].annotation)
+    if type(None) in parts and text in ("null", "None"):
         return None
-    # A stop string such as [END] is itself, so a list of them must be quoted: ["\n", "[END]"].
-    opening = ('["', "['") if name == "stop_strings" else "["
-    if dict in kinds or (list in kinds and text.startswith(opening) and text.endswith("]")):
+    if dict in parts or (list in parts and _is_yaml_list(name, text)):
         return parse_yaml(text, f"--{name}")
     return text
 
 
-def _kinds(annotation: Any) -> Iterator[Any]:
-    """The classes and literal values that a type is made of."""
+def _is_yaml_list(name: str, text: str) -> bool:
+    if name == "stop_strings":
+        # [END] is one stop string, so the items of a list must be quoted: ["\n", "[END]"].
+        return text.startswith(('["', "['")) and text.endswith("]")
+    return text.startswith("[") and text.endswith("]")
+
+
+def _type_parts(annotation: Any) -> list[Any]:
+    """Return the classes and literal values that a type is made of, without looking inside lists and dicts."""
     origin = get_origin(annotation)
-    yield origin or annotation
+    parts = [origin or annotation]
     if origin is Literal:
-        yield from get_args(annotation)
+        parts += get_args(annotation)
     elif origin not in (list, dict):
-        for part in get_args(annotation):
-            yield from _kinds(part)
+        for argument in get_args(annotation):
+            parts += _type_parts(argument)
+    return parts

@@ -1,1 +1,1 @@
-"""Settings, and the files they are kept in."""
+"""The settings of a run: their declarations, their checks, and the files that hold them."""

@@ -1,4 +1,4 @@
-"""Settings files: YAML for a run's settings, and `.env` for its environment."""
+"""Reading and writing settings files: YAML for a run's settings, and `.env` for its environment."""
 
 import io
 import json
@@ -16,7 +16,7 @@ MAX_DEPTH = 20
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The settings in a YAML file, not yet validated. Keys may be written in any case, and with dashes."""
+    """Read the settings in a YAML file, without validating them. Keys may be in any case, and have dashes."""
     document = parse_yaml(_read_text(path), str(path))
     if document is None:
         return {}
@@ -29,22 +29,25 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def write_settings(config: LongStrawConfig, path: Path) -> None:
+    """Write every setting as YAML, the defaults too, in the table's order."""
     path.write_text(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), encoding="utf-8")
 
 
 def load_environment(path: Path) -> None:
-    """Add the variables in `path`, if there is such a file. Those already set are kept."""
+    """Add the variables in `path` to the environment, if that file exists. Variables that are set already win."""
     if path.is_file():
         load_dotenv(stream=io.StringIO(_read_text(path), newline=None))
 
 
 def setting_name(key: str) -> str:
+    """Return the standard spelling of a key or flag: `Num-Steps` becomes `num_steps`."""
     return key.strip().lower().replace("-", "_")
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    """Parse YAML from a user. `source` names the file or flag in the `UserError` for invalid text."""
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{source}{line}: not valid YAML: {error.problem}.") from None
@@ -65,30 +68,30 @@ def _read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-class _Loader(yaml.SafeLoader):
-    """Safe YAML that also refuses a repeated key, deep nesting, and aliases that could multiply in size."""
+class _StrictLoader(yaml.SafeLoader):
+    """A safe YAML loader that also refuses repeated keys, deep nesting, and aliases that could multiply in size."""
 
     _depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()
         if self._depth > MAX_DEPTH:
-            raise _problem(f"it nests deeper than {MAX_DEPTH} levels", event.start_mark)
+            raise _yaml_error(f"it nests deeper than {MAX_DEPTH} levels", event.start_mark)
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
         if isinstance(event, yaml.AliasEvent) and not isinstance(node, yaml.ScalarNode):
-            raise _problem("an alias may only repeat a single value", event.start_mark)
+            raise _yaml_error("an alias may only repeat a single value", event.start_mark)
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise _problem(f"'{key.value}' is given twice", key.start_mark)
+                raise _yaml_error(f"'{key.value}' is given twice", key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
 
-def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
+def _yaml_error(text: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=text, problem_mark=mark)

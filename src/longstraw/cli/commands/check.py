@@ -1,12 +1,12 @@
-"""`longstraw check`."""
+"""`longstraw check` makes every check that `train` makes before it loads weights, and reports what it finds."""
 
-import json
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
+from longstraw.cli.output import print_result
 from longstraw.cli.settings import SettingsParser, settings_from
-from longstraw.errors import UserError, printable
+from longstraw.errors import UserError
 
 SUMMARY = "Check the machine, the data, the rewards and the fit. Loads no weights."
 
@@ -20,7 +20,7 @@ def run(argv: Sequence[str]) -> None:
     from longstraw.train.check.run import check_run
 
     with redirect_stdout(sys.stderr):  # what a reward prints is not part of the result
-        found = check_run(config)
-    print(json.dumps(found.as_dict()) if arguments.json else printable(str(found)))
-    if found.problems:
-        raise UserError(" ".join(found.problems))
+        findings = check_run(config)
+    print_result(findings, arguments.json)
+    if findings.problems:
+        raise UserError(" ".join(findings.problems))

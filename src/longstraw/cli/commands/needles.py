@@ -1,4 +1,4 @@
-"""`longstraw needles`."""
+"""`longstraw needles` writes training and held-out rows of a needle-in-a-haystack task."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -12,22 +12,20 @@ from longstraw.errors import UserError, printable
 
 SUMMARY = "Write the built-in task: find one of several codes hidden in English text."
 
+# Each flag's name, default and help.
+_NUMBER_FLAGS = (
+    ("prompt_tokens", 450, "The number of tokens in each prompt."),
+    ("num_keys", 4, "The number of codes in each prompt."),
+    ("depth", 100, "The codes lie within this percentage of the text, from its start."),
+    ("questions", 1, "The number of rows that share each text and ask for different codes."),
+    ("train_rows", 200, "The number of rows to train on."),
+    ("eval_rows", 50, "The number of held-out rows, which are made from other text."),
+    ("seed", 0, "The seed of every random choice."),
+)
+
 
 def run(argv: Sequence[str]) -> None:
-    parser = Parser("needles", SUMMARY)
-    parser.add_argument("folder", type=Path, help="Gets train.jsonl and eval.jsonl.")
-    parser.add_argument("--model_name", required=True, help="The model whose tokenizer measures the prompts.")
-    for name, default, meaning in (
-        ("prompt_tokens", 450, "Tokens in each prompt."),
-        ("num_keys", 4, "Codes in each prompt."),
-        ("depth", 100, "The codes lie in so many percent of the text, from its start."),
-        ("questions", 1, "Rows that share each text, and ask for different codes."),
-        ("train_rows", 200, "Rows to train on."),
-        ("eval_rows", 50, "Held-out rows, from other text."),
-        ("seed", 0, "Sets every draw."),
-    ):
-        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{meaning} Default: {default}.")
-    arguments = parser.parse(argv)
+    arguments = _parser().parse(argv)
     if min(arguments.train_rows, arguments.eval_rows) < 1:
         raise UserError("train_rows and eval_rows must be at least 1.")
     if arguments.prompt_tokens > MAX_CONTEXT_LENGTH:
@@ -47,14 +45,33 @@ def run(argv: Sequence[str]) -> None:
     def count_tokens(text: str) -> int:
         return len(tokenize(tokenizer, text, add_special_tokens=False))
 
-    tokens = arguments.prompt_tokens - tokenizer.num_special_tokens_to_add()
+    text_tokens = arguments.prompt_tokens - tokenizer.num_special_tokens_to_add()
     for split, path in paths.items():
-        sizes = (counts[split], tokens, arguments.num_keys)
-        _write(path, needle_rows(split, *sizes, arguments.seed, count_tokens, arguments.depth, arguments.questions))
+        rows = needle_rows(
+            split,
+            counts[split],
+            text_tokens,
+            arguments.num_keys,
+            arguments.seed,
+            count_tokens,
+            arguments.depth,
+            arguments.questions,
+        )
+        _write_rows(path, rows)
         print(printable(f"Wrote {counts[split]:,} rows to {path}"))
 
 
-def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+def _parser() -> Parser:
+    parser = Parser("needles", SUMMARY)
+    parser.add_argument("folder", type=Path, help="The folder in which to write train.jsonl and eval.jsonl.")
+    parser.add_argument("--model_name", required=True, help="The model whose tokenizer measures the prompts.")
+    for name, default, text in _NUMBER_FLAGS:
+        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
+    return parser
+
+
+def _write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Write `rows` as JSON lines. The file appears under its name only once it is complete."""
     partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""`longstraw stop`."""
+"""`longstraw stop` asks a live run to stop, and waits until it has."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,10 @@ SUMMARY = "Have a run save its last whole step and exit."
 
 def run(argv: Sequence[str]) -> None:
     parser = Parser("stop", SUMMARY)
-    parser.add_argument("run", metavar="RUN", help="Its folder.")
+    parser.add_argument("run", metavar="RUN", help="The run's folder.")
     folder = parser.parse(argv).run
-    was_alive, status = run_status(folder).is_alive, stop_run(folder)
-    saved = "It has no checkpoint" if status.checkpoint is None else f"Its last checkpoint is step {status.checkpoint}"
+    was_alive = run_status(folder).is_alive
+    status = stop_run(folder)
     ended = "has stopped" if was_alive else f"is not running ({status.status})"
+    saved = "It has no checkpoint" if status.checkpoint is None else f"Its last checkpoint is step {status.checkpoint}"
     print(printable(f"{status.folder} {ended}. {saved}."))

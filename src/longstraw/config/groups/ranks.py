@@ -15,7 +15,7 @@ class RankFields(SettingsGroup):
         le=_MAX_RANKS,
         traits=Trait.PARALLEL_LAYOUT | Trait.SETS_DEFAULTS | Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,
         affects=Command.PLANNING,
-        usual_in=Command.TRAIN | Command.PLAN,
+        usual_in=Command.PLAN,
     )
     data_parallel_size: Whole = setting(
         1,

@@ -12,7 +12,7 @@ class SamplingFields(SettingsGroup):
         le=MAX_COUNT,
         scope="rollouts",
         affects=Command.PLANNING,
-        usual_in=Command.TRAIN | Command.PLAN,
+        usual_in=Command.PLAN,
     )
     max_extra_generations: Whole = setting(
         0,
