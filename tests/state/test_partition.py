@@ -8,9 +8,9 @@ from longstraw.state.partition import TokenPartition
 def test_each_token_has_one_rank_and_each_rank_its_share(start, tokens, chunk_size, ranks):
     stop, held = start + tokens, []
     for rank in range(ranks):
-        partition = TokenPartition(start, stop, chunk_size, rank, ranks, first_place=5)
+        partition = TokenPartition(start, stop, chunk_size, rank, ranks, first_index=5)
         own = [position for run in partition.runs(start, stop) for position in run]
-        assert [partition.place(position) for position in own] == list(partition.places(start, stop))
+        assert [partition.local_index(position) for position in own] == list(partition.local_range(start, stop))
         assert abs(len(own) - tokens / ranks) <= -(-tokens // chunk_size)
         held += own
     assert sorted(held) == list(range(start, stop))

@@ -80,7 +80,7 @@ def _decoded_parts(q: Tensor, memory: Memory, scoring: Scoring) -> Iterator[tupl
         oldest = scoring.oldest_key(past.start)
         for page in past.pages(oldest):
             unseen = sum(len(range(run.start, min(run.stop, oldest))) for run in page.runs)
-            if unseen < len(page.places):
+            if unseen < len(page.local_range):
                 yield slice(*rows.indices(q.size(0))), *_keys_and_values(page, slice(unseen, None))
 
 
@@ -144,12 +144,12 @@ def _over_no_keys(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 def _parts(new: range, own: Page, past: Past, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
     """`own` holds a run of the `new` positions, which the queries before it do not see."""
-    for queries in (own.places, range(own.places.stop, new.stop)) if own.places else ():
-        found = regions(queries, own.places, scoring.window)
+    for queries in (own.local_range, range(own.local_range.stop, new.stop)) if own.local_range else ():
+        found = regions(queries, own.local_range, scoring.window)
         yield from ((own, region.shifted(queries.start - new.start, 0)) for region in found)
     for page in past.pages(scoring.oldest_key(new.start)):
         if not scoring.window:
-            yield page, Region(slice(0, len(new)), slice(0, len(page.places)), "full")
+            yield page, Region(slice(0, len(new)), slice(0, len(page.local_range)), "full")
             continue
         offset = 0
         for run in page.runs:

@@ -68,7 +68,7 @@ class _Gather:
 
     def __init__(self, places: Tensor, pages: list[Page]) -> None:
         self._distinct, self._indices = places.unique(return_inverse=True)
-        stops = places.new_tensor([page.places.stop for page in pages])
+        stops = places.new_tensor([page.local_range.stop for page in pages])
         ends = torch.searchsorted(self._distinct, stops).tolist()
         shares = zip(pages, [0, *ends], ends, strict=False)
         self._shares = [(page, slice(first, end)) for page, first, end in shares if first < end]
@@ -84,7 +84,7 @@ class _Gather:
             page.add_gradient(self._tokens(page, share), table[None, None, share])
 
     def _tokens(self, page: Page, share: slice) -> Tensor:
-        return self._distinct[share] - page.places.start
+        return self._distinct[share] - page.local_range.start
 
 
 def _tiles(
@@ -93,7 +93,7 @@ def _tiles(
     """For each tile of queries: its rows, their gather, its `[rows, keys, width]`, and their scores."""
     batch, tokens, _, width = q.shape
     pages, own_tokens = list(past.pages()), latents.size(2)
-    own_start = pages[-1].places.stop if pages else 0
+    own_start = pages[-1].local_range.stop if pages else 0
     if not own_start + own_tokens:
         return
     # The rows' own latents, laid end to end, make one more page.

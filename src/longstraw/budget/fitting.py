@@ -18,7 +18,7 @@ from longstraw.models.load.source import ModelSource
 from longstraw.models.sharding.checks import require_shardable
 from longstraw.models.weights import count_weights
 from longstraw.parallel.groups import RankGroup
-from longstraw.parallel.launch.rendezvous import local_ranks
+from longstraw.parallel.launch.resources import local_ranks
 from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.job import Job
 from longstraw.plan.machines import PRESETS, Machine

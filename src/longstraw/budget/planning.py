@@ -13,7 +13,7 @@ from longstraw.models.load.source import ModelSource, find_source
 from longstraw.models.rates import measure_rates
 from longstraw.models.rope import rope_settings
 from longstraw.models.sharding.checks import can_shard_model
-from longstraw.parallel.launch.rendezvous import sharing_cores
+from longstraw.parallel.launch.resources import sharing_cores
 from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.machines import GPUS_PER_MACHINE, PRESETS
 from longstraw.plan.report import Plan

@@ -55,16 +55,16 @@ class Span:
         self.stop: int = self.start + len(ids)
         self.page_size = whole_chunks(page_size, chunk_size)
         storage = storage or (parent.storage if parent else Storage())
-        self.placement = storage.room.assign_tiers(
+        self.placement = storage.budget.assign_tiers(
             model.state_shape(len(ids), chunk_size, self.page_size, keeps_gradient)
         )
         self.storage: Storage = storage.after(self.placement)
         tiers = Tiers(model.device, self.placement, storage)
-        first_place = parent._places.stop if parent else 0
+        first_index = parent._local_range.stop if parent else 0
         self._partition = TokenPartition(
-            self.start, self.stop, chunk_size, self._cp_group.rank, self._cp_group.size, first_place
+            self.start, self.stop, chunk_size, self._cp_group.rank, self._cp_group.size, first_index
         )
-        self._places: range = self._partition.places(self.start, self.stop)
+        self._local_range: range = self._partition.local_range(self.start, self.stop)
         self.store = PageStore(self._partition, self.page_size, keeps_gradient, tiers)
         self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # by chunk
         self._bounds: dict[int, KeyBounds] = {}  # by layer
@@ -116,7 +116,7 @@ class Span:
         by_key_head = q.unflatten(1, (len(bounds.least), -1)).transpose(0, 1).flatten(1, 3)
         blocks = bounds.likeliest(by_key_head * scale, self._visible_blocks)
         offsets = (blocks.unsqueeze(1) * KEY_BLOCK + torch.arange(KEY_BLOCK, device=q.device)).flatten()
-        return [self.store.gather(layer, offsets[offsets < len(self._places)])]
+        return [self.store.gather(layer, offsets[offsets < len(self._local_range)])]
 
     def boundary(self, layer: int, position: int) -> Boundary | None:
         if position > self.start:
@@ -193,10 +193,15 @@ class Span:
             self.store.write_boundary(state.layer, start, stop, state.tensors)
             return
         self.store.write(state.layer, start, state.tensors)
-        if 0 < self._visible_blocks * KEY_BLOCK < len(self._places) and self.model.plan.layers[state.layer].sees_all:
+        if (
+            0 < self._visible_blocks * KEY_BLOCK < len(self._local_range)
+            and self.model.plan.layers[state.layer].sees_all
+        ):
             if state.layer not in self._bounds:
-                self._bounds[state.layer] = KeyBounds(len(self._places), state.tensors[0])
-            self._bounds[state.layer].add(self._partition.place(start) - self._places.start, state.tensors[0])
+                self._bounds[state.layer] = KeyBounds(len(self._local_range), state.tensors[0])
+            self._bounds[state.layer].add(
+                self._partition.local_index(start) - self._local_range.start, state.tensors[0]
+            )
 
     @property
     def _visible_blocks(self) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from longstraw.compat.autograd import edit_count
 from longstraw.compat.registries import parameter_slots
-from longstraw.parallel.shards import held
+from longstraw.parallel.shards import local_tensor
 
 
 class WeightsVersion:
@@ -31,7 +31,7 @@ class WeightsVersion:
         # Each forward pass of PEFT's adapter for fused experts reorders their weights and counts as an edit.
         wrapped = {id(layer.get_param()) for layer in self._adapted if isinstance(layer, ParamWrapper)}
         edits = sorted(
-            (held(p).data_ptr(), 0 if p.is_inference() or id(p) in wrapped else edit_count(p))
+            (local_tensor(p).data_ptr(), 0 if p.is_inference() or id(p) in wrapped else edit_count(p))
             for p in self._parameters()
         )
         switches = [
@@ -44,7 +44,7 @@ class WeightsVersion:
             for layer in self._adapted
         ]
         # Fused optimizers and writes through `.data` are not counted as edits, so trained weights are summed too.
-        sums = torch.stack([_sum_of_bits(held(p)) for p in self._trained]).tolist() if self._trained else []
+        sums = torch.stack([_sum_of_bits(local_tensor(p)) for p in self._trained]).tolist() if self._trained else []
         return edits, switches, sums
 
 

@@ -12,7 +12,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.models.layers.find import text_decoder
 from longstraw.models.load.quantization import NF4_BYTES, is_4_bit, kept_in_16_bits, stored_format
 from longstraw.models.load.source import ModelSource, skeleton
-from longstraw.models.sharding.weights import routed_experts, shard_weights, units_of
+from longstraw.models.sharding.weights import fsdp_units, routed_experts, weights_to_shard
 from longstraw.models.support import FAMILIES, causal_lm
 from longstraw.models.targets import lora_targets
 from longstraw.plan.job import Shardable, Weights
@@ -63,8 +63,8 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
 
 
 def _shardable(lm: Any, ranks: int) -> Shardable:
-    dense, experts = shard_weights(lm, ParallelLayout(ranks, shards_weights=True, expert_parallel=True))
-    units = [{p for module in unit for p in module.parameters()} for unit in units_of(lm)]
+    dense, experts = weights_to_shard(lm, ParallelLayout(ranks, shards_weights=True, expert_parallel=True))
+    units = [{p for module in unit for p in module.parameters()} for unit in fsdp_units(lm)]
 
     def count(weights: set[Any]) -> int:
         return sum(weight.numel() for weight in weights)

@@ -1,1 +1,1 @@
-"""Several ranks: finding and watching each other, and dividing tokens and weights among them."""
+"""Training on several ranks: starting and watching them, and dividing tokens and weights among them."""

@@ -1,4 +1,4 @@
-"""Routed experts that are divided among all ranks. Each token goes to its experts' ranks and back, all to all."""
+"""Expert parallelism: routed experts are divided among all ranks, and tokens go to their experts' ranks and back."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,84 +11,109 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
 from longstraw.compat.registries import parameter_slots
-from longstraw.parallel.shards import gradient_of, held
+from longstraw.parallel.shards import local_gradient, local_tensor
 from longstraw.parallel.world import World
 
 
-class Experts:
-    """Their rank keeps no graph, as it may be serving another team. The backward pass sends the inputs again."""
+class ParallelExperts:
+    """One layer's routed experts, of which each rank holds an equal run.
+
+    An expert's rank keeps no graph, since it may be serving another replica. The backward pass sends the inputs again.
+    """
 
     def __init__(self, module: Any, width: int, world: World) -> None:
-        self.module, self._world_group, self._scheduler = module, world.world_group, world.scheduler
+        self.module = module
+        self._world_group = world.world_group
+        self._scheduler = world.scheduler
         self._weights: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
         self._trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
-        self._count = module.num_experts // world.world_group.size
-        like = held(next(iter(self._weights.values())))
-        rows, choices = like.new_empty(0, width), like.new_empty(0, dtype=torch.long)
-        self._forward = world.scheduler.offer(partial(self._visit, choices, rows))
-        self._backward = world.scheduler.offer(partial(self._visit, choices, rows, rows))
+        self._experts_per_rank = module.num_experts // world.world_group.size
+
+        # When only other ranks need these experts, this one takes part with no tokens of its own.
+        like = local_tensor(next(iter(self._weights.values())))
+        no_rows = like.new_empty(0, width)
+        no_choices = like.new_empty(0, dtype=torch.long)
+        self._forward_number = world.scheduler.register(partial(self._dispatch, no_choices, no_rows))
+        self._backward_number = world.scheduler.register(partial(self._dispatch, no_choices, no_rows, no_rows))
 
     def forward(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """As the stock module's: `hidden` is `[tokens, width]`, and the others are `[tokens, chosen]`."""
+        """Replace the stock module's forward. `hidden` is `[tokens, width]`, and the others are `[tokens, chosen]`."""
         anchors = [hidden.new_empty(0, requires_grad=True)] if self._trained else []
-        outputs = _Visit.apply(self, hidden, choices, *anchors)
+        outputs = _ExpertsFunction.apply(self, hidden, choices, *anchors)
         return (outputs * weights.unsqueeze(2)).sum(1).to(hidden.dtype)
 
     def run(self, hidden: Tensor, choices: Tensor, gradient: Tensor | None = None) -> Tensor:
-        """`[tokens, chosen, width]`: each chosen expert's output, or given its gradient, that of its input."""
-        rows = [
-            hidden.repeat_interleave(choices.size(1), dim=0),
-            *([] if gradient is None else [gradient.flatten(0, 1)]),
-        ]
-        number = self._forward if gradient is None else self._backward
-        return self._scheduler.run(number, partial(self._visit, choices.flatten().long(), *rows)).unflatten(
-            0, choices.shape
-        )
+        """Return each chosen expert's output or, given the output's `gradient`, the gradient of the expert's input.
+
+        The result and `gradient` are `[tokens, chosen, width]`.
+        """
+        rows = [hidden.repeat_interleave(choices.size(1), dim=0)]
+        number = self._forward_number
+        if gradient is not None:
+            rows.append(gradient.flatten(0, 1))
+            number = self._backward_number
+        results = self._scheduler.run(number, partial(self._dispatch, choices.flatten().long(), *rows))
+        return results.unflatten(0, choices.shape)
 
     @torch.no_grad()
-    def _visit(self, choices: Tensor, *rows: Tensor) -> Tensor:
-        order, size = choices.argsort(stable=True), self._world_group.size
-        counts = choices.bincount(minlength=size * self._count).view(size, self._count).cpu()
-        arriving = self._world_group.all_to_all(counts)
-        sent, received = counts.sum(1).tolist(), arriving.sum(1).tolist()
-        own_choices = torch.arange(self._count).repeat(size).repeat_interleave(arriving.flatten()).to(choices.device)
-        arrived = [self._world_group.all_to_all(each[order], sent, received) for each in rows]
-        compute: Any = self._outputs if len(rows) == 1 else self._gradient
-        results = compute(own_choices, *arrived) if len(own_choices) else arrived[0]
-        return torch.empty_like(rows[0]).index_copy_(0, order, self._world_group.all_to_all(results, received, sent))
+    def _dispatch(self, choices: Tensor, inputs: Tensor, gradient: Tensor | None = None) -> Tensor:
+        """Send each row to its expert's rank, compute the rows that arrive here, and send the results back."""
+        group = self._world_group
+        order = choices.argsort(stable=True)
+        # Both are [ranks, experts of one rank].
+        sent_counts = choices.bincount(minlength=group.size * self._experts_per_rank).view(group.size, -1).cpu()
+        received_counts = group.all_to_all(sent_counts)
+        sent = sent_counts.sum(1).tolist()
+        received = received_counts.sum(1).tolist()
+        local_experts = torch.arange(self._experts_per_rank).repeat(group.size)
+        local_choices = local_experts.repeat_interleave(received_counts.flatten()).to(choices.device)
 
-    def _outputs(self, choices: Tensor, rows: Tensor, leaves: dict[str, Tensor] | None = None) -> Tensor:
-        with self._holding_own(leaves or {}):
-            return type(self.module).forward(self.module, rows, choices.unsqueeze(1), rows.new_ones(len(rows), 1))
+        local_inputs = group.all_to_all(inputs[order], sent, received)
+        output_gradient = None if gradient is None else group.all_to_all(gradient[order], sent, received)
+        if not len(local_choices):
+            results = local_inputs
+        elif output_gradient is None:
+            results = self._local_forward(local_choices, local_inputs, {})
+        else:
+            results = self._local_backward(local_choices, local_inputs, output_gradient)
+        return torch.empty_like(inputs).index_copy_(0, order, group.all_to_all(results, received, sent))
 
-    def _gradient(self, choices: Tensor, rows: Tensor, gradient: Tensor) -> Tensor:
-        leaves = {name: held(weight).detach().requires_grad_() for name, weight in self._trained.items()}
+    def _local_forward(self, choices: Tensor, inputs: Tensor, leaves: dict[str, Tensor]) -> Tensor:
+        with self._with_local_experts_only(leaves):
+            return type(self.module).forward(self.module, inputs, choices.unsqueeze(1), inputs.new_ones(len(inputs), 1))
+
+    def _local_backward(self, choices: Tensor, inputs: Tensor, gradient: Tensor) -> Tensor:
+        """Compute the outputs again, add to the gradient of the experts' weights, and return that of `inputs`."""
+        leaves = {name: local_tensor(weight).detach().requires_grad_() for name, weight in self._trained.items()}
         # This may run inside a checkpointed call, whose hooks must not see these tensors.
         with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            outputs = self._outputs(choices, rows.requires_grad_(), leaves)
-            of_rows, *of_weights = torch.autograd.grad(outputs, [rows, *leaves.values()], gradient)
-        for weight, own in zip(self._trained.values(), of_weights, strict=True):
-            gradient_of(weight).add_(own)
-        return of_rows
+            outputs = self._local_forward(choices, inputs.requires_grad_(), leaves)
+            input_gradient, *weight_gradients = torch.autograd.grad(outputs, [inputs, *leaves.values()], gradient)
+        for weight, weight_gradient in zip(self._trained.values(), weight_gradients, strict=True):
+            local_gradient(weight).add_(weight_gradient)
+        return input_gradient
 
     @contextmanager
-    def _holding_own(self, leaves: dict[str, Tensor]) -> Iterator[None]:
-        """The stock module, as if it had no other experts."""
-        count, parameters = self.module.num_experts, parameter_slots(self.module)
-        self.module.num_experts = self._count
-        parameters.update({name: held(weight).detach() for name, weight in self._weights.items()} | leaves)
+    def _with_local_experts_only(self, leaves: dict[str, Tensor]) -> Iterator[None]:
+        """Make the stock module look as if it had only this rank's experts, with `leaves` for the weights so named."""
+        num_experts = self.module.num_experts
+        parameters = parameter_slots(self.module)
+        self.module.num_experts = self._experts_per_rank
+        for name, weight in self._weights.items():
+            parameters[name] = local_tensor(weight).detach()
+        parameters.update(leaves)
         try:
             yield
         finally:
-            self.module.num_experts = count
+            self.module.num_experts = num_experts
             parameters.update(self._weights)
 
 
-class _Visit(torch.autograd.Function):
-    """An anchor stands for the experts' own weights, so that there is a backward pass wherever they are trained."""
+class _ExpertsFunction(torch.autograd.Function):
+    """Runs the experts under autograd. An anchor stands for their weights, so that trained ones get a backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, experts: Experts, hidden: Tensor, choices: Tensor, *_anchors: Tensor) -> Tensor:
+    def forward(ctx: Any, experts: ParallelExperts, hidden: Tensor, choices: Tensor, *_anchors: Tensor) -> Tensor:
         ctx.experts = experts
         ctx.save_for_backward(hidden, choices)
         return experts.run(hidden, choices)
@@ -96,5 +121,7 @@ class _Visit(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_hidden = ctx.experts.run(*ctx.saved_tensors, gradient).sum(1)
-        return None, of_hidden, *[None] * (len(ctx.needs_input_grad) - 2)
+        hidden, choices = ctx.saved_tensors
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        gradients[1] = ctx.experts.run(hidden, choices, gradient).sum(1)
+        return tuple(gradients)

@@ -1,8 +1,8 @@
-"""Sharded weights, gathered a unit at a time by FSDP2.
+"""Gathers sharded weights through FSDP2, one unit of modules at a time.
 
-FSDP2's own hooks expect whole passes in the same order on all ranks. Here a pass may end inside a block, a backward
-pass may begin inside one, and teams make different passes. So FSDP2 wraps a module that is never called, and the hooks
-below tell it when to gather and to free.
+FSDP2's own hooks expect whole passes, in the same order on all ranks. Here a forward pass may end inside a block, a
+backward pass may begin inside one, and replicas make different passes. So FSDP2 wraps a module that is never called,
+and the hooks below tell it when to gather and when to free.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,18 +17,22 @@ from torch.distributed.fsdp import fully_shard
 from longstraw.compat.autograd import call_after_backward
 from longstraw.compat.registries import discarding_new_state_dict_hooks, parameter_slots
 from longstraw.parallel.groups import RankGroup
-from longstraw.parallel.shards import add_gradient
+from longstraw.parallel.shards import reduce_scatter_gradient
 from longstraw.parallel.world import World
 
+_Slot = tuple[dict[str, Any], str, Tensor]  # a module's parameters, the name of one of them, and that sharded weight
 
-class _Holder(nn.Module):
+
+class _Container(nn.Module):
+    """The module that FSDP2 wraps. It is never called."""
+
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(modules)
 
 
-class _WatchedGather:
-    """FSDP2's own collective would not hear of a rank's end."""
+class _WatchedAllGather:
+    """An all-gather for FSDP2 that the watchdog can interrupt. FSDP2's own would not notice that a rank has died."""
 
     def __init__(self, world_group: RankGroup) -> None:
         self._world_group = world_group
@@ -37,103 +41,144 @@ class _WatchedGather:
         return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
-        self._world_group.gather_into(output_tensor, input_tensor)
+        self._world_group.all_gather_into(output_tensor, input_tensor)
 
 
 class _Unit:
+    """Modules whose sharded weights are gathered together."""
+
     def __init__(self, modules: Sequence[nn.Module], shards: Collection[Tensor], world: World) -> None:
-        self.modules, self.is_live, self._world_group = modules, False, world.world_group
-        self._holder: Any = _Holder(modules)
-        parts: list[Any] = list(self._holder.modules())
-        slots = [(parameter_slots(m), name, p) for m in parts for name, p in parameter_slots(m).items() if p in shards]
-        others = {p for p in self._holder.parameters() if p not in shards}
-        blanks = {p: nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), False) for _, _, p in slots}
-        for parameters, name, shard in slots:  # FSDP2 shards whole weights, and then takes any that are loaded
-            parameters[name] = blanks[shard]
-        self._holder = fully_shard(self._holder, mesh=world.mesh, ignored_params=others)
-        self._holder.set_custom_all_gather(_WatchedGather(world.world_group))
-        for parameters, name, shard in slots:
-            parameters[name] = shard
-        # Its hook would free the weights in use when another thread takes a state dict.
-        with discarding_new_state_dict_hooks(parts):
-            self._holder.unshard()
-            self._trained = {shard: parameters[name] for parameters, name, shard in slots if shard.requires_grad}
-            self._holder.reshard()
-        self.gathering = world.scheduler.offer(self._gather)
-        self.reducing = world.scheduler.offer(self._reduce) if self._trained else None
+        self.modules = modules
+        self.is_in_use = False  # by this rank. It also gathers for other ranks' sake, and then keeps nothing.
+        self._world_group = world.world_group
+
+        container = _Container(modules)
+        submodules = list(container.modules())
+        slots = _slots_of_shards(submodules, shards)
+        self._fsdp = _wrap_in_fsdp(container, slots, shards, world)
+
+        self._gathered_by_shard: dict[Tensor, Tensor] = {}  # of the trained weights
+        # FSDP2's hook would free the weights in use when another thread takes a state dict.
+        with discarding_new_state_dict_hooks(submodules):
+            self._fsdp.unshard()
+            for parameters, name, shard in slots:
+                if shard.requires_grad:
+                    self._gathered_by_shard[shard] = parameters[name]
+            self._fsdp.reshard()
+
+        # The scheduler's numbers for this unit's collectives.
+        self.gather_number = world.scheduler.register(self._gather)
+        self.reduce_number = world.scheduler.register(self._reduce) if self._gathered_by_shard else None
 
     def free(self) -> None:
-        self.is_live = False
-        self._holder.reshard()
+        self.is_in_use = False
+        self._fsdp.reshard()
 
     def _gather(self) -> None:
-        """A graph's saved weights come back to life, as FSDP2 fills the same storage again."""
-        self._holder.reshard()
-        self._holder.unshard()
-        if not self.is_live:
-            self._holder.reshard()
+        """Gather the weights. FSDP2 fills the same storage again, so those that a graph has saved become valid too."""
+        self._fsdp.reshard()
+        self._fsdp.unshard()
+        if not self.is_in_use:
+            self._fsdp.reshard()
 
     def _reduce(self) -> None:
-        for shard, whole in self._trained.items():
-            add_gradient(shard, whole.grad, self._world_group)
-            whole.grad = None
+        for shard, gathered in self._gathered_by_shard.items():
+            reduce_scatter_gradient(shard, gathered.grad, self._world_group)
+            gathered.grad = None
+
+
+def _slots_of_shards(modules: Iterable[nn.Module], shards: Collection[Tensor]) -> list[_Slot]:
+    slots = []
+    for module in modules:
+        parameters = parameter_slots(module)
+        for name, weight in parameters.items():
+            if weight in shards:
+                slots.append((parameters, name, weight))
+    return slots
+
+
+def _wrap_in_fsdp(container: nn.Module, slots: Sequence[_Slot], shards: Collection[Tensor], world: World) -> Any:
+    """Have FSDP2 manage weights that are sharded already.
+
+    It wants to shard whole weights itself, but accepts any that are loaded afterwards. So it is given placeholders.
+    """
+    replicated = {weight for weight in container.parameters() if weight not in shards}
+    placeholders = {}  # by shard, so that tied weights stay tied
+    for parameters, name, shard in slots:
+        if shard not in placeholders:
+            empty = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
+            placeholders[shard] = nn.Parameter(empty, requires_grad=False)
+        parameters[name] = placeholders[shard]
+    fsdp: Any = fully_shard(container, mesh=world.mesh, ignored_params=replicated)
+    fsdp.set_custom_all_gather(_WatchedAllGather(world.world_group))
+    for parameters, name, shard in slots:
+        parameters[name] = shard
+    return fsdp
 
 
 class FsdpUnits:
-    """At most one is whole at a time. Autograd runs nodes newest first, so it is done with one before the next."""
+    """All units of one model, of which at most one is gathered at a time.
+
+    That suffices for the backward pass too: autograd runs the newest nodes first, so it finishes one unit before the
+    next.
+    """
 
     def __init__(self, groups: Iterable[Sequence[nn.Module]], shards: Collection[Tensor], world: World) -> None:
         self._scheduler = world.scheduler
-        self._units = [
-            _Unit(modules, shards, world)
-            for modules in groups
-            if any(p in shards for module in modules for p in module.parameters())
-        ]
-        self._live: _Unit | None = None
+        self._units = []
+        for modules in groups:
+            if any(weight in shards for weight in nn.ModuleList(modules).parameters()):
+                self._units.append(_Unit(modules, shards, world))
+        self._current: _Unit | None = None
         self._is_in_backward = False
-        world.after_command.append(self._drop)
+        world.add_command_cleanup(self._free_current)
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
+        """Gather each unit's weights when a forward pass in this block, or its later backward pass, reaches it."""
         with ExitStack() as undo:
             for unit in self._units:
                 for module in unit.modules:
-                    undo.enter_context(module.register_forward_pre_hook(partial(self._before, unit)))
-                    undo.enter_context(module.register_forward_hook(self._after))
+                    undo.enter_context(module.register_forward_pre_hook(partial(self._enter, unit)))
+                    undo.enter_context(module.register_forward_hook(self._after_forward))
             try:
                 yield
             finally:
                 if not self._is_in_backward:
-                    self._drop()
+                    self._free_current()
 
     def note_roots(self, tensors: Iterable[Tensor]) -> None:
-        """A backward pass may enter the present unit at these."""
+        """Note tensors at which a backward pass may enter the current unit, which must then be gathered again."""
         for tensor in tensors:
-            if self._live and tensor.grad_fn:
-                tensor.grad_fn.register_prehook(partial(self._before_backward, self._live))
+            if self._current and tensor.grad_fn:
+                tensor.grad_fn.register_prehook(partial(self._before_backward, self._current))
 
-    def _before(self, unit: _Unit, *_: Any) -> None:
-        if unit is not self._live:
-            self._leave()
-            self._live, unit.is_live = unit, True
-            self._scheduler.run(unit.gathering)
+    def _enter(self, unit: _Unit, *_: Any) -> None:
+        if unit is not self._current:
+            self._leave_current()
+            self._current = unit
+            unit.is_in_use = True
+            self._scheduler.run(unit.gather_number)
 
-    def _after(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
+    def _after_forward(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
         self.note_roots([output if isinstance(output, Tensor) else output[0]])
 
     def _before_backward(self, unit: _Unit, _gradients: Any) -> None:
-        self._before(unit)
+        self._enter(unit)
         if not self._is_in_backward:
             self._is_in_backward = True
-            call_after_backward(self._leave)
+            call_after_backward(self._leave_current)
 
-    def _leave(self) -> None:
-        unit, has_gradient = self._live, self._is_in_backward
-        self._drop()
-        if unit and has_gradient and unit.reducing is not None:
-            self._scheduler.run(unit.reducing)
+    def _leave_current(self) -> None:
+        """Free the current unit, and reduce its gradients if a backward pass went through it."""
+        unit = self._current
+        has_gradient = self._is_in_backward
+        self._free_current()
+        if unit and has_gradient and unit.reduce_number is not None:
+            self._scheduler.run(unit.reduce_number)
 
-    def _drop(self) -> None:
-        if self._live:
-            self._live.free()
-        self._live, self._is_in_backward = None, False
+    def _free_current(self) -> None:
+        if self._current:
+            self._current.free()
+        self._current = None
+        self._is_in_backward = False

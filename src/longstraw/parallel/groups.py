@@ -1,115 +1,145 @@
-"""Some ranks, and the collectives among them. Tensors on a GPU go by NCCL, and all else by gloo."""
+"""A group of ranks and its collectives. Tensors on a GPU go by NCCL, and everything else by gloo."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
-from longstraw.parallel.watchdog import SECONDS_BETWEEN_SIGNS, Watchdog
+from longstraw.parallel.watchdog import POLL_SECONDS, Watchdog
 
-_NUMBERS_AT_ONCE = 2**22  # of small tensors that travel as one
+_BUCKET_ELEMENTS = 2**22  # small tensors are sent together, in buckets below this size
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 
 
 class RankGroup:
-    """With no group it is one rank alone, and nothing is sent."""
+    """A process group whose collectives a watchdog can interrupt. Without one it is a single rank."""
 
-    def __init__(self, group: Any = None, watch: Watchdog | None = None) -> None:
-        self.group, self._watchdog = group, watch
-        self.rank: int = group.rank() if group else 0
-        self.size: int = group.size() if group else 1
-        self.unfinished: Any = None  # a collective that an exception left behind
+    def __init__(self, process_group: Any = None, watchdog: Watchdog | None = None) -> None:
+        self.process_group = process_group
+        self._watchdog = watchdog
+        self.rank: int = process_group.rank() if process_group else 0
+        self.size: int = process_group.size() if process_group else 1
+        self._running_work: Any = None
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's, along a new first axis."""
-        if self.size == 1:
-            return tensor.unsqueeze(0)
-        found = tensor.new_empty(self.size, *tensor.shape)
-        self.gather_into(found.view(-1), tensor.detach().contiguous().view(-1))
-        return found
-
-    def gather_into(self, found: Tensor, own: Tensor) -> None:
-        self._run(_all_gather, found, own)
+    @property
+    def has_unfinished_collective(self) -> bool:
+        """Whether an exception has left a collective behind that is still running."""
+        return self._running_work is not None and not self._running_work.is_completed()
 
     def check(self) -> None:
-        """Raises if the job has ended. NCCL is then aborted, and what its last collectives gave is worthless."""
+        """Raise if the job has ended. NCCL is then aborted, and the results of its last collectives are worthless."""
         if self._watchdog:
             self._watchdog.check()
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Return every rank's tensor, stacked along a new first axis."""
+        if self.size == 1:
+            return tensor.unsqueeze(0)
+        gathered = tensor.new_empty(self.size, *tensor.shape)
+        self.all_gather_into(gathered.view(-1), tensor.detach().contiguous().view(-1))
+        return gathered
+
+    def all_gather_into(self, output: Tensor, tensor: Tensor) -> None:
+        """Write every rank's flat tensor into `output`, end to end."""
+        self._run(_all_gather, output, tensor)
 
     def all_to_all(
         self, tensor: Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None
     ) -> Tensor:
-        """All to all: each rank gets one row of the first axis from each, or as many as the counts say."""
-        found = tensor.new_empty(len(tensor) if received is None else sum(received), *tensor.shape[1:])
-        self._run(dist.all_to_all_single, found, tensor.detach().contiguous(), received, sent)
-        return found
+        """Exchange rows of the first axis: one with each rank, or as many as the counts `sent` and `received` say."""
+        rows = len(tensor) if received is None else sum(received)
+        output = tensor.new_empty(rows, *tensor.shape[1:])
+        self._run(dist.all_to_all_single, output, tensor.detach().contiguous(), received, sent)
+        return output
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """In place."""
-        self._in_batches(tensors, dist.all_reduce)
+        """Sum each tensor over all ranks, in place."""
+        self._run_in_buckets(dist.all_reduce, tensors)
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        """In place, from the first rank."""
-        self._in_batches(tensors, lambda flat, **options: dist.broadcast(flat, group_src=0, **options))
+        """Overwrite each tensor with that of the group's first rank."""
+        self._run_in_buckets(partial(dist.broadcast, group_src=0), tensors)
 
     def broadcast_json(self, value: Any) -> Any:
-        """The first rank's value, which is JSON."""
+        """Return the JSON value of the group's first rank."""
         if self.size == 1:
             return value
-        text = _encoded(value if self.rank == 0 else None)
-        self.broadcast([length := torch.tensor([len(text)])])
-        self.broadcast([text := text if self.rank == 0 else text.new_empty(int(length))])
-        return _decoded(text)
+        text = _encode_json(value if self.rank == 0 else None)
+        length = torch.tensor([len(text)])
+        self.broadcast([length])
+        if self.rank != 0:
+            text = text.new_empty(int(length))
+        self.broadcast([text])
+        return _decode_json(text)
 
     def all_gather_json(self, value: Any) -> list[Any]:
-        """Every rank's value, which is JSON."""
+        """Return every rank's JSON value."""
         if self.size == 1:
             return [value]
-        text = _encoded(value)
+        text = _encode_json(value)
         longest = int(self.all_gather(torch.tensor(len(text))).max())
-        return [
-            _decoded(row) for row in self.all_gather(torch.nn.functional.pad(text, (0, longest - len(text)), value=32))
-        ]
+        padded = pad(text, (0, longest - len(text)), value=ord(" "))
+        return [_decode_json(row) for row in self.all_gather(padded)]
 
     @torch.no_grad()
-    def _in_batches(self, tensors: Sequence[Tensor], collective: Callable[..., Any]) -> None:
-        left = [tensor for tensor in reversed(tensors) if tensor.numel()] if self.size > 1 else []
-        while left:
-            batch, count = [left[-1]], left.pop().numel()
-            while left and left[-1].dtype == batch[0].dtype and (count := count + left[-1].numel()) < _NUMBERS_AT_ONCE:
-                batch.append(left.pop())
-            if len(batch) == 1 and batch[0].is_contiguous():
-                self._run(collective, batch[0])
+    def _run_in_buckets(self, collective: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
+        if self.size == 1:
+            return
+        for bucket in _buckets(tensors):
+            if len(bucket) == 1 and bucket[0].is_contiguous():
+                self._run(collective, bucket[0])
                 continue
-            self._run(collective, flat := torch.cat([tensor.flatten() for tensor in batch]))
-            for tensor, part in zip(batch, flat.split([tensor.numel() for tensor in batch]), strict=True):
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            self._run(collective, flat)
+            parts = flat.split([tensor.numel() for tensor in bucket])
+            for tensor, part in zip(bucket, parts, strict=True):
                 tensor.copy_(part.view_as(tensor))
 
     def _run(self, collective: Callable[..., Any], tensor: Tensor, *arguments: Any) -> None:
-        """gloo is waited for a moment at a time, so that a signal or another rank's end is heard."""
+        """Run a collective. gloo is waited for a moment at a time, so that a signal or a rank's death is noticed."""
         assert self._watchdog is not None
         with self._watchdog.collective():
-            work = self.unfinished = collective(tensor, *arguments, group=self.group, async_op=True)
-            while not (tensor.is_cuda or _is_done(work)):
+            work = collective(tensor, *arguments, group=self.process_group, async_op=True)
+            self._running_work = work
+            while not (tensor.is_cuda or _finishes_soon(work)):
                 self._watchdog.check()
             work.wait()
-            self.unfinished = None
+            self._running_work = None
 
 
-def _is_done(work: Any) -> bool:
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Group consecutive tensors of one dtype into buckets, leaving out empty ones. A large tensor is alone in one."""
+    bucket: list[Tensor] = []
+    elements = 0
+    for tensor in tensors:
+        if not tensor.numel():
+            continue
+        if bucket and (tensor.dtype != bucket[0].dtype or elements + tensor.numel() >= _BUCKET_ELEMENTS):
+            yield bucket
+            bucket = []
+            elements = 0
+        bucket.append(tensor)
+        elements += tensor.numel()
+    if bucket:
+        yield bucket
+
+
+def _finishes_soon(work: Any) -> bool:
     try:
-        return work.wait(timedelta(seconds=SECONDS_BETWEEN_SIGNS))
-    except RuntimeError:
+        return work.wait(timedelta(seconds=POLL_SECONDS))
+    except RuntimeError:  # a timeout, or a failure that the next `wait` raises again
         return work.is_completed()
 
 
-def _encoded(value: Any) -> Tensor:
+def _encode_json(value: Any) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
-def _decoded(text: Tensor) -> Any:
+def _decode_json(text: Tensor) -> Any:
     return json.loads(text.numpy().tobytes())

@@ -1,8 +1,8 @@
-"""Collectives of all ranks, which teams need at different times.
+"""Schedules the collectives of all ranks that data-parallel replicas need at different times.
 
-Teams with prompts of unequal length make different passes, yet each pass needs every rank's part of the weights. So no
-rank begins such a collective unasked. In a round, each names the one that it needs, or says that it waits, and then all
-take part in every one that was named. No order of requests can deadlock.
+Replicas with prompts of unequal length make different passes, yet each pass needs every rank's shard of the weights.
+So no rank begins such a collective unannounced. In a round, each rank requests the collective that it needs, or says
+that it waits, and then all ranks take part in every one that was requested. No order of requests can deadlock.
 """
 
 from collections.abc import Callable
@@ -12,49 +12,61 @@ import torch
 
 from longstraw.parallel.groups import RankGroup
 
-_WAIT, _ABANDON = -1, -2
+# A request is a registered collective's number, or one of these.
+_WAIT = -1
+_ABANDON = -2
 
 
 class Abandoned(Exception):
-    """The first rank has given up the work in hand. The ranks are still in step, and can do other work."""
+    """Rank 0 has given up the current command. The ranks are still in sync, and can run another."""
 
 
 class CollectiveScheduler:
-    def __init__(self, world_group: RankGroup) -> None:
+    """Runs registered collectives in rounds. If `pending_error` returns an error, the next round raises it."""
+
+    def __init__(self, world_group: RankGroup, pending_error: Callable[[], BaseException | None]) -> None:
         self._world_group = world_group
-        self._services: list[Callable[[], object]] = []
-        self.interruption: Callable[[], BaseException | None] = lambda: None
+        self._pending_error = pending_error
+        self._collectives: list[Callable[[], object]] = []
         self.was_abandoned = False
 
-    def offer(self, serve: Callable[[], object]) -> int:
-        """`serve` takes part for another rank's sake. All ranks offer the same ones in the same order."""
-        self._services.append(serve)
-        return len(self._services) - 1
+    def register(self, take_part: Callable[[], object]) -> int:
+        """Register how this rank takes part in a collective, and return the collective's number.
 
-    def run(self, number: int, act: Callable[[], Any] | None = None) -> Any:
-        """`act` takes the place of this rank's `serve`."""
-        return self._round(number, act)[1]
+        All ranks must register the same collectives in the same order.
+        """
+        self._collectives.append(take_part)
+        return len(self._collectives) - 1
 
-    def meet(self) -> None:
-        """Serve the others until all are here."""
-        while self._world_group.size > 1 and self._round(_WAIT)[0] != {_WAIT}:
-            pass
+    def run(self, number: int, own_part: Callable[[], Any] | None = None) -> Any:
+        """Request a collective. If given, `own_part` runs in place of the registered function and gives the result."""
+        _, result = self._round(number, own_part)
+        return result
+
+    def barrier(self) -> None:
+        """Take part in the other ranks' collectives until all ranks have reached a barrier."""
+        while self._world_group.size > 1:
+            requests, _ = self._round(_WAIT)
+            if requests == {_WAIT}:
+                return
 
     def abandon(self) -> None:
-        """Only where a round is the next thing that all other ranks do."""
+        """Make all other ranks raise `Abandoned`. Call this only where a round is the next thing that they do."""
         self._world_group.all_gather(torch.tensor(_ABANDON))
         self.was_abandoned = True
 
-    def _round(self, own: int, act: Callable[[], Any] | None = None) -> tuple[set[int], Any]:
-        if error := self.interruption():
+    def _round(self, request: int, own_part: Callable[[], Any] | None = None) -> tuple[set[int], Any]:
+        """Run one round, and return all ranks' requests and the result of `own_part`."""
+        if error := self._pending_error():
             self.abandon()
             raise error
-        named, result = set(self._world_group.all_gather(torch.tensor(own)).tolist()), None
-        if _ABANDON in named:
+        requests = set(self._world_group.all_gather(torch.tensor(request)).tolist())
+        if _ABANDON in requests:
             raise Abandoned
-        for number in sorted(named - {_WAIT}):
-            if number == own and act:
-                result = act()
+        result = None
+        for number in sorted(requests - {_WAIT}):
+            if number == request and own_part:
+                result = own_part()
             else:
-                self._services[number]()
-        return named, result
+                self._collectives[number]()
+        return requests, result

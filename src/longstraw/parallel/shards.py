@@ -1,4 +1,4 @@
-"""Weights of which each rank holds a run of rows. Each is a DTensor over all ranks."""
+"""Sharded weights. Each is a DTensor over all ranks, of which every rank holds a run of rows."""
 
 from typing import Any
 
@@ -10,57 +10,63 @@ from torch.distributed.tensor import DTensor, Shard
 from longstraw.compat.distributed import local_shard
 from longstraw.parallel.groups import RankGroup
 
-_GRADIENT = "_longstraw_gradient"
+_GRADIENT = "_longstraw_gradient"  # the attribute of a sharded weight that holds its gradient
 
 
 def is_shard(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
-def held(tensor: Tensor) -> Tensor:
-    """What this rank holds of a weight, whether that is all of it or not."""
+def local_tensor(tensor: Tensor) -> Tensor:
+    """Return what this rank holds of a weight: its own rows if the weight is sharded, or else all of it."""
     return local_shard(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def can_shard(weight: Tensor, ranks: int) -> bool:
-    """A matrix, of which torch's way of cutting leaves the last rank some."""
-    return weight.ndim >= 2 and _rows(len(weight), ranks) * (ranks - 1) < len(weight)
+    """Return whether `weight` is a matrix of which torch's way of chunking leaves the last rank some rows."""
+    return weight.ndim >= 2 and _rows_per_rank(len(weight), ranks) * (ranks - 1) < len(weight)
 
 
-def blank_shard(weight: Tensor, mesh: DeviceMesh) -> nn.Parameter:
-    """On the meta device."""
-    own = torch.empty_like(weight.detach().chunk(mesh.size())[mesh.get_local_rank()], device="meta")
-    return nn.Parameter(as_shard(own, mesh, weight.shape), weight.requires_grad)
+def meta_shard(weight: Tensor, mesh: DeviceMesh) -> nn.Parameter:
+    """Return a sharded parameter of the shape of `weight`, on the meta device."""
+    rows = weight.detach().chunk(mesh.size())[mesh.get_local_rank()]
+    local = torch.empty_like(rows, device="meta")
+    return nn.Parameter(as_shard(local, mesh, weight.shape), weight.requires_grad)
 
 
-def as_shard(own: Tensor, mesh: DeviceMesh, shape: Any, axis: int = 0) -> DTensor:
-    """With no copy."""
+def as_shard(local: Tensor, mesh: DeviceMesh, shape: Any, axis: int = 0) -> DTensor:
+    """Wrap `local`, without copying it, as this rank's part of a tensor of `shape` that is sharded along `axis`."""
     whole = torch.empty(shape, device="meta")
-    return DTensor.from_local(own, mesh, [Shard(axis)], shape=whole.shape, stride=whole.stride())
+    return DTensor.from_local(local, mesh, [Shard(axis)], shape=whole.shape, stride=whole.stride())
 
 
-def gradient_of(weight: Tensor) -> Tensor:
-    """The sum over all ranks for this rank's rows, in fp32. `.grad` would have the weight's own type."""
+def local_gradient(weight: Tensor) -> Tensor:
+    """Return the fp32 gradient of this rank's rows, summed over all ranks. `.grad` would have the weight's dtype."""
     if _GRADIENT not in vars(weight):
-        vars(weight)[_GRADIENT] = torch.zeros_like(held(weight), dtype=torch.float32, requires_grad=False)
+        vars(weight)[_GRADIENT] = torch.zeros_like(local_tensor(weight), dtype=torch.float32, requires_grad=False)
     return vars(weight)[_GRADIENT]
 
 
-def add_gradient(weight: Tensor, partial: Tensor | None, world_group: RankGroup) -> None:
-    """Reduce and scatter each rank's gradient for the whole weight."""
-    own = gradient_of(weight)
-    padded = own.new_zeros(_rows(len(weight), world_group.size) * world_group.size, *own.shape[1:])
-    if partial is not None:
-        padded[: len(partial)] = partial
-    own += world_group.all_to_all(padded.unflatten(0, (world_group.size, -1))).sum(0)[: len(own)]
+def reduce_scatter_gradient(weight: Tensor, whole_gradient: Tensor | None, world_group: RankGroup) -> None:
+    """Sum all ranks' gradients of the whole weight, and add this rank's rows of the sum to its `local_gradient`."""
+    local = local_gradient(weight)
+    ranks = world_group.size
+    padded = local.new_zeros(_rows_per_rank(len(weight), ranks) * ranks, *local.shape[1:])
+    if whole_gradient is not None:
+        padded[: len(whole_gradient)] = whole_gradient
+    local += world_group.all_to_all(padded.unflatten(0, (ranks, -1))).sum(0)[: len(local)]
 
 
-def gather_on_rank0(own: Tensor, rows: int, world_group: RankGroup) -> Tensor:
-    """All `rows` rows, in host memory. The other ranks get none."""
-    nobody, most = [0] * world_group.size, _rows(rows, world_group.size)
-    counts = [min(most, rows - rank * most) for rank in range(world_group.size)]
-    return world_group.all_to_all(own, [len(own), *nobody[1:]], nobody if world_group.rank else counts).cpu()
+def gather_on_rank0(local: Tensor, rows: int, world_group: RankGroup) -> Tensor:
+    """Return all `rows` rows of a sharded tensor on rank 0, in host memory. The other ranks get no rows."""
+    ranks = world_group.size
+    sent = [len(local)] + [0] * (ranks - 1)
+    received = [0] * ranks
+    if world_group.rank == 0:
+        most = _rows_per_rank(rows, ranks)
+        received = [min(most, rows - rank * most) for rank in range(ranks)]
+    return world_group.all_to_all(local, sent, received).cpu()
 
 
-def _rows(rows: int, ranks: int) -> int:
+def _rows_per_rank(rows: int, ranks: int) -> int:
     return -(-rows // ranks)

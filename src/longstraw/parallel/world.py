@@ -1,7 +1,11 @@
-"""All ranks of a run. The first is the leader: it has the data, the rewards and the run folder, and gives orders."""
+"""All ranks of a run. Rank 0 has the data, the rewards and the run folder, and sends commands to the workers.
+
+The ranks form `dp_size` data-parallel replicas. Each replica is one context-parallel group of `cp_size` consecutive
+ranks, which divide the tokens of the same prompts.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -10,33 +14,35 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from longstraw.errors import RankFailure
+from longstraw.errors import RankFailure, Stopped
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.scheduler import Abandoned, CollectiveScheduler
+from longstraw.parallel.signals import SignalHandler
 from longstraw.parallel.watchdog import Watchdog
 from longstraw.specs.parallel_layout import ParallelLayout
 
-NO_TIMEOUT = timedelta(days=20)  # a rank may rightly wait for hours. The watch tells that from a hang.
+NO_TIMEOUT = timedelta(days=20)  # a rank may rightly wait for hours, and the watchdog tells that from a hang
 
-Answer = Callable[[list[Any]], list[Any]]
+# Takes each replica's request, or None for a replica that has no more, and returns one reply for each.
+Rank0Handler = Callable[[list[Any]], list[Any]]
 
 
 class World:
-    """With no watch it is one rank alone."""
+    """This process's view of all ranks. Without a watchdog it is a single rank, and nothing is ever sent."""
 
-    def __init__(self, watch: Watchdog | None = None, device_type: str = "cpu") -> None:
-        self.watchdog, self._device_type = watch, device_type
-        self.world_group = self._new_group(range(dist.get_world_size())) if watch else RankGroup()
-        self.cp_group, self.layout, self.scheduler = (
-            RankGroup(),
-            ParallelLayout(),
-            CollectiveScheduler(self.world_group),
-        )
-        self.shield: Callable[[], AbstractContextManager[None]] = nullcontext  # the leader's, around each order
-        self.after_command: list[Callable[[], None]] = []
-        self.is_in_step = True
-        if watch and device_type == "cuda":
-            watch.on_ending = self._abort
+    def __init__(
+        self, watchdog: Watchdog | None = None, device_type: str = "cpu", signals: SignalHandler | None = None
+    ) -> None:
+        self.watchdog = watchdog
+        self._device_type = device_type
+        self._signals = signals
+        self._defers_signals = False
+        self._cleanups: list[Callable[[], None]] = []
+        self.world_group = self._new_group(range(dist.get_world_size())) if watchdog else RankGroup()
+        self.cp_group = RankGroup()
+        self.layout = ParallelLayout()
+        self.scheduler = CollectiveScheduler(self.world_group, self._deferred_signal)
+        self.is_in_sync = True  # false once a command has failed half way, after which no other can be run
 
     @property
     def is_rank0(self) -> bool:
@@ -44,94 +50,122 @@ class World:
 
     @property
     def dp_rank(self) -> int:
+        """The number of this rank's replica."""
         return self.world_group.rank // self.layout.cp_size
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        return DeviceMesh.from_group(self.world_group.group, self._device_type)
+        """The one-dimensional mesh of all ranks, over which weights are sharded."""
+        return DeviceMesh.from_group(self.world_group.process_group, self._device_type)
 
-    def arrange(self, layout: ParallelLayout) -> None:
-        self.layout, size = layout, layout.cp_size
+    def set_layout(self, layout: ParallelLayout) -> None:
+        """Divide the ranks into context-parallel groups. All ranks must call this together."""
+        self.layout = layout
         if layout.dp_size == 1:
             self.cp_group = self.world_group
-        elif size > 1:
-            self.cp_group = [self._new_group(range(i * size, (i + 1) * size)) for i in range(layout.dp_size)][
-                self.dp_rank
-            ]
+        elif layout.cp_size > 1:
+            firsts = range(0, layout.dp_size * layout.cp_size, layout.cp_size)
+            groups = [self._new_group(range(first, first + layout.cp_size)) for first in firsts]
+            self.cp_group = groups[self.dp_rank]
+
+    def defer_signals(self) -> None:
+        """On rank 0, have a signal interrupt later commands only where all ranks can stop and stay in sync."""
+        self._defers_signals = True
+
+    def add_command_cleanup(self, cleanup: Callable[[], None]) -> None:
+        """Call `cleanup` after every command, however it ends."""
+        self._cleanups.append(cleanup)
 
     @contextmanager
     def command(self, name: str, *arguments: Any, is_timed: bool = True) -> Iterator[None]:
-        """Around work that all ranks do. Here the leader has the others call what goes by `name`, with JSON."""
+        """Wrap work that all ranks do together.
+
+        On rank 0 this sends `name` and the JSON `arguments` to the workers, which then call their handler of that name.
+        Work that is not timed is never taken for a hang.
+        """
         if self.watchdog is None:
             yield
             return
-        if not self.is_in_step:
+        if not self.is_in_sync:
             raise RankFailure("The ranks were interrupted in the middle of their work.")
-        with self.shield(), self.watchdog.working(is_timed):
-            self.is_in_step = self.scheduler.was_abandoned = False
+        with self._deferring_signals(), self.watchdog.working(is_timed):
+            self.is_in_sync = False
+            self.scheduler.was_abandoned = False
             try:
                 if self.is_rank0:
                     self.world_group.broadcast_json([name, *arguments])
                 yield
-                self.is_in_step = True
+                self.is_in_sync = True
             except BaseException as error:
-                self.is_in_step = self.scheduler.was_abandoned or isinstance(error, Abandoned)
+                self.is_in_sync = self.scheduler.was_abandoned or isinstance(error, Abandoned)
                 raise
             finally:
-                for tidy in self.after_command:
-                    tidy()
+                for cleanup in self._cleanups:
+                    cleanup()
 
     def next_command(self) -> tuple[str, list[Any]]:
+        """On a worker, wait for rank 0's next command, and return its name and arguments."""
         name, *arguments = self.world_group.broadcast_json(None)
         return name, arguments
 
     def note_progress(self) -> None:
+        """Tell the watchdog that this rank does not hang, and raise if the job has ended."""
         if self.watchdog:
             self.watchdog.note_progress()
 
     def all_gather_replicas(self, value: Any) -> list[Any]:
-        """Once all teams have come this far. The value is JSON, and the same on a team's ranks."""
+        """Return each replica's JSON `value`, once all have come this far. A replica's ranks give the same value."""
         if self.layout.dp_size == 1:
             return [value]
-        self.scheduler.meet()
-        return self.world_group.all_gather_json(None if self.cp_group.rank else value)[:: self.layout.cp_size]
+        self.scheduler.barrier()
+        by_rank = self.world_group.all_gather_json(value if self.cp_group.rank == 0 else None)
+        return by_rank[:: self.layout.cp_size]
 
-    def call_on_rank0(self, question: Any, answer: Answer) -> Any:
-        """The leader's `answer` takes each team's question, or None for one with no more, and returns one for each."""
-        return self._call_on_rank0(question, answer)[self.dp_rank]
+    def call_on_rank0(self, request: Any, handler: Rank0Handler) -> Any:
+        """Send this replica's JSON `request` to rank 0, whose `handler` serves all replicas, and return the reply."""
+        return self._call_on_rank0(request, handler)[self.dp_rank]
 
-    def finish_calls_on_rank0(self, answer: Answer) -> None:
-        """Until no team has a question."""
-        while self._call_on_rank0(None, answer):
+    def finish_calls_on_rank0(self, handler: Rank0Handler) -> None:
+        """Take part in the other replicas' calls of `call_on_rank0`, until none has a request left."""
+        while self._call_on_rank0(None, handler):
             pass
 
-    def _call_on_rank0(self, question: Any, answer: Answer) -> list[Any]:
-        questions, answers = self.all_gather_replicas(question), None
-        if all(each is None for each in questions):
+    def _call_on_rank0(self, request: Any, handler: Rank0Handler) -> list[Any]:
+        requests = self.all_gather_replicas(request)
+        if all(each is None for each in requests):
             return []
-        try:
-            answers = answer(questions) if self.is_rank0 else None
-        except Exception:
-            self.scheduler.abandon()
-            raise
-        self.scheduler.meet()
-        return self.world_group.broadcast_json(answers)
+        replies = None
+        if self.is_rank0:
+            try:
+                replies = handler(requests)
+            except Exception:
+                self.scheduler.abandon()
+                raise
+        self.scheduler.barrier()
+        return self.world_group.broadcast_json(replies)
+
+    def _deferring_signals(self) -> AbstractContextManager[None]:
+        if self._signals and self._defers_signals:
+            return self._signals.deferred()
+        return nullcontext()
+
+    def _deferred_signal(self) -> Stopped | None:
+        if self._signals and self._defers_signals:
+            return self._signals.pending()
+        return None
 
     def _new_group(self, ranks: range) -> RankGroup:
+        """Create a group. Every rank must take part in creating it, and those outside it get a group of one."""
         assert self.watchdog is not None
+        on_gpu = self._device_type == "cuda"
         with self.watchdog.collective():
-            backend = "cpu:gloo,cuda:nccl" if self._device_type == "cuda" else "gloo"
-            group = dist.new_group(list(ranks), NO_TIMEOUT, backend)
+            process_group = dist.new_group(list(ranks), NO_TIMEOUT, "cpu:gloo,cuda:nccl" if on_gpu else "gloo")
         if dist.get_rank() not in ranks:
             return RankGroup()
-        if self._device_type == "cuda":  # NCCL connects at its first use, which must not be in work that has no limit
+        if on_gpu:
+            # NCCL connects at its first use, which must not be in work that has no time limit.
             with self.watchdog.working(is_timed=True), self.watchdog.collective():
-                dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+                dist.all_reduce(torch.zeros(1, device="cuda"), group=process_group)
                 torch.cuda.synchronize()
-        return RankGroup(group, self.watchdog)
-
-    def _abort(self) -> None:
-        """Or a GPU would wait for ever behind a collective that another rank never joins, and save nothing."""
-        for group in {self.world_group.group, self.cp_group.group} - {None}:
-            with suppress(RuntimeError):
-                group.abort()
+            self.watchdog.abort_at_ending(process_group)
+        return RankGroup(process_group, self.watchdog)

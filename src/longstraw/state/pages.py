@@ -21,7 +21,7 @@ class Page(Protocol):
     """One layer's state for this rank's share of a run of tokens. Tensors are `[1, heads, tokens, width]`."""
 
     @property
-    def places(self) -> range:
+    def local_range(self) -> range:
         """Its tokens, as counted among all that this rank holds."""
         ...
 
@@ -53,12 +53,12 @@ class OwnPage:
     gradients: Tensors = ()
 
     @property
-    def places(self) -> range:
+    def local_range(self) -> range:
         return range(self.start, self.start + self.tensors[0].size(2))
 
     @property
     def runs(self) -> Sequence[range]:
-        return [self.places]
+        return [self.local_range]
 
     def gather(self, tokens: Tensor) -> Tensors:
         return tuple(tensor.index_select(2, tokens) for tensor in self.tensors)

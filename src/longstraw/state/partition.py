@@ -14,16 +14,16 @@ class TokenPartition:
     chunk_size: int
     rank: int = 0
     ranks: int = 1
-    first_place: int = 0
+    first_index: int = 0
 
-    def place(self, position: int) -> int:
+    def local_index(self, position: int) -> int:
         """Of this rank's first token from `position` on."""
         chunks, offset = divmod(position - self.start, self.chunk_size)
         own, earlier = self._run(position - offset), chunks * len(part_of(self.chunk_size, self.rank, self.ranks))
-        return self.first_place + earlier + min(max(0, position - own.start), len(own))
+        return self.first_index + earlier + min(max(0, position - own.start), len(own))
 
-    def places(self, start: int, stop: int) -> range:
-        return range(self.place(start), self.place(stop))
+    def local_range(self, start: int, stop: int) -> range:
+        return range(self.local_index(start), self.local_index(stop))
 
     def runs(self, start: int, stop: int) -> list[range]:
         """This rank's positions between two chunk boundaries."""

@@ -93,7 +93,7 @@ class PageStore:
             return
         self._layers.add(layer)
         if (layer, first) not in self._pages:
-            tokens = len(self._partition.places(first, min(first + self._page_size, self._stop)))
+            tokens = len(self._partition.local_range(first, min(first + self._page_size, self._stop)))
             self._pages[layer, first] = _Entry(self._tiers, first - self._start, tokens, rows)
         self._pages[layer, first].write(slice(offset, offset + len(rows[0])), rows)
 
@@ -105,7 +105,11 @@ class PageStore:
         under_way: dict[int, list[Fetch]] = {}
 
         def places(first: int) -> range:
-            return self._partition.places(first, min(first + self._page_size, before)) if first in firsts else range(0)
+            return (
+                self._partition.local_range(first, min(first + self._page_size, before))
+                if first in firsts
+                else range(0)
+            )
 
         def start_reading(first: int) -> list[Fetch]:
             return [slab.read(slice(0, len(places(first)))) for slab in self._pages[layer, first].slabs]
@@ -124,7 +128,7 @@ class PageStore:
 
     def gather(self, layer: int, offsets: Tensor) -> Page:
         """The tokens at these ascending offsets from the first place, as one page whose own places mean nothing."""
-        size = len(self._partition.places(self._start, min(self._start + self._page_size, self._stop)))
+        size = len(self._partition.local_range(self._start, min(self._start + self._page_size, self._stop)))
         numbers, counts = (offsets // size).unique_consecutive(return_counts=True)
         under_way = [
             [slab.read(rows % size) for slab in self._pages[layer, first].slabs]
@@ -137,7 +141,7 @@ class PageStore:
 
     def gradients(self, start: int, stop: int) -> dict[int, Tensors]:
         """Of one chunk's state, by layer."""
-        (first, offset), tokens = self._locate(start), len(self._partition.places(start, stop))
+        (first, offset), tokens = self._locate(start), len(self._partition.local_range(start, stop))
         found = {}
         for layer in self._layers:
             if boundary := self._boundaries.get((layer, stop)):
@@ -189,7 +193,7 @@ class PageStore:
     def _locate(self, position: int) -> tuple[int, int]:
         """Its page's first position, and how many of this rank's tokens lie between the two."""
         first = position - (position - self._start) % self._page_size
-        return first, len(self._partition.places(first, position))
+        return first, len(self._partition.local_range(first, position))
 
     def _gradient_taker(self, entry: _Entry) -> Callable[[Rows, Sequence[Tensor]], None] | None:
         return partial(self._add_gradient, entry) if self._keeps_gradient else None
@@ -202,7 +206,7 @@ class PageStore:
 
 @dataclass(frozen=True)
 class _StoredPage:
-    places: range
+    local_range: range
     find_runs: Callable[[], list[range]]
     entry: _Entry
     load: Callable[[], Tensors]

@@ -14,7 +14,7 @@ from longstraw.budget.guard import Guard
 from longstraw.context import RunContext
 from longstraw.errors import UserError
 from longstraw.objectives.interface import Objective, StepResult
-from longstraw.parallel.shards import held
+from longstraw.parallel.shards import local_tensor
 from longstraw.records.output import writing
 from longstraw.specs.passes import Pass
 from longstraw.specs.placement import TIERS
@@ -49,7 +49,7 @@ class Learner:
 
     @property
     def can_save(self) -> bool:
-        return self._world.is_in_step or not self.saves_together
+        return self._world.is_in_sync or not self.saves_together
 
     def backward(self, step: int, examples: Sequence[Any] = ()) -> StepResult:
         with self._world.command("backward", step):
@@ -82,7 +82,7 @@ class Learner:
         own = {
             "largest": {
                 **{f"memory/tier/{tier}_bytes": context.usage.peak_bytes[tier] for tier in TIERS},
-                "memory/weight_bytes_per_rank": sum(held(weight).nbytes for weight in self._model.parameters()),
+                "memory/weight_bytes_per_rank": sum(local_tensor(weight).nbytes for weight in self._model.parameters()),
                 "memory/host_bytes": used_bytes(HOST),
                 "memory/peak_bytes": peak_bytes(next(self._model.parameters()).device),
             },

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.parallel.groups import RankGroup
-from longstraw.parallel.shards import as_shard, gather_on_rank0, gradient_of, held, is_shard
+from longstraw.parallel.shards import as_shard, gather_on_rank0, is_shard, local_gradient, local_tensor
 
 # A skipped step can cost an hour, so the scale starts lower than torch's default and falls faster.
 _LOSS_SCALING: dict[str, Any] = {"init_scale": 2.0**12, "backoff_factor": 1 / 8, "growth_interval": 200}
@@ -66,7 +66,7 @@ class Optimizer:
         # All that later steps need is taken now: what fits in the first step fits in every one.
         self._moments = {name: weight.new_zeros(len(_MOMENTS), *weight.shape) for name, weight in self._trained.items()}
         for name, weight in self._trained.items():
-            weight.grad = gradient_of(self.shards[name]) if name in self.shards else torch.zeros_like(weight)
+            weight.grad = local_gradient(self.shards[name]) if name in self.shards else torch.zeros_like(weight)
             alike = (flat.as_strided(weight.shape, weight.grad.stride()) for flat in self._moments[name])
             moments = dict(zip(_MOMENTS, alike, strict=True))
             self._adamw.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
@@ -182,7 +182,7 @@ class Optimizer:
         }
 
     def _first_value(self, parameter: nn.Parameter) -> Tensor:
-        known, own = self._master_weights.pop(self._names[parameter], None), held(parameter)
+        known, own = self._master_weights.pop(self._names[parameter], None), local_tensor(parameter)
         if known is not None and known.to(own).equal(own):  # its owner may have changed it since
             return known.to(own.device, copy=True)
         return own.detach().float()
@@ -215,7 +215,7 @@ class Optimizer:
 
     def _round_masters(self) -> None:
         for parameter, master in self._masters.items():
-            held(parameter).copy_(master)
+            local_tensor(parameter).copy_(master)
 
 
 def _move_gradient(master: nn.Parameter, parameter: Tensor) -> None:

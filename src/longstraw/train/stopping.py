@@ -17,7 +17,7 @@ class Stopper:
     """The first signal raises `Stopped` wherever the main thread is. The second ends the process."""
 
     def __init__(self) -> None:
-        self.last_words: Callable[[Stopped], None] = lambda stopped: None  # before a second signal's exit
+        self.before_exit: Callable[[BaseException], None] = lambda error: None  # of an exit that unwinds nothing
         self.on_signal: Callable[[int], None] = lambda number: None
         self._signal, self._asked, self._time, self._defers = 0, 0, 0.0, False
         self._pid, self._undo = os.getpid(), ExitStack()
@@ -70,6 +70,6 @@ class Stopper:
             self.check()
         elif time.monotonic() - self._time > _SECONDS_OF_ONE_SIGNAL:
             try:
-                self.last_words(Stopped(number))
+                self.before_exit(Stopped(number))
             finally:
                 os._exit(128 + number)

@@ -106,7 +106,7 @@ class LongStrawTrainer:
         with (
             Stopper() as stopper,
             debugging(terminal.warn) if config.debug else nullcontext(),
-            Rendezvous(config) as rendezvous,
+            Rendezvous(config, stopper) as rendezvous,
             ExitStack() as last,
         ):
             last.callback(self._drop_sharded_model)
@@ -147,7 +147,7 @@ class LongStrawTrainer:
                 earlier.is_continued_by(identity, inputs)  # most differences show before the weights load
             # A refusal comes before there is a run folder.
             sizing = self._size(inputs, earlier, terminal)
-            resolved, sizing, of_weights = self._load(inputs, sizing, rendezvous, terminal, stopper)
+            resolved, sizing, of_weights = self._load(inputs, sizing, rendezvous, terminal)
             # Kept graphs take whatever is left and change no bit of the result, so a rerun finds its own number.
             resolved = resolved.updated({**sizing.sizes.settings, "kept_tokens": config.kept_tokens})
             resolved = with_num_steps(resolved, len(inputs.train), terminal)
@@ -162,7 +162,7 @@ class LongStrawTrainer:
                 ) as optimizer,
                 folder.opened(resolved, identity, {**provenance(self.model), **facts}, continues) as resolved,
             ):
-                stopper.last_words = rendezvous.last_words = folder.note_abrupt_end
+                stopper.before_exit = folder.note_abrupt_end
                 terminal.copy_to((lambda message: None) if has_supervisor() else folder.log.write)
                 terminal.show_settings(describe(resolved, self.model, inputs, sizing))
                 if earlier:
@@ -194,13 +194,12 @@ class LongStrawTrainer:
         self.model.active_peft_config.base_model_name_or_path = str(folder.path / KEPT_BASE)
 
     def _load(
-        self, inputs: Inputs, sizing: Sizing, rendezvous: Rendezvous, terminal: Terminal, stopper: Stopper
+        self, inputs: Inputs, sizing: Sizing, rendezvous: Rendezvous, terminal: Terminal
     ) -> tuple[LongStrawConfig, Sizing, Identity]:
         """Start any other ranks, and get the model on all."""
         config, model_spec, workload = sizing.config, inputs.model_spec, inputs.workload
-        has_started = rendezvous.start(config, worker.__name__)
-        if watch := (world := rendezvous.world).watchdog:
-            watch.on_signal, watch.interrupt = stopper.ask, stopper.interrupt
+        has_started = rendezvous.start_workers(config, worker.__name__)
+        world = rendezvous.world
         with (
             export_model(self.model if has_started else None, config) as loan,
             world.command("load", given_settings(config), loan, vars(workload), is_timed=False),

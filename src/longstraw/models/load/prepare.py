@@ -13,10 +13,10 @@ from longstraw.models.devices import choose_device, dtype_name
 from longstraw.models.load.opening import Say, merged, open_base, open_model, say_nothing, with_adapter
 from longstraw.models.load.source import ModelSource, skeleton
 from longstraw.models.rope import extend_in_place
-from longstraw.models.sharding.weights import ShardedWeights, loading_shards, seeming_whole
+from longstraw.models.sharding.weights import ShardedWeights, loading_shards, unsharded_stand_ins
 from longstraw.models.support import causal_lm
 from longstraw.models.targets import add_lora
-from longstraw.parallel.shards import held
+from longstraw.parallel.shards import local_tensor
 from longstraw.parallel.world import World
 
 
@@ -28,7 +28,7 @@ def prepare_model(
     if model is None:
         with _own_part(source, world):
             lm = open_base(config, source, say)
-        with seeming_whole(lm):
+        with unsharded_stand_ins(lm):
             model = with_adapter(lm, config, source, say)
         if source.adapter and not config.lora_rank:
             model = merged(model).requires_grad_()
@@ -44,7 +44,7 @@ def prepare_model(
         lora = own_adapter_settings(config, model.active_peft_config)
     elif config.lora_rank:
         lora = {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
-        with seeming_whole(model):
+        with unsharded_stand_ins(model):
             model = add_lora(model, config.lora_rank, lora["lora_alpha"], config.lora_experts)
     else:
         lora = {}
@@ -66,7 +66,7 @@ def load_master_weights(config: LongStrawConfig, source: ModelSource, model: Any
         master_weights = open_model(config.updated({"device": device, "dtype": "float32"}), source)
     if source.adapter:
         master_weights = merged(master_weights)
-    return {name: held(weight).detach().cpu() for name, weight in master_weights.named_parameters()}
+    return {name: local_tensor(weight).detach().cpu() for name, weight in master_weights.named_parameters()}
 
 
 def _own_part(source: ModelSource, world: World | None) -> AbstractContextManager[None]:

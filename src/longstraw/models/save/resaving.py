@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from longstraw.compat.registries import shallow_clone
 from longstraw.models.save.saving import ADAPTER_WEIGHTS, SavesModel
-from longstraw.models.sharding.weights import seeming_whole
+from longstraw.models.sharding.weights import unsharded_stand_ins
 
 
 class Resaver:
@@ -43,7 +43,7 @@ class Resaver:
 
     def _save_in_full(self, folder: Path) -> None:
         model, state = self._model, self._state_of(self._model)
-        with seeming_whole(model):
+        with unsharded_stand_ins(model):
             self._saver.save(folder, model, state)
             if isinstance(model, PeftModel) and list(model.peft_config) == ["default"]:
                 adapter = get_peft_model_state_dict(model, state, save_embedding_layers=False)

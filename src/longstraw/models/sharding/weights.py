@@ -13,9 +13,9 @@ from longstraw.compat.pretrained import float32_patterns
 from longstraw.compat.registries import parameter_slots
 from longstraw.models.layers.find import text_decoder
 from longstraw.models.patching import replaced
-from longstraw.parallel.experts import Experts
+from longstraw.parallel.experts import ParallelExperts
 from longstraw.parallel.fsdp import FsdpUnits
-from longstraw.parallel.shards import as_shard, blank_shard, can_shard, held, is_shard
+from longstraw.parallel.shards import as_shard, can_shard, is_shard, local_tensor, meta_shard
 from longstraw.parallel.world import World
 from longstraw.specs.parallel_layout import ParallelLayout
 
@@ -27,9 +27,9 @@ class ShardedWeights:
 
     def __init__(self, lm: Any, world: World) -> None:
         self._world, experts = world, routed_experts(lm) if world.layout.expert_parallel else []
-        self._experts = [Experts(module, lm.config.get_text_config().hidden_size, world) for module in experts]
+        self._experts = [ParallelExperts(module, lm.config.get_text_config().hidden_size, world) for module in experts]
         shards = {p for p in lm.parameters() if is_shard(p)} - {p for module in experts for p in module.parameters()}
-        self.units = FsdpUnits(units_of(lm), shards, world)
+        self.units = FsdpUnits(fsdp_units(lm), shards, world)
         vars(lm)[_SPREAD] = self
 
     @contextmanager
@@ -49,7 +49,7 @@ def frozen_copy(lm: nn.Module) -> nn.Module:
     known: dict[int, Any] = {id(spread): None}
     for shard in filter(is_shard, lm.parameters()):
         assert spread is not None
-        known[id(shard)] = nn.Parameter(as_shard(held(shard).detach().clone(), spread._world.mesh, shard.shape))
+        known[id(shard)] = nn.Parameter(as_shard(local_tensor(shard).detach().clone(), spread._world.mesh, shard.shape))
     twin = copy.deepcopy(lm, known).requires_grad_(False)
     if spread:
         ShardedWeights(twin, spread._world)
@@ -63,7 +63,7 @@ def routed_experts(lm: Any) -> list[Any]:
     ]
 
 
-def units_of(lm: Any) -> list[Sequence[nn.Module]]:
+def fsdp_units(lm: Any) -> list[Sequence[nn.Module]]:
     """What is gathered together: each block, the embeddings and the LM head. Tied, those two are one."""
     lists = (part for part in text_decoder(lm).modules() if isinstance(part, nn.ModuleList))
     ends = lm.get_input_embeddings(), lm.get_output_embeddings()
@@ -71,11 +71,11 @@ def units_of(lm: Any) -> list[Sequence[nn.Module]]:
     return [*([block] for block in next(lists)), *([ends] if are_tied else [[end] for end in ends])]
 
 
-def shard_weights(lm: Any, layout: ParallelLayout) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
+def weights_to_shard(lm: Any, layout: ParallelLayout) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
     """Of a model with no adapter: those that are sharded, and those of the experts that are divided."""
     experts = {p for module in routed_experts(lm) for p in module.parameters()} if layout.expert_parallel else set()
     in_units = (
-        (p for unit in units_of(lm) for module in unit for p in module.parameters()) if layout.shards_weights else ()
+        (p for unit in fsdp_units(lm) for module in unit for p in module.parameters()) if layout.shards_weights else ()
     )
     # FSDP2 gathers weights of one type, and transformers keeps a few small ones, such as routers, in float32.
     patterns = float32_patterns(lm)
@@ -90,9 +90,9 @@ def loading_shards(kind: Any, world: World) -> Iterator[None]:
 
     def post_init(lm: Any) -> None:
         original(lm)
-        chosen = set.union(*shard_weights(lm, world.layout))
+        chosen = set.union(*weights_to_shard(lm, world.layout))
         with torch.device("cpu"):  # of the mesh
-            _swap(lm, {weight: blank_shard(weight, world.mesh) for weight in chosen})
+            _swap(lm, {weight: meta_shard(weight, world.mesh) for weight in chosen})
 
     kind.post_init = post_init
     try:
@@ -104,10 +104,10 @@ def loading_shards(kind: Any, world: World) -> Iterator[None]:
 
 
 @contextmanager
-def seeming_whole(lm: nn.Module) -> Iterator[None]:
+def unsharded_stand_ins(lm: nn.Module) -> Iterator[None]:
     """PEFT takes a DTensor for tensor parallelism. These stand-ins have each weight's shape, and take no memory."""
     shards = [p for p in lm.parameters() if is_shard(p)]
-    stand_ins = {p: nn.Parameter(held(p).new_zeros(()).expand(p.shape), p.requires_grad) for p in shards}
+    stand_ins = {p: nn.Parameter(local_tensor(p).new_zeros(()).expand(p.shape), p.requires_grad) for p in shards}
     _swap(lm, stand_ins)
     try:
         yield

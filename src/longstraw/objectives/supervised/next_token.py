@@ -82,7 +82,7 @@ class NextToken(Supervised):
         paths = context.prefix_tree(one["ids"] for one in prompts).paths()
         with closing(Prompts(context, paths)) as opened:
             found = opened.sample({number: [noise_key(self.config.seed, number)] for number in paths})
-        self.world.scheduler.meet()
+        self.world.scheduler.barrier()
         return [found[number][0].ids for number in sorted(found)]
 
     def shown(self, prompts: Sequence[Arrays], drawn: list[list[int]]) -> list[dict[str, Any]]:
@@ -162,7 +162,7 @@ class NextToken(Supervised):
         return self._balancing is not None and self._balancing.is_watching
 
     def _span(self, ids: Ids, parent: Span | None) -> Span:
-        room = parent.storage.room if parent else self.context.sizes.tier_budget
+        room = parent.storage.budget if parent else self.context.sizes.tier_budget
         return self.context.span(self._model, ids, torch.is_grad_enabled(), parent, room)
 
     def _count(self, start: int, targets: Sequence[Ids]) -> None:

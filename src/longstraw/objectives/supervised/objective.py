@@ -91,7 +91,7 @@ class Supervised(ABC):
         """Take as much memory as so many rows can, of which this is the longest."""
         self.step = 1
         self.summed([example] * rows, 0.0)
-        self.world.scheduler.meet()
+        self.world.scheduler.barrier()
 
     def metrics(self, loss: float) -> dict[str, float | None]:
         return {"loss": loss, **({"perplexity": math.exp(min(loss, 700))} if self.unit == "tokens" else {})}
@@ -123,7 +123,7 @@ class Supervised(ABC):
 
     def joined(self, own: Any) -> Any:
         """The sum over all ranks of a number, or of a list as an array."""
-        self.world.scheduler.meet()
+        self.world.scheduler.barrier()
         return np.sum(self.world.world_group.all_gather_json(own), axis=0).tolist()
 
 

@@ -1,1 +1,1 @@
-"""Starting ranks and bringing them together."""
+"""Starts the ranks of a run and connects them."""

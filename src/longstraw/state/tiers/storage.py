@@ -24,13 +24,13 @@ def scratch_folder(offload_dir: str | os.PathLike[str] | None) -> Path:
 class Storage:
     """Where a prompt's state may lie, and what it has taken there. Spans under the prompt share it."""
 
-    room: TierBudget = field(default_factory=TierBudget)
+    budget: TierBudget = field(default_factory=TierBudget)
     offload_dir: str | os.PathLike[str] | None = None
     usage: Usage = field(default_factory=Usage)
 
     def after(self, placement: Placement) -> Self:
         """What is left for the spans under one that is placed so."""
-        return replace(self, room=self.room.remaining_after(placement.bytes_with_gradient))
+        return replace(self, budget=self.budget.remaining_after(placement.bytes_with_gradient))
 
 
 class Tiers:

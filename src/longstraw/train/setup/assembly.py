@@ -54,7 +54,7 @@ def assembled(
         judge = RewardStage(context, inputs.data.scorer, journal) if isinstance(inputs, RewardInputs) else None
         learner = begin(context, optimizer, guard, judge)
         if learner.saves_together:  # so a signal must wait for a moment at which all ranks can stop
-            context.world.shield, context.world.scheduler.interruption = stopper.deferred, stopper.pending
+            context.world.defer_signals()
         checkpoints = parts.enter_context(closing(Checkpoints(learner, saver, folder, journal, terminal, stopper)))
         held_out = HeldOut(learner, examiner_of(learner, inputs, folder), inputs, folder, terminal, tracking)
         recorder = Recorder(learner, sizing, folder, terminal, tracking, heartbeat)

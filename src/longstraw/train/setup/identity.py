@@ -16,7 +16,7 @@ from longstraw.data.digests import digest
 from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import brief
 from longstraw.parallel.groups import RankGroup
-from longstraw.parallel.shards import held, is_shard
+from longstraw.parallel.shards import is_shard, local_tensor
 from longstraw.records.output import as_json
 from longstraw.train.setup.inputs import Inputs
 
@@ -44,7 +44,9 @@ def identity_of_weights(model: Any, world_group: RankGroup) -> Identity:
     named = [
         (name, weight) for name, weight in model.named_parameters() if not (".lora_A." in name and weight.requires_grad)
     ]
-    parts = world_group.all_gather_json({name: _checksum(held(weight)) for name, weight in named if is_shard(weight)})
+    parts = world_group.all_gather_json(
+        {name: _checksum(local_tensor(weight)) for name, weight in named if is_shard(weight)}
+    )
     sums = {
         name: (tuple(weight.shape), sum(own[name] for own in parts) if is_shard(weight) else _checksum(weight))
         for name, weight in named

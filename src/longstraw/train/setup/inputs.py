@@ -23,7 +23,7 @@ from longstraw.objectives.sets import reading
 from longstraw.objectives.supervised.data import SupervisedData
 from longstraw.objectives.supervised.objective import Reading
 from longstraw.objectives.supervised.table import SUPERVISED
-from longstraw.parallel.launch.rendezvous import require_devices
+from longstraw.parallel.launch.resources import require_devices
 from longstraw.rewards.conventions import USUAL, RewardFunction
 from longstraw.rewards.trials import Trial
 from longstraw.specs.parallel_layout import ParallelLayout

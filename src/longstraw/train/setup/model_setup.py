@@ -37,7 +37,7 @@ class LoadedModel:
         self, config: LongStrawConfig, model_spec: ModelSpec, sizing: Sizing, world: World, say: Say = say_nothing
     ) -> tuple[LongStrawConfig, Sizing, Identity]:
         """Returns the settings and sizes with all that the model decides, and what tells its weights from others."""
-        world.arrange(ParallelLayout.of(config))
+        world.set_layout(ParallelLayout.of(config))
         loads = self.model is None
         self.model, resolved = model_spec.prepare(config, self.model, world, say)
         if loads:

@@ -19,7 +19,7 @@ from longstraw.evaluate.generator import Generator
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
 from longstraw.monitor.interface import QuietMonitor
 from longstraw.objectives.model_specs import Workload, find_model_spec
-from longstraw.parallel.launch.local_workers import leave_with
+from longstraw.parallel.launch.local_workers import exit_with_parent
 from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.parallel.scheduler import Abandoned
 from longstraw.parallel.world import World
@@ -36,7 +36,7 @@ def follow(world: World, held: LoadedModel, stopper: Stopper) -> Any:
     assert world.watchdog is not None
     stopper.defer_from_now()
     stopper.on_signal, earlier_peak, monitor = (
-        world.watchdog.pass_on,
+        world.watchdog.forward_signal,
         peak_bytes(HOST),
         QuietMonitor(world.note_progress),
     )
@@ -73,11 +73,10 @@ def serve(world: World, handlers: Sequence[Any]) -> Any:
 
 def _main(parent: int, settings: dict[str, Any]) -> int:
     """The leader reports what went wrong. Only the stack of a crash is this rank's to show."""
-    leave_with(parent)
+    exit_with_parent(parent)
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
-        with Stopper() as stopper, Rendezvous(LongStrawConfig(**settings)) as rendezvous:
-            rendezvous.exit_with_rank0(parent)
+        with Stopper() as stopper, Rendezvous(LongStrawConfig(**settings), stopper, parent) as rendezvous:
             try:
                 follow(rendezvous.world, LoadedModel(None, {}), stopper)
             except Exception as error:
