@@ -3,6 +3,7 @@ import datetime
 import gzip
 import io
 import json
+import sys
 
 import datasets
 import numpy as np
@@ -90,6 +91,38 @@ def test_parquet_and_saved_data_sets_keep_their_types(tmp_path):
     assert (len(load("saved", "eval_data")), load("saved", "eval_data").location) == (1, f"{tmp_path}/saved@test")
     with pytest.raises(UserError, match=r"no split 'dev'.*train, test"):
         load("saved@dev")
+
+
+def test_a_saved_data_set_keeps_its_order_its_hidden_columns_and_the_files_beside_it(tmp_path):
+    records = [{"context_file": "doc.txt", "question": f"Q{number}", "answer": number} for number in range(6)]
+    dataset = datasets.Dataset.from_list(records).shuffle(seed=0)
+    dataset.with_format("numpy", columns=["answer"]).save_to_disk("saved", num_shards=3)
+    (tmp_path / "saved/doc.txt").write_text("Text")
+    (tmp_path / "saved/cache-0.arrow").write_bytes(b"what a later map() leaves there")
+    rows = load("saved")
+    assert [(row.context, row.answer) for row in rows] == [("Text", row["answer"]) for row in dataset]
+    assert rows[3].source == "saved/data-00001-of-00003.arrow, row 2"
+    (tmp_path / "saved/data-00002-of-00003.arrow").unlink()
+    with pytest.raises(UserError, match="Cannot read the data set in saved"):
+        load("saved")
+
+
+def test_a_folder_of_other_files_is_read_without_datasets(tmp_path, monkeypatch):
+    write_rows(tmp_path / "train.jsonl", RECORDS)
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert len(load(tmp_path)) == 2
+
+
+def test_a_json_array_may_hold_what_python_writes_and_its_faulty_rows_can_be_skipped(tmp_path):
+    rows = [
+        b'{"prompt": "a", "answer": [Infinity, 1e400, %d]}' % 10**30,
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "\xe9"}',
+    ]
+    (tmp_path / "a.json").write_bytes(b"[" + b",\n".join(rows) + b"]")
+    found = load(tmp_path / "a.json", bad_rows="skip")
+    assert (content(found), found.bad.count) == ([("a", [np.inf, np.inf, 10**30])], 2)
+    assert "line 2" in found.bad.first
 
 
 def test_a_hub_data_set_is_loaded_by_subset_and_split_and_names_no_file(monkeypatch):

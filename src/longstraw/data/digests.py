@@ -1,4 +1,8 @@
-"""A number for all that an example gives a run: its tokens, its columns and its responses."""
+"""A 64-bit digest of nested Python values.
+
+A run stores one for each example, of its tokens, columns and responses, to notice changed data when it resumes. So the
+encoding here is a stored format.
+"""
 
 import hashlib
 from collections.abc import Callable, Mapping, Set
@@ -7,34 +11,44 @@ from typing import Any
 
 import numpy as np
 
-_DEEPEST = 100  # levels that count
+_MAX_DEPTH = 100  # anything nested deeper is ignored
 
 
 def digest(*values: Any) -> int:
-    """The same in every process, and in whatever order a mapping or a set lists its items."""
-    found = hashlib.sha256()
-    _feed(found.update, values, _DEEPEST)
-    return int.from_bytes(found.digest()[:8], signed=True)
+    """Hash `values`. The result is the same in every process, and for any order of a mapping's or a set's items."""
+    hasher = hashlib.sha256()
+    _encode(hasher.update, values, _MAX_DEPTH)
+    return int.from_bytes(hasher.digest()[:8], signed=True)
 
 
-def _feed(add: Callable[[bytes], None], value: Any, depth: int) -> None:
+def _encode(write: Callable[[bytes], None], value: Any, depth_left: int) -> None:
+    value = _canonical(value)
+    # A list of plain numbers is encoded in one piece below, by its repr, which is much faster.
+    if isinstance(value, list | tuple) and not all(type(item) in (int, float) for item in value):
+        write(b"[%d]" % len(value))
+        if depth_left:
+            for item in value:
+                _encode(write, item, depth_left - 1)
+        return
+    if not isinstance(value, str | bytes):
+        write(b"=")  # so that 1 differs from "1"
+        text = repr(value)
+        value = type(value).__name__ if " at 0x" in text else text  # an address differs from run to run
+    if isinstance(value, str):
+        value = value.encode(errors="surrogatepass")
+    write(b"%d:" % len(value))
+    write(value)
+
+
+def _canonical(value: Any) -> Any:
+    """Turn a dataclass, a mapping or a set into a sorted list, and an array into bytes."""
     if is_dataclass(value):
         value = vars(value)
     if isinstance(value, Mapping):
-        value = sorted(((str(key), item) for key, item in value.items()), key=lambda pair: pair[0])
-    elif isinstance(value, Set):
-        value = sorted(map(repr, value))
-    elif isinstance(value, np.ndarray):
-        value = value.tolist() if value.dtype.hasobject else value.tobytes()
-    if isinstance(value, list | tuple) and not all(type(item) in (int, float) for item in value):
-        add(b"[%d]" % len(value))
-        for item in value if depth else ():
-            _feed(add, item, depth - 1)
-        return
-    if not isinstance(value, str | bytes):
-        text = repr(value)
-        add(b"=")
-        value = type(value).__name__ if " at 0x" in text else text  # an address differs from run to run
-    content = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
-    add(b"%d:" % len(content))
-    add(content)
+        pairs = [(str(key), item) for key, item in value.items()]
+        return sorted(pairs, key=lambda pair: pair[0])
+    if isinstance(value, Set):
+        return sorted(map(repr, value))
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.dtype.hasobject else value.tobytes()
+    return value

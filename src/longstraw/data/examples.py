@@ -1,4 +1,4 @@
-"""Rows as token ids, with overlong prompts refused, skipped or cut as the settings say."""
+"""Rows as token ids. An overlong prompt is refused, skipped or cut, as the `overlong` setting says."""
 
 import re
 from array import array
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
-from longstraw.data.parsing.messages import Messages, has_template, rendered
+from longstraw.data.parsing.messages import Messages, has_template, render_chat
 from longstraw.data.row import Row
 from longstraw.data.rows import BadRows, Rows
 from longstraw.data.selection import Selection
@@ -22,12 +22,14 @@ from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import PIECE_CHARACTERS, Ids, has_bos, tokenize
 from longstraw.errors import UserError
 
-_MIN_KEPT_TOKENS = 4  # of a cut document, at each end: slack for a token that spans the document's edge
+_MIN_KEPT_TOKENS = 4  # at each end of a cut document: slack for a token that spans the document's edge
 _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 
 
 @dataclass(frozen=True)
 class Example:
+    """A row with its prompt tokenized."""
+
     row: Row
     prompt_ids: Ids
     rollouts: SuppliedResponses | None = None  # with every response as ids
@@ -35,7 +37,7 @@ class Example:
 
 
 class Examples(Selection[Example]):
-    """The rows that will be used. Each is tokenized at once to be measured, and again when it is needed."""
+    """The rows that will be used. Each is tokenized up front to be measured, and again when it is needed."""
 
     def __init__(
         self,
@@ -46,45 +48,60 @@ class Examples(Selection[Example]):
         inspect: Callable[[Row], None] = lambda row: None,
         vocabulary: int | None = None,
     ) -> None:
-        """`inspect` may raise `BadRow`. Call `require_room` before any example is used."""
+        """Measure every row. Call `require_room` before any example is used.
+
+        `inspect` sees each row and may raise `BadRow`. `vocabulary` is the model's size, which bounds supplied ids.
+        """
         assert config.max_context_length is not None
-        self.rows, self._tokenizer, self._config, self._vocabulary = rows, tokenizer, config, vocabulary
+        self.rows = rows
+        self.bad = BadRows(rows.bad.skips)
+        self.largest_id = 0
+        self.overlong = 0  # how many prompts are over the limit
+        self._tokenizer = tokenizer
+        self._config = config
+        self._vocabulary = vocabulary
         self._limit = config.max_context_length - config.max_completion_length
-        self.bad, self.largest_id, self.overlong, self._first_overlong = BadRows(rows.bad.skips), 0, 0, ""
+        self._truncates = config.overlong == "truncate_middle"
+        self._first_overlong = ""
         self._longest_overlong = 0
-        kept, lengths, digests = array("i"), array("q"), array("q")
+        indices, lengths, digests = array("i"), array("q"), array("q")
         for row in rows:
             try:
                 inspect(row)
                 text, ids = self._encode(row)
-                rollouts = self._rollouts(row)
-                if length := self._measure(row, text, ids):
+                rollouts = self._tokenize_rollouts(row)
+                length = self._measure(row, text, ids)
+                if length:
                     digests.append(digest(row.index, ids.astype("<i4", copy=False), row.columns, rollouts))
-                    kept.append(row.index)
+                    indices.append(row.index)
                     lengths.append(length)
             except BadRow as error:
                 self.bad.add(row.source, error)
             progress(1)
-        super().__init__(kept, lengths, digests)
+        super().__init__(indices, lengths, digests)
 
     def documents(self) -> NDArray[np.int64]:
-        """For each example, a label that those of one document share."""
+        """Return a label for each example. Examples of one document have the same label."""
         return self.rows.fingerprints.documents()[self.indices]
 
-    def source(self, place: int) -> str:
-        return self.rows[int(self.indices[place])].source
+    def source(self, position: int) -> str:
+        """Name an example's file and line, for a message."""
+        return self.rows[int(self.indices[position])].source
 
     def __str__(self) -> str:
-        rows = self.rows
-        supplied = f"; {rows.rollouts:,} bring their responses" if rows.rollouts else ""
-        return f"{len(self):,} rows ({', '.join(rows.layouts)} layout), of up to {self.longest:,} tokens{supplied}"
+        summary = f"{len(self):,} rows ({', '.join(self.rows.layouts)} layout), of up to {self.longest:,} tokens"
+        if self.rows.rollouts:
+            summary += f"; {self.rows.rollouts:,} bring their responses"
+        return summary
 
     def require_room(self) -> None:
-        config, rows = self._config, len(self.rows)
+        """Raise if a prompt is too long and `overlong` is "error", or if no row is left."""
+        config = self._config
         if self.overlong and (config.overlong == "error" or not len(self)):
-            choices = "truncate_middle" if self.overlong == rows else "skip or truncate_middle"
+            total = len(self.rows)
+            choices = "truncate_middle" if self.overlong == total else "skip or truncate_middle"
             raise UserError(
-                f"{self.overlong:,} of {rows:,} prompts are over {self._limit:,} tokens (max_context_length "
+                f"{self.overlong:,} of {total:,} prompts are over {self._limit:,} tokens (max_context_length "
                 f"{config.max_context_length:,} less max_completion_length {config.max_completion_length:,}). "
                 f"The first is {self._first_overlong}; the longest has about {self._longest_overlong:,}. "
                 f"Change those lengths, or set overlong to {choices}."
@@ -92,56 +109,69 @@ class Examples(Selection[Example]):
         if not len(self):
             raise UserError(f"No row of {self.rows.location} can be used. The first is {self.bad.first}")
 
-    def __getitem__(self, index: int) -> Example:
-        row = self.rows[int(self.indices[index])]
+    def __getitem__(self, position: int) -> Example:
+        row = self.rows[int(self.indices[position])]
         text, ids = self._encode(row)
-        ids = self._cut(row, text, ids) if len(ids) > self._limit else ids
-        return Example(row, ids, self._rollouts(row), bool(_OPEN_THOUGHT.search(text[-100:])))
+        if len(ids) > self._limit:
+            ids = self._truncate_middle(row, text, ids)
+        opens_thought = bool(_OPEN_THOUGHT.search(text[-100:]))
+        return Example(row, ids, self._tokenize_rollouts(row), opens_thought)
 
     def _measure(self, row: Row, text: str, ids: Ids) -> int:
-        """The prompt's length, or 0 if it is left out."""
+        """Update the statistics, and return the prompt's length as it will be used, or 0 if it is skipped."""
         self.largest_id = max(self.largest_id, int(ids.max()))
-        if len(ids) <= self._limit:
-            return len(ids)
+        length = len(ids)
+        if length <= self._limit:
+            return length
+        description = f"{length:,}"
+        if len(text) > PIECE_CHARACTERS and not self._truncates:
+            # Tokenizing stopped early, so the rest of the text is taken to be like its start.
+            characters_tokenized = max(1, len(self._tokenizer.decode(ids.tolist())))
+            length = max(length, round(length * len(text) / characters_tokenized))
+            description = f"about {length:,}"
         self.overlong += 1
-        length, is_partial = len(ids), len(text) > PIECE_CHARACTERS and self._config.overlong != "truncate_middle"
-        if is_partial:  # counting stopped early, so the rest is taken to be like the start
-            length = max(length, round(length * len(text) / max(1, len(self._tokenizer.decode(ids.tolist())))))
-        self._first_overlong = self._first_overlong or f"{row.source}, with {'about ' * is_partial}{length:,}"
         self._longest_overlong = max(self._longest_overlong, length)
-        if self._config.overlong == "truncate_middle":
-            return len(self._cut(row, text, ids))
+        if not self._first_overlong:
+            self._first_overlong = f"{row.source}, with {description}"
+        if self._truncates:
+            return len(self._truncate_middle(row, text, ids))
         return 0 if self._config.overlong == "skip" else length
 
-    def _rollouts(self, row: Row) -> SuppliedResponses | None:
+    def _tokenize_rollouts(self, row: Row) -> SuppliedResponses | None:
         if row.rollouts is None:
             return None
-        tokenizer, most = self._tokenizer, self._config.max_completion_length
-        each = [
-            rollout.tokenized(lambda text: tokenize(tokenizer, text, False).tolist(), tokenizer.eos_token_id)
-            for rollout in row.rollouts.each
-        ]
-        if (longest := max(len(rollout.response) for rollout in each)) > most:
-            raise BadRow(f"a response has {longest:,} tokens, and max_completion_length is {most:,}")
-        if self._vocabulary and (largest := max(int(np.max(one.response)) for one in each)) >= self._vocabulary:
-            raise BadRow(f"a response has the token id {largest:,}, but the model has {self._vocabulary:,} tokens")
+
+        def encode(text: str) -> list[int]:
+            return tokenize(self._tokenizer, text, add_special_tokens=False).tolist()
+
+        each = [supplied.tokenized(encode, self._tokenizer.eos_token_id) for supplied in row.rollouts.each]
+        longest = max(len(supplied.response) for supplied in each)
+        limit = self._config.max_completion_length
+        if longest > limit:
+            raise BadRow(f"a response has {longest:,} tokens, and max_completion_length is {limit:,}")
+        if self._vocabulary:
+            largest = max(int(np.max(supplied.response)) for supplied in each)
+            if largest >= self._vocabulary:
+                raise BadRow(f"a response has the token id {largest:,}, but the model has {self._vocabulary:,} tokens")
         return replace(row.rollouts, each=each)
 
     def _encode(self, row: Row) -> tuple[str, Ids]:
+        """Return the prompt as text, and its ids before any cut."""
         text = row.prompt if isinstance(row.prompt, str) else self._render(row, row.prompt)
         if not is_text(text):
             raise BadRow("the prompt holds half of a surrogate pair, which is not text")
-        ids = self._ids(row, text)
+        ids = self._tokenize_prompt(row, text)
         if not len(ids):
             raise BadRow("the prompt has no tokens")
-        if len(ids) > MAX_CONTEXT_LENGTH and self._config.overlong == "truncate_middle":
+        if len(ids) > MAX_CONTEXT_LENGTH and self._truncates:
             raise BadRow(f"the prompt is over {MAX_CONTEXT_LENGTH:,} tokens, the most that is read")
         return text, ids
 
-    def _ids(self, row: Row, text: str) -> Ids:
-        bare = isinstance(row.prompt, str) and not has_bos(self._tokenizer, text)  # a chat template writes its own
-        most = MAX_CONTEXT_LENGTH if self._config.overlong == "truncate_middle" else self._limit
-        return tokenize(self._tokenizer, text, bare, most)
+    def _tokenize_prompt(self, row: Row, text: str) -> Ids:
+        # A chat template writes its own special tokens.
+        add_special_tokens = isinstance(row.prompt, str) and not has_bos(self._tokenizer, text)
+        stop_after = MAX_CONTEXT_LENGTH if self._truncates else self._limit
+        return tokenize(self._tokenizer, text, add_special_tokens, stop_after)
 
     def _render(self, row: Row, messages: Messages) -> str:
         options = self._config.chat_template_kwargs or {}
@@ -150,17 +180,24 @@ class Examples(Selection[Example]):
                 f"{row.source}: this row becomes a chat message, but the tokenizer has no chat template. "
                 "Use a chat model, give each row a 'prompt' string, or set use_chat_template to false."
             )
-        return rendered(self._tokenizer, messages, {"add_generation_prompt": True, **options})
+        return render_chat(self._tokenizer, messages, {"add_generation_prompt": True, **options})
 
-    def _cut(self, row: Row, text: str, ids: Ids) -> Ids:
-        """Drop the middle of the document. All that is before and after it stays."""
-        before, found, after = text.partition(row.document.strip() or "\0")
-        head, tail = len(self._ids(row, before)), len(tokenize(self._tokenizer, after, False))
-        room = self._limit - head - tail
-        if not found or room < 2 * _MIN_KEPT_TOKENS:
-            cause = f"its question and template alone take {head + tail:,}" if found else "its document was not found"
-            raise BadRow(f"cannot cut the prompt to {self._limit:,} tokens: {cause}")
+    def _truncate_middle(self, row: Row, text: str, ids: Ids) -> Ids:
+        """Drop the middle of the prompt's document. Everything before and after the document stays."""
+        before, document, after = text.partition(row.document.strip() or "\0")
+        head = len(self._tokenize_prompt(row, before))
+        tail = len(tokenize(self._tokenizer, after, add_special_tokens=False))
+        room = self._limit - head - tail  # for the document
+        problem = f"cannot cut the prompt to {self._limit:,} tokens"
+        if not document:
+            raise BadRow(f"{problem}: its document was not found")
+        if room < 2 * _MIN_KEPT_TOKENS:
+            raise BadRow(f"{problem}: its question and template alone take {head + tail:,}")
         # A prompt's question is often its last paragraph. One that cannot fit at all is more of the document.
-        paragraph = len(tokenize(self._tokenizer, found.rpartition("\n\n")[2], False, room))
-        back = max(room - room // 2, min(paragraph + _MIN_KEPT_TOKENS, room) if paragraph <= room else 0)
-        return np.concatenate([ids[: head + room - back], ids[-(tail + back) :]])
+        last_paragraph = document.rpartition("\n\n")[2]
+        paragraph_length = len(tokenize(self._tokenizer, last_paragraph, add_special_tokens=False, most=room))
+        kept_at_end = room - room // 2
+        if paragraph_length <= room:
+            kept_at_end = max(kept_at_end, min(paragraph_length + _MIN_KEPT_TOKENS, room))
+        kept_at_start = room - kept_at_end
+        return np.concatenate([ids[: head + kept_at_start], ids[-(tail + kept_at_end) :]])

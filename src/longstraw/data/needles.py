@@ -1,10 +1,10 @@
-"""The built-in task: find one of several keyed codes hidden in English text."""
+"""The built-in task: find one of several keyed codes that are hidden in English text."""
 
 import random
 import re
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import accumulate, count, cycle, islice, takewhile
+from itertools import count, cycle, islice
 from pydoc_data.topics import topics
 from typing import Any, Literal
 
@@ -17,9 +17,9 @@ KEYS = (
     "dragon island ladder mirror engine pepper bridge rabbit anchor basket desert falcon hammer jacket lemon "
     "marble needle ocean piano queen saddle temple valley wagon zebra"
 ).split()
-_HELD_OUT_SHARE = 0.2
-_SLACK_TOKENS = 16
-_TRIES_TO_FILL = 8
+_HELD_OUT_FRACTION = 0.2  # of the sentences
+_SLACK_TOKENS = 16  # how much shorter than asked a prompt may be
+_TRIES_TO_FILL = 8  # after which any prompt that is not too long will do
 _INTRODUCTION = "Secret codes are hidden in the text below."
 _QUESTION = "Question: What is the secret code for {}?\nAnswer:"
 
@@ -34,9 +34,9 @@ def needle_rows(
     depth: int = 100,
     questions: int = 1,
 ) -> Iterator[dict[str, Any]]:
-    """Rows of `prompt` and `answer`, each prompt at most `prompt_tokens` long and within a few words of it.
+    """Yield rows of `prompt` and `answer`. Each prompt has at most `prompt_tokens` tokens, and nearly that many.
 
-    The two splits share no sentence and no random draws. Past the text's own length it repeats. The codes lie in
+    The two splits share no sentence and no random draws. The filler text repeats if it is too short. The codes lie in
     its first `depth` percent. Each text serves for `questions` rows in turn, which ask for different codes.
     """
     if not 1 <= num_keys <= len(KEYS):
@@ -46,52 +46,64 @@ def needle_rows(
     if not 1 <= questions <= num_keys:
         raise UserError(f"questions must be from 1 to num_keys, {num_keys}, not {questions}.")
     sentences = _sentences(split)
-    cost = cache(lambda word: count_tokens(f" {word}"))
-    for index, done in enumerate(range(0, rows, questions)):
-        draw = random.Random(f"{seed}/{split}/{index}")
-        codes = dict(zip(draw.sample(KEYS, num_keys), draw.sample(range(1000, 10000), num_keys), strict=True))
-        asked = draw.sample(list(codes), questions)
-        needles = [f"The secret code for {name} is {code}." for name, code in codes.items()]
-        question = max(map(_QUESTION.format, asked), key=count_tokens)
-        room = prompt_tokens - count_tokens(_assemble([], needles, question, draw, depth))
-        first = draw.randrange(len(sentences))
-        # Words are not always tokenized apart, so the sum of their costs can be off either way.
+    word_tokens = cache(lambda word: count_tokens(f" {word}"))
+    for text_index, rows_done in enumerate(range(0, rows, questions)):
+        rng = random.Random(f"{seed}/{split}/{text_index}")
+        keys = rng.sample(KEYS, num_keys)
+        codes = dict(zip(keys, rng.sample(range(1000, 10000), num_keys), strict=True))
+        asked = rng.sample(keys, questions)
+        needles = [f"The secret code for {key} is {code}." for key, code in codes.items()]
+        longest_question = max(map(_QUESTION.format, asked), key=count_tokens)
+        room = prompt_tokens - count_tokens(_assemble([], needles, longest_question, rng, depth))
+        first_sentence = rng.randrange(len(sentences))
+        # Words are not always tokenized apart, so the sum of their tokens can be off either way.
         for attempt in count():
             if room < 0:
                 raise UserError(f"{num_keys} keys and the question need more than {prompt_tokens} tokens.")
-            prompt = _assemble(_filler(sentences, first, room, cost), needles, question, draw, depth)
+            filler = _filler(sentences, first_sentence, room, word_tokens)
+            prompt = _assemble(filler, needles, longest_question, rng, depth)
             excess = count_tokens(prompt) - prompt_tokens
             if excess <= 0 and (excess >= -_SLACK_TOKENS or attempt >= _TRIES_TO_FILL):
                 break
             room -= excess
-        for key in asked[: rows - done]:
-            yield {"prompt": prompt.removesuffix(question) + _QUESTION.format(key), "answer": str(codes[key])}
+        text = prompt.removesuffix(longest_question)
+        for key in asked[: rows - rows_done]:
+            yield {"prompt": text + _QUESTION.format(key), "answer": str(codes[key])}
 
 
 def _sentences(split: Split) -> list[str]:
-    """The prose of Python's reference manual, which ships with the interpreter."""
-    paragraphs = (" ".join(p.split()) for topic in sorted(topics) for p in topics[topic].split("\n\n"))
-    found = (s for paragraph in paragraphs for s in re.split(r"(?<=\.) (?=[A-Z])", paragraph))
-    prose = list(dict.fromkeys(s for s in found if re.fullmatch(r"[A-Z][^|=>\d]{20,}\.", s)))
-    cut = int(len(prose) * (1 - _HELD_OUT_SHARE))
-    return prose[:cut] if split == "train" else prose[cut:]
+    """Return a split's part of the prose of Python's reference manual, which ships with the interpreter."""
+    sentences = []
+    for topic in sorted(topics):
+        for paragraph in topics[topic].split("\n\n"):
+            sentences += re.split(r"(?<=\.) (?=[A-Z])", " ".join(paragraph.split()))
+    # Prose is what has no digits, which could pass for a code, and no signs of a table or of source code.
+    prose = [sentence for sentence in dict.fromkeys(sentences) if re.fullmatch(r"[A-Z][^|=>\d]{20,}\.", sentence)]
+    boundary = int(len(prose) * (1 - _HELD_OUT_FRACTION))
+    return prose[:boundary] if split == "train" else prose[boundary:]
 
 
-def _filler(sentences: list[str], first: int, tokens: int, cost: Callable[[str], int]) -> list[str]:
-    """Sentences from number `first` on, with the last one cut at the word where `tokens` run out."""
+def _filler(sentences: list[str], first: int, tokens: int, word_tokens: Callable[[str], int]) -> list[str]:
+    """Return the sentences from number `first` on. The last is cut at the word where `tokens` run out."""
     filler = []
     for sentence in islice(cycle(sentences), first, None):
-        words = sentence.split()
-        totals = list(takewhile(tokens.__ge__, accumulate(map(cost, words))))
-        filler.append(" ".join(words[: len(totals)]))
-        if len(totals) < len(words):
+        words = []
+        for word in sentence.split():
+            tokens -= word_tokens(word)
+            if tokens < 0:
+                break
+            words.append(word)
+        filler.append(" ".join(words))
+        if tokens < 0:
             break
-        tokens -= totals[-1]
     return filler
 
 
-def _assemble(filler: list[str], needles: list[str], question: str, draw: random.Random, depth: int) -> str:
-    pieces = list(filler)
+def _assemble(filler: list[str], needles: list[str], question: str, rng: random.Random, depth: int) -> str:
+    """Insert each needle at random into the first `depth` percent of the filler, and return the whole prompt."""
+    sentences = list(filler)
     for needle in needles:
-        pieces.insert(draw.randrange(max(1, len(pieces) * depth // 100)), needle)
-    return f"{_INTRODUCTION}\n\n{' '.join(filter(None, pieces))}\n\n{question}"
+        position = rng.randrange(max(1, len(sentences) * depth // 100))
+        sentences.insert(position, needle)
+    text = " ".join(filter(None, sentences))
+    return f"{_INTRODUCTION}\n\n{text}\n\n{question}"

@@ -1,10 +1,9 @@
-"""Which examples each step holds."""
+"""The order of the examples: which of them each step trains on."""
 
 import random
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.timetable import Timetable
@@ -12,43 +11,60 @@ from longstraw.data.timetable import Timetable
 
 @dataclass
 class Order:
-    """A function of the settings and the data alone, with no state to save."""
+    """The batch sampler. It depends only on the settings and the data, so a checkpoint needs no state from it."""
 
     config: LongStrawConfig
-    documents: Sequence[int]  # a label for each example
-    _pass: tuple[int, list[int]] | None = None
+    documents: Sequence[int]  # for each example, the label of its document
+    _cached_epoch: int | None = field(default=None, init=False)
+    _cached_order: list[int] = field(default_factory=list, init=False)
 
     @property
     def timetable(self) -> Timetable:
         return Timetable(self.config, len(self.documents))
 
     def batch(self, done: int) -> list[int]:
-        """For the step that follows so many."""
-        epoch, steps = self.timetable.place(done)
-        size, place = self.timetable.rows(epoch), steps // self.config.num_iterations
-        if self._pass is None or self._pass[0] != epoch:
-            self._pass = epoch, self._arranged(epoch)
-        return self._pass[1][place * size : (place + 1) * size]
+        """Return the positions of the examples for the step that follows `done` steps."""
+        epoch, steps_in_epoch = self.timetable.locate(done)
+        if epoch != self._cached_epoch:
+            self._cached_order = self._epoch_order(epoch)
+            self._cached_epoch = epoch
+        batch_size = self.timetable.rows(epoch)
+        start = steps_in_epoch // self.config.num_iterations * batch_size
+        return self._cached_order[start : start + batch_size]
 
-    def _arranged(self, epoch: int) -> list[int]:
-        """In bundles of one document's rows. What each document has left over is bundled with that of others."""
-        # Of `random`, only random() is promised to give the same numbers in every version of Python.
-        draw = random.Random(f"{self.config.seed}/{epoch}").random
-        shuffles, size = self.config.shuffle_dataset, self.config.questions_per_document
-        rows = sorted(range(len(self.documents)), key=lambda row: draw() if shuffles else row)
+    def _epoch_order(self, epoch: int) -> list[int]:
+        """Order all examples, in bundles of `questions_per_document` that share a document.
+
+        What each document has left over is bundled with the leftovers of others.
+        """
+        rng = random.Random(f"{self.config.seed}/{epoch}")
+        rows = self._shuffled(range(len(self.documents)), rng)
+        size = self.config.questions_per_document
         if size == 1:
             return rows
-        questions = by_document(rows, self.documents)
-        whole = [row for own in questions for row in own[: len(own) - len(own) % size]]
-        rows = whole + [row for own in questions for row in own[len(own) - len(own) % size :]]
-        starts = range(0, len(rows) - size + 1, size)
-        bundles = (rows[start : start + size] for start in sorted(starts, key=lambda n: draw() if shuffles else n))
-        return [*chain.from_iterable(bundles), *rows[len(starts) * size :]]
+        in_whole_bundles: list[int] = []
+        leftovers: list[int] = []
+        for questions in by_document(rows, self.documents):
+            boundary = len(questions) - len(questions) % size
+            in_whole_bundles += questions[:boundary]
+            leftovers += questions[boundary:]
+        rows = in_whole_bundles + leftovers
+        end_of_bundles = len(rows) - len(rows) % size
+        order: list[int] = []
+        for start in self._shuffled(range(0, end_of_bundles, size), rng):
+            order += rows[start : start + size]
+        return order + rows[end_of_bundles:]
+
+    def _shuffled(self, items: range, rng: random.Random) -> list[int]:
+        if not self.config.shuffle_dataset:
+            return list(items)
+        # Unlike shuffle(), random() is promised to give the same numbers in every version of Python.
+        return sorted(items, key=lambda item: rng.random())
 
 
 def by_document(rows: Sequence[int], documents: Sequence[int]) -> list[list[int]]:
-    """Documents come in the order of their first rows."""
-    found = defaultdict(list)
+    """Group rows by their document. The groups come in the order of their first rows."""
+    groups = defaultdict(list)
     for row in rows:
-        found[documents[row]].append(row)
-    return list(found.values())
+        groups[documents[row]].append(row)
+    return list(groups.values())

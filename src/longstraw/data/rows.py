@@ -1,4 +1,4 @@
-"""The rows of one data set. All are checked at once; each is read again when it is needed."""
+"""The rows of one data set. All are validated up front, and each is read again when it is needed."""
 
 import threading
 from array import array
@@ -11,108 +11,134 @@ from typing import Any
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.fingerprints import Fingerprints
 from longstraw.data.parsing.columns import mappings
-from longstraw.data.row import Parsed, Row, RowMaker
+from longstraw.data.parsing.parser import ParsedRecord, RowParser
+from longstraw.data.row import Row
 from longstraw.data.tables.find import find_tables
-from longstraw.data.tables.table import BadRow, Place, Table, source_of
+from longstraw.data.tables.table import BadRow, Locator, Record, Table, source_of
 from longstraw.errors import UserError
 
-_FIELDS = len(Place._fields) + 1  # and which of the record's questions it is
+_ENTRY_SIZE = len(Locator._fields) + 1  # a row's entry is its record's locator, and the index of its question
 
 
 @dataclass
 class BadRows:
-    """Raises at the first, or counts them."""
+    """The `bad_rows` policy: raise at the first faulty row, or count them and remember the first."""
 
     skips: bool
     count: int = 0
     first: str = ""
 
     def add(self, source: str, error: BadRow) -> None:
+        """Record that the row at `source` is faulty."""
         if not self.skips:
             raise UserError(f"{source}: {error}. Mend it, or set bad_rows to skip.") from None
-        self.count, self.first = self.count + 1, self.first or f"{source}: {error}."
+        self.count += 1
+        if not self.first:
+            self.first = f"{source}: {error}."
 
     def warnings(self, location: str) -> Iterator[str]:
         if self.count:
             yield f"{self.count:,} bad rows of {location} are skipped. The first is {self.first}"
 
+    def no_rows_error(self, setting: str, location: str) -> UserError:
+        """Return the error for a data set that is empty, or of which every row was skipped."""
+        problem = f"{setting} {location} holds no rows"
+        if self.count:
+            return UserError(f"{problem} that can be used. The first of {self.count:,} is {self.first}")
+        return UserError(f"{problem}.")
+
 
 class Rows:
+    """A data set as a sequence of `Row`, with statistics from the first pass over it. Any thread may take a row."""
+
     def __init__(
         self,
         data: Any,
         setting: str,
         config: LongStrawConfig | None = None,
-        progress: Callable[[float], None] = lambda share_done: None,
+        progress: Callable[[float], None] = lambda fraction_done: None,
     ) -> None:
-        """`data` is what `find_tables` takes."""
+        """Scan `data`, which is anything that `find_tables` takes."""
         config = config or LongStrawConfig()
-        self._maker = RowMaker(config)
-        found = self._found = find_tables(data, setting, self._maker.is_row, mappings(config))
-        self.location, self._tables, self._lock = found.location, found.tables, threading.Lock()
-        self.bad, self.fingerprints = BadRows(config.bad_rows == "skip"), Fingerprints()
+        self._parser = RowParser(config)
+        self._table_set = find_tables(data, setting, self._parser.is_row, mappings(config))
+        self.location = self._table_set.location
+        self.bad = BadRows(config.bad_rows == "skip")
+        self.fingerprints = Fingerprints()
         self.layouts: Counter[str] = Counter()
         self.usual_rewards: Counter[str | None] = Counter()  # of the rows that bring no rewards
-        self.rollouts = 0  # rows that bring responses
-        # A file can have millions of rows, so each takes a few numbers and no object.
-        self._places, self._table_starts = array("q"), list[int]()
-        self._blank: dict[str, None] = {}  # a column that only some rows have is None in the others
-        self._last: tuple[Table, Place, Parsed] | None = None
-        for number, table in enumerate(self._tables):
+        self.rollouts = 0  # how many rows bring responses
+        self._entries = array("q")  # a file can have millions of rows, so each takes a few numbers and no object
+        self._table_starts: list[int] = []  # the index of each table's first row
+        self._column_names: dict[str, None] = {}  # an ordered set
+        self._lock = threading.Lock()
+        self._cached_key: tuple[Table, Locator] | None = None
+        self._cached_record: ParsedRecord | None = None
+        tables = self._table_set.tables
+        for number, table in enumerate(tables):
             self._table_starts.append(len(self))
-            for place, values, share_done in table.scan():
-                self._add(table, place, values)
-                progress((number + share_done) / len(self._tables))
+            for record in table.scan():
+                self._add(table, record)
+                progress((number + record.fraction_done) / len(tables))
         if not len(self):
-            cause = f" that can be used. The first of {self.bad.count:,} is {self.bad.first}" if self.bad.count else "."
-            raise UserError(f"{setting} {self.location} holds no rows{cause}")
+            raise self.bad.no_rows_error(setting, self.location)
 
     @property
     def columns(self) -> list[str]:
-        return list(self._blank)
+        """The names of the columns that any row has. A row that lacks one has None in it."""
+        return list(self._column_names)
 
     @property
     def used_mappings(self) -> set[str]:
-        return self._maker.used_mappings
+        """The known columns, of those that the settings rename, that some row has."""
+        return self._parser.used_mappings
 
     def __len__(self) -> int:
-        return len(self._places) // _FIELDS
+        return len(self._entries) // _ENTRY_SIZE
 
     def __getitem__(self, index: int) -> Row:
-        index = range(len(self))[index]
-        table = self._tables[bisect_right(self._table_starts, index) - 1]
-        *numbers, part = self._places[index * _FIELDS : (index + 1) * _FIELDS]
-        place = Place(*numbers)
+        index = range(len(self))[index]  # resolves a negative index, and raises IndexError
+        table = self._table_set.tables[bisect_right(self._table_starts, index) - 1]
+        *fields, question_index = self._entries[index * _ENTRY_SIZE : (index + 1) * _ENTRY_SIZE]
+        locator = Locator(*fields)
+        source = source_of(table, locator)
         try:
-            with self._lock:
-                parsed = self._last[2] if self._last and self._last[:2] == (table, place) else None
-                parsed = parsed or self._maker.parse(table.load(place), self._found.folder_of(table))
-                self._last = (table, place, parsed) if len(parsed.questions) > 1 else None
-            row = self._maker.row(parsed, part, index, source_of(table, place))
+            row = self._parser.row(self._load(table, locator), question_index, index, source)
         except BadRow as error:
-            raise UserError(f"{source_of(table, place)}: {error}.") from None
-        for name in self._blank:
+            raise UserError(f"{source}: {error}.") from None
+        for name in self._column_names:
             row.columns.setdefault(name)
         return row
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
-    def _add(self, table: Table, place: Place, values: Any) -> None:
+    def _load(self, table: Table, locator: Locator) -> ParsedRecord:
+        """Read and parse a record again. The last one is cached if it has several questions."""
+        with self._lock:
+            if self._cached_record is not None and self._cached_key == (table, locator):
+                return self._cached_record
+            record = self._parser.parse(table.load(locator), self._table_set.folder_of(table))
+            self._cached_key = (table, locator)
+            self._cached_record = record if len(record.questions) > 1 else None
+            return record
+
+    def _add(self, table: Table, record: Record) -> None:
         try:
-            if isinstance(values, BadRow):
-                raise values
-            parsed = self._maker.parse(values, self._found.folder_of(table))
-            for part in range(len(parsed.questions)):
-                self._count(self._maker.row(parsed, part, len(self), ""))
-                self._places.extend((*place, part))
+            if isinstance(record.values, BadRow):
+                raise record.values
+            parsed = self._parser.parse(record.values, self._table_set.folder_of(table))
+            for question_index in range(len(parsed.questions)):
+                self._count(self._parser.row(parsed, question_index, len(self), source=""))
+                self._entries.extend((*record.locator, question_index))
         except BadRow as error:
-            self.bad.add(source_of(table, place), error)
+            self.bad.add(source_of(table, record.locator), error)
 
     def _count(self, row: Row) -> None:
-        self._blank |= dict.fromkeys(row.columns)
+        self._column_names |= dict.fromkeys(row.columns)
         self.fingerprints.add(row)
         self.layouts[row.layout] += 1
-        self.rollouts += row.rollouts is not None
-        if not (row.rollouts and row.rollouts.are_scored):
+        if row.rollouts is not None:
+            self.rollouts += 1
+        if not row.brings_rewards:
             self.usual_rewards[row.usual_reward] += 1

@@ -1,4 +1,4 @@
-"""What every objective's examples have in common: some of a data set's rows, each with its length and its digest."""
+"""The base class of every objective's examples."""
 
 import copy
 from collections.abc import Iterator
@@ -11,24 +11,33 @@ Item = TypeVar("Item")
 
 
 class Selection(Generic[Item]):
+    """Some of a data set's rows, each with its length in tokens and its digest.
+
+    A *position* counts the selected examples from 0. `indices` maps it to the row's index in the whole data set.
+    """
+
     def __init__(self, indices: Any, lengths: Any, digests: Any) -> None:
-        self.indices, self.lengths, self.digests = (np.array(own, np.int64) for own in (indices, lengths, digests))
+        self.indices = np.array(indices, np.int64)
+        self.lengths = np.array(lengths, np.int64)
+        self.digests = np.array(digests, np.int64)
 
     @property
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
 
     def only(self, chosen: NDArray[Any]) -> Self:
-        """Those at these places, or where this mask is true."""
-        part = copy.copy(self)
-        part.indices, part.lengths, part.digests = self.indices[chosen], self.lengths[chosen], self.digests[chosen]
-        return part
+        """Return the subset at these positions, or where this mask is true. It shares the underlying data."""
+        subset = copy.copy(self)
+        subset.indices = self.indices[chosen]
+        subset.lengths = self.lengths[chosen]
+        subset.digests = self.digests[chosen]
+        return subset
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, place: int) -> Item:
+    def __getitem__(self, position: int) -> Item:
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Item]:
-        return (self[place] for place in range(len(self)))
+        return (self[position] for position in range(len(self)))

@@ -1,4 +1,4 @@
-"""How steps and passes over the data line up."""
+"""Converting between steps and epochs, where `accumulation_schedule` may change the batch size between epochs."""
 
 import math
 from dataclasses import dataclass
@@ -10,42 +10,51 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class Timetable:
-    """Each pass uses every one of `count` examples once, so its last step may be short. Passes count from 0."""
+    """The steps of a run over `count` examples.
+
+    An epoch uses every example once, so its last step may be short. Epochs count from 0.
+    """
 
     config: LongStrawConfig
     count: int
 
     def rows(self, epoch: int) -> int:
-        """In each step of that pass."""
-        return self.config.prompts_per_step // self.config.accumulation(0) * self.config.accumulation(epoch)
+        """Return the number of examples in each step of an epoch."""
+        micro_batch = self.config.prompts_per_step // self.config.accumulation(0)
+        return micro_batch * self.config.accumulation(epoch)
 
-    def place(self, done: int) -> tuple[int, int]:
-        """The pass that so many steps lead into, and how many of them are in it."""
-        for start, stop in self._stretches(math.inf):
-            passes, steps = divmod(done, self._steps(start))
-            if start + passes < stop:
+    def locate(self, done: int) -> tuple[int, int]:
+        """Return the epoch that is under way after `done` steps, and how many of those steps were in it."""
+        for start, stop in self._stages(math.inf):
+            whole_epochs, steps = divmod(done, self._steps_in(start))
+            if start + whole_epochs < stop:
                 break
-            done -= int(stop - start) * self._steps(start)
-        return start + passes, steps
+            done -= int(stop - start) * self._steps_in(start)
+        return start + whole_epochs, steps
 
     def epochs(self, done: int) -> float:
-        epoch, steps = self.place(done)
-        return epoch + steps / self._steps(epoch)
+        """Return how many epochs `done` steps make."""
+        epoch, steps = self.locate(done)
+        return epoch + steps / self._steps_in(epoch)
 
     def steps_for(self, epochs: float) -> int:
-        steps = sum((stop - start) * self._steps(start) for start, stop in self._stretches(epochs))
+        """Return how many steps it takes to complete `epochs` epochs."""
+        steps = sum((stop - start) * self._steps_in(start) for start, stop in self._stages(epochs))
         return max(1, math.ceil(steps - _ROUNDING))
 
     def completes(self, step: int, every: float | None) -> bool:
-        """Whether that step, from 1, completes a multiple of `every` passes."""
-        if not (every and step):
+        """Return whether `step`, counted from 1, completes a multiple of `every` epochs."""
+        if not every or not step:
             return False
-        return len({math.floor(self.epochs(done) / every + _ROUNDING) for done in (step - 1, step)}) > 1
+        before = math.floor(self.epochs(step - 1) / every + _ROUNDING)
+        after = math.floor(self.epochs(step) / every + _ROUNDING)
+        return before != after
 
-    def _steps(self, epoch: int) -> int:
-        return -(-self.count // self.rows(epoch)) * self.config.num_iterations
+    def _steps_in(self, epoch: int) -> int:
+        return math.ceil(self.count / self.rows(epoch)) * self.config.num_iterations
 
-    def _stretches(self, end: float) -> list[tuple[int, float]]:
-        """Of passes with equal steps."""
-        starts = sorted(start for start in {0, *(self.config.accumulation_schedule or ())} if start < end)
+    def _stages(self, end: float) -> list[tuple[int, float]]:
+        """Split the epochs before `end` into ranges (start, stop), each with one batch size."""
+        changes = {0, *(self.config.accumulation_schedule or ())}
+        starts = sorted(epoch for epoch in changes if epoch < end)
         return list(zip(starts, [*starts[1:], end], strict=True))

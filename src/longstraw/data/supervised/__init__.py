@@ -1,1 +1,1 @@
-"""The data of the objectives that learn from given rows: dialogues, running text and captioned images."""
+"""The data of the supervised objectives: dialogues, running text and captioned images."""

@@ -1,4 +1,4 @@
-"""Examples that are arrays, whatever they were read from."""
+"""The base class of the supervised data sets, whose examples are dicts of arrays."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,12 +14,13 @@ Arrays = dict[str, NDArray[Any]]  # one example
 
 
 class ArraySet(Selection[Arrays], ABC):
-    """Any thread may take an example. Each has its "index", which keys its random draws."""
+    """A supervised data set. Any thread may take an example. Each has an "index", which seeds its random draws."""
 
-    largest_id: int
+    largest_id: int  # the largest token id in any example
 
     def __init__(self, location: str, lengths: Sequence[int], digests: Sequence[int], warnings: list[str]) -> None:
-        self.location, self.warnings = location, warnings
+        self.location = location
+        self.warnings = warnings
         super().__init__(range(len(lengths)), lengths, digests)
 
     @property
@@ -28,25 +29,30 @@ class ArraySet(Selection[Arrays], ABC):
         return True
 
     def documents(self) -> NDArray[np.int64]:
-        """For each example, a label that those share which must be held out together."""
+        """Return a label for each example. Examples with the same label must be held out together."""
         return self.digests
 
-    def held_out(self, share: float, seed: int) -> NDArray[np.bool_]:
-        return held_out(self.documents(), share, seed)
+    def held_out(self, fraction: float, seed: int) -> NDArray[np.bool_]:
+        """Return a mask of the examples to hold out for `eval_fraction`."""
+        return held_out(self.documents(), fraction, seed)
 
-    def source(self, place: int) -> str:
-        return self._source(int(self.indices[place]))
+    def source(self, position: int) -> str:
+        """Name where an example came from, for a message."""
+        return self._source(int(self.indices[position]))
 
-    def __getitem__(self, place: int) -> Arrays:
-        index = int(self.indices[place])
+    def __getitem__(self, position: int) -> Arrays:
+        index = int(self.indices[position])
         return {**self._load(index), "index": np.array([index])}
 
     @property
     @abstractmethod
-    def layout(self) -> str: ...
+    def layout(self) -> str:
+        """The columns that the rows were read from, in words."""
 
     @abstractmethod
-    def _load(self, index: int) -> Arrays: ...
+    def _load(self, index: int) -> Arrays:
+        """Read the example with this index in the whole data set."""
 
     @abstractmethod
-    def _source(self, index: int) -> str: ...
+    def _source(self, index: int) -> str:
+        """Name where the example with this index in the whole data set came from."""

@@ -1,39 +1,32 @@
-"""diffusion's examples: "pixels" or "latents", with a caption's "ids" or its "text_embeddings"."""
+"""The data of `diffusion`: images or their latents, with captions or their embeddings."""
 
-import io
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
 from longstraw.data.parsing.columns import as_text
 from longstraw.data.supervised.arrays import Arrays, ArraySet
-from longstraw.data.supervised.records import Needs, Progress, Records
+from longstraw.data.supervised.media import fit_image, load_array, load_image
+from longstraw.data.supervised.records import Progress, Records, Schema
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import Ids, tokenize
-from longstraw.errors import UserError, brief
+from longstraw.errors import UserError
 
-MOST_PIXELS = 2**27
-_NEEDS = Needs(
-    (("latents", "text_embeddings"), ("latents", "text"), ("image", "text_embeddings"), ("image", "text")),
-    {"image": ("file_name",), "text": ("caption",)},
+_SCHEMA = Schema(
+    layouts=(("latents", "text_embeddings"), ("latents", "text"), ("image", "text_embeddings"), ("image", "text")),
+    aliases={"image": ("file_name",), "text": ("caption",)},
 )
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by channels
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")  # others may call on outside programs
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """What a denoiser takes."""
+    """The shapes of a denoiser's inputs."""
 
     latents: tuple[int, int, int]  # channels, height and width
     pixels: tuple[int, int, int]
@@ -41,27 +34,36 @@ class Shapes:
 
 
 class Pictures(ArraySet):
-    """All are decoded at once to be checked, and each again when it is needed."""
+    """Examples with "pixels" or "latents", and with a caption's "ids" or its "text_embeddings".
 
-    largest_id = 0  # the encoder brings its own tokenizer
+    Every row is decoded up front to be validated, and again when it is needed.
+    """
+
+    largest_id = 0  # the text encoder brings its own tokenizer
 
     def __init__(
         self, data: Any, setting: str, config: LongStrawConfig, tokenizer: Any, shapes: Shapes, progress: Progress
     ) -> None:
-        self._records, self._config = Records(data, setting, config, _NEEDS), config
-        self._tokenizer, self._shapes, self._form = tokenizer, shapes, dict[str, Any]()
-        self._rows, digests, changes = list[int](), list[int](), Counter[str]()
-        for row, (arrays, own_changes) in enumerate(self._records.scan(self._convert, progress)):
-            changes.update(own_changes)
+        self._records = Records(data, setting, config, _SCHEMA)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._shapes = shapes
+        self._first_form: dict[str, str] = {}
+        self._record_indices: list[int] = []  # of each example
+        self._all_digests: list[int] = []  # unlike `digests`, a subset keeps them all
+        change_counts: Counter[str] = Counter()
+        for index, (arrays, changes) in enumerate(self._records.scan(self._convert, progress)):
+            change_counts.update(changes)
             if arrays:
-                self._rows.append(row)
-                digests.append(digest(arrays))
+                self._record_indices.append(index)
+                self._all_digests.append(digest(arrays))
         location = self._records.location
-        if not self._rows:
+        if not self._record_indices:
             raise UserError(f"Every caption of {location} is too long. Raise max_context_length.")
-        warnings = [f"{count:,} rows of {location} {change}." for change, count in changes.items()]
-        super().__init__(location, [1] * len(digests), digests, [*self._records.bad.warnings(location), *warnings])
-        self._digests = digests
+        warnings = list(self._records.bad.warnings(location))
+        for change, count in change_counts.items():
+            warnings.append(f"{count:,} rows of {location} {change}.")
+        super().__init__(location, [1] * len(self._all_digests), self._all_digests, warnings)
 
     @property
     def layout(self) -> str:
@@ -71,49 +73,65 @@ class Pictures(ArraySet):
         return f"{len(self):,} rows ({self.layout})"
 
     def _load(self, index: int) -> Arrays:
-        arrays, _ = self._records.load(self._rows[index], self._convert)
-        if digest(arrays) != self._digests[index]:
+        arrays, _ = self._records.load(self._record_indices[index], self._convert)
+        if digest(arrays) != self._all_digests[index]:
             raise UserError(f"{self._source(index)}: a file that it names has changed since the run began.")
         return arrays
 
     def _source(self, index: int) -> str:
-        return self._records.source(self._rows[index])
+        return self._records.source(self._record_indices[index])
 
     def _convert(self, columns: Values, folder: Path | None) -> tuple[Arrays, list[str]]:
-        """No arrays for a row that is skipped. The second says what was changed."""
-        found: Arrays = {}
+        """Return a record's arrays, and a phrase for each change made to it. A skipped record has no arrays."""
+        arrays: Arrays = {}
         changes: list[str] = []
         if "image" in columns:
-            found["pixels"] = _fitted(_image(columns["image"], folder), self._shapes.pixels, changes)
+            arrays["pixels"], changes = fit_image(load_image(columns["image"], folder), self._shapes.pixels)
         else:
-            found["latents"] = _array("latents", columns["latents"], folder, self._shapes.latents)
+            arrays["latents"] = load_array("latents", columns["latents"], folder, self._shapes.latents)
         if "text_embeddings" in columns:
             shape = (None, self._shapes.text_width)
-            found["text_embeddings"] = _array("text_embeddings", columns["text_embeddings"], folder, shape)
-        elif (ids := self._caption(as_text("text", columns["text"]), changes)) is None:
-            return {}, changes[-1:]
+            arrays["text_embeddings"] = load_array("text_embeddings", columns["text_embeddings"], folder, shape)
         else:
-            found["ids"] = ids
-        form = {name: "a caption" if name == "ids" else f"{name} {list(own.shape)}" for name, own in found.items()}
-        self._form = self._form or form
-        if form != self._form:
-            raise BadRow(f"it has {' and '.join(form.values())}, but the first row {' and '.join(self._form.values())}")
-        return found, changes
+            ids, caption_changes = self._caption(as_text("text", columns["text"]))
+            if ids is None:
+                return {}, caption_changes
+            arrays["ids"] = ids
+            changes += caption_changes
+        self._require_same_form(arrays)
+        return arrays, changes
 
-    def _caption(self, text: str, changes: list[str]) -> Ids | None:
-        ids, most = caption_ids(self._tokenizer, text), self._config.max_context_length or 0
-        if len(ids) <= most:
-            return ids
+    def _caption(self, text: str) -> tuple[Ids | None, list[str]]:
+        """Return a caption's ids, or None if its row is skipped, and a phrase if it was too long."""
+        ids = caption_ids(self._tokenizer, text)
+        limit = self._config.max_context_length or 0
+        if len(ids) <= limit:
+            return ids, []
         if self._config.overlong == "error":
             raise BadRow(
-                f"its caption has {len(ids):,} tokens, and max_context_length is {most:,}. Change that, or set overlong"
+                f"its caption has {len(ids):,} tokens, and max_context_length is {limit:,}. "
+                "Change that, or set overlong"
             )
-        skips = self._config.overlong == "skip"
-        changes.append(f"have a caption of over {most:,} tokens, and {'are skipped' if skips else 'lose its middle'}")
-        return None if skips else np.concatenate([ids[: most - most // 2], ids[-(most // 2) :]])
+        problem = f"have a caption of over {limit:,} tokens"
+        if self._config.overlong == "skip":
+            return None, [f"{problem}, and are skipped"]
+        half = limit // 2
+        return np.concatenate([ids[: limit - half], ids[-half:]]), [f"{problem}, and lose its middle"]
+
+    def _require_same_form(self, arrays: Arrays) -> None:
+        """Refuse a row that cannot be stacked with the first one. Only captions may differ in length."""
+        form = {}
+        for name, array in arrays.items():
+            form[name] = "a caption" if name == "ids" else f"{name} {list(array.shape)}"
+        if not self._first_form:
+            self._first_form = form
+        if form != self._first_form:
+            first = " and ".join(self._first_form.values())
+            raise BadRow(f"it has {' and '.join(form.values())}, but the first row {first}")
 
 
 def caption_ids(tokenizer: Any, text: str) -> Ids:
+    """Tokenize a caption for the text encoder. `tokenizer` is None if the model has no text encoder."""
     if tokenizer is None:
         raise UserError(
             "There are captions, but the model has no text encoder for them. Give text_encoder_name, or rows with "
@@ -121,82 +139,4 @@ def caption_ids(tokenizer: Any, text: str) -> Ids:
         )
     if not is_text(text):
         raise BadRow("its caption holds half of a surrogate pair, which is not text")
-    return tokenize(tokenizer, text, True)
-
-
-def _path(name: str, value: Any, folder: Path | None) -> Path:
-    if folder is None:
-        raise BadRow(f"its {name} names a file, which works only in a local data file, or in rows given in Python")
-    try:
-        if (path := folder / Path(value).expanduser()).is_file():
-            return path
-    except (OSError, RuntimeError, ValueError):
-        pass
-    raise BadRow(f"its {name} {brief(str(value), 200)} is not a file in {folder}")
-
-
-def _image(value: Any, folder: Path | None) -> Image.Image:
-    value = (value.get("bytes") or value.get("path")) if isinstance(value, dict) else value  # as `datasets` stores one
-    if isinstance(value, Image.Image):
-        return value
-    if not isinstance(value, str | bytes | Path):
-        raise BadRow(f"its image must be a file's name or content, not {brief(value)}")
-    file = io.BytesIO(value) if isinstance(value, bytes) else _path("image", value, folder)
-    try:
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise ValueError(f"it has over {MOST_PIXELS:,} pixels")
-            return ImageOps.exif_transpose(image)
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        cause = f"it is none of {', '.join(_FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise BadRow(f"its image{f' {file}' * isinstance(file, Path)} cannot be read: {cause}") from None
-
-
-def _fitted(image: Image.Image, shape: tuple[int, int, int], changes: list[str]) -> NDArray[np.uint8]:
-    channels, height, width = shape
-    if channels not in _MODES:
-        raise UserError(f"The model takes {channels} channels and has no VAE, so its rows need 'latents'.")
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits, and not scale them
-        image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
-    if channels < 4 and image.has_transparency_data:
-        image = image.convert("RGBA")
-        if image.getchannel("A").getextrema() != (255, 255):
-            changes.append("have transparent parts, which become white")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    image = image.convert(_MODES[channels])
-    if image.size != (width, height):
-        changes.append(f"have an image that is scaled, and cropped if need be, to the model's {width} x {height}")
-        image = ImageOps.fit(image, (width, height))
-    return np.array(image).reshape(height, width, channels).transpose(2, 0, 1).copy()
-
-
-def _array(name: str, value: Any, folder: Path | None, shape: tuple[int | None, ...]) -> NDArray[np.float32]:
-    try:
-        if isinstance(value, str | Path):
-            value = _stored(name, _path(name, value, folder))
-        found = np.array(value, np.float32)
-    except BadRow:
-        raise
-    except (OSError, ValueError, TypeError, EOFError, SafetensorError) as error:
-        raise BadRow(f"its {name} are no array of numbers, nor a .npy or .safetensors file of one ({error})") from None
-    found = found[0] if found.ndim == len(shape) + 1 and len(found) == 1 else found
-    if (
-        found.ndim != len(shape)
-        or not found.size
-        or any(a not in (None, b) for a, b in zip(shape, found.shape, strict=True))
-    ):
-        wanted = ", ".join(str(size or "tokens") for size in shape)
-        raise BadRow(f"its {name} have the shape {list(found.shape)}, and the model takes [{wanted}]")
-    if not np.isfinite(found).all():
-        raise BadRow(f"its {name} are not all finite")
-    return found
-
-
-def _stored(name: str, path: Path) -> Any:
-    if path.suffix.lower() != ".safetensors":
-        with path.open("rb") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    tensors = load_file(path)
-    if name not in tensors and len(tensors) != 1:
-        raise BadRow(f"{path} has no tensor called {name!r}")
-    return tensors.get(name, next(iter(tensors.values())))
+    return tokenize(tokenizer, text, add_special_tokens=True)

@@ -1,91 +1,123 @@
-"""Where the assistant's turns lie in the text that a chat template writes."""
+"""Finding the assistant's turns in the text that a chat template writes.
+
+A template may write a turn differently once later turns follow, for example by dropping its thinking. So a turn is
+found as the part of the whole text that changes when a marker is put in its place.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from longstraw.data.parsing.messages import Messages
 from longstraw.data.tables.table import BadRow
 
-Render = Callable[[Messages, bool], str]  # told whether to add the generation prompt
+Render = Callable[[Messages, bool], str]  # the chat template. The flag is `add_generation_prompt`.
 
-_MARK = "\ue000\ue001"  # of Unicode's private use
-_MARKED = {"role": "assistant", "content": _MARK}
+_MARKER = "\ue000\ue001"  # from Unicode's private use area
+_MARKER_MESSAGE = {"role": "assistant", "content": _MARKER}
 _FEW_TURNS = 16
+_BLOCK_CHARACTERS = 4096
 
 
-def find_turns(render: Render, messages: Messages, first: int, ends: Collection[str]) -> tuple[str, list[range]]:
-    """The text, and in it each of the assistant's messages from number `first` on, through the token that ends it.
+def find_turns(
+    render: Render, messages: Messages, first: int, special_tokens: Collection[str]
+) -> tuple[str, list[range]]:
+    """Return the rendered text, and the characters of each of the assistant's messages from index `first` on.
 
-    A template may write a turn otherwise once later ones follow, as by dropping its thinking. So a turn is found as
-    what changes in the whole text when a mark takes its place.
+    A turn includes the special token that ends it.
     """
     text = render(messages, False)
-    if any(one.get("tool_calls") for one in messages):
-        silent = [{name: value for name, value in one.items() if name != "tool_calls"} for one in messages]
-        if text == render([{**one, "content": one.get("content")} for one in silent], False):
-            raise BadRow("it has tool calls, which the chat template does not write")
-    numbers = [number for number in range(first, len(messages)) if _says_something(messages[number])]
-    alone = partial(_turn, render, messages, text, ends)
-    # One at a time, the work grows with the square of the turns.
-    if len(numbers) > _FEW_TURNS and (turns := _turns_at_once(render, messages, text, ends, numbers)):
-        tried = (0, 1, len(numbers) // 2, -2, -1)
-        if all(turns[place] == alone(numbers[place]) for place in tried):
+    has_tool_calls = any(message.get("tool_calls") for message in messages)
+    if has_tool_calls and text == render([_without_tool_calls(message) for message in messages], False):
+        raise BadRow("it has tool calls, which the chat template does not write")
+    indices = [index for index in range(first, len(messages)) if _is_trained(messages[index])]
+    find_one = partial(_find_turn, render, messages, text, special_tokens)
+    # Finding turns one at a time is quadratic in their number. So many are found at once, and a few are checked.
+    if len(indices) > _FEW_TURNS:
+        turns = _find_turns_at_once(render, messages, text, special_tokens, indices)
+        checked = (0, 1, len(indices) // 2, -2, -1)
+        if turns and all(turns[number] == find_one(indices[number]) for number in checked):
             return text, turns
-    return text, list(map(alone, numbers))
+    return text, [find_one(index) for index in indices]
 
 
-def _says_something(message: Mapping[str, Any]) -> bool:
-    """An empty answer is more likely a gap in the data than a lesson."""
-    return message["role"] == "assistant" and any(own for name, own in message.items() if name not in ("role", "name"))
+def _without_tool_calls(message: dict[str, Any]) -> dict[str, Any]:
+    stripped = {**message, "content": message.get("content")}
+    stripped.pop("tool_calls", None)
+    return stripped
 
 
-def _turn(render: Render, messages: Messages, text: str, ends: Collection[str], number: int) -> range:
-    before, found, after = render([*messages[:number], _MARKED, *messages[number + 1 :]], False).partition(_MARK)
-    if not found:
-        raise BadRow(f"the chat template leaves out message {number + 1}, which is the assistant's")
-    start = _shared(text, before)
-    stop = max(start, len(text) - _shared(text[::-1], after[::-1]))
-    opening = render(messages[:number], True) if number else ""
-    if opening and text.startswith(opening) and len(opening) < start:  # what the model would go on from
-        start = len(opening)
-    return range(start, stop + _closing_length(text[stop:], _closing(render, messages[:number]), ends))
+def _is_trained(message: Mapping[str, Any]) -> bool:
+    """Return whether it is the assistant's and not empty. An empty answer is more likely a gap than a lesson."""
+    if message["role"] != "assistant":
+        return False
+    return any(value for field, value in message.items() if field not in ("role", "name"))
 
 
-def _turns_at_once(
-    render: Render, messages: Messages, text: str, ends: Collection[str], numbers: list[int]
+def _find_turn(render: Render, messages: Messages, text: str, special_tokens: Collection[str], index: int) -> range:
+    earlier, later = messages[:index], messages[index + 1 :]
+    before, marker, after = render([*earlier, _MARKER_MESSAGE, *later], False).partition(_MARKER)
+    if not marker:
+        raise BadRow(f"the chat template leaves out message {index + 1}, which is the assistant's")
+    start = _common_prefix_length(text, before)
+    stop = max(start, len(text) - _common_prefix_length(text[::-1], after[::-1]))
+    # The model writes everything after the generation prompt, even what the template adds to every turn.
+    prompt = render(earlier, True) if earlier else ""
+    if prompt and text.startswith(prompt):
+        start = min(start, len(prompt))
+    return range(start, stop + _closing_length(text[stop:], _closing(render, earlier), special_tokens))
+
+
+def _find_turns_at_once(
+    render: Render, messages: Messages, text: str, special_tokens: Collection[str], indices: list[int]
 ) -> list[range] | None:
-    """With a mark in every turn. None unless all between the marks is in the text, in order."""
-    marked = set(numbers)
-    first, *rest = render([_MARKED if n in marked else one for n, one in enumerate(messages)], False).split(_MARK)
-    if len(rest) != len(numbers) or not text.startswith(first):
+    """Put a marker in every turn. Return None unless all that lies between the markers is in `text`, in order."""
+    marked = list(messages)
+    for index in indices:
+        marked[index] = _MARKER_MESSAGE
+    opening, *gaps = render(marked, False).split(_MARKER)
+    if len(gaps) != len(indices) or not text.startswith(opening):
         return None
-    turns, start, closing = [], len(first), _closing(render, messages[: numbers[0]])
-    for piece in rest:
-        if (stop := text.find(piece, start) if piece else len(text)) < 0:
+    closing = _closing(render, messages[: indices[0]])
+    turns = []
+    start = len(opening)
+    for gap in gaps:
+        stop = text.find(gap, start) if gap else len(text)
+        if stop < 0:
             return None
-        turns.append(range(start, stop + _closing_length(piece, closing, ends)))
-        start = stop + len(piece)
+        turns.append(range(start, stop + _closing_length(gap, closing, special_tokens)))
+        start = stop + len(gap)
     return turns if start == len(text) else None
 
 
 def _closing(render: Render, earlier: Messages) -> str:
-    """What the template writes after a last turn."""
-    return render([*earlier, _MARKED], False).rpartition(_MARK)[2]
+    """Return what the template writes after an assistant's turn that is the last message."""
+    return render([*earlier, _MARKER_MESSAGE], False).rpartition(_MARKER)[2]
 
 
-def _closing_length(rest: str, closing: str, ends: Collection[str]) -> int:
-    """Through the first special token. Without one, all that the template writes after a last turn."""
-    places = [(rest.find(end, 0, len(closing) + len(end)), -len(end)) for end in ends]
-    place, less = min((found for found in places if 0 <= found[0] < len(closing)), default=(_shared(rest, closing), 0))
-    return place - less
+def _closing_length(following: str, closing: str, special_tokens: Collection[str]) -> int:
+    """Return how many of the characters that follow a turn belong to it.
+
+    It runs through the first special token that starts within the length of `closing`. If there is none, it takes as
+    much as `following` shares with `closing`.
+    """
+    matches = []
+    for token in special_tokens:
+        start = following.find(token, 0, len(closing) + len(token))
+        if 0 <= start < len(closing):
+            matches.append(range(start, start + len(token)))
+    if not matches:
+        return _common_prefix_length(following, closing)
+    first = min(matches, key=lambda match: (match.start, -len(match)))  # of two that start together, the longer
+    return first.stop
 
 
-def _shared(a: str, b: str) -> int:
-    """How many characters both begin with. Whole blocks are compared first, as a text may have millions."""
-    start, block = 0, 4096
-    while start < len(a) and a[start : start + block] == b[start : start + block]:
-        start += block
-    pairs = zip(a[start : start + block], b[start : start + block], strict=False)
-    return min(len(a), start + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
+def _common_prefix_length(a: str, b: str) -> int:
+    """Count the characters that both strings begin with. Whole blocks are compared first, as there may be millions."""
+    limit = min(len(a), len(b))
+    length = 0
+    while length < limit and a[length : length + _BLOCK_CHARACTERS] == b[length : length + _BLOCK_CHARACTERS]:
+        length += _BLOCK_CHARACTERS
+    while length < limit and a[length] == b[length]:
+        length += 1
+    return min(length, limit)

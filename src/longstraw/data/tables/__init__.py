@@ -1,1 +1,1 @@
-"""Files of records, one module a format. A table is scanned once, and then read a record at a time."""
+"""Readers of data files, one module for each format. A table is scanned once, and then read one record at a time."""

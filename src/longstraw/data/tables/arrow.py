@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, and `datasets` objects. Values keep their types."""
+"""The reader of Parquet files, Arrow files and `datasets.Dataset` objects. Values keep their types."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,83 +8,105 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from longstraw.data.tables.table import Place, Record, Spool, Values
+from longstraw.data.tables.spool import Spool
+from longstraw.data.tables.table import Locator, Record, Values
 from longstraw.errors import UserError
 
-Batches = Iterator[tuple[Any, float]]  # each with the share of the table that it completes
+RecordBatches = Iterator[tuple[Any, float]]  # each Arrow batch, with the fraction of the table that it completes
 
-_BATCH_BYTES, _MOST_ROWS_IN_BATCH = 2**23, 1024
-_JSON = "arrow.json"
+_PARQUET_BATCH_BYTES = 2**23
+_PARQUET_BATCH_ROWS = 64
+_DATASET_BATCH_ROWS = 1024
+_JSON_TYPE = "arrow.json"
 
 
 class ArrowTable:
+    """A table of Arrow record batches. Each row is copied to the spool as a batch of its own."""
+
     unit = "row"
 
-    def __init__(self, name: str, path: Path | None, batches: Callable[[], Batches], spool: Spool) -> None:
-        self.name, self.path, self._batches, self._spool = name, path, batches, spool
+    def __init__(self, name: str, path: Path | None, batches: Callable[[], RecordBatches], spool: Spool) -> None:
+        self.name = name
+        self.path = path
+        self._batches = batches
+        self._spool = spool
         self._schema: Any = None
-        self._holding_json: list[Any] = []
+        self._json_fields: list[Any] = []
 
     def scan(self) -> Iterator[Record]:
         number = 0
         try:
-            for batch, share_done in self._batches():
+            for batch, fraction_done in self._batches():
                 self._schema = batch.schema
-                self._holding_json = [field for field in batch.schema if _JSON in str(field.type)]
+                self._json_fields = [field for field in batch.schema if _JSON_TYPE in str(field.type)]
                 for index in range(len(batch)):
                     number += 1
-                    place = self._spool.add(number, batch.slice(index, 1).serialize().to_pybytes())
-                    yield Record(place, self.load(place), share_done)
+                    locator = self._spool.add(number, batch.slice(index, 1).serialize().to_pybytes())
+                    yield Record(locator, self.load(locator), fraction_done)
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             raise UserError(f"Cannot read {self.name} past row {number}: {str(error).splitlines()[0]}") from None
 
-    def load(self, place: Place) -> Values:
-        values = pa.ipc.read_record_batch(pa.py_buffer(self._spool.read(place)), self._schema).to_pylist()[0]
-        return values | {field.name: _decoded(values[field.name], field.type) for field in self._holding_json}
+    def load(self, locator: Locator) -> Values:
+        batch = pa.ipc.read_record_batch(pa.py_buffer(self._spool.read(locator)), self._schema)
+        values = batch.to_pylist()[0]
+        for field in self._json_fields:
+            values[field.name] = _decode_json(values[field.name], field.type)
+        return values
 
 
-def parquet_batches(path: Path) -> Batches:
+def parquet_batches(path: Path) -> RecordBatches:
+    """Read a Parquet file in batches of a few megabytes."""
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        done, total = 0, file.metadata.num_rows
+        done = 0
         for group in range(file.num_row_groups):
-            # One row group can be the whole file, and a document that repeats is small only while it is packed.
-            first = next(file.iter_batches(1, [group], use_threads=False), None)
-            rows = min(_BATCH_BYTES // max(1, first.nbytes if first else 1), 64) or 1
-            for batch in file.iter_batches(rows, [group], use_threads=False):
+            # One row group can be the whole file, and a document that repeats is small only while it is compressed.
+            first_row = next(file.iter_batches(1, [group], use_threads=False), None)
+            row_bytes = max(1, first_row.nbytes) if first_row else 1
+            batch_rows = max(1, min(_PARQUET_BATCH_BYTES // row_bytes, _PARQUET_BATCH_ROWS))
+            for batch in file.iter_batches(batch_rows, [group], use_threads=False):
                 done += len(batch)
-                yield _plain(batch), done / total
+                yield _without_dictionaries(batch), done / file.metadata.num_rows
 
 
-def file_batches(path: Path) -> Batches:
+def file_batches(path: Path) -> RecordBatches:
+    """Read an Arrow file, in the random-access format or in the stream format that `datasets` saves."""
     with pa.OSFile(str(path)) as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
-        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
-            yield _plain(batch), file.tell() / file.size()
+        if is_stream:
+            batches = pa.ipc.open_stream(file)
+        else:
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        for batch in batches:
+            yield _without_dictionaries(batch), file.tell() / file.size()
 
 
-def dataset_batches(dataset: Any) -> Batches:
+def dataset_batches(dataset: Any) -> RecordBatches:
+    """Read a `datasets.Dataset`, in the order that its `select` or `shuffle` has given it."""
     done = 0
-    for table in dataset.with_format("arrow").iter(_MOST_ROWS_IN_BATCH):
+    for table in dataset.with_format("arrow").iter(_DATASET_BATCH_ROWS):
         done += len(table)
-        yield from ((_plain(batch), done / len(dataset)) for batch in table.to_batches())
+        for batch in table.to_batches():
+            yield _without_dictionaries(batch), done / len(dataset)
 
 
-def _plain(batch: Any) -> Any:
-    """A row of a categorical column cannot be stored without the column's whole dictionary."""
-    columns = [
-        column.dictionary_decode() if pa.types.is_dictionary(column.type) else column for column in batch.columns
-    ]
+def _without_dictionaries(batch: Any) -> Any:
+    """Decode categorical columns. One row of such a column cannot be stored without its whole dictionary."""
+    columns = []
+    for column in batch.columns:
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
+        columns.append(column)
     return pa.RecordBatch.from_arrays(columns, names=batch.schema.names)
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    """`datasets` keeps values of mixed types as JSON text, and gives them back decoded."""
-    if isinstance(value, str) and getattr(kind, "extension_name", None) == _JSON:
+def _decode_json(value: Any, arrow_type: Any) -> Any:
+    """Decode the values of mixed types that `datasets` stores as JSON text, as `datasets` itself does."""
+    if isinstance(value, str) and getattr(arrow_type, "extension_name", None) == _JSON_TYPE:
         return json.loads(value)
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {field.name: _decoded(value[field.name], field.type) for field in kind}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(arrow_type):
+        return {field.name: _decode_json(value[field.name], field.type) for field in arrow_type}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_decode_json(item, arrow_type.value_type) for item in value]
     return value

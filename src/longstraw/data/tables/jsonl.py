@@ -1,4 +1,4 @@
-"""JSON Lines. A plain file is read again where it lies."""
+"""The reader of JSON Lines files, and the parser of one JSON record."""
 
 import codecs
 import json
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from longstraw.data.tables.table import MAX_ROW_BYTES, BadRow, Place, Record, Spool, Values
+from longstraw.data.tables.spool import Spool
+from longstraw.data.tables.table import MAX_ROW_BYTES, BadRow, Locator, Record, Values
 from longstraw.data.tables.text import is_text, open_text
 from longstraw.errors import UserError, brief
 
@@ -15,42 +16,52 @@ MAX_DEPTH = 100
 
 
 class JsonLines:
+    """A JSON Lines file. Plain UTF-8 is read again from the file itself, and anything else from the spool."""
+
     unit = "line"
 
     def __init__(self, path: Path, spool: Spool) -> None:
-        self.name, self.path, self._spool = str(path), path.absolute(), spool
+        self.name = str(path)
+        self.path = path.absolute()
+        self._spool = spool
         self._is_verbatim = True
 
     def scan(self) -> Iterator[Record]:
         with open_text(self.path, newline="") as text:
-            offset, self._is_verbatim = 0, text.is_verbatim
-            for number, line in enumerate(iter(lambda: text.stream.readline(MAX_ROW_BYTES + 1), ""), start=1):
+            self._is_verbatim = text.is_verbatim
+            lines = iter(lambda: text.stream.readline(MAX_ROW_BYTES + 1), "")
+            offset = 0
+            for number, line in enumerate(lines, start=1):
                 content = line.encode(errors="surrogateescape")
-                place = Place(number, offset, len(content), zlib.crc32(content))
-                offset += len(content)
                 if len(content) > MAX_ROW_BYTES:
                     raise UserError(f"{self.name}, line {number}: the row is over {MAX_ROW_BYTES:,} bytes.")
                 if content.removeprefix(codecs.BOM_UTF8).strip():
-                    place = place if text.is_verbatim else self._spool.add(number, content)
-                    yield Record(place, parse_or_explain(content), text.share_done())
+                    if text.is_verbatim:
+                        locator = Locator(number, offset, len(content), zlib.crc32(content))
+                    else:
+                        locator = self._spool.add(number, content)
+                    yield Record(locator, parse_or_explain(content), text.fraction_done())
+                offset += len(content)
 
-    def load(self, place: Place) -> Values:
+    def load(self, locator: Locator) -> Values:
         if not self._is_verbatim:
-            return parse(self._spool.read(place))
+            return parse(self._spool.read(locator))
         try:
             with self.path.open("rb") as file:
-                file.seek(place.offset)
-                content = file.read(place.size)
+                file.seek(locator.offset)
+                content = file.read(locator.size)
         except OSError as error:
             raise UserError(f"Cannot read {self.name}: {error.strerror}.") from None
-        if zlib.crc32(content) != place.checksum:
+        if zlib.crc32(content) != locator.checksum:
             raise UserError(
-                f"{self.name}, line {place.number} has changed since the run began. Leave the data as it is meanwhile."
+                f"{self.name}, line {locator.number} has changed since the run began. "
+                "Leave the data as it is meanwhile."
             )
         return parse(content)
 
 
 def parse_or_explain(content: bytes) -> Values | BadRow:
+    """Parse one record, and return the error instead of raising it."""
     try:
         return parse(content)
     except BadRow as error:
@@ -58,10 +69,12 @@ def parse_or_explain(content: bytes) -> Values | BadRow:
 
 
 def parse(content: bytes) -> Values:
+    """Parse one JSON object in UTF-8, or raise `BadRow`."""
     try:
         row = _DECODER.decode(content.decode("utf-8-sig"))
         if not isinstance(row, dict):
             raise ValueError(f"it holds {brief(row, 40)}")
+        # Walking every value is slow, so it is skipped where the bytes show that it can find nothing.
         if b"\\u" in content or content.count(b"[") + content.count(b"{") > MAX_DEPTH:
             _check_values(row, depth=1)
         return row
@@ -78,22 +91,26 @@ def parse(content: bytes) -> Values:
     raise BadRow(f"not a valid row ({cause}). Each must be one JSON object")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Values:
-    found: Values = {}
+def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> Values:
+    """Build a JSON object. A key may be repeated only with the same value."""
+    values: Values = {}
     for key, value in pairs:
-        if (first := found.setdefault(key, value)) is not value and first != value:
+        first = values.setdefault(key, value)
+        if first is not value and first != value:
             raise ValueError(f"{brief(key)} is given two values")
-    return found
+    return values
 
 
 def _check_values(value: Any, depth: int) -> None:
+    """Refuse lone surrogates, and nesting deeper than `MAX_DEPTH`."""
     if isinstance(value, str) and not is_text(value):
         raise BadRow("a \\u escape is half of a surrogate pair, which is not text")
     if isinstance(value, dict | list):
         if depth > MAX_DEPTH:
             raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             _check_values(item, depth + 1)
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object_without_conflicts)

@@ -1,84 +1,55 @@
-"""What every format of file gives, and the scratch file for those that cannot be read from the middle."""
+"""The interface that the reader of every file format implements."""
 
-import tempfile
-import threading
-import weakref
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol
-
-from longstraw.errors import UserError
+from typing import Any, NamedTuple, Protocol
 
 MAX_ROW_BYTES = 2**30
 
-Values = dict[str, Any]
-IsRow = Callable[[Collection[str]], bool]  # whether a record with these columns is a row of some layout
+Values = dict[str, Any]  # one record, by column name
+IsRow = Callable[[Collection[str]], bool]  # whether a record with these columns fits some layout
 
 
 class BadRow(ValueError):
-    """Its message is the cause alone. Whoever catches it knows the place."""
+    """A record cannot be used. The message gives only the cause: whoever catches it adds the file and the line."""
 
 
-class Place(NamedTuple):
-    """Where a record lies. Records of millions of tokens are not kept in memory."""
+class Locator(NamedTuple):
+    """Where to find a record again. Records may have millions of tokens, so they are not kept in memory."""
 
     number: int  # of its line or row, from 1
-    offset: int = 0
+    offset: int = 0  # in bytes, in the file or in the spool
     size: int = 0
     checksum: int = 0
 
 
 class Record(NamedTuple):
-    place: Place
+    """One result of a scan. A faulty record carries its error, so that the caller can skip it and go on."""
+
+    locator: Locator
     values: Values | BadRow
-    share_done: float  # of the table
+    fraction_done: float  # of the table
 
 
 class Table(Protocol):
-    name: str
-    unit: str  # what a place's number counts
+    """The records of one file, or of one object in Python."""
+
+    name: str  # for messages
+    unit: str  # what a locator's number counts: "line", "row", or "" if there is only one record
 
     @property
-    def path(self) -> Path | None: ...
+    def path(self) -> Path | None:
+        """The absolute path of the file, or None if the records do not come from a local file."""
 
-    def scan(self) -> Iterator[Record]: ...
+    def scan(self) -> Iterator[Record]:
+        """Yield every record, in order."""
 
-    def load(self, place: Place) -> Values: ...
-
-
-class Spool:
-    """A nameless file, which holds records unpacked."""
-
-    def __init__(self) -> None:
-        self._end, self._lock = 0, threading.Lock()
-
-    def add(self, number: int, content: bytes) -> Place:
-        place = Place(number, self._end, len(content))
-        try:
-            self._file.seek(self._end)
-            rest = memoryview(content)
-            while rest:
-                rest = rest[self._file.write(rest) :]
-        except OSError as error:
-            raise UserError(
-                f"Cannot unpack the data in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to another folder."
-            ) from None
-        self._end += len(content)
-        return place
-
-    def read(self, place: Place) -> bytes:
-        """From any thread."""
-        with self._lock:
-            self._file.seek(place.offset)
-            return self._file.read(place.size)
-
-    @cached_property
-    def _file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile(buffering=0, prefix="longstraw-")  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        return file
+    def load(self, locator: Locator) -> Values:
+        """Read again a record that `scan` has yielded."""
 
 
-def source_of(table: Table, place: Place) -> str:
-    return f"{table.name}, {table.unit} {place.number}" if table.unit else table.name
+def source_of(table: Table, locator: Locator) -> str:
+    """Name a record in a message, as in "train.jsonl, line 3"."""
+    if not table.unit:
+        return table.name
+    return f"{table.name}, {table.unit} {locator.number}"

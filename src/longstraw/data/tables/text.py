@@ -1,4 +1,4 @@
-"""Opening a text file however it was saved: compressed or not, in UTF-8, UTF-16 or UTF-32."""
+"""Opening a text file however it was saved: gzipped or not, in UTF-8, UTF-16 or UTF-32."""
 
 import gzip
 import io
@@ -15,26 +15,35 @@ from longstraw.errors import UserError
 
 BYTE_ORDER_MARK = "\ufeff"
 
+_GZIP_MAGIC = b"\x1f\x8b"
+
 
 @dataclass(frozen=True)
-class Text:
-    """A byte that is not UTF-8 comes as a lone surrogate, and UTF-8's byte order mark is left in."""
+class TextFile:
+    """An open text file.
+
+    In UTF-8, an invalid byte is read as a lone surrogate and the byte order mark is left in. So a reader can name the
+    line that is faulty, and can count byte offsets.
+    """
 
     stream: IO[str]
-    is_verbatim: bool  # encoded again as UTF-8, it is the file's own bytes
-    share_done: Callable[[], float]
+    is_verbatim: bool  # encoding the text as UTF-8 gives the file's own bytes
+    fraction_done: Callable[[], float]
 
 
 @contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[Text]:
+def open_text(path: Path, newline: str | None = None) -> Iterator[TextFile]:
+    """Open a text file. A failure to read, decompress or decode it inside the block becomes a `UserError`."""
     try:
         with path.open("rb") as raw:
-            size, is_packed = max(1, path.stat().st_size), raw.peek(2).startswith(b"\x1f\x8b")
-            content: Any = gzip.GzipFile(fileobj=raw) if is_packed else raw
+            size = max(1, path.stat().st_size)
+            is_gzipped = raw.peek(2).startswith(_GZIP_MAGIC)
+            content: Any = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
             encoding = json.detect_encoding(content.peek(4)[:4]).removesuffix("-sig")
-            errors = "surrogateescape" if encoding == "utf-8" else "strict"
+            is_utf8 = encoding == "utf-8"
+            errors = "surrogateescape" if is_utf8 else "strict"
             with io.TextIOWrapper(content, encoding, errors, newline) as stream:
-                yield Text(stream, encoding == "utf-8" and not is_packed, lambda: raw.tell() / size)
+                yield TextFile(stream, is_utf8 and not is_gzipped, lambda: raw.tell() / size)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file: {error}.") from None
     except OSError as error:
@@ -44,21 +53,27 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[Text]:
 
 
 def read_text(path: Path) -> str:
-    """A whole document, with its lines ended by a line feed."""
+    """Read a whole document. Every line ending becomes a line feed."""
+    pieces = []
+    characters = 0
     with open_text(path) as text:
-        pieces, count = [], 0
         while piece := text.stream.read(2**24):
             pieces.append(piece)
-            if (count := count + len(piece)) > MAX_ROW_BYTES:
+            characters += len(piece)
+            if characters > MAX_ROW_BYTES:
                 raise UserError(f"{path} is over {MAX_ROW_BYTES:,} characters.")
-    if not all(map(is_text, pieces)) or any("\0" in piece for piece in pieces):
-        raise UserError(f"{path} is not UTF-8 text. Save it as plain text in UTF-8.")
+    for piece in pieces:
+        if not is_text(piece) or "\0" in piece:
+            raise UserError(f"{path} is not UTF-8 text. Save it as plain text in UTF-8.")
     return "".join(pieces).removeprefix(BYTE_ORDER_MARK)
 
 
 def is_text(text: str) -> bool:
-    """False if it holds a lone surrogate."""
+    """Return whether the string is valid Unicode, which it is not if it holds a lone surrogate."""
+    if text.isascii():
+        return True
     try:
-        return text.isascii() or bool(text.encode())
+        text.encode()
     except UnicodeEncodeError:
         return False
+    return True
