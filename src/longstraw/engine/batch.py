@@ -70,7 +70,7 @@ class Prompts:
 
     def replay(self, number: int, responses: Sequence[Response]) -> Replay:
         span, ids = self._span(number), [torch.tensor(response.ids) for response in responses]
-        span.storage = replace(span.storage, room=self._room)  # for a response that is read as a span
+        span.storage = replace(span.storage, budget=self._room)  # for a response that is read as a span
         self._context.count_responses(span, responses, torch.is_grad_enabled())
         return replay(span, self._paths[number].head, ids, self._config.temperature, self._sizes.replay_tokens)
 
