@@ -37,7 +37,7 @@ class LongStrawConfig(SettingsTable):
         """Validate the new value together with all other settings, and update the defaults that follow from it."""
         changed = self.updated({key: value})
         super().__setattr__(key, getattr(changed, key))  # this marks it as given
-        self._store_unmarked(dict(changed))
+        self._store_unmarked(vars(changed))
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """Return a validated copy with `changes`. It remembers which settings were given and which are defaults."""
