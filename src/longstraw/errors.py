@@ -1,4 +1,4 @@
-"""The errors that longstraw raises on purpose, and the wording of their messages."""
+"""The errors that longstraw raises on purpose, and helpers for wording their messages."""
 
 import re
 import signal
@@ -9,7 +9,7 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 
 
 class UserError(ValueError):
-    """A mistake the user can mend. The command prints its message alone and exits with 2."""
+    """A mistake that the user can fix. The command prints its message alone and exits with 2."""
 
 
 class UnsupportedModelError(UserError):
@@ -37,24 +37,26 @@ class Stopped(KeyboardInterrupt):
 
 
 def exit_code(error: BaseException) -> int:
-    """Of the command, when `error` ends it."""
+    """Return the command's exit code when `error` ends it."""
+    if isinstance(error, Stopped):
+        return 128 + error.signal_number
     if isinstance(error, KeyboardInterrupt):
-        return 128 + (error.signal_number if isinstance(error, Stopped) else signal.SIGINT)
+        return 128 + signal.SIGINT
     return 2 if isinstance(error, UserError) else 1
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence offering the nearest known word, with its leading space, or nothing."""
+    """Return a sentence that suggests the nearest known word, with a leading space, or "" if none is near."""
     nearest = get_close_matches(word.lower(), list(known), n=1, cutoff=cutoff)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def brief(value: object, limit: int = 80) -> str:
-    """`repr(value)`, cut to fit in a message."""
+    """Return `repr(value)`, shortened to fit in a message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that data cannot steer a terminal."""
+    """Return `text` with its control characters spelled out, so that data cannot steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

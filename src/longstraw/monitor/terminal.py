@@ -1,4 +1,4 @@
-"""What a run shows on stderr, and the time its phases take."""
+"""A run's output on stderr: messages, warnings and progress bars. It also times the phases."""
 
 import math
 import time
@@ -17,11 +17,11 @@ from longstraw.config.units import size
 from longstraw.errors import printable
 from longstraw.models.devices import synchronize
 
-SECONDS_BETWEEN_LOG_LINES = 30.0  # the first comes after a sixth of that
+SECONDS_BETWEEN_LOG_LINES = 30.0  # a phase writes its first line after a sixth of that
 
 
 class Terminal:
-    """Shows a bar for each running phase. Where stderr is a file, a long phase writes a line now and then."""
+    """Shows a bar for each running phase. If stderr is not a terminal, a long phase writes a line now and then."""
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
@@ -41,28 +41,31 @@ class Terminal:
         )
         self._seconds: dict[str, float] = defaultdict(float)
         self.warnings: list[str] = []  # each is shown once
-        self._said: list[str] = []
-        self._copy: Callable[[str], None] = self._said.append
+        self._backlog: list[str] = []  # the messages from before `copy_to`
+        self._copy: Callable[[str], None] = self._backlog.append
         self.on_progress: list[Callable[[], None]] = []
 
     def copy_to(self, write: Callable[[str], None]) -> None:
-        """All that it has said, and will say."""
+        """Pass every message to `write` too, starting with those that were already shown."""
         self._copy = write
-        while self._said:
-            write(self._said.pop(0))
+        while self._backlog:
+            write(self._backlog.pop(0))
 
     def present_phase(self) -> dict[str, Any]:
-        """The outermost. Any thread may ask."""
-        for task in self._bars.tasks:
-            done = task.percentage / 100
-            return {"phase": task.description, "phase_done": done, "phase_seconds_left": task.time_remaining}
-        return {}
+        """Return the name and the progress of the outermost running phase, if any. Any thread may call this."""
+        tasks = self._bars.tasks
+        if not tasks:
+            return {}
+        task = tasks[0]
+        done = task.percentage / 100
+        return {"phase": task.description, "phase_done": done, "phase_seconds_left": task.time_remaining}
 
     @contextmanager
     def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
+        """Time a phase and show its bar. Yield a function to call with each further count of units that are done."""
         task_id = self._bars.add_task(name, total=total, unit=unit)
         task = self._bars.tasks[-1]
-        outermost = len(self._bars.tasks) == 1
+        starts_display = len(self._bars.tasks) == 1 and not self._bars.disable  # the outermost phase does
         started = time.perf_counter()
         last_line = started - SECONDS_BETWEEN_LOG_LINES * 5 / 6
 
@@ -74,10 +77,9 @@ class Terminal:
                 listener()
             if self._bars.disable and time.perf_counter() - last_line >= SECONDS_BETWEEN_LOG_LINES:
                 last_line = time.perf_counter()
-                left = "" if task.time_remaining is None else f"  {timedelta(seconds=int(task.time_remaining))} left"
-                self.say(f"{name} {_CountAndRate().render(task)}{left}")
+                self.say(_progress_line(task))
 
-        if outermost and not self._bars.disable:
+        if starts_display:
             self._bars.start()
         try:
             with torch.profiler.record_function(name):
@@ -85,31 +87,35 @@ class Terminal:
                 synchronize(self.device)
             self._seconds[name] += time.perf_counter() - started
         finally:
-            if outermost and not self._bars.disable:
+            if starts_display:
                 self._bars.stop()
             self._bars.remove_task(task_id)
 
     def take_seconds(self) -> dict[str, float]:
-        """The time in each phase since this was last called."""
+        """Return the seconds spent in each phase since this was last called."""
         seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds
 
     def say(self, message: str, style: str | None = None) -> None:
+        """Show a message, in a `rich` style if one is given."""
         self._copy(message)
         self._console.print(printable(message), style=style)
 
     def warn(self, message: str) -> None:
+        """Show a warning, unless the same one was shown before."""
         if message in self.warnings:
             return
         self.warnings.append(message)
         self.say(f"Warning: {message}", "yellow")
 
     def show_settings(self, settings: Mapping[str, str]) -> None:
+        """Show names and values in two aligned columns."""
         width = max(map(len, settings))
         for name, value in settings.items():
             self.say(f"{name:<{width}}  {value}")
 
     def show_step(self, metrics: Mapping[str, Any], num_steps: int) -> None:
+        """Show the line that sums up a training step."""
         reward = f"reward {number(metrics['reward'], '.3f')}  " if "reward" in metrics else ""
         self.say(
             f"step {metrics['step']}/{num_steps}  {reward}"
@@ -122,11 +128,23 @@ class Terminal:
 
 
 class _CountAndRate(ProgressColumn):
+    """The column of a bar that reads "1,024/4,096  512 tokens/s"."""
+
     def render(self, task: Task) -> Text:
         unit = task.fields["unit"]
         rate = task.completed / task.elapsed if task.elapsed else 0.0
-        return Text(f"{task.completed:,.0f}/{task.total:,.0f}  {rate:,.{0 if rate >= 10 else 1}f} {unit}/s")
+        decimals = 0 if rate >= 10 else 1
+        return Text(f"{task.completed:,.0f}/{task.total:,.0f}  {rate:,.{decimals}f} {unit}/s")
+
+
+def _progress_line(task: Task) -> str:
+    """Return what a phase writes in place of its bar."""
+    line = f"{task.description} {_CountAndRate().render(task)}"
+    if task.time_remaining is not None:
+        line += f"  {timedelta(seconds=int(task.time_remaining))} left"
+    return line
 
 
 def number(value: float | None, spec: str) -> str:
+    """Format a metric that may be missing."""
     return "none" if value is None else format(value, spec)

@@ -1,1 +1,1 @@
-"""What a run leaves on disk, and what can be told from it. None of it needs torch."""
+"""The files of a run folder: writing them safely, and reading a run's status from them. Nothing here needs torch."""

@@ -1,4 +1,4 @@
-"""Which process has a run folder. No second one may."""
+"""Claiming a run folder for one process, so that no second run can write to it."""
 
 import errno
 import os
@@ -16,13 +16,17 @@ from longstraw.config.runs import read_json
 from longstraw.errors import UserError
 from longstraw.records.output import replace_json, writing
 
-_OWNER, _LOCK = "process.json", "run.lock"
-_CLOCK_SLACK = 0.5  # seconds
+_OWNER_FILE = "process.json"
+_LOCK_FILE = "run.lock"
+_CLOCK_SLACK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Owner:
-    """A process id alone may by now be another program's. Its start, counted from the boot, tells them apart."""
+    """The process that has claimed a run folder. The fields are the keys of `process.json`.
+
+    A process id alone may by now be another program's. The start time, counted from the boot, tells the two apart.
+    """
 
     host: str
     boot: str
@@ -31,50 +35,58 @@ class Owner:
 
     @classmethod
     def of(cls, folder: Path) -> Self | None:
-        """The last process that claimed the folder and has not given it back. It may be dead."""
+        """Return the last process that claimed the folder and has not released it. It may be dead."""
         with suppress(UserError, KeyError, TypeError, ValueError, OverflowError):
-            found = read_json(folder / _OWNER)
-            return cls(str(found["host"]), str(found["boot"]), int(found["pid"]), float(found["started_after_boot"]))
+            saved = read_json(folder / _OWNER_FILE)
+            return cls(str(saved["host"]), str(saved["boot"]), int(saved["pid"]), float(saved["started_after_boot"]))
         return None
 
     @property
     def is_here(self) -> bool:
+        """Whether the process was started on this machine."""
         return self.host == platform.node()
 
     def process(self) -> psutil.Process | None:
-        """If it is alive on this machine."""
+        """Return the process if it is alive on this machine."""
+        if not self.is_here or self.boot != _boot_id():
+            return None
         with suppress(psutil.Error, ValueError, OverflowError):
-            found = psutil.Process(self.pid)
-            gap = abs(_started_after_boot(found) - self.started_after_boot)
-            is_same = self.is_here and self.boot == _boot() and gap < _CLOCK_SLACK
-            return found if is_same and found.status() != psutil.STATUS_ZOMBIE else None
+            process = psutil.Process(self.pid)
+            is_same = abs(_started_after_boot(process) - self.started_after_boot) < _CLOCK_SLACK_SECONDS
+            if is_same and process.status() != psutil.STATUS_ZOMBIE:
+                return process
         return None
 
 
 def require_unclaimed(folder: Path) -> None:
-    if (owner := Owner.of(folder)) and owner.process():
+    """Raise if a live process on this machine has claimed the folder."""
+    owner = Owner.of(folder)
+    if owner and owner.process():
         raise _in_use(folder)
 
 
 @contextmanager
 def claiming(folder: Path) -> Iterator[None]:
-    """The system frees the lock when the process dies, and a process that it forks does not inherit it."""
+    """Claim the folder for the duration of the block.
+
+    The system frees the lock when the process dies, and a forked child does not inherit it.
+    """
     require_unclaimed(folder)
     with writing(folder):
-        lock = (folder / _LOCK).open("ab")
+        lock = (folder / _LOCK_FILE).open("ab")
     with lock:
         _lock(lock, folder)
-        own = Owner(platform.node(), _boot(), os.getpid(), _started_after_boot(psutil.Process()))
+        owner = Owner(platform.node(), _boot_id(), os.getpid(), _started_after_boot(psutil.Process()))
         try:
-            replace_json(folder / _OWNER, asdict(own), durable=False)
+            replace_json(folder / _OWNER_FILE, asdict(owner), durable=False)
             yield
         finally:
             with suppress(OSError):
-                (folder / _OWNER).unlink()
+                (folder / _OWNER_FILE).unlink()
 
 
 def _lock(file: IO[bytes], folder: Path) -> None:
-    """Where a file system has no locks, the record of the owner is all that there is."""
+    """Lock the file, or raise if another run has. Where there are no locks, only `process.json` guards the folder."""
     if sys.platform == "win32":
         return
     import fcntl
@@ -96,8 +108,8 @@ def _started_after_boot(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def _boot() -> str:
-    """Linux alone names each boot."""
+def _boot_id() -> str:
+    """Return the id of the current boot, which only Linux has."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return ""

@@ -1,7 +1,9 @@
-"""Where a run's time went, across restarts. Each line says what it began to do, and when."""
+"""The goodput ledger, which accounts for a run's time across restarts.
+
+Each line of `ledger.jsonl` is a *mark*: what the run began to do, and when. That lasts until the next mark.
+"""
 
 import time
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,8 +16,9 @@ from longstraw.errors import UserError
 from longstraw.records.lines import Line, keep_up_to, read_lines
 from longstraw.records.output import append_lines
 
-LEDGER, HEARTBEAT = "ledger.jsonl", "status.json"
-USES = {
+LEDGER = "ledger.jsonl"
+HEARTBEAT = "status.json"
+USES = {  # the label of each use of time
     "training": "training",
     "evaluating": "evaluating",
     "saving": "waiting for saves",
@@ -24,96 +27,131 @@ USES = {
     "lost": "lost work",
     "down": "down",
 }
+_ENDINGS = ("down", "finished")
 
-Doing = Literal["starting", "training", "saving", "evaluating", "down", "finished"]
+Activity = Literal["starting", "training", "saving", "evaluating", "down", "finished"]
 
 
 class Ledger:
+    """Appends marks to a run's ledger."""
+
     def __init__(self, folder: Path, started: float, step: int) -> None:
-        """For a process that began at the time `started`, and goes on after `step`."""
+        """Open the ledger for a process that began at the time `started`, and that goes on after `step`."""
         self._path = folder / LEDGER
-        keep_up_to(self._path, lambda line: True)
+        keep_up_to(self._path, lambda line: True)  # drops a last line that is not whole
         marks = list(read_lines(self._path))
-        if marks and marks[-1].get("doing") not in ("down", "finished"):
+        if marks and marks[-1].get("doing") not in _ENDINGS:  # the previous process was killed
             self.mark("down", time=_last_sign_of_life(folder, marks))
         self.mark("starting", time=started, step=step)
 
-    def mark(self, doing: Doing, **facts: Any) -> None:
+    def mark(self, doing: Activity, **facts: Any) -> None:
+        """Record that the run begins an activity. A "training" mark with `flops` says that its step is complete."""
         with suppress(UserError):  # a full disk is reported where it matters
             append_lines(self._path, [{"time": time.time(), "doing": doing, **facts}])
 
 
 @dataclass(frozen=True)
 class Totals:
+    """The sums of a ledger."""
+
     seconds: dict[str, float]  # by use
     restarts: int
     flops: float  # of the steps that count
-    peak_flops: float  # what the device could have done in their time
+    peak_flops: float  # what the device could have done in the time of those steps
 
     @classmethod
     def of(cls, folder: Path, is_alive: bool) -> Self:
-        """A step counts once it is done, until a restart goes back to before it."""
+        """Sum a run's ledger. A step counts once it is complete, unless a restart goes back to before it."""
         marks = list(read_lines(folder / LEDGER))
+        end = {"time": _last_sign_of_life(folder, marks)}
         seconds: dict[str, float] = dict.fromkeys(USES, 0.0)
-        spent, done, starts = dict[int, float](), dict[int, Line](), Counter[str]()
-        for mark, following in pairwise([*marks, {"time": _last_sign_of_life(folder, marks)}]):
-            doing, step, length = mark["doing"], mark.get("step", 0), max(0.0, following["time"] - mark["time"])
+        step_seconds: dict[int, float] = {}
+        completed: dict[int, Line] = {}  # the mark that completed each step
+        starts = 0
+        for mark, following in pairwise([*marks, end]):
+            doing = mark["doing"]
+            step = mark.get("step", 0)
+            elapsed = max(0.0, following["time"] - mark["time"])
             if doing == "starting":
-                seconds["lost"] += sum(spent.pop(later) for later in list(spent) if later > step)
-                done = {number: line for number, line in done.items() if number <= step}
-                starts[doing := "restarting" if starts else doing] += 1
-            if doing == "training":
-                spent[step] = spent.get(step, 0.0) + length
-                done |= {step: mark} if "flops" in mark else {}
+                undone = [later for later in step_seconds if later > step]
+                seconds["lost"] += sum(step_seconds[later] for later in undone)
+                for later in undone:
+                    del step_seconds[later]
+                    completed.pop(later, None)
+                seconds["restarting" if starts else "starting"] += elapsed
+                starts += 1
+            elif doing == "training":
+                step_seconds[step] = step_seconds.get(step, 0.0) + elapsed
+                if "flops" in mark:
+                    completed[step] = mark
             elif doing in seconds:
-                seconds[doing] += length
-        for step, length in spent.items():
-            seconds["training" if step in done or is_alive else "lost"] += length
-        peak_flops = sum(spent[step] * line["peak_flops_per_second"] for step, line in done.items())
-        return cls(seconds, starts["restarting"], sum(line["flops"] for line in done.values()), peak_flops)
+                seconds[doing] += elapsed
+        for step, elapsed in step_seconds.items():
+            counts = step in completed or is_alive  # a live run may yet complete its step
+            seconds["training" if counts else "lost"] += elapsed
+        return cls(
+            seconds=seconds,
+            restarts=max(0, starts - 1),
+            flops=sum(mark["flops"] for mark in completed.values()),
+            peak_flops=sum(step_seconds[step] * mark["peak_flops_per_second"] for step, mark in completed.items()),
+        )
 
     @property
     def goodput(self) -> float | None:
+        """The fraction of all time that went to training that was kept."""
         total = sum(self.seconds.values())
         return self.seconds["training"] / total if total else None
 
     @property
     def goodput_while_up(self) -> float | None:
+        """The goodput over the time in which a process of the run was alive."""
         total = sum(self.seconds.values()) - self.seconds["down"]
         return self.seconds["training"] / total if total else None
 
     @property
     def mfu(self) -> float | None:
+        """The model FLOPs utilization of the steps that count."""
         return self.flops / self.peak_flops if self.peak_flops else None
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the "ledger" object of `longstraw status --json`."""
         names = ("seconds", "restarts", "goodput", "goodput_while_up", "flops", "mfu")
         return {name: getattr(self, name) for name in names}
 
     def rows(self) -> list[list[str]]:
-        """Each use, its time and its share."""
+        """Return a row of text for each use: its label, its time and its percentage."""
         total = sum(self.seconds.values()) or 1
         return [[USES[use], duration(spent), f"{spent / total:.1%}"] for use, spent in self.seconds.items()]
 
     def summary(self) -> str:
-        parts = [f"restarts {self.restarts}"]
-        if self.goodput is not None and self.mfu is not None:
-            while_up = f" ({self.goodput_while_up:.1%} while up)" * bool(self.seconds["down"])
-            parts += [f"goodput {self.goodput:.1%}{while_up}", f"{self.flops:.3g} FLOPs", f"MFU {self.mfu:.1%}"]
-            parts += [f"MFU x goodput {self.mfu * self.goodput:.1%}"]
-        return ", ".join(parts)
+        """Return one line with the restarts, the goodput and the MFU."""
+        restarts = f"restarts {self.restarts}"
+        if self.goodput is None or self.mfu is None:
+            return restarts
+        goodput = f"goodput {self.goodput:.1%}"
+        if self.seconds["down"]:
+            goodput += f" ({self.goodput_while_up:.1%} while up)"
+        return (
+            f"{restarts}, {goodput}, {self.flops:.3g} FLOPs, MFU {self.mfu:.1%}, "
+            f"MFU x goodput {self.mfu * self.goodput:.1%}"
+        )
 
     def __str__(self) -> str:
         return "\n".join([*table(self.rows()), self.summary()])
 
 
 def read_heartbeat(folder: Path) -> dict[str, Any]:
+    """Return the last heartbeat that the run wrote, or an empty dict if none can be read."""
     with suppress(UserError):
         return read_json(folder / HEARTBEAT)
     return {}
 
 
 def _last_sign_of_life(folder: Path, marks: list[Line]) -> float:
-    if not marks or marks[-1]["doing"] in ("down", "finished"):
-        return marks[-1]["time"] if marks else 0.0
-    return max(marks[-1]["time"], read_heartbeat(folder).get("time", 0.0))
+    """Return the time at which the last mark ends, as far as is known."""
+    if not marks:
+        return 0.0
+    last = marks[-1]
+    if last["doing"] in _ENDINGS:
+        return last["time"]
+    return max(last["time"], read_heartbeat(folder).get("time", 0.0))

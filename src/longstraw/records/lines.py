@@ -13,19 +13,20 @@ Line = dict[str, Any]
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """The whole ones. A file that is not there has none."""
-    return (line for line, _ in _with_ends(path))
+    """Yield the complete lines, and skip any that is cut or damaged. A missing file has none."""
+    return (line for line, _ in _lines_with_ends(path))
 
 
 def keep_up_to(path: Path, keeps: Callable[[Line], bool]) -> None:
-    """Cut the file after the last line that it `keeps`."""
-    end = max((end for line, end in _with_ends(path) if keeps(line)), default=0)
+    """Truncate the file after the last complete line for which `keeps` is true."""
+    end = max((end for line, end in _lines_with_ends(path) if keeps(line)), default=0)
     if path.exists():
         with writing(path.parent):
             os.truncate(path, end)
 
 
-def _with_ends(path: Path) -> Iterator[tuple[Line, int]]:
+def _lines_with_ends(path: Path) -> Iterator[tuple[Line, int]]:
+    """Yield each complete line, with the byte offset at which it ends."""
     end = 0
     try:
         with path.open("rb") as file:

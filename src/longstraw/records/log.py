@@ -1,4 +1,4 @@
-"""`train.log`: what a run said, and how it ended."""
+"""Writing `train.log`, which holds a run's messages and how it ended."""
 
 import faulthandler
 import os
@@ -14,10 +14,12 @@ from longstraw.records.output import writing
 from longstraw.records.secrets import hiding_secrets
 
 LOG = "train.log"
-SUPERVISOR = "LONGSTRAW_SUPERVISOR"  # the id of a process that copies its child's output to the log
+SUPERVISOR = "LONGSTRAW_SUPERVISOR"  # an environment variable with the process id of the supervisor
 
 
 class Log:
+    """Appends timestamped lines, with secrets hidden. A failure to write never stops the run."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / LOG
 
@@ -27,31 +29,42 @@ class Log:
             file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
 
     def write_exit(self, code: int) -> None:
-        """A negative code is that of a process which a signal killed."""
-        cause = f" (killed by signal {-code}: {signal.strsignal(-code)})" if code < 0 else ""
-        self.write(f"exit code {128 - code if code < 0 else code}{cause}")
+        """Log the exit code. A negative code is that of a process which a signal killed."""
+        message = f"exit code {shell_exit_code(code)}"
+        if code < 0:
+            message += f" (killed by signal {-code}: {signal.strsignal(-code)})"
+        self.write(message)
+
+
+def shell_exit_code(code: int) -> int:
+    """Convert a return code of `subprocess`, which is -N after signal N, to a shell's, which is 128 + N."""
+    return 128 - code if code < 0 else code
 
 
 def has_supervisor() -> bool:
+    """Return whether the parent is the supervisor of a detached run, which copies all output to the log."""
     return os.environ.get(SUPERVISOR) == str(os.getppid())
 
 
 @contextmanager
 def logging_the_end(log: Log) -> Iterator[None]:
-    """A supervisor sees all but the stack behind a user's mistake, which the command does not print."""
-    is_alone = not has_supervisor()
-    with ExitStack() as undo:
+    """Log how the block ends: its exit code, and the stack of any error.
+
+    A supervisor logs those itself, except for the stack behind a `UserError`, which the command does not print.
+    """
+    is_only_writer = not has_supervisor()
+    with ExitStack() as cleanup:
         if not faulthandler.is_enabled():  # for a crash in native code
             with writing(log.path.parent):
-                faulthandler.enable(undo.enter_context(log.path.open("a")))
-            undo.callback(faulthandler.disable)
+                faulthandler.enable(cleanup.enter_context(log.path.open("a")))
+            cleanup.callback(faulthandler.disable)
         try:
             yield
         except BaseException as error:
-            if isinstance(error, UserError) or (is_alone and not isinstance(error, KeyboardInterrupt)):
+            if isinstance(error, UserError) or (is_only_writer and not isinstance(error, KeyboardInterrupt)):
                 log.write(traceback.format_exc())
-            if is_alone:
+            if is_only_writer:
                 log.write_exit(exit_code(error))
             raise
-        if is_alone:
+        if is_only_writer:
             log.write_exit(0)

@@ -1,4 +1,4 @@
-"""A checkpoint's `checkpoint.json`: its format, its files with their checksums, and the run's place."""
+"""Writing and verifying a checkpoint's `checkpoint.json`: its format, its files' checksums and the run's progress."""
 
 import hashlib
 import json
@@ -12,65 +12,87 @@ from longstraw.config.runs import read_json
 from longstraw.errors import UserError
 
 FORMAT_VERSION = 1
-MANIFEST, STATE = "checkpoint.json", "state"
+MANIFEST = "checkpoint.json"
+STATE = "state"  # the subfolder that only resuming needs
 
 
 class DamagedCheckpoint(UserError):
+    """A checkpoint's files do not match its manifest."""
+
     def __init__(self, folder: Path, cause: str) -> None:
         super().__init__(f"The checkpoint {folder} is damaged: {cause}.")
 
 
 def checkpoint_name(step: int) -> str:
+    """Return the path of a step's checkpoint, relative to the run folder."""
     return f"checkpoints/step-{step:06d}"
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Oldest first."""
-    names = (re.fullmatch(r"step-(\d{6,18})", path.name, re.ASCII) for path in run.glob("checkpoints/*"))
-    return sorted(int(name[1]) for name in names if name)
+    """Return the steps of a run's checkpoints, oldest first."""
+    steps = []
+    for path in run.glob("checkpoints/*"):
+        if match := re.fullmatch(r"step-(\d{6,18})", path.name, re.ASCII):
+            steps.append(int(match[1]))
+    return sorted(steps)
 
 
 def seal(folder: Path, progress: dict[str, Any]) -> None:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    files = {p.relative_to(folder).as_posix(): {"bytes": p.stat().st_size, "xxh128": _of_file(p)} for p in paths}
+    """Write the manifest of a checkpoint whose other files are complete."""
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            files[path.relative_to(folder).as_posix()] = {"bytes": path.stat().st_size, "xxh128": _file_checksum(path)}
     content = {"format_version": FORMAT_VERSION, "files": files, "progress": progress}
-    (folder / MANIFEST).write_text(json.dumps({**content, "xxh128": _of_content(content)}) + "\n", encoding="utf-8")
+    manifest = {**content, "xxh128": _json_checksum(content)}
+    (folder / MANIFEST).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
 
 
 def verified(folder: Path, with_state: bool = True) -> dict[str, Any]:
-    """The progress that it was sealed with."""
+    """Check a checkpoint's files against its manifest, and return the progress that it was sealed with.
+
+    Without `with_state`, the files that only resuming needs are not checked.
+    """
     try:
         content = read_json(folder / MANIFEST)
     except UserError:
         raise DamagedCheckpoint(folder, f"{MANIFEST} is missing or cannot be read") from None
-    if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
             f"The checkpoint {folder} is in format {version}, and this longstraw reads up to {FORMAT_VERSION}. "
             "Use a newer longstraw for it."
         )
-    if content.pop("xxh128", None) != _of_content(content):
+    checksum = content.pop("xxh128", None)
+    if checksum != _json_checksum(content):
         raise DamagedCheckpoint(folder, f"{MANIFEST} does not match its checksum")
-    for name, wanted in content["files"].items():
-        if (with_state or not name.startswith(f"{STATE}/")) and (fault := _fault(folder / name, wanted)):
-            raise DamagedCheckpoint(folder, f"{name} {fault}")
+    for name, expected in content["files"].items():
+        if name.startswith(f"{STATE}/") and not with_state:
+            continue
+        if damage := _find_damage(folder / name, expected):
+            raise DamagedCheckpoint(folder, f"{name} {damage}")
     return content["progress"]
 
 
-def _fault(path: Path, wanted: dict[str, Any]) -> str | None:
+def _find_damage(path: Path, expected: dict[str, Any]) -> str | None:
+    """Describe how a file differs from its entry in the manifest, or return None if it matches."""
     try:
-        if (size := path.stat().st_size) != wanted["bytes"]:
-            return f"has {size:,} bytes, not {wanted['bytes']:,}"
-        return None if _of_file(path) == wanted["xxh128"] else "does not match its checksum"
+        size = path.stat().st_size
+        if size != expected["bytes"]:
+            return f"has {size:,} bytes, not {expected['bytes']:,}"
+        if _file_checksum(path) != expected["xxh128"]:
+            return "does not match its checksum"
     except FileNotFoundError:
         return "is missing"
-    except OSError as error:  # it may be whole, and readable again later
+    except OSError as error:  # it may be intact, and readable again later
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    return None
 
 
-def _of_file(path: Path) -> str:
+def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
-def _of_content(content: dict[str, Any]) -> str:
+def _json_checksum(content: dict[str, Any]) -> str:
     return xxh3_128(json.dumps(content).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Writing a job's files, with one message if that fails."""
+"""Writing a job's files atomically, with one clear message if that fails."""
 
 import errno
 import json
@@ -16,11 +16,12 @@ from safetensors import SafetensorError
 
 from longstraw.errors import UserError
 
-PARTIAL = ".partial"
+PARTIAL = ".partial"  # the suffix of a file or a folder while it is being written or removed
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
+    """Turn a failure to write inside the block into a `UserError` that names the folder."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -28,28 +29,31 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 def append_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    """Append to a JSON Lines file."""
     with writing(path.parent), path.open("a", encoding="utf-8") as file:
         file.writelines(json.dumps(as_json(line)) + "\n" for line in lines)
 
 
 def replace_json(path: Path, content: Mapping[str, Any], durable: bool = True) -> None:
+    """Write a JSON file atomically. `durable` is as for `replacing`."""
     with replacing(path, durable) as partial:
         partial.write_text(json.dumps(as_json(content), indent=2) + "\n", encoding="utf-8")
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields where to write a file, or a folder that is new. It appears under `path` only once it is whole.
+    """Yield a temporary path at which to write a file or a new folder, and rename it to `path` once it is complete.
 
-    If `durable`, that holds through a loss of power too.
+    With `durable`, it is synced to disk first, so that even a loss of power leaves nothing incomplete under `path`.
     """
     partial = _partial(path)
     with writing(path.parent):
         try:
             _delete(partial)
             yield partial
-            for each in (*partial.rglob("*"), partial) if durable else ():
-                sync(each)
+            if durable:
+                for written in (*partial.rglob("*"), partial):
+                    sync(written)
             partial.replace(path)
         finally:
             _delete(partial)
@@ -58,22 +62,26 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """No part of it is ever left under its name."""
+    """Remove a file or a folder atomically. It is renamed first, so no part of it is ever left under its name."""
     with writing(path.parent):
-        _delete(_partial(path))
-        _delete(path.rename(_partial(path)))
+        partial = _partial(path)
+        _delete(partial)
+        path.rename(partial)
+        _delete(partial)
 
 
 def remove_partials(folder: Path) -> None:
+    """Delete what an interrupted write or removal has left in a folder."""
     with writing(folder):
         for path in folder.glob(f"*{PARTIAL}"):
             _delete(path)
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to disk. Windows cannot sync a folder, and needs write access to sync a file."""
     if path.is_dir() and os.name == "nt":
         return
-    descriptor = os.open(path, os.O_RDONLY if os.name != "nt" else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -84,6 +92,7 @@ def sync(path: Path) -> None:
 
 
 def new_folder(parent: Path) -> Path:
+    """Create and return a folder that is named by the time, with a number after it if that name is taken."""
     parent.mkdir(parents=True, exist_ok=True)
     stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
     for attempt in count(1):
@@ -97,7 +106,7 @@ def new_folder(parent: Path) -> Path:
 
 
 def as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity; they are written as null. Any other object is written as its text."""
+    """Convert a value to what strict JSON can hold. NaN and infinity become None, and any other object its text."""
     if isinstance(value, Mapping):
         return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

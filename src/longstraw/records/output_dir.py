@@ -1,4 +1,4 @@
-"""Whether a run may write to a folder."""
+"""Checking that a run may write to its `output_dir`."""
 
 import os
 from pathlib import Path
@@ -16,25 +16,27 @@ _RUN_ENTRIES = (
 
 
 def run_path(config: LongStrawConfig) -> Path:
-    """With no output_dir, the folder in which the run gets a new one."""
+    """Return `output_dir` as an absolute path or, if it is unset, the folder in which the run will get a new one."""
     return Path(config.output_dir or "runs").expanduser().absolute()
 
 
 def check_output_dir(config: LongStrawConfig) -> None:
-    """Refuse one that cannot be written, or that holds what a run would overwrite, without making anything yet."""
+    """Refuse an `output_dir` that cannot be written, or that holds what a run would overwrite. Nothing is created."""
     if config.resume and config.output_dir is None:
         raise UserError("resume is true, but output_dir is not set. Give the folder of the run.")
     path = run_path(config)
+    taken: list[str] = []
     try:
         nearest = next(folder for folder in (path, *path.parents) if folder.exists())
-        taken = [name for name in _RUN_ENTRIES if config.output_dir and nearest == path and (path / name).exists()]
+        if config.output_dir and nearest == path:
+            taken = [name for name in _RUN_ENTRIES if (path / name).exists()]
     except OSError as error:
         raise UserError(f"Cannot use {path} as output_dir: {error.strerror}.") from None
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"Cannot write a run under {nearest}: it is not a writable folder. Choose another output_dir.")
     require_unclaimed(path)
-    was_killed_at_once = IDENTITY in taken and set(taken) <= {IDENTITY, "config.yaml"}
-    if config.resume and ("run.json" in taken or was_killed_at_once):
+    was_killed_while_starting = IDENTITY in taken and set(taken) <= {IDENTITY, "config.yaml"}
+    if config.resume and ("run.json" in taken or was_killed_while_starting):
         return
     if "run.json" in taken:
         raise UserError(f"output_dir {path} already holds a run. Set resume to go on with it, or choose another.")

@@ -10,11 +10,15 @@ _HIDDEN = "<hidden>"
 
 
 def without_secrets(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """A user's script may take a key as an argument. Hide what is named, shaped or exported like one."""
+    """Return a command line with its secrets hidden, since a user's script may take a key as an argument.
+
+    It hides the value of any option that is named like a secret, and all that `hiding_secrets` does.
+    """
     cleaned = []
     for previous, argument in zip(["", *command], command, strict=False):
         name, equals, _ = argument.partition("=")
-        if previous.startswith("-") and "=" not in previous and _SECRET_NAME.search(previous):
+        follows_option = previous.startswith("-") and "=" not in previous
+        if follows_option and _SECRET_NAME.search(previous):
             argument = _HIDDEN
         elif equals and _SECRET_NAME.search(name):
             argument = f"{name}={_HIDDEN}"
@@ -23,7 +27,7 @@ def without_secrets(command: Sequence[str], environment: Mapping[str, str]) -> l
 
 
 def hiding_secrets(text: str, environment: Mapping[str, str]) -> str:
-    """Those that are shaped or exported like one."""
+    """Hide access tokens, logins in URLs, and the values of environment variables that are named like secrets."""
     for name, value in environment.items():
         if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
             text = text.replace(value, _HIDDEN)

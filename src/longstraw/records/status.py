@@ -1,4 +1,4 @@
-"""How a run stands, as another process can tell it, and stopping one."""
+"""Reading a run's status from its folder, and stopping a run, both from another process."""
 
 import os
 import time
@@ -25,15 +25,17 @@ _SECONDS_OF_SILENCE = 120.0  # after which a run on another machine is taken for
 
 @dataclass(frozen=True)
 class RunStatus:
+    """What `longstraw status` shows of a run."""
+
     folder: Path
     status: str  # starting, running, finished, interrupted, failed or died
     name: str | None
-    step: int  # how many are done
+    step: int  # how many steps are done
     num_steps: int | None
-    checkpoint: int | None  # the step of the newest
+    checkpoint: int | None  # the step of the newest checkpoint
     exit_code: int | None
     error: str | None
-    now: dict[str, Any]  # the heartbeat, while it is alive
+    now: dict[str, Any]  # the latest heartbeat, or empty unless the run is alive
     ledger: Totals
 
     @property
@@ -41,70 +43,100 @@ class RunStatus:
         return self.status in ("starting", "running")
 
     def as_dict(self) -> dict[str, Any]:
-        names = ("pid", "phase", "seconds_left", "memory_bytes", "budget_bytes", "warnings")
-        live = {name: self.now.get(name) for name in names}
-        own = {name: value for name, value in vars(self).items() if name != "now"}
-        return {**own, **live, "folder": str(self.folder), "ledger": self.ledger.as_dict()}
+        """Return the object that `longstraw status --json` prints."""
+        live_names = ("pid", "phase", "seconds_left", "memory_bytes", "budget_bytes", "warnings")
+        return {
+            "folder": str(self.folder),
+            "status": self.status,
+            "name": self.name,
+            "step": self.step,
+            "num_steps": self.num_steps,
+            "checkpoint": self.checkpoint,
+            "exit_code": self.exit_code,
+            "error": self.error,
+            "ledger": self.ledger.as_dict(),
+            **{name: self.now.get(name) for name in live_names},
+        }
 
     def facts(self) -> dict[str, str]:
-        now, code = self.now, "" if self.exit_code is None else f", with exit code {self.exit_code}"
-        left, phase_left = (now.get(name) for name in ("seconds_left", "phase_seconds_left"))
-        phase = now.get("phase") and f"{now['phase']}, {now['phase_done']:.0%}"
-        found = {
-            "name": self.name,
-            "status": self.status + (f", as process {now['pid']} on {now['host']}" if now else code),
-            "cause": self.error,
-            "step": self.num_steps and f"{self.step:,} of {self.num_steps:,} done",
-            "phase": phase and phase + (f", {duration(phase_left)} left" if phase_left else ""),
-            "time left": "memory_bytes" in now
-            and ("not known before a step is done" if left is None else duration(left)),
-            "memory": "memory_bytes" in now
-            and f"{size(now['memory_bytes'])} now, {size(now['peak_bytes'])} peak, of {size(now['budget_bytes'])}",
-            "checkpoint": "none" if self.checkpoint is None else f"step {self.checkpoint:,}",
-            **{f"warning {number}": text for number, text in enumerate(now.get("warnings", ()), 1)},
-            "log": str(self.folder / LOG),
-        }
-        return {name: text for name, text in found.items() if text}
+        """Return the lines to show, by label. What is not known is left out."""
+        facts = {}
+        if self.name:
+            facts["name"] = self.name
+        if status := self._describe_status():
+            facts["status"] = status
+        if self.error:
+            facts["cause"] = self.error
+        if self.num_steps:
+            facts["step"] = f"{self.step:,} of {self.num_steps:,} done"
+        facts |= _progress_facts(self.now)
+        facts["checkpoint"] = "none" if self.checkpoint is None else f"step {self.checkpoint:,}"
+        for number, warning in enumerate(self.now.get("warnings", ()), start=1):
+            facts[f"warning {number}"] = warning
+        facts["log"] = str(self.folder / LOG)
+        return facts
 
     def __str__(self) -> str:
         lines = "\n".join(f"{name:<10}  {text}" for name, text in self.facts().items())
-        return f"{lines}\n\n{self.ledger}" if self.ledger.goodput is not None else lines
+        if self.ledger.goodput is None:
+            return lines
+        return f"{lines}\n\n{self.ledger}"
+
+    def _describe_status(self) -> str:
+        if self.now:
+            return f"{self.status}, as process {self.now['pid']} on {self.now['host']}"
+        if self.exit_code is not None:
+            return f"{self.status}, with exit code {self.exit_code}"
+        return self.status
 
 
 def run_status(run: str | os.PathLike[str]) -> RunStatus:
+    """Return the status of the run whose `output_dir` is `run`."""
     folder = Path(run).expanduser().absolute()
-    owner, beat = Owner.of(folder), read_heartbeat(folder)
-    is_beating = owner is not None and (beat.get("host"), beat.get("pid")) == (owner.host, owner.pid)
-    is_alive = owner is not None and (
-        bool(owner.process()) if owner.is_here else is_beating and time.time() - beat["time"] < _SECONDS_OF_SILENCE
-    )
-    if not is_run(folder) and not is_alive:
-        hint = f"One ended before it began to train: see {folder / LOG}." if os.access(folder / LOG, os.F_OK) else ""
-        raise UserError(f"{folder} holds no run. {hint or 'Give the output_dir of one.'}")
-    record, settings = (read_record(folder), read_settings(folder / "config.yaml")) if is_run(folder) else ({}, {})
-    status, now = record.get("status", ""), {}
-    if owner and is_alive:
-        status, now = ("running", beat) if is_beating else ("starting", {"pid": owner.pid, "host": owner.host})
-    last = deque(read_lines(folder / "metrics.jsonl"), maxlen=1)
+    owner = Owner.of(folder)
+    heartbeat = read_heartbeat(folder)
+    is_alive = owner is not None and _is_alive(owner, heartbeat)
+    record: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    if is_run(folder):
+        record = read_record(folder)
+        settings = read_settings(folder / "config.yaml")
+    elif not is_alive:
+        hint = "Give the output_dir of one."
+        if os.access(folder / LOG, os.F_OK):
+            hint = f"One ended before it began to train: see {folder / LOG}."
+        raise UserError(f"{folder} holds no run. {hint}")
+    now: dict[str, Any] = {}
+    if owner is None or not is_alive:
+        status = record.get("status", "")
+        if status == "running":  # it never recorded its end
+            status = "died"
+    elif _is_from(owner, heartbeat):
+        status = "running"
+        now = heartbeat
+    else:
+        status = "starting"
+        now = {"pid": owner.pid, "host": owner.host}
+    last_metrics = deque(read_lines(folder / "metrics.jsonl"), maxlen=1)
     return RunStatus(
         folder=folder,
-        status="died" if status == "running" and not is_alive else status,
+        status=status,
         name=record.get("name"),
-        step=last[0]["step"] if last else 0,
+        step=last_metrics[0]["step"] if last_metrics else 0,
         num_steps=settings.get("num_steps"),
         checkpoint=max(saved_steps(folder), default=None),
         exit_code=None if is_alive else record.get("exit_code"),
         error=None if is_alive else record.get("error"),
         now=now,
-        ledger=Totals.of(folder, status == "running" and is_alive),
+        ledger=Totals.of(folder, is_alive=status == "running"),
     )
 
 
 def stop_run(run: str | os.PathLike[str], timeout: float = 600.0) -> RunStatus:
-    """Have it save and exit, and wait for that. A run that has ended is left alone."""
+    """Ask a run to save and exit, wait until it has, and return its status. A run that has ended is left alone."""
     status = run_status(run)
     owner = Owner.of(status.folder)
-    if not (status.is_alive and owner):
+    if not status.is_alive or owner is None:
         return status
     if not owner.is_here:
         raise UserError(f"That run is on {owner.host}. Stop it there.")
@@ -119,4 +151,35 @@ def stop_run(run: str | os.PathLike[str], timeout: float = 600.0) -> RunStatus:
         if time.monotonic() > deadline:
             raise UserError(f"The run is still saving after {duration(timeout)}. A second stop ends it at once.")
         time.sleep(0.1)
-    return run_status(run) if is_run(status.folder) else replace(status, status="interrupted", now={})
+    if not is_run(status.folder):  # it was stopped before it had written its record
+        return replace(status, status="interrupted", now={})
+    return run_status(run)
+
+
+def _is_alive(owner: Owner, heartbeat: dict[str, Any]) -> bool:
+    """Look for the owner's process if it is on this machine, and otherwise for a recent heartbeat from it."""
+    if owner.is_here:
+        return owner.process() is not None
+    return _is_from(owner, heartbeat) and time.time() - heartbeat["time"] < _SECONDS_OF_SILENCE
+
+
+def _is_from(owner: Owner, heartbeat: dict[str, Any]) -> bool:
+    """Return whether the owner wrote this heartbeat, and not an earlier process of the run."""
+    return heartbeat.get("host") == owner.host and heartbeat.get("pid") == owner.pid
+
+
+def _progress_facts(heartbeat: dict[str, Any]) -> dict[str, str]:
+    """Describe a live run's phase, its time left and its memory."""
+    facts = {}
+    if heartbeat.get("phase"):
+        facts["phase"] = f"{heartbeat['phase']}, {heartbeat['phase_done']:.0%}"
+        if phase_seconds_left := heartbeat.get("phase_seconds_left"):
+            facts["phase"] += f", {duration(phase_seconds_left)} left"
+    if "memory_bytes" in heartbeat:
+        seconds_left = heartbeat.get("seconds_left")
+        facts["time left"] = "not known before a step is done" if seconds_left is None else duration(seconds_left)
+        facts["memory"] = (
+            f"{size(heartbeat['memory_bytes'])} now, {size(heartbeat['peak_bytes'])} peak, "
+            f"of {size(heartbeat['budget_bytes'])}"
+        )
+    return facts

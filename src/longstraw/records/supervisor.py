@@ -1,4 +1,7 @@
-"""Training in the background, under a process that outlives it: only such a one can tell how it was killed."""
+"""Training in the background, under a supervisor process.
+
+The supervisor copies the run's output to its log. It outlives the run, so it can also record how the run was killed.
+"""
 
 import os
 import signal
@@ -16,86 +19,118 @@ from longstraw.config.runs import read_json
 from longstraw.errors import STOP_SIGNALS, UserError
 from longstraw.records.claim import Owner
 from longstraw.records.ledger import read_heartbeat
-from longstraw.records.log import SUPERVISOR, Log
+from longstraw.records.log import SUPERVISOR, Log, shell_exit_code
 from longstraw.records.output import replace_json, writing
 
 SECONDS_TO_START = 120.0  # after which a run that is alive but still loading is left to itself
-_SECONDS_FOR_LAST_WORDS = 2.0  # a process that the run started may hold its output open
+_SECONDS_TO_DRAIN_OUTPUT = 2.0  # a process that the run started may hold its output open
+_ERROR_PREFIX = "longstraw: "  # of the line in which the command reports a `UserError`
 
 
 def detach(folder: Path, arguments: Sequence[str]) -> int | None:
-    """Run `longstraw train` with `arguments`, and wait until it trains. Returns its process id, or None once done."""
-    log = Log(folder).path
+    """Start `longstraw train` with `arguments` in the background, and wait until it trains.
+
+    Return its process id, or None if it has already finished.
+    """
+    log_path = Log(folder).path
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        log.touch()
-    earlier, quiet = log.stat().st_size, subprocess.DEVNULL
-    with log.open("ab") as own_faults:
-        command = [*_python(), "-m", __name__, str(folder), *arguments]
-        supervisor = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=own_faults, start_new_session=True)
+        log_path.touch()
+    log_start = log_path.stat().st_size
+    command = [*_python(), "-m", __name__, str(folder), *arguments]
+    with log_path.open("ab") as log_file:  # for the supervisor's own errors
+        supervisor = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log_file, start_new_session=True
+        )
     try:
         if pid := _await_start(folder, supervisor):
             return pid
     except KeyboardInterrupt:
-        with suppress(psutil.Error):
-            for process in psutil.Process(supervisor.pid).children() or [psutil.Process(supervisor.pid)]:
-                process.terminate()
+        _terminate_run(supervisor.pid)
         raise
     if supervisor.returncode:
-        with log.open("rb") as file:
-            file.seek(earlier)
-            lines = [line.partition("  ")[2] for line in file.read().decode(errors="replace").splitlines()]
-        mistakes = [line.removeprefix("longstraw: ") for line in lines if line.startswith("longstraw: ")]
-        raise UserError(f"The run ended at once: {(mistakes or [', '.join(lines[-2:])])[-1]} (See {log}.)")
+        raise UserError(f"The run ended at once: {_cause_of_failure(log_path, log_start)} (See {log_path}.)")
     return None
 
 
 def _await_start(folder: Path, supervisor: subprocess.Popen[bytes]) -> int | None:
+    """Return the run's process id once it has written a heartbeat, or None if the supervisor exits first."""
     deadline = time.monotonic() + SECONDS_TO_START
     while supervisor.poll() is None:
-        owner = Owner.of(folder)
-        with suppress(psutil.Error):
-            process = owner.process() if owner else None
-            is_ours = process and supervisor.pid in (parent.pid for parent in process.parents())
-            if (
-                process
-                and is_ours
-                and (read_heartbeat(folder).get("pid") == process.pid or time.monotonic() > deadline)
-            ):
-                return process.pid
+        pid = _owner_under(folder, supervisor.pid)
+        if pid and (read_heartbeat(folder).get("pid") == pid or time.monotonic() > deadline):
+            return pid
         time.sleep(0.1)
     return None
 
 
+def _owner_under(folder: Path, supervisor_pid: int) -> int | None:
+    """Return the id of the process that has claimed the folder, if it descends from this supervisor."""
+    owner = Owner.of(folder)
+    process = owner.process() if owner else None
+    with suppress(psutil.Error):
+        if process and any(parent.pid == supervisor_pid for parent in process.parents()):
+            return process.pid
+    return None
+
+
+def _terminate_run(supervisor_pid: int) -> None:
+    """Stop the run, or the supervisor itself if it has not started the run yet."""
+    with suppress(psutil.Error):
+        supervisor = psutil.Process(supervisor_pid)
+        for process in supervisor.children() or [supervisor]:
+            process.terminate()
+
+
+def _cause_of_failure(log_path: Path, start: int) -> str:
+    """Return the last error that the command reported in the log after byte `start`, or else the log's last lines."""
+    with log_path.open("rb") as file:
+        file.seek(start)
+        text = file.read().decode(errors="replace")
+    messages = [line.partition("  ")[2] for line in text.splitlines()]  # without their timestamps
+    for message in reversed(messages):
+        if message.startswith(_ERROR_PREFIX):
+            return message.removeprefix(_ERROR_PREFIX)
+    return ", ".join(messages[-2:])
+
+
 def _python() -> list[str]:
-    """The working directory is searched for modules only if it is in this process."""
-    return [sys.executable] if sys.path[0] in ("", str(Path.cwd())) else [sys.executable, "-P"]
+    """Return the command for a child interpreter, which imports from the working directory only if this one does."""
+    if sys.path[0] in ("", str(Path.cwd())):
+        return [sys.executable]
+    return [sys.executable, "-P"]
 
 
 def _supervise(folder: Path, arguments: Sequence[str]) -> int:
-    for number in STOP_SIGNALS:  # one that is sent to the whole job reaches the run by itself
+    """Run the training command to its end, and return the supervisor's own exit code."""
+    for number in STOP_SIGNALS:  # a signal that is sent to the whole job reaches the run by itself
         signal.signal(number, lambda *_: None)
-    log, environment = Log(folder), {**os.environ, SUPERVISOR: str(os.getpid())}
+    log = Log(folder)
+    environment = {**os.environ, SUPERVISOR: str(os.getpid())}
     command = [*_python(), "-u", "-X", "faulthandler", "-m", "longstraw", "train", *arguments]
     run = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment)
-    copier = threading.Thread(target=_copy, args=(run.stdout, log), daemon=True)
+    copier = threading.Thread(target=_copy_to_log, args=(run.stdout, log), daemon=True)
     copier.start()
     code = run.wait()
-    with suppress(UserError):
-        record = read_json(folder / "run.json")
-        if record.get("status") == "running" and record.get("pid") == run.pid:
-            replace_json(
-                folder / "run.json", {**record, "status": "died", "exit_code": 128 - code if code < 0 else code}
-            )
-    copier.join(_SECONDS_FOR_LAST_WORDS)
+    _record_death(folder / "run.json", run.pid, code)
+    copier.join(_SECONDS_TO_DRAIN_OUTPUT)
     log.write_exit(code)
     return int(code != 0)
 
 
-def _copy(lines: Iterable[bytes], log: Log) -> None:
+def _record_death(record_path: Path, pid: int, code: int) -> None:
+    """Mark the run as dead if its process has ended without recording that."""
+    with suppress(UserError):
+        record = read_json(record_path)
+        if record.get("status") == "running" and record.get("pid") == pid:
+            replace_json(record_path, {**record, "status": "died", "exit_code": shell_exit_code(code)})
+
+
+def _copy_to_log(lines: Iterable[bytes], log: Log) -> None:
     for line in lines:
-        log.write(line.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2])
+        text = line.decode(errors="replace").rstrip("\r\n")
+        log.write(text.rpartition("\r")[2])  # of a progress bar that redraws its line, only the last state
 
 
 if __name__ == "__main__":
-    os._exit(_supervise(Path(sys.argv[1]), sys.argv[2:]))  # the copier may still be reading
+    os._exit(_supervise(Path(sys.argv[1]), sys.argv[2:]))  # at once, since the copier may still be reading

@@ -1,1 +1,1 @@
-"""One HTML page about one or more runs."""
+"""The HTML report: one self-contained page about one or more runs."""

@@ -1,4 +1,4 @@
-"""Finding out before a run whether the rewards can score its rows."""
+"""Checking, before a run, that the rewards can score its rows."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,33 +9,54 @@ from longstraw.data.row import Row
 from longstraw.data.rows import Rows
 from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError, brief
-from longstraw.rewards.builtin import BUILTIN_REWARDS, answer_texts
+from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward, answer_texts
 from longstraw.rewards.conventions import TRL_ARGUMENTS, USUAL, Reward, TrlFunction, VerlFunction
 
 
 def usual_rewards(sets: Sequence[Rows]) -> list[str]:
-    """The setting that scores each row as its layout usually is; nothing if every row brings its rewards."""
-    names = {name for rows in sets for name in rows.usual_rewards}
-    return [USUAL] if len(names) > 1 or None in names else [name for name in names if name]
+    """Return the default of the `reward` setting for these data sets. It is empty if every row brings its rewards."""
+    names: set[str | None] = set()
+    for rows in sets:
+        names.update(rows.usual_rewards)
+    if len(names) > 1 or None in names:
+        return [USUAL]
+    return [name for name in names if name]
 
 
 def require_columns(rewards: Sequence[Reward], rows: Rows) -> None:
-    if not rows.usual_rewards:
+    """Raise unless every reward has the columns and the packages that it needs for these rows."""
+    if not rows.usual_rewards:  # every row brings its rewards
         return
     for reward in rewards:
-        if reward.setting == USUAL and set(rows.usual_rewards) == {None}:
-            lack = "no usual reward" if "answer" in rows.columns else "no 'answer' column to compare with"
-            raise UserError(
-                f"No reward is set, and {rows.location} ({', '.join(rows.layouts)} layout) has {lack}. "
-                "Give --reward, as a built-in name or file.py:function, or name the answers with answer_column."
-            )
-        names = rows.usual_rewards if reward.setting == USUAL else [reward.setting]
-        if "math_verify" in names and find_spec("math_verify") is None:
-            raise UserError("The reward math_verify needs math-verify. Install it with `pip install math-verify`.")
-        for name in set(rows.columns) & set(TRL_ARGUMENTS) if isinstance(reward, TrlFunction) else ():
+        _require_builtin(reward, rows)
+        if isinstance(reward, TrlFunction):
+            _refuse_reserved_columns(rows)
+        _require_needed_columns(reward, rows)
+
+
+def _require_builtin(reward: Reward, rows: Rows) -> None:
+    if reward.setting == USUAL and set(rows.usual_rewards) == {None}:
+        missing = "no usual reward" if "answer" in rows.columns else "no 'answer' column to compare with"
+        raise UserError(
+            f"No reward is set, and {rows.location} ({', '.join(rows.layouts)} layout) has {missing}. "
+            "Give --reward, as a built-in name or file.py:function, or name the answers with answer_column."
+        )
+    names = rows.usual_rewards if reward.setting == USUAL else [reward.setting]
+    if "math_verify" in names and find_spec("math_verify") is None:
+        raise UserError("The reward math_verify needs math-verify. Install it with `pip install math-verify`.")
+
+
+def _refuse_reserved_columns(rows: Rows) -> None:
+    for name in rows.columns:
+        if name in TRL_ARGUMENTS:
             raise UserError(f"{rows.location} has a column '{name}', a name that rewards already use. Rename it.")
-        for name in (name for name in reward.needed_columns() if plain_name(name) not in map(plain_name, rows.columns)):
-            remedy = " Name yours with answer_column." * (name == "answer")
+
+
+def _require_needed_columns(reward: Reward, rows: Rows) -> None:
+    present = set(map(plain_name, rows.columns))
+    for name in reward.needed_columns():
+        if plain_name(name) not in present:
+            remedy = " Name yours with answer_column." if name == "answer" else ""
             raise UserError(
                 f"The reward {reward.name} needs '{name}', which is not a column of {rows.location}. A reward "
                 f"is given {', '.join([*TRL_ARGUMENTS[:3], *rows.columns])} by name, each as a list.{remedy}"
@@ -43,38 +64,50 @@ def require_columns(rewards: Sequence[Reward], rows: Rows) -> None:
 
 
 def missing_truth(rewards: Sequence[Reward], rows: Rows) -> Iterator[str]:
-    """A warning, as verl's functions take `ground_truth` whether or not they use it."""
-    if rows.usual_rewards and {"answer", "ground_truth", "reward_model"}.isdisjoint(map(plain_name, rows.columns)):
-        for reward in (reward for reward in rewards if isinstance(reward, VerlFunction)):
+    """Yield a warning for each verl function that will get no `ground_truth`.
+
+    This is no error, since such a function takes `ground_truth` whether or not it uses it.
+    """
+    has_truth = any(plain_name(name) in ("answer", "ground_truth", "reward_model") for name in rows.columns)
+    if has_truth or not rows.usual_rewards:
+        return
+    for reward in rewards:
+        if isinstance(reward, VerlFunction):
             yield f"On {rows.location}, {reward.name} gets None as its ground_truth. Name one with answer_column."
 
 
 class AnswerCheck:
-    """Looks at each row's answer as the built-in rewards will."""
+    """Parses each row's answer as the built-in rewards will, and counts the rows that no response can score on."""
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self._rewards = rewards
-        self._hopeless: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
+        self._unscorable: Counter[str] = Counter()  # by reward
+        self._first_cause: dict[str, str] = {}
 
     def __call__(self, row: Row) -> None:
-        for reward in () if row.rollouts and row.rollouts.are_scored else self._rewards:
+        """Check one row. Raise `BadRow` if a built-in reward would fail on it."""
+        if row.brings_rewards:
+            return
+        for reward in self._rewards:
             builtin = reward.builtin_for(row)
-            if builtin is None and reward.setting == USUAL:
-                lack = "answer" if row.answer is None else "usual one"
-                raise BadRow(f"no reward is set, and this row has no {lack}")
-            try:
-                # Reading mathematics takes too long to do for every row.
-                is_slow = builtin is BUILTIN_REWARDS["math_verify"]
-                if builtin and not (answer_texts(row.answer) if is_slow else builtin.targets(row.answer)):
-                    self._hopeless[reward.name] += 1
-                    example = (
-                        f"it needs an answer that is {builtin.needs}. The first is {row.source}: {brief(row.answer)}"
-                    )
-                    self._first.setdefault(reward.name, example)
-            except BadRow as error:
-                raise BadRow(f"for the reward {reward.name}, {error}") from None
+            if builtin is not None:
+                self._check_answer(reward.name, builtin, row)
+            elif reward.setting == USUAL:
+                missing = "answer" if row.answer is None else "usual one"
+                raise BadRow(f"no reward is set, and this row has no {missing}")
 
     def warnings(self, rows: int) -> Iterator[str]:
-        for name, count in self._hopeless.items():
-            yield f"{name} can never score {count:,} of {rows:,} rows: {self._first[name]}."
+        """Yield a warning for each reward that can never score some of the `rows` rows."""
+        for name, count in self._unscorable.items():
+            yield f"{name} can never score {count:,} of {rows:,} rows: {self._first_cause[name]}."
+
+    def _check_answer(self, name: str, builtin: BuiltinReward, row: Row) -> None:
+        is_slow = builtin is BUILTIN_REWARDS["math_verify"]  # parsing mathematics takes too long to do for every row
+        try:
+            targets = answer_texts(row.answer) if is_slow else builtin.targets(row.answer)
+        except BadRow as error:
+            raise BadRow(f"for the reward {name}, {error}") from None
+        if not targets:
+            self._unscorable[name] += 1
+            cause = f"it needs an answer that is {builtin.needs}. The first is {row.source}: {brief(row.answer)}"
+            self._first_cause.setdefault(name, cause)

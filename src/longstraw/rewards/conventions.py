@@ -1,4 +1,4 @@
-"""The ways in which a reward is called: TRL's, verl's, and the built-in ones'."""
+"""The conventions by which a reward is called: TRL's, verl's, and that of the built-in rewards."""
 
 import asyncio
 import copy
@@ -13,11 +13,12 @@ from longstraw.data.parsing.columns import look_up, plain_name
 from longstraw.data.parsing.layouts import ends_in_number
 from longstraw.data.row import Row
 from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward
+from longstraw.rewards.signatures import accepted_arguments, parameter_names, required_names
 
 RewardFunction = Callable[..., Any]
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-USUAL = "usual"
+USUAL = "usual"  # the reward that stands for the built-in reward of each row's layout
 VERL_NAME = "compute_score"
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _THOUGHT_THEN_ANSWER = r"(?:\s*+<think>)?(?:(?!</?think>).)+</think>\s*(?=\S)(?:(?!</?think>).)+"
@@ -34,51 +35,58 @@ class TrainerState:
 
 @dataclass
 class Scores:
-    """The scores of one row's responses. None means that a function does not apply."""
+    """The scores of one row's responses. None means that a function does not apply to a response."""
 
-    texts: list[str]
+    texts: list[str]  # the decoded responses
     by_function: dict[str, list[float | None]] = field(default_factory=dict)
-    totals: list[float | None] = field(default_factory=list)
+    totals: list[float | None] = field(default_factory=list)  # weighted by `reward_weights`
     logged_metrics: list[tuple[str, float]] = field(default_factory=list)
     logged_columns: dict[str, list[Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Call:
-    """One group, as one reward is to see it."""
+class RewardCall:
+    """One group of responses, as one reward is to see it."""
 
     row: Row
-    texts: list[str]
+    texts: list[str]  # with or without their thinking, as `strip_thinking` says for this reward
     completion_ids: Sequence[Sequence[int]]
     state: TrainerState
-    scores: Scores  # takes what the reward logs
+    scores: Scores  # receives what the reward logs
 
 
 @dataclass
 class Reward(ABC):
+    """One entry of the `reward` setting, behind an interface that hides its calling convention."""
+
     name: str  # in metrics and messages
     setting: str  # as `config.yaml` records it
 
     @abstractmethod
-    def __call__(self, call: Call) -> Any:
-        """One score for each response, or an awaitable of them."""
+    def __call__(self, call: RewardCall) -> Any:
+        """Return one score for each response, or an awaitable of them."""
 
     def strips_thinking(self, setting: str) -> bool:
+        """Return whether this value of `strip_thinking` hides the responses' thinking from this reward."""
         return setting == "all"
 
     def needed_columns(self) -> list[str]:
+        """Return the columns that the data must have for this reward."""
         return []
 
     def builtin_for(self, row: Row) -> BuiltinReward | None:
+        """Return the built-in reward that scores this row, if there is one."""
         return None
 
 
 class Builtin(Reward):
-    """The one of its name, or for `usual`, the one that each row's layout has."""
+    """The built-in reward that `setting` names. For `usual`, it is the one that each row's layout has."""
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: RewardCall) -> Any:
         builtin = self.builtin_for(call.row)
-        return builtin(call.texts, [call.row.answer] * len(call.texts)) if builtin else [None] * len(call.texts)
+        if builtin is None:
+            return [None] * len(call.texts)
+        return builtin(call.texts, [call.row.answer] * len(call.texts))
 
     def strips_thinking(self, setting: str) -> bool:
         return setting != "none"
@@ -87,15 +95,19 @@ class Builtin(Reward):
         return ["answer"]
 
     def builtin_for(self, row: Row) -> BuiltinReward | None:
-        return BUILTIN_REWARDS.get(row.usual_reward or "" if self.setting == USUAL else self.setting)
+        name = row.usual_reward if self.setting == USUAL else self.setting
+        return BUILTIN_REWARDS.get(name or "")
 
 
 @dataclass
 class Format(Reward):
+    """The `format` reward: 1 if a response matches `format_pattern`, or by default thinks and then answers."""
+
     pattern: str | None
 
-    def __call__(self, call: Call) -> Any:
-        return [float(bool(re.fullmatch(self.pattern or _THOUGHT_THEN_ANSWER, text, re.DOTALL))) for text in call.texts]
+    def __call__(self, call: RewardCall) -> Any:
+        pattern = self.pattern or _THOUGHT_THEN_ANSWER
+        return [float(bool(re.fullmatch(pattern, text, re.DOTALL))) for text in call.texts]
 
     def strips_thinking(self, setting: str) -> bool:
         return False
@@ -103,123 +115,138 @@ class Format(Reward):
 
 @dataclass
 class TrlFunction(Reward):
+    """A function in TRL's convention. It scores a group, and takes every column as a list."""
+
     function: RewardFunction
 
-    def __call__(self, call: Call) -> Any:
-        """It gets fresh copies, so that it cannot change what another sees or what is trained on."""
-        row, scores, count = call.row, call.scores, len(call.texts)
+    def __call__(self, call: RewardCall) -> Any:
+        count = len(call.texts)
+
+        def repeated(value: Any) -> list[Any]:
+            """Make fresh copies, so that the function cannot change what another sees or what is trained on."""
+            return [copy.deepcopy(value) for _ in range(count)]
+
+        def log_metric(name: str, value: float) -> None:
+            call.scores.logged_metrics.append((str(name), float(value)))
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             if len(values) != count:
                 raise ValueError(f"log_extra needs one value for each of the {count} completions")
-            scores.logged_columns[str(column)] = list(values)
+            call.scores.logged_columns[str(column)] = list(values)
 
-        is_chat = not isinstance(row.prompt, str)
+        completions: list[Any]
+        if isinstance(call.row.prompt, str):
+            completions = list(call.texts)
+        else:
+            completions = [[{"role": "assistant", "content": text}] for text in call.texts]
+        columns = {name: repeated(value) for name, value in _columns_for(self.function, call.row).items()}
         arguments = {
-            **{
-                name: [copy.deepcopy(value) for _ in range(count)]
-                for name, value in _columns(self.function, row).items()
-            },
-            "prompts": [copy.deepcopy(row.prompt) for _ in range(count)],
-            "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in call.texts],
+            **columns,
+            "prompts": repeated(call.row.prompt),
+            "completions": completions,
             "completion_ids": [list(ids) for ids in call.completion_ids],
             "trainer_state": copy.copy(call.state),
-            "log_metric": lambda name, value: scores.logged_metrics.append((str(name), float(value))),
+            "log_metric": log_metric,
             "log_extra": log_extra,
         }
-        return self.function(**_accepted(self.function, arguments))
+        return self.function(**accepted_arguments(self.function, arguments))
 
     def needed_columns(self) -> list[str]:
-        return [name for name in _required(self.function) if name not in TRL_ARGUMENTS]
+        return [name for name in required_names(self.function) if name not in TRL_ARGUMENTS]
 
 
 @dataclass
 class VerlFunction(Reward):
-    """It scores one response. It may return a dict, whose `score` counts and whose other entries are logged."""
+    """A function in verl's convention. It scores one response.
+
+    It may return a dict, whose `score` counts and whose other entries are logged.
+    """
 
     function: RewardFunction
 
-    def __call__(self, call: Call) -> Any:
-        columns = _columns(self.function, call.row)
-        shared = {
-            **{name: columns[name] for name in self.needed_columns() if name in columns},
-            "data_source": columns.get("data_source") or call.row.layout,
-            "ground_truth": ground_truth(call.row),
-            "extra_info": columns.get("extra_info") or {},
-        }
-        results = self._results([{**copy.deepcopy(shared), "solution_str": text} for text in call.texts])
+    def __call__(self, call: RewardCall) -> Any:
+        columns = _columns_for(self.function, call.row)
+        shared = {name: columns[name] for name in self.needed_columns() if name in columns}
+        shared["data_source"] = columns.get("data_source") or call.row.layout
+        shared["ground_truth"] = ground_truth(call.row)
+        shared["extra_info"] = columns.get("extra_info") or {}
+        results = self._call_function([{**copy.deepcopy(shared), "solution_str": text} for text in call.texts])
+        if not inspect.isawaitable(results[0]):
+            return _unpack_verl_results(results, call.scores)
 
-        async def together() -> list[Any]:
-            return self._scores(await asyncio.gather(*results), call.scores)
+        async def await_results() -> list[Any]:
+            return _unpack_verl_results(await asyncio.gather(*results), call.scores)
 
-        return together() if inspect.isawaitable(results[0]) else self._scores(results, call.scores)
+        return await_results()
 
     def needed_columns(self) -> list[str]:
-        return [name for name in _required(self.function) if name not in _VERL_ARGUMENTS]
+        return [name for name in required_names(self.function) if name not in _VERL_ARGUMENTS]
 
-    def _results(self, each: list[dict[str, Any]]) -> list[Any]:
-        return [self.function(**_accepted(self.function, arguments)) for arguments in each]
-
-    def _scores(self, results: list[Any], scores: Scores) -> list[Any]:
-        records = [result if isinstance(result, Mapping) else {} for result in results]
-        for name in dict.fromkeys(name for record in records for name in record if name != "score"):
-            scores.logged_columns[str(name)] = [record.get(name) for record in records]
-        return [_verl_score(result) for result in results]
+    def _call_function(self, per_response: list[dict[str, Any]]) -> list[Any]:
+        """Return one result for each response's arguments."""
+        return [self.function(**accepted_arguments(self.function, arguments)) for arguments in per_response]
 
 
 class VerlBatchFunction(VerlFunction):
-    """It scores a group, and takes each argument as a list, under the plural of its name."""
+    """A function for verl's batch manager. It scores a group, and takes each argument as a list with a plural name."""
 
     def needed_columns(self) -> list[str]:
-        return [name for name in _required(self.function) if name.removesuffix("s") not in _VERL_ARGUMENTS]
+        return [name for name in required_names(self.function) if name.removesuffix("s") not in _VERL_ARGUMENTS]
 
-    def _results(self, each: list[dict[str, Any]]) -> list[Any]:
-        lists = {name + "s" * (name in _VERL_ARGUMENTS): [one[name] for one in each] for name in each[0]}
-        return list(self.function(**_accepted(self.function, lists)))
+    def _call_function(self, per_response: list[dict[str, Any]]) -> list[Any]:
+        batched = {}
+        for name in per_response[0]:
+            parameter = f"{name}s" if name in _VERL_ARGUMENTS else name  # a column keeps its own name
+            batched[parameter] = [arguments[name] for arguments in per_response]
+        return list(self.function(**accepted_arguments(self.function, batched)))
 
 
 def from_function(name: str, setting: str, function: RewardFunction) -> Reward:
-    names = {parameter.name for parameter in _parameters(function)}
-    if "solution_strs" in names:
+    """Wrap a user's function in the convention that its parameters, or else its name, point to."""
+    parameters = set(parameter_names(function))
+    if "solution_strs" in parameters:
         return VerlBatchFunction(name, setting, function)
-    is_verl = "solution_str" in names or (name == VERL_NAME and names.isdisjoint(TRL_ARGUMENTS))
-    return (VerlFunction if is_verl else TrlFunction)(name, setting, function)
+    if "solution_str" in parameters or (name == VERL_NAME and parameters.isdisjoint(TRL_ARGUMENTS)):
+        return VerlFunction(name, setting, function)
+    return TrlFunction(name, setting, function)
 
 
 def ground_truth(row: Row) -> Any:
-    """Of a worked solution in GSM8K's form, verl keeps the number alone."""
-    if (own := look_up(row.columns, "ground_truth")) is not None:
-        return own
-    return row.answer.rpartition("####")[2].strip().replace(",", "") if ends_in_number(row.answer) else row.answer
+    """Return a row's `ground_truth` for verl. Of a worked solution in GSM8K's form, verl keeps only the number."""
+    explicit = look_up(row.columns, "ground_truth")
+    if explicit is not None:
+        return explicit
+    if ends_in_number(row.answer):
+        return row.answer.rpartition("####")[2].strip().replace(",", "")
+    return row.answer
 
 
-def _columns(function: RewardFunction, row: Row) -> dict[str, Any]:
-    """A parameter finds its column in any letter case."""
-    plain = {plain_name(name): value for name, value in row.columns.items()}
-    names = (parameter.name for parameter in _parameters(function))
-    return {name: plain[plain_name(name)] for name in names if plain_name(name) in plain} | row.columns
+def _columns_for(function: RewardFunction, row: Row) -> dict[str, Any]:
+    """Return a row's columns, each also under the name of a parameter that spells it in another letter case."""
+    by_plain_name = {plain_name(name): value for name, value in row.columns.items()}
+    aliases = {}
+    for name in parameter_names(function):
+        if plain_name(name) in by_plain_name:
+            aliases[name] = by_plain_name[plain_name(name)]
+    return aliases | row.columns
+
+
+def _unpack_verl_results(results: list[Any], scores: Scores) -> list[Any]:
+    """Return the score in each result, and log the other entries of those that are dicts."""
+    extras: dict[str, list[Any]] = {}
+    for index, result in enumerate(results):
+        if not isinstance(result, Mapping):
+            continue
+        for name, value in result.items():
+            if name != "score":
+                extras.setdefault(str(name), [None] * len(results))[index] = value
+    scores.logged_columns.update(extras)
+    return [_verl_score(result) for result in results]
 
 
 def _verl_score(result: Any) -> Any:
     if isinstance(result, Mapping):
         return result.get("score", result)
-    return result[0] if isinstance(result, tuple | list) and result else result
-
-
-def _parameters(function: RewardFunction) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # a compiled function may have no signature
-        return []
-
-
-def _accepted(function: RewardFunction, arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = _parameters(function)
-    if not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters):
-        return arguments
-    return {p.name: arguments[p.name] for p in parameters if p.name in arguments}
-
-
-def _required(function: RewardFunction) -> list[str]:
-    named = (p for p in _parameters(function) if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-    return [p.name for p in named if p.default is p.empty]
+    if isinstance(result, tuple | list) and result:
+        return result[0]
+    return result

@@ -1,4 +1,4 @@
-"""Scoring a group with every reward, and checking what each returns."""
+"""Scoring a group of responses with every reward, and validating what each returns."""
 
 import asyncio
 import inspect
@@ -13,41 +13,51 @@ from typing import Any
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.row import Row
 from longstraw.errors import UserError, brief
-from longstraw.rewards.conventions import Call, Format, Reward, Scores, TrainerState
-from longstraw.rewards.thinking import with_marks, without_thinking
+from longstraw.rewards.conventions import Format, Reward, RewardCall, Scores, TrainerState
+from longstraw.rewards.thinking import with_think_tags, without_thinking
 
 
 class Scorer:
+    """Calls a run's rewards, and sums their scores by `reward_weights`. Close it to stop its event loop."""
+
     def __init__(self, rewards: Sequence[Reward], config: LongStrawConfig) -> None:
         weights = config.reward_weights
         if weights is not None and len(weights) != len(rewards):
             raise UserError(f"There are {len(rewards)} rewards but {len(weights)} reward_weights. Give one each.")
-        self.rewards, self.weights, self._config = rewards, list(weights or [1.0] * len(rewards)), config
-        self.state = TrainerState()
+        self.rewards = rewards
+        self.weights = list(weights or [1.0] * len(rewards))
+        self.state = TrainerState()  # the trainer keeps it up to date
+        self._config = config
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def score(
         self, row: Row, completion_ids: Sequence[Sequence[int]], tokenizer: Any, opens_thought: bool = False
     ) -> Scores:
+        """Decode and score a row's responses. `opens_thought` says that the prompt ended inside a thinking block."""
         texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in completion_ids]
         answers = [without_thinking(ids, tokenizer, opens_thought) for ids in completion_ids]
-        marked = [with_marks(ids, tokenizer) for ids in completion_ids]
-        return self.score_texts(row, completion_ids, texts, answers, marked)
+        tagged = [with_think_tags(ids, tokenizer) for ids in completion_ids]
+        return self.score_texts(row, completion_ids, texts, answers, tagged)
 
     def score_texts(
-        self, row: Row, completion_ids: Sequence[Sequence[int]], texts: list[str], answers: list[str], marked: list[str]
+        self, row: Row, completion_ids: Sequence[Sequence[int]], texts: list[str], answers: list[str], tagged: list[str]
     ) -> Scores:
-        """`answers` are the `texts` without their thinking, and `marked` the same with its marks."""
-        scores, results = Scores(texts), []
+        """Score decoded responses. `answers` are the `texts` without their thinking, and `tagged` keep its tags."""
+        scores = Scores(texts)
+        results = []
         for reward in self.rewards:
-            whole = marked if isinstance(reward, Format) else texts
-            shown = answers if reward.strips_thinking(self._config.strip_thinking) else whole
+            if reward.strips_thinking(self._config.strip_thinking):
+                shown = answers
+            elif isinstance(reward, Format):
+                shown = tagged
+            else:
+                shown = texts
             try:
-                results.append(reward(Call(row, shown, completion_ids, self.state, scores)))
+                results.append(reward(RewardCall(row, shown, completion_ids, self.state, scores)))
             except (Exception, SystemExit) as error:
                 raise _failure(reward, row, error) from error
         for reward, result in zip(self.rewards, self._await_all(results, row), strict=True):
-            scores.by_function[reward.name] = _checked(result, len(texts), reward, row)
+            scores.by_function[reward.name] = _validated(result, len(texts), reward, row)
         for values in zip(*scores.by_function.values(), strict=True):
             terms = [weight * value for weight, value in zip(self.weights, values, strict=True) if value is not None]
             scores.totals.append(sum(terms) if terms else None)
@@ -59,35 +69,45 @@ class Scorer:
             self._loop = None
 
     def _await_all(self, results: list[Any], row: Row) -> list[Any]:
-        """Async rewards run together, on one loop for the whole run: their clients may be bound to it."""
-        pending = {i: result for i, result in enumerate(results) if inspect.isawaitable(result)}
-        if not pending:
+        """Replace each awaitable among the results by its value. They run concurrently, within `reward_timeout`."""
+        futures = {}
+        for index, result in enumerate(results):
+            if inspect.isawaitable(result):
+                coroutine = _await_reward(self.rewards[index], row, result)
+                futures[index] = asyncio.run_coroutine_threadsafe(coroutine, self._event_loop())
+        if not futures:
             return results
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=(self._loop,), daemon=True).start()
-        futures = {
-            i: asyncio.run_coroutine_threadsafe(_await(self.rewards[i], row, result), self._loop)
-            for i, result in pending.items()
-        }
         done, _ = wait(futures.values(), self._config.reward_timeout, FIRST_EXCEPTION)
-        late = [self.rewards[i].name for i, future in futures.items() if future.cancel()]
+        unfinished = []
+        for index, future in futures.items():
+            if future.cancel():
+                unfinished.append(self.rewards[index].name)
         for future in done:
-            future.result()
-        if late:
+            future.result()  # a failure is why the others are unfinished, so it is raised first
+        if unfinished:
             raise UserError(
-                f"The reward {late[0]} took over {self._config.reward_timeout:g} s on {row.source}. "
+                f"The reward {unfinished[0]} took over {self._config.reward_timeout:g} s on {row.source}. "
                 "Mend it, or raise reward_timeout."
             )
-        return [futures[i].result() if i in futures else result for i, result in enumerate(results)]
+        values = list(results)
+        for index, future in futures.items():
+            values[index] = future.result()
+        return values
+
+    def _event_loop(self) -> asyncio.AbstractEventLoop:
+        """Return the loop for async rewards. One serves the whole run, since their clients may be bound to it."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_run_loop, args=(self._loop,), daemon=True).start()
+        return self._loop
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop):  # cancels what is left, and closes the loop
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop):  # on exit, this cancels what is left and closes the loop
         loop.run_forever()
 
 
-async def _await(reward: Reward, row: Row, result: Awaitable[Any]) -> Any:
+async def _await_reward(reward: Reward, row: Row, result: Awaitable[Any]) -> Any:
     try:
         return await result
     except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -95,14 +115,19 @@ async def _await(reward: Reward, row: Row, result: Awaitable[Any]) -> Any:
 
 
 def _failure(reward: Reward, row: Row, error: BaseException) -> UserError:
-    ours = (str(Path(__file__).parent), str(Path(asyncio.__file__).parent))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    own = [frame for frame in frames if frame.filename == frames[0].filename]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return UserError(f"The reward {reward.name} failed on {row.source}: {type(error).__name__}: {error}{place}")
+    """Describe an exception in a reward, with the deepest line that it passed through in the reward's own file."""
+    message = f"The reward {reward.name} failed on {row.source}: {type(error).__name__}: {error}"
+    callers = (str(Path(__file__).parent), str(Path(asyncio.__file__).parent))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(callers)]
+    if frames:
+        reward_file = frames[0].filename
+        lines = [frame.lineno for frame in frames if frame.filename == reward_file]
+        message += f" ({Path(reward_file).name}, line {lines[-1]})"
+    return UserError(message)
 
 
-def _checked(result: Any, count: int, reward: Reward, row: Row) -> list[float | None]:
+def _validated(result: Any, count: int, reward: Reward, row: Row) -> list[float | None]:
+    """Return a reward's result as `count` floats or None. It may be a list, an array or a tensor."""
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or len(values) != count:
         raise UserError(

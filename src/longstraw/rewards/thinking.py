@@ -1,27 +1,34 @@
-"""Leaving a model's thinking out of its response."""
+"""Decoding a response with or without the model's thinking."""
 
 from collections.abc import Sequence
 from typing import Any
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_OPEN_TAG = "<think>"
+_CLOSE_TAG = "</think>"
 
 
 def without_thinking(ids: Sequence[int], tokenizer: Any, opens_thought: bool) -> str:
-    """What follows the last thinking block. One that was never closed, or that the prompt opened, is left out too."""
-    text = tokenizer.decode(ids)  # some tokenizers count the marks as special tokens
-    if not (opens_thought or _OPEN in text or _CLOSE in text):
+    """Decode what follows the last thinking block. A block that is never closed is left out too.
+
+    `opens_thought` says that the prompt ended inside a thinking block.
+    """
+    text = tokenizer.decode(ids)  # with special tokens, since the tags are such in some tokenizers
+    if not (opens_thought or _OPEN_TAG in text or _CLOSE_TAG in text):
         return tokenizer.decode(ids, skip_special_tokens=True)
-    _, closed, rest = text.rpartition(_CLOSE)
-    rest = "" if opens_thought and not closed else rest.partition(_OPEN)[0]
-    return _without_special_tokens(rest, tokenizer).strip()
+    if opens_thought and _CLOSE_TAG not in text:
+        return ""
+    after_thinking = text.rpartition(_CLOSE_TAG)[2]
+    answer = after_thinking.partition(_OPEN_TAG)[0]
+    return _without_special_tokens(answer, tokenizer).strip()
 
 
-def with_marks(ids: Sequence[int], tokenizer: Any) -> str:
-    """The whole response, with the marks of its thinking even where they are special tokens."""
+def with_think_tags(ids: Sequence[int], tokenizer: Any) -> str:
+    """Decode the whole response, and keep its thinking tags even if they are special tokens."""
     return _without_special_tokens(tokenizer.decode(ids), tokenizer)
 
 
 def _without_special_tokens(text: str, tokenizer: Any) -> str:
     for token in tokenizer.added_tokens_decoder.values():
-        text = text.replace(token.content, "") if token.special and token.content not in (_OPEN, _CLOSE) else text
+        if token.special and token.content not in (_OPEN_TAG, _CLOSE_TAG):
+            text = text.replace(token.content, "")
     return text

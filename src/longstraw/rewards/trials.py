@@ -1,7 +1,7 @@
-"""Trying the rewards on made-up responses, to see whether they run and can tell right from wrong."""
+"""Trying the rewards on made-up responses before a run, to see whether they work and can tell right from wrong."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
 from statistics import fmean
@@ -12,17 +12,18 @@ from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError
 from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward, answer_texts
 from longstraw.rewards.conventions import Reward
-from longstraw.rewards.reading import final_number, marked_number
+from longstraw.rewards.extraction import final_number, marked_number
 from longstraw.rewards.scoring import Scorer
 
-_TRIED_ROWS, _SEARCHED_ROWS = 3, 100
+_TRIED_ROWS = 3
+_SEARCHED_ROWS = 100  # how far to look for rows that have an answer
 _ANSWER_COLUMNS = ("solution", "ground_truth", "completion", "label", "target")  # where a user's own reward may look
 _OTHER_FORMS = ("\\boxed{{{}}}", "#### {}", "<think>\nHm.\n</think>\n<answer>{}</answer>")
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A reward's mean scores for made-up responses. None where it did not apply, or no right answer is known."""
+    """A reward's mean scores for made-up responses. None means that it did not apply, or that no answer is known."""
 
     right: float | None
     wrong: float | None
@@ -30,11 +31,13 @@ class Trial:
 
     @property
     def tells_apart(self) -> bool:
+        """Whether the right response scored above both the wrong one and the empty one."""
         others = [score for score in (self.wrong, self.empty) if score is not None]
         return self.right is not None and all(self.right > score for score in others)
 
     @property
     def is_blind(self) -> bool:
+        """Whether it failed to tell them apart, for a reason other than that no right answer was known."""
         lacks_answer = self.right is None and self.wrong is not None
         return not (self.tells_apart or lacks_answer)
 
@@ -42,51 +45,89 @@ class Trial:
 def try_rewards(
     scorer: Scorer, rows: Iterator[Row], group: int, encode: Callable[[str], list[int]]
 ) -> dict[str, Trial]:
-    """In groups as large as a real one. If no reward takes the plain answer, the forms that are often asked for."""
-    chosen, plain = _rows_to_try(scorer.rewards, islice(rows, _SEARCHED_ROWS)), None
+    """Return a trial for each reward, from groups of `group` responses, as many as a real step scores at once.
+
+    If every reward is blind to the plain answer, the forms that prompts often ask for are tried in turn.
+    """
+    chosen = _rows_to_try(scorer.rewards, islice(rows, _SEARCHED_ROWS))
+    first_trials: dict[str, Trial] = {}
     for form in (None, *_OTHER_FORMS):
-        scores: dict[str, list[list[float | None]]] = {}
-        for row, answer in chosen:
-            responses = _responses(answer or "?", form or _builtin_of(scorer.rewards, row).right_response)
-            texts = list(islice(cycle(responses), max(len(responses), group)))
-            for name, (right, wrong, empty, *_) in _scores(scorer, row, texts, encode).items():
-                scores.setdefault(name, []).append([right if answer else None, wrong, empty])
-        trials = {name: Trial(*map(_mean, zip(*tried, strict=True))) for name, tried in scores.items()}
+        trials = _try_form(scorer, chosen, form, group, encode)
         if not all(trial.is_blind for trial in trials.values()):
             return trials
-        plain = plain or trials
-    return plain or {}
+        if not first_trials:
+            first_trials = trials
+    return first_trials
+
+
+def _try_form(
+    scorer: Scorer,
+    chosen: list[tuple[Row, str | None]],
+    form: str | None,
+    group: int,
+    encode: Callable[[str], list[int]],
+) -> dict[str, Trial]:
+    """Score responses that are written in `form`, or with None in the form that the row's built-in reward takes."""
+    by_reward: dict[str, list[Trial]] = defaultdict(list)  # one for each row
+    for row, answer in chosen:
+        responses = _made_up_responses(answer or "?", form or _builtin_of(scorer.rewards, row).right_response)
+        texts = list(islice(cycle(responses), max(len(responses), group)))
+        for name, (right, wrong, empty, *_) in _score(scorer, row, texts, encode).items():
+            by_reward[name].append(Trial(right if answer else None, wrong, empty))
+    return {name: _mean_trial(trials) for name, trials in by_reward.items()}
 
 
 def _rows_to_try(rewards: Sequence[Reward], rows: Iterator[Row]) -> list[tuple[Row, str | None]]:
-    """The first few with their answers; if none has one, the first row, unless a built-in reward needs one."""
+    """Return the first few rows that have an answer, each with it.
+
+    If none has one, return the first row that no built-in reward scores, since those need an answer.
+    """
     answered: list[tuple[Row, str | None]] = []
-    unanswered: list[tuple[Row, str | None]] = []
-    for row in (row for row in rows if not (row.rollouts and row.rollouts.are_scored)):
-        needs_answer = any(reward.builtin_for(row) for reward in rewards)
-        others = () if needs_answer else (look_up(row.columns, name) for name in _ANSWER_COLUMNS)
-        for found in (row.answer, *others):
-            with suppress(BadRow):
-                texts = answer_texts(found)
-                needs_all = _builtin_of(rewards, row) is BUILTIN_REWARDS["recall"]
-                answered.append((row, ", ".join(texts) if needs_all else texts[0]))
-                break
+    fallback: list[tuple[Row, str | None]] = []
+    for row in rows:
+        if row.brings_rewards:
+            continue
+        uses_builtin = any(reward.builtin_for(row) for reward in rewards)
+        answer = _right_answer(rewards, row, uses_builtin)
+        if answer is not None:
+            answered.append((row, answer))
         if len(answered) == _TRIED_ROWS:
             break
-        unanswered = unanswered or [(row, None)] * (not needs_answer)
-    return answered or unanswered
+        if not fallback and not uses_builtin:
+            fallback.append((row, None))
+    return answered or fallback
+
+
+def _right_answer(rewards: Sequence[Reward], row: Row, uses_builtin: bool) -> str | None:
+    """Return the text of a response that ought to score well, or None if the row has no answer."""
+    candidates = [row.answer]
+    if not uses_builtin:
+        candidates += [look_up(row.columns, name) for name in _ANSWER_COLUMNS]
+    for candidate in candidates:
+        try:
+            texts = answer_texts(candidate)
+        except BadRow:
+            continue
+        needs_every_answer = _builtin_of(rewards, row) is BUILTIN_REWARDS["recall"]
+        return ", ".join(texts) if needs_every_answer else texts[0]
+    return None
 
 
 def _builtin_of(rewards: Sequence[Reward], row: Row) -> BuiltinReward:
-    usual = BUILTIN_REWARDS[row.usual_reward or "contains"]
-    return next((builtin for reward in rewards if (builtin := reward.builtin_for(row))), usual)
+    """Return the first built-in reward that scores the row, or else the one that usually would."""
+    for reward in rewards:
+        if builtin := reward.builtin_for(row):
+            return builtin
+    return BUILTIN_REWARDS[row.usual_reward or "contains"]
 
 
-def _responses(answer: str, form: str) -> list[str]:
-    """Right, wrong and empty. The first two have one form, so that a reward for the form alone does not pass."""
-    number, letter = marked_number(answer), answer.strip("(). ")
-    is_letter = len(letter) == 1 and letter.isalpha() and letter != "J"
-    wrong = "J" if is_letter else "987654321" if final_number(answer) else "Qzv"
+def _made_up_responses(answer: str, form: str) -> list[str]:
+    """Return a right, a wrong and an empty response.
+
+    The first two have the same form, so that a reward for the form alone does not pass.
+    """
+    wrong = _wrong_answer(answer)
+    number = marked_number(answer)
     if "\\boxed" in answer:
         return [answer, f"\\boxed{{{wrong}}}", ""]
     if number and form not in _OTHER_FORMS:
@@ -94,7 +135,17 @@ def _responses(answer: str, form: str) -> list[str]:
     return [form.format(number or answer), form.format(wrong), ""]
 
 
-def _scores(
+def _wrong_answer(answer: str) -> str:
+    """Return another answer of the same kind: a letter, a number or a word."""
+    letter = answer.strip("(). ")
+    if len(letter) == 1 and letter.isalpha() and letter != "J":
+        return "J"
+    if final_number(answer):
+        return "987654321"
+    return "Qzv"
+
+
+def _score(
     scorer: Scorer, row: Row, texts: list[str], encode: Callable[[str], list[int]]
 ) -> dict[str, list[float | None]]:
     try:
@@ -104,6 +155,14 @@ def _scores(
             f"{str(error).rstrip('.')}. It was being tried on a right, a wrong and an empty response; check_reward "
             "false skips that."
         ) from error
+
+
+def _mean_trial(trials: Sequence[Trial]) -> Trial:
+    return Trial(
+        right=_mean([trial.right for trial in trials]),
+        wrong=_mean([trial.wrong for trial in trials]),
+        empty=_mean([trial.empty for trial in trials]),
+    )
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
