@@ -49,3 +49,20 @@ def test_it_replaces_only_a_report_and_copes_with_no_steps(runs):
         write_report(runs, "rows.jsonl")
     with pytest.raises(UserError, match="holds no run"):
         write_report("nowhere")
+
+
+@pytest.mark.parametrize(
+    ("metrics", "shown", "hidden"),
+    [
+        ({"loss": 0.0, "reward": 1.0}, "Held-out reward", "Held-out loss"),
+        ({"loss": 0.0, "reward": None, "completions/mean_length": 3}, "Response length", "Held-out loss"),
+        ({"loss": 2.0}, "Held-out loss", "Held-out reward"),
+    ],
+    ids=["rewards", "unscored responses", "losses alone"],
+)
+def test_the_charts_follow_what_the_log_holds(metrics, shown, hidden):
+    shutil.copytree(Path(__file__).parents[1] / "formats/version-1/run", "run")
+    Path("run/evals.jsonl").unlink()
+    Path("run/metrics.jsonl").write_text(json.dumps({"step": 1, **metrics}) + "\n")
+    page = write_report("run").read_text()
+    assert shown in page and hidden not in page
