@@ -40,18 +40,17 @@ test: $(VENV)/.installed-dev
 test-all: test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m exhaustive
 
-# Installs into the environment $(1) by uv's resolution strategy $(2), since pip cannot choose the lowest versions.
-# It resolves again each time, so that a new release or a changed bound is picked up.
-define resolve
-	test -x $(1)/bin/uv || { $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet uv; }
-	$(1)/bin/uv pip install --quiet --python $(1) --upgrade --resolution $(2) -r pyproject.toml --extra dev -e .
-endef
+$(LOWEST_VENV)/bin/uv $(NEWEST_VENV)/bin/uv: %/bin/uv:
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet uv
 
-install-lowest:
-	$(call resolve,$(LOWEST_VENV),lowest-direct)
+# Every requirement is pinned to its lower bound, so bounds that cannot be installed together fail here.
+install-lowest: $(LOWEST_VENV)/bin/uv
+	$(LOWEST_VENV)/bin/python .ci/lower_bounds.py > $(LOWEST_VENV)/lower-bounds.txt
+	$< pip install --quiet --python $(LOWEST_VENV) -c $(LOWEST_VENV)/lower-bounds.txt -e '.[dev]'
 
-install-newest:
-	$(call resolve,$(NEWEST_VENV),highest)
+install-newest: $(NEWEST_VENV)/bin/uv
+	$< pip install --quiet --python $(NEWEST_VENV) --upgrade -e '.[dev]'
 
 test-lowest: install-lowest
 	$(call check,$(LOWEST_VENV))
