@@ -1,1 +1,1 @@
-"""Fitting a run into its memory budget on the present machine, and keeping it there."""
+"""The code that fits a run into its memory budget on this machine, and keeps it there while it runs."""

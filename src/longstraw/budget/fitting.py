@@ -1,4 +1,4 @@
-"""From settings, a model's config and the present machine to the sizes that fit."""
+"""The link between the planner and a real run: it describes the model and the machine, and checks the result."""
 
 import os
 import shutil
@@ -29,11 +29,13 @@ from longstraw.state.tiers.storage import scratch_folder
 
 
 def planned_dtype(config: LongStrawConfig, model: Any) -> torch.dtype:
+    """Return the dtype that the model has or will be loaded in. `model` is the caller's own, or None."""
     if model is not None:
         return model.dtype
-    if config.device in PRESETS:
-        return getattr(torch, PRESETS[config.device].dtype if config.dtype == "auto" else config.dtype)
-    return choose_dtype(config.dtype, choose_device(config.device))
+    if config.device not in PRESETS:
+        return choose_dtype(config.dtype, choose_device(config.device))
+    name = PRESETS[config.device].dtype if config.dtype == "auto" else config.dtype
+    return getattr(torch, name)
 
 
 def fit_job(
@@ -44,7 +46,7 @@ def fit_job(
     trains: bool = True,
     recurring_tokens: int = 0,
 ) -> PlannedSizing:
-    """`model` is the caller's own, or None."""
+    """Plan a job on this machine, or on the GPU that `device` names. `model` is the caller's own, or None."""
     if config.cuda_graphs and (source.plan.experts_per_token or "indexer" in source.plan.counts):
         raise UserError(
             "cuda_graphs cannot record routed experts or an indexer, whose work depends on the tokens. Unset it."
@@ -53,69 +55,87 @@ def fit_job(
     dtype = planned_dtype(config, model)
     weights = count_weights(config, source, model, dtype)
     job = Job(config, source.plan, weights, dtype.itemsize, prompt_tokens, trains, recurring_tokens)
-    disk_bytes = _free_on_disk(scratch_folder(config.offload_dir))
+    disk_bytes = _free_disk_bytes(scratch_folder(config.offload_dir))
     if config.device in PRESETS:
-        return PlannedSizing(
-            job, PRESETS[config.device].machine(disk_bytes if config.offload_dir else None, config.num_gpus)
+        # This disk says something about the named GPU's machine only if the user chose the folder.
+        machine = PRESETS[config.device].machine(disk_bytes if config.offload_dir else None, config.num_gpus)
+    else:
+        machine = replace(present_machine(config, choose_device(config.device), model), disk_bytes=disk_bytes)
+    return PlannedSizing(job, machine)
+
+
+def refit(sizing: PlannedSizing, layers: LayerPlan, world_group: RankGroup | None = None) -> PlannedSizing:
+    """Plan again, with the layers as a real pass showed them and the memory of the rank that has the least."""
+    own = sizing.machine
+    gathered = (world_group or RankGroup()).all_gather_json([own.device_bytes, own.host_bytes])
+    device_bytes, host_bytes = zip(*gathered, strict=True)
+    machine = replace(own, device_bytes=min(device_bytes), host_bytes=min(host_bytes))
+    refitted = PlannedSizing(replace(sizing.job, layers=layers), machine)
+    require_room(refitted)
+    return refitted
+
+
+def require_room(sizing: PlannedSizing) -> None:
+    """Raise a `UserError` if the job does not fit on the device, or its offloaded state does not fit on the disk."""
+    if sizing.excess_bytes:
+        raise UserError(sizing.explain_excess())
+    disk_bytes = sizing.footprint.tier_bytes("disk")
+    if disk_bytes:
+        open_scratch_file(scratch_folder(sizing.config.offload_dir), disk_bytes).close()
+
+
+def memory_warnings(sizing: PlannedSizing) -> Iterator[str]:
+    """Yield a warning for each memory setting that will not work as the user expects."""
+    config = sizing.config
+    if (config.budget_bytes or 0) > sizing.machine.device_bytes:
+        free = size(sizing.budget_bytes)
+        yield f"memory_budget is {config.memory_budget}, but only {free} is free. That is the limit."
+    disk_bytes = sizing.footprint.tier_bytes("disk")
+    folder = scratch_folder(config.offload_dir)
+    if disk_bytes and config.device not in PRESETS and _is_in_memory(folder):
+        yield (
+            f"{folder} is in memory, so {size(disk_bytes)} of state will be too. Set offload_dir to a folder on a disk."
         )
-    return PlannedSizing(
-        job, replace(present_machine(config, choose_device(config.device), model), disk_bytes=disk_bytes)
-    )
-
-
-def refit(fit: PlannedSizing, layers: LayerPlan, world_group: RankGroup | None = None) -> PlannedSizing:
-    """With the layers as a real pass showed them, and the room of the rank that has least."""
-    rooms = (world_group or RankGroup()).all_gather_json([fit.machine.device_bytes, fit.machine.host_bytes])
-    device_bytes, host_bytes = map(min, zip(*rooms, strict=True))
-    fit = PlannedSizing(
-        replace(fit.job, layers=layers), replace(fit.machine, device_bytes=device_bytes, host_bytes=host_bytes)
-    )
-    require_room(fit)
-    return fit
-
-
-def require_room(fit: PlannedSizing) -> None:
-    if fit.excess_bytes:
-        raise UserError(fit.why_not())
-    if needed := fit.footprint.tier_bytes("disk"):
-        open_scratch_file(scratch_folder(fit.config.offload_dir), needed).close()
-
-
-def memory_warnings(fit: PlannedSizing) -> Iterator[str]:
-    config = fit.config
-    if (config.budget_bytes or 0) > fit.machine.device_bytes:
-        yield f"memory_budget is {config.memory_budget}, but only {size(fit.budget_bytes)} is free. That is the limit."
-    needed, folder = fit.footprint.tier_bytes("disk"), scratch_folder(config.offload_dir)
-    if needed and config.device not in PRESETS and _is_in_memory(folder):
-        yield f"{folder} is in memory, so {size(needed)} of state will be too. Set offload_dir to a folder on a disk."
 
 
 def present_machine(config: LongStrawConfig, device: torch.device, model: Any) -> Machine:
-    """One rank's share of it."""
+    """Measure one rank's share of this machine's memory. `model` is the caller's own, or None."""
     ranks = local_ranks(config)
     gauges.trim()
-    used, on_gpu = gauges.used_bytes(device), device.type == "cuda"
-    loaded = sum(p.nbytes for p in model.parameters() if p.device.type == device.type) if model else 0
+    used_bytes = gauges.used_bytes(device)
+    model_bytes = 0
+    if model:
+        model_bytes = sum(weight.nbytes for weight in model.parameters() if weight.device.type == device.type)
+    on_gpu = device.type == "cuda"
+    ranks_per_device = 1 if on_gpu else ranks
     return Machine(
         name=device_name(device),
         on_gpu=on_gpu,
-        device_bytes=(used + gauges.free_bytes(device)) // (1 if on_gpu else ranks),
+        device_bytes=(used_bytes + gauges.free_bytes(device)) // ranks_per_device,
         host_bytes=gauges.free_bytes(gauges.HOST) // ranks if on_gpu else 0,
         disk_bytes=None,
-        taken_bytes=max(0, used - loaded),
+        taken_bytes=max(0, used_bytes - model_bytes),
         ranks=ranks,
     )
 
 
-def _free_on_disk(folder: Path) -> int:
-    """Where it is, or would be made. Nothing is free where no file can be written."""
+def _free_disk_bytes(folder: Path) -> int:
+    """Return the free space where `folder` is or would be made, or 0 if no file can be written there."""
     try:
-        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        return shutil.disk_usage(nearest).free if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK) else 0
+        folder = folder.absolute()
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            return 0
+        return shutil.disk_usage(nearest).free
     except OSError:
         return 0
 
 
 def _is_in_memory(folder: Path) -> bool:
+    """Return whether `folder` is on a file system that lives in RAM."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
-    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
+    if not mounts:
+        return False
+    # The deepest mount point holds the folder. Of several mounts at one point, the last hides the others.
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    return mount.fstype in ("tmpfs", "ramfs")

@@ -1,4 +1,4 @@
-"""Keeping a run inside its memory: a warning at one threshold, and smaller sizes and a redo at the other."""
+"""The memory guard. It warns at one threshold, and at a higher one retries the work with smaller sizes."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,87 +19,97 @@ from longstraw.state import gauges
 Result = TypeVar("Result")
 
 _ENGINE_PHASES = ("read", "sample", "reference", "replay", "batch", "sweep")  # the ones that smaller sizes would help
-_SECONDS_BETWEEN_LOOKS = 1.0  # at what other processes leave free
+_SECONDS_BETWEEN_LIMIT_UPDATES = 1.0  # other processes change how much memory is free
+_MOST_ERROR_CHARACTERS = 200
 
 
-class _Shortage(MemoryError):
-    def __init__(self, gauge: "_Gauge", used: int) -> None:
-        super().__init__(gauge.describe(used))
-        self.device = gauge.device
+class _MemoryPool:
+    """The device's or the host's memory. Its limit is the budget, or what this process could have if that is less."""
 
-
-class _Gauge:
-    """One pool of memory. Its limit is the budget, or what this process could have if that is less."""
-
-    def __init__(self, name: str, device: torch.device, budget: int | None) -> None:
-        self.name, self.device, self._budget = name, device, budget
-        self._peak = gauges.peak_bytes(device)
-        self._look()
+    def __init__(self, name: str, device: torch.device, budget_bytes: int | None) -> None:
+        self.name = name
+        self.device = device
+        self._budget_bytes = budget_bytes
+        self._last_peak = gauges.peak_bytes(device)
+        self._update_limit()
 
     def read(self) -> tuple[int, int]:
-        """What is in use now, and the most since the last reading, as far as the process's peak tells."""
-        if time.monotonic() - self._looked >= _SECONDS_BETWEEN_LOOKS:
-            self._look()
-        used, before, self._peak = gauges.used_bytes(self.device), self._peak, gauges.peak_bytes(self.device)
-        return used, self._peak if self._peak > before else 0
+        """Return the bytes in use, and the process's peak if it has risen since the last reading, or else 0."""
+        if time.monotonic() - self._limit_updated_at >= _SECONDS_BETWEEN_LIMIT_UPDATES:
+            self._update_limit()
+        used = gauges.used_bytes(self.device)
+        peak = gauges.peak_bytes(self.device)
+        new_peak = peak if peak > self._last_peak else 0
+        self._last_peak = peak
+        return used, new_peak
 
     def describe(self, used: int) -> str:
-        source = "memory_budget" if self.limit == self._budget else "what is available"
+        """Say how close `used` bytes are to the limit."""
+        source = "memory_budget" if self.limit == self._budget_bytes else "what is available"
         return f"{self.name} memory reached {size(used)}, {used / self.limit:.0%} of {source} ({size(self.limit)})"
 
-    def _look(self) -> None:
+    def _update_limit(self) -> None:
         available = gauges.used_bytes(self.device) + gauges.free_bytes(self.device)
-        self.limit, self._looked = min(available, self._budget or available), time.monotonic()
+        self.limit = min(available, self._budget_bytes or available)
+        self._limit_updated_at = time.monotonic()
+
+
+class _ThresholdPassed(MemoryError):
+    """The guard's own out-of-memory error, raised at the critical threshold before any allocation fails."""
+
+    def __init__(self, pool: _MemoryPool, used: int) -> None:
+        super().__init__(pool.describe(used))
+        self.device = pool.device
 
 
 class Guard:
-    """A `Monitor` that reads the gauges as each phase goes on."""
+    """A `Monitor` that wraps another one, and checks the memory in use each time that a phase reports progress."""
 
-    def __init__(self, monitor: Monitor, fit: Sizing, device: torch.device, earlier_peak: int) -> None:
-        """`earlier_peak` is the most that the process held on the host before the run began."""
-        config = fit.config
-        self._monitor, self._fit, self._config, self._device = monitor, fit, config, device
-        self.predicted_bytes = fit.predicted_bytes
-        self._gauges = [_Gauge("Device", device, config.budget_bytes)]
+    def __init__(self, monitor: Monitor, sizing: Sizing, device: torch.device, earlier_peak: int) -> None:
+        """`earlier_peak` is the most bytes that the process held on the host before the run began."""
+        self._monitor = monitor
+        self._sizing = sizing
+        self._config = sizing.config
+        self._device = device
+        self._pools = [_MemoryPool("Device", device, self._config.budget_bytes)]
         if device.type == "cuda":
-            self._gauges.append(_Gauge("Host", gauges.HOST, None))
-        self._warned: set[str] = set()
-        self._context: RunContext | None = None  # while there is work to redo
-        self._watching = False
+            self._pools.append(_MemoryPool("Host", gauges.HOST, None))
+        self._warned_about: set[str] = set()
+        self._context: RunContext | None = None  # set only inside `retry_on_oom`
+        self._in_engine_phase = False
         self._known_peak = earlier_peak if device.type == "cpu" else gauges.peak_bytes(device)
-        self.redone = 0
+        self.predicted_bytes = sizing.predicted_bytes
+        self.redone = 0  # how many times work has been retried
 
     def retry_on_oom(
         self, context: RunContext, work: Callable[[], Result], undo: Callable[[], None] = lambda: None
     ) -> Result:
-        """Do `work`. Each time that it runs out of memory, `undo` it, shrink the policy's sizes and do it again."""
+        """Run `work`. Each time that it runs out of memory, call `undo`, shrink `context.sizes` and run it again."""
         while True:
             try:
-                with self._attempt(context):
+                with self._enforcing_budget(context):
                     return work()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                cause, short = _cause(error), self._short_device(error)
+                cause = _describe_error(error)
+                full_device = self._device_of(error)
             # Only now is the error gone, and with it the frames that hold the failed step's tensors.
             undo()
-            smaller = self._smaller(context, short)
+            smaller = self._smaller_sizes(context, full_device)
             context.restart_counts()
             gauges.release(self._device)
-            self._require_hope(cause, short, can_shrink=smaller != context.sizes)
-            changes = [
-                f"{name} {value}"
-                for name, value in smaller.formatted_settings.items()
-                if value != context.sizes.formatted_settings[name]
-            ]
-            self.warn(f"{cause}. Doing this again with {', '.join(changes) or 'more of the state offloaded'}.")
-            context.sizes, self.redone = smaller, self.redone + 1
+            self._raise_if_retry_is_futile(cause, full_device, can_shrink=smaller != context.sizes)
+            self.warn(f"{cause}. Doing this again with {_describe_change(context.sizes, smaller)}.")
+            context.sizes = smaller
+            self.redone += 1
 
     def note_peak(self, when: str) -> None:
-        """Say so once if something that the guard cannot shrink has taken the process past the budget."""
-        budget, peak = self._config.budget_bytes, gauges.peak_bytes(self._device)
-        if budget and peak > max(budget, self._known_peak) and "budget" not in self._warned:
-            self._warned.add("budget")
+        """Warn once if something that the guard cannot shrink has taken the process past the budget."""
+        budget_bytes = self._config.budget_bytes
+        peak = gauges.peak_bytes(self._device)
+        if budget_bytes and peak > max(budget_bytes, self._known_peak) and "budget" not in self._warned_about:
+            self._warned_about.add("budget")
             self.warn(
                 f"Memory peaked at {size(peak)} {when}, which is over memory_budget {self._config.memory_budget}."
             )
@@ -107,6 +117,7 @@ class Guard:
 
     @contextmanager
     def phase(self, name: str, total: int, unit: str = "tokens") -> Iterator[Callable[[int], None]]:
+        """Open the phase on the wrapped monitor. In a phase that can be retried, progress also checks the memory."""
         with self._monitor.phase(name, total, unit) as progress:
             self.note_peak("while the data or the model was loaded")
             if self._context is None or name not in _ENGINE_PHASES:
@@ -114,100 +125,122 @@ class Guard:
                 self.note_peak(f"in the phase '{name}'")
                 return
 
-            def advance(done: int) -> None:
+            def progress_and_check(done: int) -> None:
                 progress(done)
-                self._check()
+                self._check_memory()
 
-            readings = [gauge.read() for gauge in self._gauges]  # an earlier peak is not this phase's doing
-            if self._device.type == "cpu" and readings[0][0] > self.predicted_bytes > 0:
-                gauges.trim()  # or prompts of many lengths would leave ever more holes
-            self._watching = True
+            readings = [pool.read() for pool in self._pools]  # so that an earlier peak is not blamed on this phase
+            device_used, _ = readings[0]
+            if self._device.type == "cpu" and 0 < self.predicted_bytes < device_used:
+                gauges.trim()  # otherwise prompts of many lengths would fragment the heap ever more
+            self._in_engine_phase = True
             try:
-                yield advance
+                yield progress_and_check
             finally:
-                self._watching, self._known_peak = False, gauges.peak_bytes(self._device)
+                self._in_engine_phase = False
+                self._known_peak = gauges.peak_bytes(self._device)
 
     def warn(self, message: str) -> None:
         self._monitor.warn(message)
 
     @contextmanager
-    def _attempt(self, context: RunContext) -> Iterator[None]:
-        """A GPU's allocator can enforce the budget. On a CPU, a graph is watched layer by layer as it grows."""
+    def _enforcing_budget(self, context: RunContext) -> Iterator[None]:
+        """Have a GPU's allocator enforce the budget. On a CPU, check the memory before each block of a graph."""
 
-        def before_layer(*_: Any) -> None:
-            if self._watching and torch.is_grad_enabled():
-                self._check()
+        def before_block(*_: Any) -> None:
+            if self._in_engine_phase and torch.is_grad_enabled():
+                self._check_memory()
 
-        with ExitStack() as undo:
+        with ExitStack() as cleanup:
             self._context = context
-            undo.callback(setattr, self, "_context", None)
+            cleanup.callback(setattr, self, "_context", None)
             if self._device.type == "cpu":
                 for block in _blocks(context.model):
-                    undo.enter_context(block.register_forward_pre_hook(before_layer))
+                    cleanup.enter_context(block.register_forward_pre_hook(before_block))
             elif self._config.budget_bytes:
-                share = self._config.budget_bytes / torch.cuda.mem_get_info(self._device)[1]
-                before = torch.cuda.get_per_process_memory_fraction(self._device)
-                undo.callback(torch.cuda.set_per_process_memory_fraction, before, self._device)
-                torch.cuda.set_per_process_memory_fraction(min(share, before), self._device)
+                _, total_bytes = torch.cuda.mem_get_info(self._device)
+                earlier_fraction = torch.cuda.get_per_process_memory_fraction(self._device)
+                cleanup.callback(torch.cuda.set_per_process_memory_fraction, earlier_fraction, self._device)
+                fraction = min(self._config.budget_bytes / total_bytes, earlier_fraction)
+                torch.cuda.set_per_process_memory_fraction(fraction, self._device)
             yield
 
-    def _check(self) -> None:
-        assert self._context is not None
-        for gauge in self._gauges:
-            used, peak = gauge.read()
-            warn_at = self._config.memory_warn_threshold * gauge.limit
-            if used > warn_at and gauge.device.type == "cpu":
-                gauges.trim()
-                used, _ = gauge.read()
-            most = max(used, peak)
-            if most > self._config.memory_critical_threshold * gauge.limit:
-                can_shrink = self._smaller(self._context, gauge.device) != self._context.sizes
-                if can_shrink or most > gauge.limit:
-                    raise _Shortage(gauge, most)
-            if most > warn_at and gauge.name not in self._warned:
-                self._warned.add(gauge.name)
-                self.warn(f"{gauge.describe(most)}.")
+    def _check_memory(self) -> None:
+        """Warn once past the warning threshold, and raise past the critical one.
 
-    def _require_hope(self, cause: str, short: torch.device, can_shrink: bool) -> None:
-        gauge = next(gauge for gauge in self._gauges if gauge.device == short)
-        used, _ = gauge.read()
+        If no size can shrink, the work goes on up to the limit itself.
+        """
+        assert self._context is not None
+        for pool in self._pools:
+            used, new_peak = pool.read()
+            warning_bytes = self._config.memory_warn_threshold * pool.limit
+            if used > warning_bytes and pool.device.type == "cpu":
+                gauges.trim()
+                used, _ = pool.read()
+            highest = max(used, new_peak)
+            if highest > self._config.memory_critical_threshold * pool.limit:
+                can_shrink = self._smaller_sizes(self._context, pool.device) != self._context.sizes
+                if can_shrink or highest > pool.limit:
+                    raise _ThresholdPassed(pool, highest)
+            if highest > warning_bytes and pool.name not in self._warned_about:
+                self._warned_about.add(pool.name)
+                self.warn(f"{pool.describe(highest)}.")
+
+    def _raise_if_retry_is_futile(self, cause: str, full_device: torch.device, can_shrink: bool) -> None:
+        pool = next(pool for pool in self._pools if pool.device == full_device)
+        used, _ = pool.read()
         if self._config.num_gpus > 1:
             raise UserError(
                 f"{cause} on rank {torch.distributed.get_rank()}, and several ranks cannot redo a step. It was not "
-                f"applied. Resume with less of {', '.join(self._fit.sizes.names)}."
+                f"applied. Resume with less of {', '.join(self._sizing.sizes.names)}."
             )
-        if used > gauge.limit:
+        if used > pool.limit:
             problem = f"{size(used)} is held outside the step, perhaps by a reward"
         elif not can_shrink:
             problem = "no size can shrink further"
         else:
             return
-        remedy = (
-            "Raise memory_budget"
-            if gauge.limit == self._config.budget_bytes
-            else f"Free some {gauge.name.lower()} memory"
-        )
+        if pool.limit == self._config.budget_bytes:
+            remedy = "Raise memory_budget"
+        else:
+            remedy = f"Free some {pool.name.lower()} memory"
         raise UserError(f"{cause}, and {problem}. The step was not applied. {remedy}.")
 
-    def _smaller(self, context: RunContext, short: torch.device) -> Sizes:
-        """One rank cannot go back alone, as the others are in its collectives."""
+    def _smaller_sizes(self, context: RunContext, full_device: torch.device) -> Sizes:
+        """Return the sizes that need less of `full_device`'s memory, or the present ones if there are none."""
         if context.world.world_group.size > 1:
-            return context.sizes
-        if short == self._device:
-            return self._fit.shrunk(context.sizes)
+            return context.sizes  # one rank cannot retry alone, because the others wait in its collectives
+        if full_device == self._device:
+            return self._sizing.shrunk(context.sizes)
         return context.sizes.with_less_on_host(context.usage.peak_bytes["host"])
 
-    def _short_device(self, error: Exception) -> torch.device:
-        if isinstance(error, _Shortage):
+    def _device_of(self, error: Exception) -> torch.device:
+        """Return the device whose memory ran out."""
+        if isinstance(error, _ThresholdPassed):
             return error.device
         return gauges.HOST if is_out_of_host_memory(error) else self._device
 
 
 def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Yield the members of the outermost `ModuleList`s, which are a model's blocks."""
     for child in module.children():
-        yield from child if isinstance(child, torch.nn.ModuleList) else _blocks(child)
+        if isinstance(child, torch.nn.ModuleList):
+            yield from child
+        else:
+            yield from _blocks(child)
 
 
-def _cause(error: Exception) -> str:
-    detail = next(iter(str(error).splitlines()), type(error).__name__)
-    return detail if isinstance(error, _Shortage) else f"The run ran out of memory ({detail[:200].rstrip('. ')})"
+def _describe_error(error: Exception) -> str:
+    lines = str(error).splitlines()
+    detail = lines[0] if lines else type(error).__name__
+    if isinstance(error, _ThresholdPassed):
+        return detail
+    return f"The run ran out of memory ({detail[:_MOST_ERROR_CHARACTERS].rstrip('. ')})"
+
+
+def _describe_change(before: Sizes, after: Sizes) -> str:
+    changes = []
+    for name, value in after.formatted_settings.items():
+        if value != before.formatted_settings[name]:
+            changes.append(f"{name} {value}")
+    return ", ".join(changes) or "more of the state offloaded"

@@ -1,4 +1,4 @@
-"""`plan_run`: a run's memory and time, from its settings and its model's config."""
+"""`plan_run`, which predicts a run's memory and time from its settings and its model's config."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,51 +15,65 @@ from longstraw.models.rope import rope_settings
 from longstraw.models.sharding.checks import can_shard_model
 from longstraw.parallel.launch.resources import sharing_cores
 from longstraw.plan.budget import PlannedSizing
-from longstraw.plan.machines import GPUS_PER_MACHINE, PRESETS
+from longstraw.plan.machines import GPUS_PER_MACHINE, PRESETS, Rates
 from longstraw.plan.report import Plan
 from longstraw.state.gauges import HOST, free_bytes
 from longstraw.state.tiers.storage import scratch_folder
 
 
 def plan_run(config: LongStrawConfig | None = None, **settings: Any) -> Plan:
-    """For a prompt that fills `max_context_length`. Any setting may be overridden. No weights or data are read."""
+    """Predict the memory and time of a step whose prompt fills `max_context_length`.
+
+    Keyword arguments override the settings of `config`. No weights or data are read.
+    """
     if not isinstance(config, LongStrawConfig | None):
         raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
     config = (config or LongStrawConfig()).updated(settings)
-    if not config.is_causal:
+    if config.objective_spec.planning is None:
         raise UserError(f"plan predicts for causal LMs. {config.objective} measures its memory as a run starts.")
-    source, dtype = find_source(config, None, with_weights=False), planned_dtype(config, None)
+    source = find_source(config, None, with_weights=False)
+    dtype = planned_dtype(config, None)
     config = source.settled(config).updated({"dtype": dtype_name(dtype)})
     return plan_of_fit(fit_job(config, source, None, source.prompt_limit(config)), source)
 
 
-def plan_of_fit(fit: PlannedSizing, source: ModelSource) -> Plan:
-    """`fit`'s config has its dtype resolved."""
-    config, dtype = fit.job.config, planned_dtype(fit.job.config, None)
+def plan_of_fit(sizing: PlannedSizing, source: ModelSource) -> Plan:
+    """Build the `Plan` of a job that `fit_job` has sized. Its config must have the dtype resolved."""
+    config = sizing.config
+    rates = _rates(sizing, source)
+    can_extend_positions = bool(rope_settings(source.config.get_text_config()))
+    positions = MAX_CONTEXT_LENGTH if can_extend_positions else source.own_length
+    can_shard = config.num_gpus > 1 and can_shard_model(config, source)
+    return Plan.of(sizing, rates, positions - config.reserved_tokens, list(_notes(sizing, source)), can_shard)
+
+
+def _rates(sizing: PlannedSizing, source: ModelSource) -> Rates:
+    """Return a named GPU's assumed throughput, or measure this machine's."""
+    config, footprint = sizing.config, sizing.footprint
     if config.device in PRESETS:
-        rates = PRESETS[config.device].rates(config.dtype)
-    else:
-        is_cached = fit.footprint.tier_bytes("disk") + fit.footprint.peak_bytes < free_bytes(HOST)
-        with sharing_cores(fit.machine.ranks):
-            rates = measure_rates(choose_device(config.device), dtype, source.plan, is_cached)
-    positions = MAX_CONTEXT_LENGTH if rope_settings(source.config.get_text_config()) else source.own_length
-    spreads = config.num_gpus > 1 and can_shard_model(config, source)
-    return Plan.of(fit, rates, positions - config.reserved_tokens, list(_notes(fit, source)), spreads)
+        return PRESETS[config.device].rates(config.dtype)
+    disk_is_cached = footprint.tier_bytes("disk") + footprint.peak_bytes < free_bytes(HOST)
+    with sharing_cores(sizing.machine.ranks):
+        return measure_rates(choose_device(config.device), planned_dtype(config, None), source.plan, disk_is_cached)
 
 
-def _notes(fit: PlannedSizing, source: ModelSource) -> Iterator[str]:
-    config = fit.job.config
-    if fit.excess_bytes:
-        yield fit.why_not()
-    if fit.disk_excess_bytes:
-        problem = f"is {size(fit.disk_excess_bytes)} short of room for" if fit.machine.disk_bytes else "cannot take"
-        yield f"{scratch_folder(config.offload_dir)} {problem} the state. Set offload_dir to another folder."
-    yield from memory_warnings(fit)
+def _notes(sizing: PlannedSizing, source: ModelSource) -> Iterator[str]:
+    """Yield the reasons why the job does not fit, any warnings, and what the plan assumes."""
+    config = sizing.config
+    if sizing.excess_bytes:
+        yield sizing.explain_excess()
+    if sizing.disk_excess_bytes:
+        if sizing.machine.disk_bytes:
+            problem = f"is {size(sizing.disk_excess_bytes)} short of room for the state"
+        else:
+            problem = "cannot take the state"
+        yield f"{scratch_folder(config.offload_dir)} {problem}. Set offload_dir to another folder."
+    yield from memory_warnings(sizing)
     if source.is_extended:
         yield f"The model's own {source.own_length:,} positions would be extended with YaRN."
     if config.device in PRESETS:
         disk = "" if config.offload_dir else ", and a disk that takes the rest"
-        yield f"This assumes {size(fit.machine.host_bytes)} of host memory for each GPU{disk}."
+        yield f"This assumes {size(sizing.machine.host_bytes)} of host memory for each GPU{disk}."
         yield "Speeds are an assumed share of the maker's figures. No prediction has been checked on a GPU."
         if config.num_gpus > 1:
             yield f"A machine is taken to have {GPUS_PER_MACHINE} GPUs, each with 400 Gbit/s to other machines."

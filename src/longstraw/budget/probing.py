@@ -1,4 +1,4 @@
-"""Finding how many rows fit in one batch, by real forward and backward passes."""
+"""The search for the most rows that fit in one batch, by measuring real forward and backward passes."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -12,18 +12,22 @@ from longstraw.errors import UserError
 from longstraw.models.devices import is_out_of_memory
 from longstraw.parallel.groups import RankGroup
 from longstraw.plan.budget import PLANNED_SHARE
+from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.passes import Pass
 from longstraw.specs.placement import TierBudget
 from longstraw.specs.sizes import Sizes
 from longstraw.state import gauges
 
-_MOST_GROWTH, _LEAST_GROWTH = 4, 1.05  # from one try to the next
-_SECONDS_BETWEEN_LOOKS = 0.002
+# Factors by which the number of rows grows from one trial to the next.
+_MOST_GROWTH = 4
+_LEAST_GROWTH = 1.05  # the search ends after a smaller step
+
+_SECONDS_BETWEEN_READINGS = 0.002
 
 
 @dataclass(frozen=True)
 class MeasuredSizing:
-    """The `Sizing` of a model that the planner does not know. Its one size is the rows in a graph."""
+    """The `Sizing` of a model that the planner does not know. Its only size is the number of rows in a graph."""
 
     config: LongStrawConfig
     budget_bytes: int
@@ -35,17 +39,26 @@ class MeasuredSizing:
     @property
     def sizes(self) -> Sizes:
         return Sizes(
-            1, self.rows, 1, 1, 0, False, TierBudget(), TierBudget(), self.on_gpu, names=("replay_batch_size",)
+            chunk_size=1,
+            replay_batch_size=self.rows,
+            sample_batch_size=1,
+            replay_tokens=1,
+            kept_tokens=0,
+            merge_lora=False,
+            tier_budget=TierBudget(),
+            reference_tier_budget=TierBudget(),
+            on_gpu=self.on_gpu,
+            names=("replay_batch_size",),
         )
 
     @property
     def usable_bytes(self) -> int:
-        """A size that is given may use the margin too, so that a resumed run keeps its own."""
-        margin = PLANNED_SHARE if self.config.replay_batch_size == "auto" else 1
-        return int(self.budget_bytes * self.config.memory_critical_threshold * margin)
+        """The most that the peak may be. A given size may use the margin too, so that a resumed run keeps its own."""
+        share = PLANNED_SHARE if self.config.replay_batch_size == "auto" else 1
+        return int(self.budget_bytes * self.config.memory_critical_threshold * share)
 
     def shrunk(self, sizes: Sizes) -> Sizes:
-        return replace(sizes, replay_batch_size=-(-sizes.replay_batch_size // 2))
+        return replace(sizes, replay_batch_size=ceil_div(sizes.replay_batch_size, 2))
 
     def flops(self, sizes: Sizes, passes: Iterable[Pass]) -> float:
         return self.flops_per_row * sum(one.backward for one in passes)
@@ -54,38 +67,49 @@ class MeasuredSizing:
 def most_rows(
     dry_run: Callable[[int], None], most: int, limit: int, device: torch.device, world_group: RankGroup
 ) -> tuple[int, int]:
-    """The most rows whose peak is within `limit` on every rank, and that peak. For one row it may be over.
+    """Return the most rows, up to `most`, whose peak is within `limit` bytes on every rank, and that peak.
 
-    On a CPU a try that is too large would not fail, but break the budget. So each counts all that the last one took
-    against its rows, and the tries close in from below.
+    The result is at least one row, whose peak may be over the limit. On a CPU, a trial that is too large would not
+    fail, but would break the budget. So each trial assumes that all the memory that the last one added grows with the
+    rows, and the trials approach the limit from below.
     """
     gauges.trim()
-    before = gauges.used_bytes(device)
+    idle_bytes = gauges.used_bytes(device)
 
-    def peak_of(rows: int) -> list[int]:
-        peak = _peak_during(lambda: dry_run(rows), device)
+    def measure(rows: int) -> tuple[int, int]:
+        """Return the largest peak on any rank, and the most that any rank added to its idle memory."""
+        own_peak = _peak_during(lambda: dry_run(rows), device)
         gauges.trim()
-        return [max(each) for each in zip(*world_group.all_gather_json([peak, peak - before]), strict=True)]
+        peaks, additions = zip(*world_group.all_gather_json([own_peak, own_peak - idle_bytes]), strict=True)
+        return max(peaks), max(additions)
 
-    rows, (peak, taken) = 1, peak_of(1)
-    while (more := min(most, _MOST_GROWTH * rows, rows + (limit - peak) * rows // max(1, taken))) > rows:
+    rows = 1
+    peak_bytes, added_bytes = measure(rows)
+    while True:
+        safe_extra_rows = (limit - peak_bytes) * rows // max(1, added_bytes)
+        trial_rows = min(most, _MOST_GROWTH * rows, rows + safe_extra_rows)
+        if trial_rows <= rows:
+            break
         try:
-            found = peak_of(more)
+            trial_peak_bytes, added_bytes = measure(trial_rows)
         except (RuntimeError, MemoryError) as error:
             if world_group.size > 1 or not is_out_of_memory(error):
                 raise
             break
-        if found[0] > limit:
+        if trial_peak_bytes > limit:
             break
-        rows, (peak, taken), is_close = more, found, more < _LEAST_GROWTH * rows
-        if is_close:
+        has_converged = trial_rows < _LEAST_GROWTH * rows
+        rows, peak_bytes = trial_rows, trial_peak_bytes
+        if has_converged:
             break
     gauges.release(device)
-    return rows, peak
+    return rows, peak_bytes
 
 
 def require_one_row(peak: int, measured: MeasuredSizing) -> None:
-    if peak > measured.budget_bytes * (threshold := measured.config.memory_critical_threshold):
+    """Raise a `UserError` if the `peak` that `most_rows` returned is too high, as it can be for a single row."""
+    threshold = measured.config.memory_critical_threshold
+    if peak > measured.budget_bytes * threshold:
         raise UserError(
             f"One row takes {size(peak)}, which does not fit in {size(measured.budget_bytes)}. The smallest "
             f"memory_budget that would is {size_setting(int(peak / threshold / PLANNED_SHARE))}. It may need less with "
@@ -94,19 +118,27 @@ def require_one_row(peak: int, measured: MeasuredSizing) -> None:
 
 
 def _peak_during(work: Callable[[], None], device: torch.device) -> int:
-    """The process's own peak tells only if it rises, so a thread watches too."""
-    seen, earlier, done = [0], gauges.peak_bytes(device), threading.Event()
+    """Run `work` and return its peak memory.
 
-    def watch() -> None:
-        while not done.wait(_SECONDS_BETWEEN_LOOKS):
-            seen[0] = max(seen[0], gauges.used_bytes(device))
+    The process's high-water mark shows that peak only if it rises, so a thread polls the memory in use as well.
+    """
+    earlier_peak = gauges.peak_bytes(device)
+    polled_peak = 0
+    done = threading.Event()
 
-    watcher = threading.Thread(target=watch, name="longstraw-probe", daemon=True)
-    watcher.start()
+    def poll() -> None:
+        nonlocal polled_peak
+        while not done.wait(_SECONDS_BETWEEN_READINGS):
+            polled_peak = max(polled_peak, gauges.used_bytes(device))
+
+    poller = threading.Thread(target=poll, name="longstraw-probe", daemon=True)
+    poller.start()
     try:
         work()
     finally:
         done.set()
-        watcher.join()
+        poller.join()
     peak = gauges.peak_bytes(device)
-    return peak if peak > earlier else max(seen[0], gauges.used_bytes(device))
+    if peak > earlier_peak:
+        return peak
+    return max(polled_peak, gauges.used_bytes(device))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from longstraw.objectives.inputs import Inputs
     from longstraw.objectives.interface import Objective
     from longstraw.objectives.model_specs.base import ModelSpec
+    from longstraw.plan.objectives.base import ObjectivePlanning
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class ObjectiveSpec:
     objective: str  # an `Objective`, which turns a step's examples into a gradient
     inputs: str  # an `Inputs`, which reads and checks the data
     evaluator: str  # an `Evaluator`, which scores held-out data
+    planning: str | None  # an `ObjectivePlanning`, or None if memory is measured and not planned
     model: ModelKind
     scopes: frozenset[str]  # of the settings that it uses, beside those that all objectives use
     samples_responses: bool = False  # its rows are prompts, so the context must leave room for a response
@@ -80,12 +82,18 @@ class ObjectiveSpec:
     def evaluator_class(self) -> "type[Evaluator]":
         return resolve_name(self.evaluator)
 
+    @property
+    def planning_class(self) -> "type[ObjectivePlanning]":
+        assert self.planning is not None, "The planner was asked about an objective whose memory is measured."
+        return resolve_name(self.planning)
+
 
 OBJECTIVES = {
     "grpo": ObjectiveSpec(
         objective="longstraw.objectives.grpo.objective:Grpo",
         inputs="longstraw.objectives.grpo.inputs:RewardInputs",
         evaluator="longstraw.evaluate.by_reward:RewardEvaluator",
+        planning="longstraw.plan.objectives.groups:GroupPlanning",
         model=CAUSAL_LM,
         scopes=frozenset({"rollouts", "chat", "whole_rows", "engine", "language_model"}),
         samples_responses=True,
@@ -94,6 +102,7 @@ OBJECTIVES = {
         objective="longstraw.objectives.supervised.sft:Sft",
         inputs="longstraw.objectives.supervised.inputs:SupervisedInputs",
         evaluator="longstraw.evaluate.by_loss:LossEvaluator",
+        planning="longstraw.plan.objectives.rows:SftPlanning",
         model=CAUSAL_LM,
         scopes=frozenset({"completions", "chat", "whole_rows", "engine", "language_model", "next_token", "samples"}),
     ),
@@ -101,6 +110,7 @@ OBJECTIVES = {
         objective="longstraw.objectives.supervised.pretrain:Pretrain",
         inputs="longstraw.objectives.supervised.inputs:SupervisedInputs",
         evaluator="longstraw.evaluate.by_loss:LossEvaluator",
+        planning="longstraw.plan.objectives.rows:PretrainPlanning",
         model=CAUSAL_LM,
         scopes=frozenset({"corpus", "text", "engine", "language_model", "next_token", "samples"}),
         trains_all_weights=True,
@@ -109,6 +119,7 @@ OBJECTIVES = {
         objective="longstraw.objectives.supervised.mlm:Mlm",
         inputs="longstraw.objectives.supervised.inputs:SupervisedInputs",
         evaluator="longstraw.evaluate.by_loss:LossEvaluator",
+        planning=None,
         model=ENCODER,
         scopes=frozenset({"masking", "corpus", "text", "language_model", "samples"}),
         trains_all_weights=True,
@@ -117,6 +128,7 @@ OBJECTIVES = {
         objective="longstraw.objectives.supervised.diffusion:Diffusion",
         inputs="longstraw.objectives.supervised.inputs:SupervisedInputs",
         evaluator="longstraw.evaluate.by_loss:LossEvaluator",
+        planning=None,
         model=DENOISER,
         scopes=frozenset({"images", "text", "whole_rows", "samples"}),
         trains_all_weights=True,

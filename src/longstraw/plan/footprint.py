@@ -1,10 +1,11 @@
-"""The memory that one rank holds at a step's peak, and what an ordinary trainer would."""
+"""The memory that one rank holds at a step's peak, and what an ordinary trainer would hold. All sizes are in bytes."""
 
 from dataclasses import dataclass
 
 from longstraw.config.units import MIB
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
+from longstraw.specs.arithmetic import ceil_div, round_up
 from longstraw.specs.layers import WIDE_BYTES
 from longstraw.specs.placement import TIERS, Placement
 from longstraw.specs.sizes import Sizes
@@ -14,75 +15,99 @@ from longstraw.specs.tiles import DECODE_GROWTH, KEY_BLOCK, LOGITS_PER_BLOCK, LO
 _LIBRARY_BYTES = 400 * MIB  # Python with torch and transformers imported
 _TOKENIZER_BYTES_PER_ENTRY = 900
 _TEXT_BYTES_PER_TOKEN = 12  # a row's text and its ids
-_BYTES_PER_STORED_TENSOR = 1000  # Python's own record of it
-_KERNEL_BYTES = {2: 48 * MIB, 4: 32 * MIB}  # their code and caches, by the size of the model's type
-_ALLOCATOR_SLACK = {False: 1.5, True: 1.0}  # by "on a GPU": glibc's holes among a graph's tensors stay resident
+_BYTES_PER_STORED_TENSOR = 1000  # the Python objects that track it
+_KERNEL_BYTES = {2: 48 * MIB, 4: 32 * MIB}  # kernels' code and caches, by the element size of the model's dtype
+
+# These two factors are indexed by `on_gpu`.
+_ALLOCATOR_SLACK = {False: 1.5, True: 1.0}  # glibc's holes among a graph's tensors stay resident
 _KEPT_SLACK = {False: 1.25, True: 1.0}  # a later chunk's graph fills some of an earlier one's holes
-_GPU_WORKSPACE_BYTES = 64 * MIB  # cuBLAS's, for the forward and the backward thread
+
+_GPU_WORKSPACE_BYTES = 64 * MIB  # cuBLAS's workspaces, for the forward and the backward thread
 
 
 @dataclass(frozen=True)
 class Footprint:
-    parts: dict[str, int]  # on the device
-    state: dict[str, int]  # by tier, as is the next
-    gradient: dict[str, int]
+    """One rank's predicted memory at the peak of a step."""
+
+    parts: dict[str, int]  # the bytes on the device, by what they hold
+    state: dict[str, int]  # the bytes of state, by tier
+    gradient: dict[str, int]  # the bytes of the state's gradient, by tier
 
     @property
     def peak_bytes(self) -> int:
         return sum(self.parts.values())
 
     def tier_bytes(self, tier: str) -> int:
+        """Return the bytes of state and gradient in one tier."""
         return self.state[tier] + self.gradient[tier]
 
 
 def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
-    placements, weights = job.placements(sizes), job.weights
-    state = {tier: sum(placement.state_bytes[tier] for placement in placements) for tier in TIERS}
-    gradient = {tier: sum(placement.gradient_bytes[tier] for placement in placements) for tier in TIERS}
-    state["device"] += (job.open_prompts(sizes) - 1) * job.layers.boundary_bytes(job.item_bytes)  # each has its last
-    reference = job.held_bytes if job.trains and job.config.beta and not weights.adapter else 0
+    """Predict one rank's memory at the peak of a step."""
+    placements = job.placements(sizes)
+    state = _sum_by_tier([placement.state_bytes for placement in placements])
+    gradient = _sum_by_tier([placement.gradient_bytes for placement in placements])
+    state["device"] += (job.open_prompts(sizes) - 1) * job.boundary_bytes  # each open prompt has a last boundary
+    offloads = any(placement.device_start for placement in placements)
+
+    runtime_bytes = _runtime_bytes(job, machine)
+    if not machine.on_gpu:
+        runtime_bytes += _bookkeeping_bytes(job, placements)
+    slack = _ALLOCATOR_SLACK[sizes.on_gpu]
     parts = {
-        "runtime": _runtime_bytes(job, machine) + (0 if machine.on_gpu else _record_bytes(job, placements)),
-        "weights": job.held_bytes + reference,
+        "runtime": runtime_bytes,
+        "weights": _weight_bytes(job),
         "gathered": _gathered_bytes(job),
         "optimizer": job.optimizer_bytes if job.trains else 0,
-        "activations": int(max(_sample_bytes(job, sizes), _ALLOCATOR_SLACK[sizes.on_gpu] * _graph_bytes(job, sizes))),
-        "kept": int(_KEPT_SLACK[sizes.on_gpu] * _kept_bytes(job, sizes)),
-        "exchange": int(_ALLOCATOR_SLACK[sizes.on_gpu] * _exchange_bytes(job, sizes)),
+        "activations": int(max(_sampling_bytes(job, sizes), slack * _graph_bytes(job, sizes))),
+        "kept": int(_KEPT_SLACK[sizes.on_gpu] * _kept_graph_bytes(job, sizes)),
+        "exchange": int(slack * _exchange_bytes(job, sizes)),
         "logits": _logit_bytes(job, sizes),
-        "statistics": _statistics_bytes(job, sizes),
+        "statistics": _key_statistics_bytes(job, sizes),
         "state": state["device"],
         "gradient": gradient["device"],
-        "transit": transit_bytes(job, sizes) if any(placement.device_start for placement in placements) else 0,
+        "transit": transit_bytes(job, sizes) if offloads else 0,
     }
-    # A rank maps its own rows, and about as many beside them.
-    mapped = int(weights.loading_bytes * min(1, 2 * job.held_bytes / max(1, weights.held_bytes)))
-    while_loading = 0 if machine.on_gpu else parts["runtime"] + job.held_bytes + mapped
-    parts["loading"] = max(0, while_loading - sum(parts.values()))
+    # On a CPU, loading the model can take more memory than a step does.
+    loading_peak = 0 if machine.on_gpu else runtime_bytes + job.weight_bytes + _mapped_checkpoint_bytes(job)
+    parts["loading"] = max(0, loading_peak - sum(parts.values()))
     return Footprint(parts, state, gradient)
 
 
 def transit_bytes(job: Job, sizes: Sizes) -> int:
-    """One layer's page in use and the next on its way, and the writes that wait: four tensors of gradient."""
-    widest = max(layer.paged_per_token for layer in job.layers.layers)
-    page = min(sizes.page_size, max(job.prompt_tokens, job.response_tokens)) * widest // job.ranks
-    return page * (2 * job.item_bytes + 3 * WIDE_BYTES) + job.layers.boundary_bytes(job.item_bytes)
+    """Return the device memory that offloaded state passes through.
+
+    That is one layer's page in use, the next page on its way, the fp32 gradients that wait to be written, and a
+    boundary.
+    """
+    page_tokens = min(sizes.page_size, max(job.prompt_tokens, job.response_tokens))
+    widest_layer = max(layer.paged_per_token for layer in job.layers.layers)
+    page_elements = page_tokens * widest_layer // job.cp_size
+    return page_elements * (2 * job.item_bytes + 3 * WIDE_BYTES) + job.boundary_bytes
 
 
 def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
-    """A floor for a data-parallel trainer that checkpoints each block and takes one sequence at a time.
+    """Return a lower bound for a data-parallel trainer with activation checkpointing and a micro-batch of 1.
 
-    It samples with a copy of the prompt for each response, all read in one pass. This is the larger of the two stages.
+    It samples with a copy of the prompt for each response, all read in one pass. The parts are those of sampling or of
+    training, whichever takes more.
     """
-    layers, tokens = job.layers, job.prompt_tokens + job.response_tokens
-    rows = 0 if job.config.is_supervised else -(-job.config.num_generations // job.layout.ranks)
-    one_block = job.graph_bytes_per_token() // layers.blocks
-    cached = sum(layer.paged_per_token * min(tokens, layer.window or tokens) for layer in layers.layers)
-    state = cached * job.item_bytes + layers.boundary_bytes(job.item_bytes)
-    sampling = {"state": rows * state, "activations": rows * tokens * one_block // 2}
+    plan = job.layers
+    tokens = job.prompt_tokens + job.response_tokens
+    block_bytes_per_token = _block_bytes_per_token(job)
+
+    sequences = job.planning.ordinary_sampled_sequences
+    cached_elements = sum(layer.paged_per_token * min(tokens, layer.window or tokens) for layer in plan.layers)
+    sampling = {
+        "state": sequences * (cached_elements * job.item_bytes + job.boundary_bytes),
+        "activations": sequences * tokens * block_bytes_per_token // 2,
+    }
+
+    checkpoint_bytes_per_token = plan.blocks * plan.hidden * job.item_bytes
+    scored_tokens = job.response_tokens or tokens
     training = {
-        "activations": tokens * (layers.blocks * layers.hidden * job.item_bytes + one_block),
-        "logits": (job.response_tokens or tokens) * layers.vocabulary * 2 * WIDE_BYTES,
+        "activations": tokens * (checkpoint_bytes_per_token + block_bytes_per_token),
+        "logits": scored_tokens * plan.vocabulary * 2 * WIDE_BYTES,
     }
     return {
         "runtime": _runtime_bytes(job, machine),
@@ -92,115 +117,202 @@ def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
     }
 
 
+def _sum_by_tier(counts: list[dict[str, int]]) -> dict[str, int]:
+    totals = dict.fromkeys(TIERS, 0)
+    for count in counts:
+        for tier in TIERS:
+            totals[tier] += count[tier]
+    return totals
+
+
+# The process and the weights
+
+
 def _runtime_bytes(job: Job, machine: Machine) -> int:
+    """Return the memory of the libraries, the tokenizer and a step's text."""
     if machine.on_gpu:
         return machine.taken_bytes + _GPU_WORKSPACE_BYTES
     # The usual figure is a floor, so that the same settings give the same sizes from run to run.
-    usual = _LIBRARY_BYTES + job.layers.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
-    text = job.config.prompts_per_step * job.prompt_tokens * _TEXT_BYTES_PER_TOKEN
-    return max(usual, machine.taken_bytes) + _KERNEL_BYTES.get(job.item_bytes, 0) + text
+    usual_bytes = _LIBRARY_BYTES + job.layers.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+    text_bytes = job.config.prompts_per_step * job.prompt_tokens * _TEXT_BYTES_PER_TOKEN
+    return max(usual_bytes, machine.taken_bytes) + _KERNEL_BYTES.get(job.item_bytes, 0) + text_bytes
 
 
-def _record_bytes(job: Job, placements: list[Placement]) -> int:
-    paged = sum(layer.paged_per_token > 0 for layer in job.layers.layers)
-    carried = len(job.layers.layers) - paged
-    shapes = [placement.shape for placement in placements]
-    pages = sum(shape.tokens // shape.page_size for shape in shapes)
-    boundaries = sum(shape.tokens // shape.chunk_size for shape in shapes if shape.exact)
-    return (4 * paged * pages + 2 * carried * boundaries) * _BYTES_PER_STORED_TENSOR
+def _bookkeeping_bytes(job: Job, placements: list[Placement]) -> int:
+    """Return the host memory of the Python objects that track the stored tensors."""
+    pages = boundaries = 0
+    for placement in placements:
+        shape = placement.shape
+        pages += shape.tokens // shape.page_size
+        if shape.exact:
+            boundaries += shape.tokens // shape.chunk_size
+    paged_layers = _paged_layers(job)
+    recurrent_layers = len(job.layers.layers) - paged_layers
+    # A layer's page is its keys and values, each with a gradient. A layer's boundary is two tensors.
+    return (4 * paged_layers * pages + 2 * recurrent_layers * boundaries) * _BYTES_PER_STORED_TENSOR
 
 
-def _sample_bytes(job: Job, sizes: Sizes) -> int:
-    """Each row holds its own tokens' state, its recurrent state twice, and several copies of its scores."""
-    layers = job.layers
-    own = -(-job.response_tokens // DECODE_GROWTH) * DECODE_GROWTH * layers.state_bytes_per_token(job.item_bytes)
-    moved = own // max(1, sum(layer.paged_per_token > 0 for layer in layers.layers))  # one layer's, as it grows
-    scores = layers.vocabulary * WIDE_BYTES * (12 if job.config.top_p < 1 else 6)
-    row = _ALLOCATOR_SLACK[sizes.on_gpu] * (own + moved + 2 * layers.boundary_bytes(job.item_bytes) + scores)
-    return (
-        int(min(sizes.sample_batch_size, job.responses * job.open_prompts(sizes)) * row)
-        + sizes.merge_lora * job.merged_bytes
-    )
+def _weight_bytes(job: Job) -> int:
+    """Return the memory of the weights. Without an adapter to switch off, the reference model is a second copy."""
+    has_reference_copy = job.uses_reference and not job.weights.adapter
+    return 2 * job.weight_bytes if has_reference_copy else job.weight_bytes
 
 
-def _kept_bytes(job: Job, sizes: Sizes) -> int:
-    tokens = min(sizes.kept_tokens, job.most_open_tokens(sizes)) if job.exact and sizes.kept_tokens else 0
-    graphs = -(-tokens // sizes.chunk_size) + job.open_prompts(sizes) - 1
-    saved = tokens * _saved_per_prompt_token(job) // job.ranks
-    return saved + graphs * (job.weights.graph_bytes + 2 * job.layers.boundary_bytes(job.item_bytes)) if tokens else 0
-
-
-def _saved_per_prompt_token(job: Job) -> int:
-    """A chunk's last block ends at its state."""
-    per_token = job.graph_bytes_per_token()
-    return per_token - per_token // job.layers.blocks * 2 // 3
-
-
-def _statistics_bytes(job: Job, sizes: Sizes) -> int:
-    """Two keys for each block. A latent is all key; other pages are half."""
-    if not (job.trains and job.config.sparse_sampling_tokens):
-        return 0
-    layers = (layer for layer in job.layers.layers if layer.sees_all)
-    per_block = sum(layer.paged_per_token * (1 + (layer.kind == "latent")) for layer in layers) * job.item_bytes
-    return job.most_open_tokens(sizes) // KEY_BLOCK * per_block // job.ranks
-
-
-def _graph_bytes(job: Job, sizes: Sizes) -> int:
-    """The larger of one chunk of the prompt and one block of responses."""
-    layers, per_token = job.layers, job.graph_bytes_per_token()
-    one_block = per_token // layers.blocks
-    boundary = layers.boundary_bytes(job.item_bytes)
-
-    def one_pass(tokens: int, rows: int, saved_per_token: int) -> int:
-        return tokens * (saved_per_token + one_block) + _scratch_bytes(job, sizes, tokens) + 3 * rows * boundary
-
-    chunk = -(-min(sizes.chunk_size, job.prompt_tokens) // job.ranks)
-    # With no graph, a chunk's state alone is held to its end.
-    recomputes = job.exact and sizes.kept_tokens < job.most_open_tokens(sizes)
-    saved = _saved_per_prompt_token(job) if recomputes else layers.state_bytes_per_token(job.item_bytes)
-    replay = one_pass(_replayed_tokens(job, sizes), _replayed_rows(job, sizes), per_token)
-    largest = job.weights.largest_trained // (job.layout.ranks if job.layout.expert_parallel else 1)
-    one_gradient = 2 * job.trains * largest * job.item_bytes  # as it is made, and added to its sum
-    return max(one_pass(chunk, 1, saved), replay) + job.weights.graph_bytes + one_gradient
+def _mapped_checkpoint_bytes(job: Job) -> int:
+    """Return how much of the checkpoint a rank maps while it loads: its own shards, and about as much again."""
+    mapped_share = min(1, 2 * job.weight_bytes / max(1, job.weights.held_bytes))
+    return int(job.weights.loading_bytes * mapped_share)
 
 
 def _gathered_bytes(job: Job) -> int:
-    """A unit as it arrives and as it is used, and another team's beside it. If trained, its gradient goes in fp32."""
-    model, layout = job.weights.shardable, job.layout
-    unit = (model.largest_dense_unit if layout.expert_parallel else model.largest_unit) * layout.shards_weights
-    return unit * ((2 + (layout.dp_size > 1)) * job.item_bytes + (0 if job.weights.adapter else 2 * WIDE_BYTES))
+    """Return the memory of the largest FSDP unit while it is gathered."""
+    shardable, layout = job.weights.shardable, job.layout
+    if not layout.shards_weights:
+        return 0
+    unit_parameters = shardable.largest_dense_unit if layout.expert_parallel else shardable.largest_unit
+    copies = 2  # as it arrives, and as it is used
+    if layout.dp_size > 1:
+        copies += 1  # and another context-parallel group's unit beside it
+    bytes_per_parameter = copies * job.item_bytes
+    if not job.weights.adapter:
+        bytes_per_parameter += 2 * WIDE_BYTES  # its gradient is reduced in fp32
+    return unit_parameters * bytes_per_parameter
+
+
+# Sampling
+
+
+def _sampling_bytes(job: Job, sizes: Sizes) -> int:
+    """Return the memory of one batch of responses while they are sampled."""
+    page_bytes = round_up(job.response_tokens, DECODE_GROWTH) * job.state_bytes_per_token
+    growth_bytes = page_bytes // max(1, _paged_layers(job))  # one layer's pages are copied as they grow
+    recurrent_bytes = 2 * job.boundary_bytes
+    logit_copies = 12 if job.config.top_p < 1 else 6
+    logit_bytes = logit_copies * job.layers.vocabulary * WIDE_BYTES
+    response_bytes = _ALLOCATOR_SLACK[sizes.on_gpu] * (page_bytes + growth_bytes + recurrent_bytes + logit_bytes)
+
+    responses = min(sizes.sample_batch_size, job.planning.batch_sequences * job.open_prompts(sizes))
+    merged_bytes = job.merged_bytes if sizes.merge_lora else 0
+    return int(responses * response_bytes) + merged_bytes
+
+
+def _key_statistics_bytes(job: Job, sizes: Sizes) -> int:
+    """Return the memory of the key bounds by which sparse sampling ranks blocks: two keys for each block."""
+    if not (job.trains and job.config.sparse_sampling_tokens):
+        return 0
+    elements_per_block = 0
+    for layer in job.layers.layers:
+        if layer.sees_all:
+            # All of a latent is its key. In other pages, a key is half of a token's elements.
+            elements_per_block += 2 * layer.paged_per_token if layer.kind == "latent" else layer.paged_per_token
+    key_blocks = job.most_open_tokens(sizes) // KEY_BLOCK
+    return key_blocks * elements_per_block * job.item_bytes // job.cp_size
+
+
+# Autograd graphs
+
+
+def _graph_bytes(job: Job, sizes: Sizes) -> int:
+    """Return the memory of the largest pass, which is over one chunk of a prompt or one replayed batch."""
+    chunk_tokens = ceil_div(min(sizes.chunk_size, job.prompt_tokens), job.cp_size)
+    # A chunk that is not run again with a graph holds only its state until it ends.
+    sweep_recomputes = job.exact and sizes.kept_tokens < job.most_open_tokens(sizes)
+    saved_per_token = _saved_bytes_per_prompt_token(job) if sweep_recomputes else job.state_bytes_per_token
+    chunk_bytes = _pass_bytes(job, sizes, chunk_tokens, 1, saved_per_token)
+    replay_bytes = _pass_bytes(
+        job, sizes, _replayed_tokens(job, sizes), _replayed_sequences(job, sizes), job.graph_bytes_per_token()
+    )
+    return max(chunk_bytes, replay_bytes) + job.weights.graph_bytes + _new_gradient_bytes(job)
+
+
+def _pass_bytes(job: Job, sizes: Sizes, tokens: int, sequences: int, saved_bytes_per_token: int) -> int:
+    """Return the memory of one pass over a rank's `tokens`: what it saves, and what the running block needs."""
+    activation_bytes = tokens * (saved_bytes_per_token + _block_bytes_per_token(job))
+    recurrent_bytes = 3 * sequences * job.boundary_bytes
+    return activation_bytes + _attention_scratch_bytes(job, sizes, tokens) + recurrent_bytes
+
+
+def _attention_scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
+    """Return the fp32 memory that the most demanding layer takes while a rank's `tokens` visit one page."""
+    page_keys = min(sizes.page_size, job.prompt_tokens + job.response_tokens) // job.cp_size
+    queries = tokens * job.cp_size  # every rank's queries visit this rank's keys
+    most_elements = 0
+    for layer in job.layers.layers:
+        pairs = layer.pairs
+        if pairs is None:
+            continue
+        gradient_elements = 0 if pairs.scattered else 2 * page_keys * layer.paged_per_token
+        keys_per_query = min(page_keys, pairs.reach or page_keys)
+        tile_elements = min(queries * keys_per_query * pairs.unfused, pairs.tile[sizes.on_gpu])
+        most_elements = max(most_elements, gradient_elements + 3 * tile_elements)
+    return most_elements * WIDE_BYTES
+
+
+def _new_gradient_bytes(job: Job) -> int:
+    """Return the memory of the largest weight's gradient, as it is computed and as it is added to its sum."""
+    if not job.trains:
+        return 0
+    parameters = job.weights.largest_trained
+    if job.layout.expert_parallel:
+        parameters //= job.layout.ranks
+    return 2 * parameters * job.item_bytes
+
+
+def _kept_graph_bytes(job: Job, sizes: Sizes) -> int:
+    """Return the memory of the graphs that the read keeps for the sweep."""
+    if not (job.exact and sizes.kept_tokens):
+        return 0
+    tokens = min(sizes.kept_tokens, job.most_open_tokens(sizes))
+    if not tokens:
+        return 0
+    graphs = ceil_div(tokens, sizes.chunk_size) + job.open_prompts(sizes) - 1
+    bytes_per_graph = job.weights.graph_bytes + 2 * job.boundary_bytes
+    return tokens * _saved_bytes_per_prompt_token(job) // job.cp_size + graphs * bytes_per_graph
 
 
 def _exchange_bytes(job: Job, sizes: Sizes) -> int:
-    """Attention's backward pass has all ranks' queries, outputs and gradients, and copies of them for each page."""
-    tokens = max(min(sizes.chunk_size, job.prompt_tokens), _replayed_tokens(job, sizes) * job.ranks)
-    widest = max(layer.query_width for layer in job.layers.layers)
-    return tokens * widest * (5 * job.item_bytes + 3 * WIDE_BYTES) if job.ranks > 1 else 0
+    """Return the memory of context-parallel attention's backward pass.
 
-
-def _scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
-    """What the most demanding layer takes while it visits one page."""
-    keys, most = min(sizes.page_size, job.prompt_tokens + job.response_tokens) // job.ranks, 0
-    for layer in job.layers.layers:
-        if pairs := layer.pairs:
-            page_gradient = 0 if pairs.scattered else 2 * keys * layer.paged_per_token
-            tile = min(tokens * job.ranks * min(keys, pairs.reach or keys) * pairs.unfused, pairs.tile[sizes.on_gpu])
-            most = max(most, (page_gradient + 3 * tile) * WIDE_BYTES)
-    return most
-
-
-def _replayed_rows(job: Job, sizes: Sizes) -> int:
-    replays = job.trains or job.config.is_supervised
-    return min(sizes.replay_batch_size, job.responses, sizes.replay_tokens) if replays else 0
-
-
-def _replayed_tokens(job: Job, sizes: Sizes) -> int:
-    length = job.prompt_tokens if job.config.is_supervised else job.response_tokens
-    most = sizes.replay_tokens if length <= sizes.replay_tokens else max(sizes.replay_tokens, sizes.chunk_size)
-    return -(-min(most, _replayed_rows(job, sizes) * length) // job.ranks)
+    It holds the queries, outputs and gradients of all the group's ranks, and copies of them for each page.
+    """
+    if job.cp_size == 1:
+        return 0
+    tokens = max(min(sizes.chunk_size, job.prompt_tokens), _replayed_tokens(job, sizes) * job.cp_size)
+    widest_query = max(layer.query_width for layer in job.layers.layers)
+    return tokens * widest_query * (5 * job.item_bytes + 3 * WIDE_BYTES)
 
 
 def _logit_bytes(job: Job, sizes: Sizes) -> int:
-    """One block and its gradient, and the tiles in fp32."""
-    block = min(_replayed_tokens(job, sizes) * job.layers.vocabulary, LOGITS_PER_BLOCK)
-    return 2 * block * job.item_bytes + 3 * min(block, LOGITS_PER_TILE[sizes.on_gpu]) * WIDE_BYTES
+    """Return the memory of one block of logits with its gradient, and of its fp32 tiles."""
+    block_elements = min(_replayed_tokens(job, sizes) * job.layers.vocabulary, LOGITS_PER_BLOCK)
+    tile_elements = min(block_elements, LOGITS_PER_TILE[sizes.on_gpu])
+    return 2 * block_elements * job.item_bytes + 3 * tile_elements * WIDE_BYTES
+
+
+def _replayed_sequences(job: Job, sizes: Sizes) -> int:
+    """Return the most sequences in one replayed batch."""
+    if not job.planning.replays:
+        return 0
+    return min(sizes.replay_batch_size, job.planning.batch_sequences, sizes.replay_tokens)
+
+
+def _replayed_tokens(job: Job, sizes: Sizes) -> int:
+    """Return the most tokens that one rank has in one replayed graph."""
+    length = job.planning.replayed_length
+    graph_tokens = sizes.replay_tokens
+    if length > sizes.replay_tokens:  # such a sequence is replayed in chunks
+        graph_tokens = max(graph_tokens, sizes.chunk_size)
+    return ceil_div(min(graph_tokens, _replayed_sequences(job, sizes) * length), job.cp_size)
+
+
+def _saved_bytes_per_prompt_token(job: Job) -> int:
+    """Return what a chunk's graph saves for a token. Its last block stops at its state, a third of the way in."""
+    return job.graph_bytes_per_token() - _block_bytes_per_token(job) * 2 // 3
+
+
+def _block_bytes_per_token(job: Job) -> int:
+    return job.graph_bytes_per_token() // job.layers.blocks
+
+
+def _paged_layers(job: Job) -> int:
+    return sum(layer.paged_per_token > 0 for layer in job.layers.layers)

@@ -1,167 +1,242 @@
-"""All that the planner knows of a run: its settings, its model, and its longest prompt."""
+"""The planner's description of a run: its settings, its model, and its longest prompt."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.specs.layers import LayerPlan
+from longstraw.specs.arithmetic import ceil_div
+from longstraw.specs.layers import WIDE_BYTES, LayerPlan
 from longstraw.specs.parallel_layout import ParallelLayout
 from longstraw.specs.placement import Placement, StateShape, TierBudget
 from longstraw.specs.sizes import QUESTION_TOKENS, Sizes
 
-_ANSWERED_AT_ONCE = 64  # prompts
+if TYPE_CHECKING:
+    from longstraw.plan.objectives.base import ObjectivePlanning
+
+_INFERENCE_PROMPTS = 64  # the most that are sampled together by a job that does not train
+_ADAPTED_LAYERS_PER_BLOCK = 7  # roughly: four projections of attention, and three of the MLP
 
 
 @dataclass(frozen=True)
 class Shardable:
-    """The numbers of a model that ranks can divide."""
+    """The parameters of a model that ranks can divide among them."""
 
-    dense: int = 0
-    experts: int = 0
+    dense: int = 0  # parameters outside the routed experts
+    experts: int = 0  # parameters of the routed experts
     expert_layers: int = 0
-    expert_count: int = 0  # in each
-    largest_unit: int = 0  # of those that are gathered together
-    largest_dense_unit: int = 0
+    expert_count: int = 0  # experts in each of those layers
+    largest_unit: int = 0  # parameters of the largest FSDP unit, which is gathered as one
+    largest_dense_unit: int = 0  # the same, without routed experts
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A model with its adapter. Sizes count numbers, unless they say bytes."""
+    """The size of a whole model with its adapter. Fields count parameters, unless their names say bytes."""
 
-    per_token: int  # the layers' matrices that a token is multiplied by, without the adapter
-    in_layers: int  # the same with all experts
-    adapter: int
+    per_token: int  # in the layers' matrices that one token is multiplied by, without the adapter
+    in_layers: int  # the same, but with all experts
+    adapter: int  # 0 if the model's own weights are trained
     trained: int
-    largest_trained: int
-    held_bytes: int
+    largest_trained: int  # in the largest trained tensor
+    held_bytes: int  # of the loaded model
     optimizer_bytes: int
-    loading_bytes: int  # held for a moment beside the weights, in host memory
-    graph_bytes: int  # copies of weights that a graph saves
+    loading_bytes: int  # held in host memory beside the weights, while they load
+    graph_bytes: int  # copies of weights that one autograd graph saves
     widens_inputs: bool  # the adapter saves an fp32 copy of each layer's input
     shardable: Shardable = field(default_factory=Shardable)
 
 
 @dataclass(frozen=True)
 class Job:
+    """All that the planner knows about a run, apart from the machine."""
+
     config: LongStrawConfig
     layers: LayerPlan
     weights: Weights
-    item_bytes: int
-    prompt_tokens: int
-    trains: bool = True  # or else it only reads and samples
+    item_bytes: int  # of one element in the model's dtype
+    prompt_tokens: int  # of the longest prompt, or of the longest supervised row
+    trains: bool = True  # if False, the job only reads and samples
     recurring_tokens: int = 0  # of the documents that the run reads more than once
+
+    # The step
+
+    @cached_property
+    def planning(self) -> "ObjectivePlanning":
+        """The part of the planner that depends on the objective."""
+        return self.config.objective_spec.planning_class(self)
 
     @property
     def exact(self) -> bool:
         """Whether the prompt's state has a gradient."""
         return self.trains and self.config.gradient != "detached"
 
+    @property
+    def uses_reference(self) -> bool:
+        """Whether the step also runs the reference model."""
+        return self.trains and bool(self.config.beta)
+
+    @property
+    def read_tokens(self) -> int:
+        """The tokens of the longest prompt that the read covers. The last one is run with the responses."""
+        return self.prompt_tokens - 1
+
+    @property
+    def response_tokens(self) -> int:
+        """The most tokens in a sampled response. It is 0 if the objective samples none."""
+        return self.config.reserved_tokens
+
+    @property
+    def prompts(self) -> int:
+        """The prompts of one context-parallel group in a step, which is the most that could sample together."""
+        if not self.trains:
+            return _INFERENCE_PROMPTS
+        return ceil_div(self.config.prompts_per_step, self.layout.dp_size)
+
+    # The weights on one rank
+
     @cached_property
     def layout(self) -> ParallelLayout:
         return ParallelLayout.of(self.config)
 
     @property
-    def ranks(self) -> int:
-        """That share each prompt."""
+    def cp_size(self) -> int:
+        """The number of ranks that share each prompt."""
         return self.layout.cp_size
 
     @property
-    def sharded(self) -> int:
-        """The numbers that each pass gathers."""
-        model = self.weights.shardable
-        return (model.dense + model.experts * (not self.layout.expert_parallel)) * self.layout.shards_weights
+    def gathered_parameters(self) -> int:
+        """The parameters that FSDP shards, and so gathers in each pass."""
+        if not self.layout.shards_weights:
+            return 0
+        shardable = self.weights.shardable
+        if self.layout.expert_parallel:
+            return shardable.dense
+        return shardable.dense + shardable.experts
 
     @property
-    def spread(self) -> int:
-        return self.sharded + self.weights.shardable.experts * self.layout.expert_parallel
+    def sharded_parameters(self) -> int:
+        """The parameters that are divided among the ranks, by FSDP or by expert parallelism."""
+        divided_experts = self.weights.shardable.experts if self.layout.expert_parallel else 0
+        return self.gathered_parameters + divided_experts
 
     @property
-    def held_bytes(self) -> int:
-        """Of weights on one rank, as is the next of the optimizer."""
-        return self.weights.held_bytes - self._elsewhere * self.item_bytes
+    def weight_bytes(self) -> int:
+        """The bytes of weights that one rank holds."""
+        return self.weights.held_bytes - self._parameters_on_other_ranks * self.item_bytes
 
     @property
     def optimizer_bytes(self) -> int:
+        """The bytes of gradients and optimizer state that one rank holds. An adapter is never sharded."""
         weights = self.weights
-        elsewhere = 0 if weights.adapter else self._elsewhere * weights.optimizer_bytes // max(1, weights.trained)
-        return weights.optimizer_bytes - elsewhere
-
-    @property
-    def _elsewhere(self) -> int:
-        return self.spread - self.spread // self.layout.ranks
-
-    @property
-    def responses(self) -> int:
-        """That could go in one batch. Given rows take their place, and the longest that of the prompt."""
-        if self.config.is_supervised:
-            return -(-self.config.rows_per_batch // self.layout.dp_size)
-        return self.config.num_generations if self.trains else self.config.eval_responses
-
-    @property
-    def prompts(self) -> int:
-        """The most that could sample together, on one team."""
-        return -(-self.config.prompts_per_step // self.layout.dp_size) if self.trains else _ANSWERED_AT_ONCE
-
-    @property
-    def response_tokens(self) -> int:
-        return self.config.reserved_tokens
+        if weights.adapter:
+            return weights.optimizer_bytes
+        on_other_ranks = self._parameters_on_other_ranks * weights.optimizer_bytes // max(1, weights.trained)
+        return weights.optimizer_bytes - on_other_ranks
 
     @property
     def merged_bytes(self) -> int:
-        """The copy of the adapted weights that sampling can use. There is none in 16 bits, or of shards."""
-        can_merge = self.weights.adapter and self.item_bytes >= 4 and not self.layout.shards_weights
+        """The bytes of the copy that `merge_lora` makes. It is 0 in 16 bits and for shards, which are never merged."""
+        can_merge = self.weights.adapter and self.item_bytes >= WIDE_BYTES and not self.layout.shards_weights
         return self.weights.per_token * self.item_bytes if can_merge else 0
 
-    def graph_bytes_per_token(self) -> int:
-        layers = self.layers
-        widened = 4 * (6 * layers.hidden + layers.mlp) if self.weights.widens_inputs else 0
-        # An adapter saves its narrow middle for about seven layers; a trained norm or expert saves its input.
-        extra = 7 * self.config.lora_rank if self.weights.adapter else (2 + layers.experts_per_token) * layers.hidden
-        return layers.graph_bytes_per_token(self.item_bytes) + layers.blocks * (widened + extra * self.item_bytes)
+    @property
+    def _parameters_on_other_ranks(self) -> int:
+        return self.sharded_parameters - self.sharded_parameters // self.layout.ranks
 
-    def shape(self, sizes: Sizes, tokens: int, exact: bool) -> StateShape:
-        return StateShape(self.layers, self.item_bytes, tokens, sizes.chunk_size, sizes.page_size, exact, self.ranks)
+    # Activations and state
+
+    def graph_bytes_per_token(self) -> int:
+        """Return the bytes that autograd saves for one token, over all blocks."""
+        layers = self.layers
+        if self.weights.adapter:
+            # Each adapted layer saves the narrow tensor between its two matrices.
+            extra_elements = _ADAPTED_LAYERS_PER_BLOCK * self.config.lora_rank
+        else:
+            # Both trained norms save their inputs, and so does each visited expert.
+            extra_elements = (2 + layers.experts_per_token) * layers.hidden
+        extra_block_bytes = extra_elements * self.item_bytes
+        if self.weights.widens_inputs:
+            # The MLP's last projection has an input of the MLP's width, and all others one of the hidden width.
+            extra_block_bytes += WIDE_BYTES * ((_ADAPTED_LAYERS_PER_BLOCK - 1) * layers.hidden + layers.mlp)
+        return layers.graph_bytes_per_token(self.item_bytes) + layers.blocks * extra_block_bytes
+
+    @cached_property
+    def state_bytes_per_token(self) -> int:
+        """The bytes of pages for one token, over all layers and ranks."""
+        return self.layers.state_bytes_per_token(self.item_bytes)
+
+    @cached_property
+    def boundary_bytes(self) -> int:
+        """The bytes of recurrent state at one chunk boundary, over all layers and ranks."""
+        return self.layers.boundary_bytes(self.item_bytes)
+
+    def state_shape(self, sizes: Sizes, tokens: int, exact: bool) -> StateShape:
+        """Describe the state of a span of `tokens`. With `exact`, it has a gradient."""
+        return StateShape(self.layers, self.item_bytes, tokens, sizes.chunk_size, sizes.page_size, exact, self.cp_size)
 
     def open_prompts(self, sizes: Sizes) -> int:
-        return 1 if self.config.is_supervised else min(max(1, sizes.sample_batch_size // self.responses), self.prompts)
+        """Return how many prompts hold state at the same time."""
+        return self.planning.open_prompts(sizes)
 
     def open_tokens(self, sizes: Sizes) -> int:
-        """Of the prompts that are open at once."""
-        return sum(placement.shape.tokens for placement in self.placements(sizes)[: 1 + (self.open_prompts(sizes) > 1)])
+        """Return the tokens of the open prompts, counting only the further documents that fit on the device."""
+        prompt_placements, _ = self._prompt_placements(sizes)
+        return sum(placement.shape.tokens for placement in prompt_placements)
 
     def most_open_tokens(self, sizes: Sizes) -> int:
-        """The same where there is room for every document."""
-        prompts, tokens = self.open_prompts(sizes), self.prompt_tokens - 1
-        documents = -(-prompts // (self.config.questions_per_document if self.trains else 1))
-        return min(documents * tokens + (prompts - 1) * QUESTION_TOKENS, prompts * tokens)
+        """Return the tokens of the open prompts if every one of their documents fits."""
+        prompts = self.open_prompts(sizes)
+        prompts_per_document = self.config.questions_per_document if self.trains else 1
+        documents = ceil_div(prompts, prompts_per_document)
+        with_sharing = documents * self.read_tokens + (prompts - 1) * QUESTION_TOKENS
+        return min(with_sharing, prompts * self.read_tokens)
 
     def placements(self, sizes: Sizes) -> list[Placement]:
-        """The spans that hold state at the peak, the prompt first. Each gets the room that the others leave."""
-        found = [sizes.tier_budget.assign_tiers(self.shape(sizes, self.prompt_tokens - 1, self.exact))]
-        room = sizes.tier_budget.remaining_after(found[0].bytes_with_gradient)
-        if self.open_prompts(sizes) > 1:
-            found.append(room.assign_tiers(self.shape(sizes, self._other_tokens(sizes, room), self.exact)))
-            room = room.remaining_after(found[-1].bytes_with_gradient)
+        """Return the tiers of each span that holds state at the peak.
+
+        The order is the longest prompt, the other open prompts, a response too long for one graph, and the reference's
+        documents. Only the first is always there. Each of the policy's spans gets what the earlier ones leave.
+        """
+        placements, remaining = self._prompt_placements(sizes)
         if self.trains and self.response_tokens > sizes.replay_tokens:
-            found.append(room.assign_tiers(self.shape(sizes, self.response_tokens, True)))
-        if self.trains and self.config.beta:
-            most = self._most_held(
-                sizes, sizes.reference_tier_budget, self.prompt_tokens + self.recurring_tokens, False
-            )
-            found.append(
-                sizes.reference_tier_budget.assign_tiers(self.shape(sizes, max(self.prompt_tokens - 1, most), False))
-            )
-        return found
+            placements.append(remaining.assign_tiers(self.state_shape(sizes, self.response_tokens, exact=True)))
+        if self.uses_reference:
+            placements.append(self._reference_placement(sizes))
+        return placements
 
-    def _other_tokens(self, sizes: Sizes, room: TierBudget) -> int:
-        """Of the prompts that are open beside the longest: their questions, and whole documents while they fit."""
-        questions = (self.open_prompts(sizes) - 1) * min(self.prompt_tokens - 1, QUESTION_TOKENS)
-        wanted = self.most_open_tokens(sizes) - (self.prompt_tokens - 1)
-        return max(questions, self._most_held(sizes, room, wanted, self.exact))
+    def offloads(self, sizes: Sizes) -> bool:
+        """Return whether any state is kept off the device."""
+        return any(placement.device_start for placement in self.placements(sizes))
 
-    def _most_held(self, sizes: Sizes, room: TierBudget, tokens: int, exact: bool) -> int:
-        def overflows(count: int) -> bool:
-            return not room.fits_on_device(self.shape(sizes, count, exact).bytes_with_gradient())
+    def _prompt_placements(self, sizes: Sizes) -> tuple[list[Placement], TierBudget]:
+        """Return the placements of the longest prompt and of any other open ones, and the budget that they leave."""
+        longest = sizes.tier_budget.assign_tiers(self.state_shape(sizes, self.read_tokens, self.exact))
+        remaining = sizes.tier_budget.remaining_after(longest.bytes_with_gradient)
+        other_prompts = self.open_prompts(sizes) - 1
+        if other_prompts < 1:
+            return [longest], remaining
+        # The other prompts hold their questions in any case, and whole documents while those fit on the device.
+        question_tokens = other_prompts * min(self.read_tokens, QUESTION_TOKENS)
+        wanted_tokens = self.most_open_tokens(sizes) - self.read_tokens
+        tokens = max(question_tokens, self._tokens_that_fit(sizes, remaining, wanted_tokens, self.exact))
+        others = remaining.assign_tiers(self.state_shape(sizes, tokens, self.exact))
+        return [longest, others], remaining.remaining_after(others.bytes_with_gradient)
 
-        return bisect_left(range(1, tokens + 1), True, key=overflows) if overflows(tokens) else tokens
+    def _reference_placement(self, sizes: Sizes) -> Placement:
+        """Return the placement of one prompt, and of the recurring documents that fit on the device beside it."""
+        budget = sizes.reference_tier_budget
+        wanted_tokens = self.prompt_tokens + self.recurring_tokens
+        tokens = max(self.read_tokens, self._tokens_that_fit(sizes, budget, wanted_tokens, exact=False))
+        return budget.assign_tiers(self.state_shape(sizes, tokens, exact=False))
+
+    def _tokens_that_fit(self, sizes: Sizes, budget: TierBudget, wanted_tokens: int, exact: bool) -> int:
+        """Return the most tokens, up to `wanted_tokens`, whose state all stays on the device."""
+
+        def overflows(tokens: int) -> bool:
+            return not budget.fits_on_device(self.state_shape(sizes, tokens, exact).bytes_with_gradient())
+
+        if not overflows(wanted_tokens):
+            return wanted_tokens
+        return bisect_left(range(1, wanted_tokens + 1), True, key=overflows)

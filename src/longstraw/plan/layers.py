@@ -1,4 +1,4 @@
-"""The released import path of what `Layer.spec` and `layer_plan` return. They are defined in `specs/layers.py`."""
+"""A public import path for the types that `Layer.spec` and `layer_plan` return. `specs/layers.py` defines them."""
 
 from longstraw.specs.layers import LayerPlan, LayerSpec, Pairs
 

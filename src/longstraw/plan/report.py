@@ -1,46 +1,36 @@
-"""A plan: what a job would take of a machine, as figures and as a page of text."""
+"""`Plan`, the public record of what a job would take of a machine."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from longstraw.config.units import size, table
 from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.footprint import ordinary_footprint
 from longstraw.plan.machines import Rates
-from longstraw.plan.proposal import propose, step_seconds
-from longstraw.plan.work import step_work
-from longstraw.specs.parallel_layout import ParallelLayout
-from longstraw.specs.placement import TIERS
-from longstraw.specs.sizes import shown
-
-_PART_NAMES = {
-    "runtime": "Libraries and text",
-    "gathered": "Gathered weights",
-    "kept": "Kept graphs",
-    "exchange": "Other ranks' queries",
-    "statistics": "Key statistics",
-    "state": "State",
-    "gradient": "State's gradient",
-    "transit": "Pages in transit",
-    "loading": "More while loading",
-}
-_TIME_UNITS = (("days", 86400), ("h", 3600), ("min", 60))
+from longstraw.plan.plan_text import format_plan
+from longstraw.plan.proposal import propose_layout
+from longstraw.plan.work import step_seconds, step_work
+from longstraw.specs.arithmetic import ceil_div
 
 
 @dataclass(frozen=True)
 class Phase:
-    flops: float
-    moved_bytes: float  # to and from the device; these two are for all ranks together
-    transfer_seconds: float
-    seconds: float  # with the transfers and the traffic
+    """The predicted work and time of one phase of a step."""
+
+    flops: float  # of all ranks together
+    moved_bytes: float  # between the device and the other tiers, on all ranks together
+    transfer_seconds: float  # the time that those moves take
+    seconds: float  # the phase's whole time, with the transfers and the traffic
     traffic_bytes: float  # that each rank sends to others
     traffic_seconds: float
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All are predictions, and for one rank unless they say otherwise. `docs/plan.md` describes each."""
+    """A job's predicted memory and time. `docs/plan.md` describes each field.
+
+    Figures are for one rank unless it says otherwise.
+    """
 
     model_name: str | None
     layers: str
@@ -68,29 +58,22 @@ class Plan:
     longest_prompt_on_device: int
     phases: dict[str, Phase]
     step_seconds: float
-    proposal: dict[str, Any] | None  # with several ranks
+    proposal: dict[str, Any] | None  # None with one rank
     notes: list[str]
 
     @classmethod
     def of(
         cls, fit: PlannedSizing, rates: Rates, longest_possible: int, notes: Sequence[str], can_shard_model: bool
     ) -> Self:
-        """`fit`'s config has its dtype and context length resolved."""
-        job, config, footprint = fit.job, fit.job.config, fit.footprint
-        per_token, ordinary = job.layers.state_bytes_per_token(job.item_bytes), ordinary_footprint(job, fit.machine)
-        state_bytes = per_token * (job.prompt_tokens + job.response_tokens)
-        uncapped = PlannedSizing(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
-        phases = {
-            name: Phase(
-                work.flops * job.layout.dp_size,
-                work.moved_bytes * job.layout.dp_size,
-                work.transfer_seconds(rates) / job.ranks,
-                work.seconds(rates, job.layout, fit.machine.on_gpu),
-                (work.team_bytes + work.world_bytes) / job.ranks,
-                work.traffic_seconds(rates, job.layout),
-            )
-            for name, work in step_work(job, fit.sizes).items()
-        }
+        """Build the plan of `fit`, whose config must have its dtype and context length resolved.
+
+        `longest_possible` is the longest prompt, in tokens, that the model's positions allow.
+        """
+        job, config, footprint = fit.job, fit.config, fit.footprint
+        state_bytes = job.state_bytes_per_token * (job.prompt_tokens + job.response_tokens)
+        ordinary_parts = ordinary_footprint(job, fit.machine)
+        without_capsule_ratio = PlannedSizing(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
+        phases = _phases(fit, rates)
         return cls(
             model_name=config.model_name,
             layers=str(job.layers),
@@ -99,9 +82,9 @@ class Plan:
             layout=job.layout.settings,
             dtype=config.dtype,
             prompt_tokens=job.prompt_tokens,
-            state_bytes_per_token=per_token,
+            state_bytes_per_token=job.state_bytes_per_token,
             state_bytes=state_bytes,
-            state_bytes_per_rank=-(-state_bytes // job.ranks),
+            state_bytes_per_rank=ceil_div(state_bytes, job.cp_size),
             sizes=fit.sizes.settings,
             parts=footprint.parts,
             tiers={"state": footprint.state, "gradient": footprint.gradient},
@@ -112,94 +95,46 @@ class Plan:
             disk_excess_bytes=fit.disk_excess_bytes,
             smallest_budget_bytes=fit.smallest_budget_bytes,
             fits=fit.fits,
-            ordinary_parts=ordinary,
-            ordinary_bytes=sum(ordinary.values()),
+            ordinary_parts=ordinary_parts,
+            ordinary_bytes=sum(ordinary_parts.values()),
             longest_prompt=fit.longest_prompt(longest_possible),
-            longest_prompt_on_device=uncapped.longest_prompt(longest_possible, lambda other: not other.offloads),
+            longest_prompt_on_device=without_capsule_ratio.longest_prompt(longest_possible, on_device=True),
             phases=phases,
             step_seconds=sum(phase.seconds for phase in phases.values()),
-            proposal=_proposal(propose(fit, rates, can_shard_model), rates) if job.layout.ranks > 1 else None,
+            proposal=_proposal(fit, rates, can_shard_model),
             notes=list(notes),
         )
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the plan as `longstraw plan --json` prints it."""
         return asdict(self)
 
     def __str__(self) -> str:
-        ranks = f", {size(self.state_bytes_per_rank)} on each of {ParallelLayout(*self.layout.values())}" * (
-            self.num_gpus > 1
+        return format_plan(self)
+
+
+def _phases(sizing: PlannedSizing, rates: Rates) -> dict[str, Phase]:
+    layout = sizing.job.layout
+    phases = {}
+    for name, work in step_work(sizing.job, sizing.sizes).items():
+        phases[name] = Phase(
+            flops=work.flops * layout.dp_size,
+            moved_bytes=work.moved_bytes * layout.dp_size,
+            transfer_seconds=work.transfer_seconds(rates, layout),
+            seconds=work.seconds(rates, layout, sizing.machine.on_gpu),
+            traffic_bytes=work.sent_bytes / layout.cp_size,
+            traffic_seconds=work.traffic_seconds(rates, layout),
         )
-        heading = [
-            f"{self.model_name} ({self.layers}) in {self.dtype} on {self.device}, for a prompt of "
-            f"{self.prompt_tokens:,} tokens",
-            f"Pages: {self.state_bytes_per_token:,} bytes a token, {size(self.state_bytes)} in all{ranks}",
-            ", ".join(f"{name} {shown(value)}" for name, value in self.sizes.items()),
-        ]
-        verdict = [
-            "It fits." if self.fits else "It does not fit.",
-            f"The longest prompt that fits has {self.longest_prompt:,} tokens; with all of its state on the device, "
-            f"{self.longest_prompt_on_device:,}.",
-        ]
-        if self.proposal:
-            verdict.append(self._proposed(self.proposal))
-        tables = map(table, (self._memory_rows(), self._tier_rows(), self._phase_rows()))
-        return "\n\n".join("\n".join(lines) for lines in (heading, *tables, [*verdict, *self.notes]))
-
-    def _proposed(self, proposal: dict[str, Any]) -> str:
-        if not proposal["fits"]:
-            return f"No layout of {self.num_gpus} ranks fits."
-        if proposal["layout"] == self.layout:
-            return f"Of the layouts of {self.num_gpus} ranks, this is the one to use."
-        flags = " ".join(f"--{name} {str(value).lower()}" for name, value in proposal["layout"].items())
-        peak, seconds = size(proposal["peak_device_bytes"]), _duration(proposal["step_seconds"])
-        return f"Proposed: {flags}, for a peak of {peak} and a step of {seconds}."
-
-    def _memory_rows(self) -> list[list[str]]:
-        rows = [
-            [
-                "Predicted peak, a rank" if self.num_gpus > 1 else "Predicted peak",
-                "longstraw",
-                "Share",
-                "Ordinary trainer",
-            ]
-        ]
-        for part, count in self.parts.items():
-            if count or part not in ("gathered", "kept", "exchange", "statistics", "transit", "loading"):
-                theirs = size(self.ordinary_parts[part]) if part in self.ordinary_parts else ""
-                share = f"{count / self.peak_device_bytes:.0%}"
-                rows.append([_PART_NAMES.get(part, part.capitalize()), size(count), share, theirs])
-        return [
-            *rows,
-            ["Total", size(self.peak_device_bytes), "100%", f"at least {size(self.ordinary_bytes)}"],
-            ["Budget", size(self.budget_bytes), "", size(self.budget_bytes)],
-            ["Available, less a margin", size(self.available_bytes), "", ""],
-            ["Excess", size(self.excess_bytes), "", size(max(0, self.ordinary_bytes - self.budget_bytes))],
-        ]
-
-    def _tier_rows(self) -> list[list[str]]:
-        header = ["By tier, a rank" if self.num_gpus > 1 else "By tier", *map(str.capitalize, TIERS)]
-        return [header, *([_PART_NAMES[part], *map(size, tiers.values())] for part, tiers in self.tiers.items())]
-
-    def _phase_rows(self) -> list[list[str]]:
-        step = Phase(*map(sum, zip(*(asdict(phase).values() for phase in self.phases.values()), strict=True)))
-        rows = [["Predicted time", "FLOPs", "Moved", "Transfers", "Sent by a rank", "Traffic", "In all"]]
-        for name, phase in {**self.phases, "step": step}.items():
-            moved = size(phase.moved_bytes), _duration(phase.transfer_seconds)
-            sent = size(phase.traffic_bytes), _duration(phase.traffic_seconds)
-            flops = f"{phase.flops:.2e}" if phase.flops else ""
-            rows.append([name.capitalize(), flops, *moved, *sent, _duration(phase.seconds)])
-        return rows if self.num_gpus > 1 else [[*row[:4], row[6]] for row in rows]
+    return phases
 
 
-def _proposal(fit: PlannedSizing, rates: Rates) -> dict[str, Any]:
+def _proposal(sizing: PlannedSizing, rates: Rates, can_shard_model: bool) -> dict[str, Any] | None:
+    if sizing.job.layout.ranks == 1:
+        return None
+    best = propose_layout(sizing, rates, can_shard_model)
     return {
-        "layout": fit.job.layout.settings,
-        "fits": fit.fits,
-        "peak_device_bytes": fit.footprint.peak_bytes,
-        "step_seconds": step_seconds(fit, rates),
+        "layout": best.job.layout.settings,
+        "fits": best.fits,
+        "peak_device_bytes": best.footprint.peak_bytes,
+        "step_seconds": step_seconds(best.job, best.sizes, rates),
     }
-
-
-def _duration(seconds: float) -> str:
-    unit, length = next(((unit, length) for unit, length in _TIME_UNITS if seconds >= 2 * length), ("s", 1))
-    return f"{seconds / length:,.1f} {unit}"

@@ -1,4 +1,4 @@
-"""What a model's layers keep of a prompt and what they compute, as plain numbers."""
+"""Descriptions of a model's layers in plain numbers: what they keep of a prompt, and what they compute."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -7,68 +7,75 @@ from itertools import cycle, islice
 from math import ceil
 from typing import Self
 
-WIDE_BYTES = 4  # of a number in fp32
+WIDE_BYTES = 4  # of one fp32 element
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """What a layer does for one query and one key, in a forward pass."""
+    """The work of a layer's forward pass for one pair of a query and a key."""
 
     flops: int
-    reach: int | None = None  # the most keys that a query sees
-    scattered: bool = False  # each query's keys are its own, and are fetched one by one
-    # With no fused kernel: the fp32 numbers that it makes, and the most that are in a tile on a CPU and on a GPU.
-    unfused: int = 0
-    tile: tuple[int, int] = (0, 0)
-    head_width: int = 64  # on which a fused kernel's speed depends
+    reach: int | None = None  # the most keys that a query sees, or None for all earlier ones
+    scattered: bool = False  # each query selects its own keys, which are gathered one by one
+    unfused: int = 0  # the fp32 elements that a pair makes, if no fused kernel computes it
+    tile: tuple[int, int] = (0, 0)  # the most of those elements in one tile, on a CPU and on a GPU
+    head_width: int = 64  # a fused kernel's speed depends on it
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Sizes count numbers in the model's type, unless they say fp32."""
+    """The sizes of one token-mixing layer. They count elements in the model's dtype, unless their names say fp32."""
 
     kind: str
-    paged_per_token: int = 0
-    carried: int = 0  # at each chunk boundary, as is the next
+    paged_per_token: int = 0  # the state that is stored for each token, such as keys and values
+    carried: int = 0  # the recurrent state at each chunk boundary
     carried_fp32: int = 0
-    graph_per_token: int = 0  # what autograd saves, as is the next
+    graph_per_token: int = 0  # what autograd saves
     graph_fp32_per_token: int = 0
     fp32_flops_per_token: int = 0  # besides those of its linear layers
-    by_head_per_token: int = 0  # that ranks which divide its heads send there and back
-    pairs: Pairs | None = None
-    operations: int = 0  # about how many ops one call launches
+    by_head_per_token: int = 0  # what ranks that divide its heads among them exchange, there and back
+    pairs: Pairs | None = None  # None if it does not attend to earlier tokens
+    operations: int = 0  # roughly how many ops one call launches
     has_gradient: bool = True
 
     @property
     def window(self) -> int | None:
-        return self.pairs.reach if self.pairs and not self.pairs.scattered else None
+        """The length of its sliding window in tokens, or None if it has none."""
+        if self.pairs is None or self.pairs.scattered:
+            return None
+        return self.pairs.reach
 
     @property
     def query_width(self) -> int:
-        """Of all heads. A pair takes two products of that width, or one where there is no value."""
-        return self.pairs.flops // (4 if self.has_gradient else 2) if self.pairs else 0
+        """The elements in one token's queries, over all heads."""
+        if self.pairs is None:
+            return 0
+        # A pair takes two products of that width, or one in an indexer, which has no values.
+        products = 2 if self.has_gradient else 1
+        return self.pairs.flops // (2 * products)
 
     @property
     def sees_all(self) -> bool:
-        """It attends to every earlier token."""
+        """Whether it is full attention, which sees every earlier token."""
         return bool(self.pairs and not self.pairs.reach and self.has_gradient)
 
     def graph_bytes_per_token(self, item_bytes: int) -> int:
+        """Return the bytes that autograd saves for one token, at `item_bytes` for each element of the model's dtype."""
         return self.graph_per_token * item_bytes + self.graph_fp32_per_token * WIDE_BYTES
 
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """The layers that keep state, in order, and the widths of what lies between them."""
+    """A model's layers that keep state, in order, and the widths of what lies between them."""
 
     layers: tuple[LayerSpec, ...]
-    blocks: int
+    blocks: int  # transformer blocks
     hidden: int
-    mlp: int  # for experts, the summed width of those that a token visits
+    mlp: int  # the MLP's width. With experts, the summed width of those that a token visits.
     vocabulary: int = 0
     experts_per_token: int = 0
-    mlp_tensors: int = 4  # that a graph saves, of the MLP's width
-    has_fused_norms: bool = False  # or else they save their input in fp32
+    mlp_tensors: int = 4  # how many tensors of the MLP's width a graph saves
+    has_fused_norms: bool = False  # a norm that is not fused saves its input in fp32
 
     @property
     def counts(self) -> dict[str, int]:
@@ -79,24 +86,29 @@ class LayerPlan:
         return ", ".join(f"{count} {kind}" for kind, count in self.counts.items())
 
     def state_bytes_per_token(self, item_bytes: int) -> int:
+        """Return the bytes of pages for one token, over all layers."""
         return item_bytes * sum(layer.paged_per_token for layer in self.layers)
 
     def as_observed(self, calls: int, paged_per_token: int) -> Self:
-        """Corrected by a real pass. A few families run their layers more than once, or keep more than they seem to."""
-        layers = tuple(islice(cycle(self.layers), calls))
+        """Return the plan corrected by a real pass, which made `calls` layer calls and stored `paged_per_token`.
+
+        A few families run their layers more than once, or keep more than their config shows.
+        """
+        layers = list(islice(cycle(self.layers), calls))
         expected = sum(layer.paged_per_token for layer in layers)
         scale = Fraction(paged_per_token, expected or 1)
-        return replace(self, layers=tuple(replace(s, paged_per_token=ceil(s.paged_per_token * scale)) for s in layers))
+        scaled = [replace(layer, paged_per_token=ceil(layer.paged_per_token * scale)) for layer in layers]
+        return replace(self, layers=tuple(scaled))
 
     def boundary_bytes(self, item_bytes: int) -> int:
+        """Return the bytes of recurrent state at one chunk boundary, over all layers."""
         return sum(layer.carried * item_bytes + layer.carried_fp32 * WIDE_BYTES for layer in self.layers)
 
     def graph_bytes_per_token(self, item_bytes: int) -> int:
-        """What autograd saves with LoRA on every linear layer.
-
-        A block saves an input and an output for each of its two norms, its MLP's tensors, and each visited
-        expert's input and output.
-        """
-        narrow = self.mlp_tensors * self.mlp + (2 + 2 * self.experts_per_token) * self.hidden
-        block = 2 * self.hidden * (item_bytes if self.has_fused_norms else WIDE_BYTES) + narrow * item_bytes
-        return self.blocks * block + sum(layer.graph_bytes_per_token(item_bytes) for layer in self.layers)
+        """Return the bytes that autograd saves for one token, with LoRA on every linear layer."""
+        # Each of a block's two norms saves its input and its output, and so does each expert that a token visits.
+        norm_input_item_bytes = item_bytes if self.has_fused_norms else WIDE_BYTES
+        norm_bytes = 2 * self.hidden * (norm_input_item_bytes + item_bytes)
+        mlp_bytes = (self.mlp_tensors * self.mlp + 2 * self.experts_per_token * self.hidden) * item_bytes
+        mixing_bytes = sum(layer.graph_bytes_per_token(item_bytes) for layer in self.layers)
+        return self.blocks * (norm_bytes + mlp_bytes) + mixing_bytes

@@ -1,4 +1,4 @@
-"""The sizes that set a step's memory. They change its result only by rounding."""
+"""The sizes that set a step's memory. They change its result only by floating-point rounding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,73 +6,92 @@ from typing import Self
 
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
+from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.placement import TierBudget, whole_chunks
 
-# Both are indexed by "on a GPU". A CPU is fastest while a chunk's tensors stay in its cache; a GPU needs
-# thousands of tokens to hide the launch of each kernel.
+# All count tokens, and tables are indexed by `on_gpu`. A CPU is fastest while a chunk's tensors stay in its cache.
+# A GPU needs thousands of tokens to hide the launch of each kernel.
 LARGEST_CHUNK = {False: 512, True: 8192}
 PAGE_SIZE = {False: 4096, True: 32768}
-BATCH_TOKENS = {False: 2048, True: 65536}  # of short rows in one graph, past which it is no faster
-LEAST_SHARED_TOKENS = {False: 64, True: 512}  # fewer cost less to read again than a pass of their own does
-QUESTION_TOKENS = 256  # the room that is planned for each further prompt of a wave
-SMALLEST_CHUNK = 64  # that is planned
-_SMALLEST_SHRUNK_CHUNK = 8
+BATCH_TOKENS = {False: 2048, True: 65536}  # of short rows in one graph. A larger one is no faster.
+LEAST_SHARED_TOKENS = {False: 64, True: 512}  # a shorter prefix is cheaper to read again than to share
+QUESTION_TOKENS = 256  # assumed for each prompt of a wave after the first
+SMALLEST_CHUNK = 64  # that the planner chooses
+_SMALLEST_SHRUNK_CHUNK = 8  # after running out of memory
+
 _MOST_CHUNKS_PER_PAGE = 16  # so that the pages in transit shrink with the chunk
 
+# The settings that the planner derives from the memory budget when they are `auto`.
 DERIVED = settings_with(Trait.AUTO_SIZE)
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The sizes that a run uses now. The first six fields are the settings of the same names, resolved."""
+
     chunk_size: int
     replay_batch_size: int
     sample_batch_size: int
     replay_tokens: int
     kept_tokens: int
     merge_lora: bool
-    tier_budget: TierBudget
-    reference_tier_budget: TierBudget
+    tier_budget: TierBudget  # for the policy's state
+    reference_tier_budget: TierBudget  # for the reference model's state
     on_gpu: bool
-    ranks: int = 1  # that share each chunk and each page
-    open_bytes: int = 0  # planned for the prompts that are open at once
-    names: Sequence[str] = DERIVED  # of the settings among these that the model uses
+    cp_size: int = 1  # the ranks that share each chunk and each page
+    open_bytes: int = 0  # planned for the state and gradient of the prompts that are open at once
+    names: Sequence[str] = DERIVED  # the settings among the fields that apply to this model
 
     @property
     def page_size(self) -> int:
-        wanted = PAGE_SIZE[self.on_gpu] * self.ranks
+        """The tokens in a page, which is a whole number of chunks."""
+        wanted = PAGE_SIZE[self.on_gpu] * self.cp_size
         return min(whole_chunks(wanted, self.chunk_size), _MOST_CHUNKS_PER_PAGE * self.chunk_size)
 
     @property
     def settings(self) -> dict[str, int]:
+        """The values of the settings in `names`. Checkpoints and metrics store these."""
         return {name: getattr(self, name) for name in self.names}
 
     @property
     def formatted_settings(self) -> dict[str, str]:
-        return {name: shown(value) for name, value in self.settings.items()}
+        return {name: format_setting(value) for name, value in self.settings.items()}
 
     def halved(self) -> Self:
+        """Return the sizes with each one halved, down to its least, and half of the device memory for state."""
         chunk_size = max(self.chunk_size // 2, min(self.chunk_size, _SMALLEST_SHRUNK_CHUNK))
-        return replace(
+        smaller = replace(
             self,
             chunk_size=chunk_size,
-            replay_batch_size=-(-self.replay_batch_size // 2),
-            sample_batch_size=-(-self.sample_batch_size // 2),
+            replay_batch_size=ceil_div(self.replay_batch_size, 2),
+            sample_batch_size=ceil_div(self.sample_batch_size, 2),
             replay_tokens=max(self.replay_tokens // 2, min(self.replay_tokens, chunk_size)),
             kept_tokens=self.kept_tokens // 2 if self.kept_tokens >= 2 * SMALLEST_CHUNK else 0,
             merge_lora=False,
-        ).with_tier_budgets(lambda room: replace(room, capsule_bytes=(room.capsule_bytes or 0) // 2))
+        )
+        return smaller.with_tier_budgets(lambda budget: replace(budget, capsule_bytes=(budget.capsule_bytes or 0) // 2))
 
     def with_less_on_host(self, held_bytes: int) -> Self:
-        """For a GPU's host, whose tier held `held_bytes` when memory ran short."""
+        """Return the sizes with a GPU's host tier halved. It held `held_bytes` when host memory ran short."""
         if not held_bytes:
             return self
-        return self.with_tier_budgets(lambda room: replace(room, host_bytes=min(held_bytes, room.host_bytes) // 2))
+
+        def halve(budget: TierBudget) -> TierBudget:
+            return replace(budget, host_bytes=min(held_bytes, budget.host_bytes) // 2)
+
+        return self.with_tier_budgets(halve)
+
+    def with_capsule_bytes(self, capsule_bytes: int) -> Self:
+        """Return the sizes with so much device memory for the policy's state."""
+        return replace(self, tier_budget=replace(self.tier_budget, capsule_bytes=capsule_bytes))
 
     def with_tier_budgets(self, change: Callable[[TierBudget], TierBudget]) -> Self:
+        """Return the sizes with `change` applied to both the policy's and the reference's budget."""
         return replace(
             self, tier_budget=change(self.tier_budget), reference_tier_budget=change(self.reference_tier_budget)
         )
 
 
-def shown(value: int) -> str:
+def format_setting(value: int) -> str:
+    """Format a count with thousands separators, or a flag as `true` or `false`."""
     return str(value).lower() if isinstance(value, bool) else f"{value:,}"

@@ -1,1 +1,1 @@
-"""The useful share of a run on a cluster that fails, and the best time between checkpoints."""
+"""Goodput, the useful share of a run's time on a cluster that fails, and the best checkpoint interval."""

@@ -1,4 +1,4 @@
-"""A report of a cluster's failures: a table with a row for each one, or for each cause with its count."""
+"""The reader of failure reports: tables with a row for each failure, or for each cause with its count."""
 
 import os
 import re
@@ -16,28 +16,34 @@ _CAUSES = ("cause", "component", "reason", "category")
 _COUNTS = ("count", "failures", "interruption_count", "interruptions")
 _TOTALS = ("total", "totals", "sum", "all", "grand_total")
 
+_COUNT_COMMAS = re.compile(r",00?$|,(?=\d{3}\b)")  # a decimal comma before zeros, or a thousands separator
+_COUNT = re.compile(r"\d{1,9}(\.0{0,2})?|\d(\.\d{1,9})?[eE]\+?0?\d", re.ASCII)  # such as 12, 12.0 or 1.2e1
+
 
 def read_failures(path: Path) -> Counter[str]:
-    """By cause."""
+    """Return the number of failures by cause. A row that gives a total is checked against the others."""
     if not os.access(path, os.R_OK) or not path.is_file():
         raise UserError(f"The failure report {path} is not a file that can be read.")
-    found, total = Counter[str](), None
+    failures: Counter[str] = Counter()
+    stated_total = None
     try:
         for cause, count in _rows(path):
             if plain_name(cause.rstrip(":")) in _TOTALS:
-                total = count
+                stated_total = count
             else:
-                found[cause] += count
+                failures[cause] += count
     except NoHeader:
         raise UserError(f"{path} has no header with a column 'cause' or 'count'.") from None
-    if total not in (None, found.total()):
-        raise UserError(f"{path} gives a total of {total:,} failures, but its other rows add up to {found.total():,}.")
-    if not found.total():
+    total = failures.total()
+    if stated_total not in (None, total):
+        raise UserError(f"{path} gives a total of {stated_total:,} failures, but its other rows add up to {total:,}.")
+    if not total:
         raise UserError(f"{path} lists no failure, so it gives no time between them. Give --mtbf.")
-    return found
+    return failures
 
 
 def _rows(path: Path) -> Iterator[tuple[str, int]]:
+    """Yield the cause and the count of each row."""
     for table in find_tables(str(path), "failure_report", _is_row, {}).tables:
         for place, values, _ in table.scan():
             try:
@@ -56,9 +62,22 @@ def _parse(values: Values | BadRow) -> tuple[str, int]:
     if not _is_row(values):
         raise BadRow(f"it needs a column 'cause' or 'count', and has {brief(list(values))}")
     named = {plain_name(name): value for name, value in values.items()}
-    cause = next((str(named[name]).strip() for name in _CAUSES if named.get(name)), "")
+    return _cause(named), _count(named)
+
+
+def _cause(named: Values) -> str:
+    for name in _CAUSES:
+        if named.get(name):
+            return str(named[name]).strip() or "unknown"
+    return "unknown"
+
+
+def _count(named: Values) -> int:
+    """Return the row's count as a spreadsheet may have written it. A row with no such column is one failure."""
     count = next((named[name] for name in _COUNTS if name in named), 1)
-    text = re.sub(r",00?$|,(?=\d{3}\b)", "", str(count).strip())
-    if not re.fullmatch(r"\d{1,9}(\.0{0,2})?|\d(\.\d{1,9})?[eE]\+?0?\d", text, re.ASCII) or float(text) % 1 > 1e-6:
-        raise BadRow("it has no count" if count is None else f"its count should be a whole number, not {brief(count)}")
-    return cause or "unknown", round(float(text))
+    if count is None:
+        raise BadRow("it has no count")
+    text = _COUNT_COMMAS.sub("", str(count).strip())
+    if not _COUNT.fullmatch(text) or float(text) % 1 > 1e-6:
+        raise BadRow(f"its count should be a whole number, not {brief(count)}")
+    return round(float(text))

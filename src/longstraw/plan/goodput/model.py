@@ -1,4 +1,4 @@
-"""How much of a run's time is useful, when failures come at random and each costs the work since a checkpoint.
+"""A model of goodput, in which failures come at random and each one costs the work since the last checkpoint.
 
 Failures are a Poisson process of the time that the job is up: none strikes during a restart. Times are in seconds.
 """
@@ -9,61 +9,79 @@ from dataclasses import dataclass
 import numpy as np
 
 MOST_FAILURES = 10**7  # in one simulated run
-_FAILURES_WANTED, _MOST_TRIALS = 200_000, 2000
+_FAILURES_WANTED = 200_000  # over all trials
+_MOST_TRIALS = 2000
 
 
 def young_daly_interval(mtbf: float, checkpoint_time: float) -> float:
+    """Return the time between checkpoints that loses the least, by Young's and Daly's first-order formula."""
     return math.sqrt(2 * checkpoint_time * mtbf)
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """Means over the trials."""
+    """The results of many simulated runs. All but the percentiles are means over the trials."""
 
     trials: int
     goodput: float
-    low: float  # the 5th percentile of a trial's goodput, and the 95th
-    high: float
+    low: float  # the 5th percentile of a trial's goodput
+    high: float  # the 95th percentile
     failures: float
     lost_seconds: float
 
 
 @dataclass(frozen=True)
 class Checkpointing:
-    mtbf: float
+    """A job that saves checkpoints at a fixed interval, on a cluster that fails."""
+
+    mtbf: float  # the mean time between failures
     checkpoint_time: float
     restart_time: float
-    interval: float  # of work between two checkpoints
+    interval: float  # the training time between two checkpoints
 
     @property
     def goodput(self) -> float:
+        """The expected share of the time that goes to training which is not lost."""
         return self.shares()["training"]
 
     def shares(self) -> dict[str, float]:
-        """A period of work and its save, T, fails e^(T/M) - 1 times on average, and each takes M + R in all."""
-        period, cycle = self.interval + self.checkpoint_time, self.mtbf + self.restart_time
-        exponent = period / self.mtbf
-        periods_per_failure = math.exp(-exponent) / -math.expm1(-exponent)  # so, it cannot overflow
-        training, saving = (part * periods_per_failure / cycle for part in (self.interval, self.checkpoint_time))
-        restarting = self.restart_time / cycle
+        """Return the expected share of the time that goes to each use.
+
+        A period of training and its save fails e^(period / mtbf) - 1 times on average before it succeeds, and each
+        failure takes mtbf + restart_time in all.
+        """
+        exponent = (self.interval + self.checkpoint_time) / self.mtbf
+        periods_per_failure = math.exp(-exponent) / -math.expm1(-exponent)  # in this form it cannot overflow
+        seconds_per_failure = self.mtbf + self.restart_time
+        training = self.interval * periods_per_failure / seconds_per_failure
+        saving = self.checkpoint_time * periods_per_failure / seconds_per_failure
+        restarting = self.restart_time / seconds_per_failure
         lost = max(0.0, 1 - training - saving - restarting)
         return {"training": training, "saving": saving, "lost work": lost, "restarting": restarting}
 
     def simulate(self, seconds: float, seed: int) -> Simulation:
-        """Many runs of that length. Work that is unsaved at the end of one counts as done."""
-        draw, expected = np.random.RandomState(seed), seconds / (self.mtbf + self.restart_time)
-        trials = max(1, min(_MOST_TRIALS, int(_FAILURES_WANTED / max(1.0, expected))))
-        useful, failures = np.array([self._one_run(seconds, expected, draw) for _ in range(trials)]).T
-        low, high = np.percentile(useful / seconds, [5, 95]).tolist()
-        mean = float(useful.mean())
-        return Simulation(trials, mean / seconds, low, high, float(failures.mean()), seconds - mean)
+        """Simulate many runs of that length. Work that is unsaved at the end of a run counts as done."""
+        random = np.random.RandomState(seed)
+        expected_failures = seconds / (self.mtbf + self.restart_time)
+        trials = max(1, min(_MOST_TRIALS, int(_FAILURES_WANTED / max(1.0, expected_failures))))
+        runs = [self._simulate_run(seconds, expected_failures, random) for _ in range(trials)]
+        useful_seconds, failures = np.array(runs).T
+        low, high = np.percentile(useful_seconds / seconds, [5, 95]).tolist()
+        mean_useful = float(useful_seconds.mean())
+        return Simulation(trials, mean_useful / seconds, low, high, float(failures.mean()), seconds - mean_useful)
 
-    def _one_run(self, seconds: float, expected: float, draw: np.random.RandomState) -> tuple[float, int]:
-        ups = np.empty(0)
-        while ups.sum() + len(ups) * self.restart_time <= seconds:
-            ups = np.append(ups, draw.exponential(self.mtbf, int(1.1 * expected) + 16))
-        starts = np.append(0.0, np.cumsum(ups + self.restart_time))
-        failures = int(np.searchsorted(starts[:-1] + ups, seconds))
+    def _simulate_run(
+        self, seconds: float, expected_failures: float, random: np.random.RandomState
+    ) -> tuple[float, int]:
+        """Return one run's useful seconds and its number of failures."""
+        uptimes = np.empty(0)
+        while uptimes.sum() + len(uptimes) * self.restart_time <= seconds:
+            uptimes = np.append(uptimes, random.exponential(self.mtbf, int(1.1 * expected_failures) + 16))
+        start_times = np.append(0.0, np.cumsum(uptimes + self.restart_time))
+        failures = int(np.searchsorted(start_times[:-1] + uptimes, seconds))
+
+        # An uptime that ends in a failure keeps only its whole periods. The last one also keeps its unsaved work.
         period = self.interval + self.checkpoint_time
-        last, rest = divmod(max(0.0, seconds - starts[failures]), period)
-        return ((ups[:failures] // period).sum() + last) * self.interval + min(rest, self.interval), failures
+        saved_periods = (uptimes[:failures] // period).sum()
+        last_periods, unsaved_seconds = divmod(max(0.0, seconds - start_times[failures]), period)
+        return (saved_periods + last_periods) * self.interval + min(unsaved_seconds, self.interval), failures

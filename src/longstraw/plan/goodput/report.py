@@ -1,4 +1,4 @@
-"""What `longstraw goodput` prints."""
+"""The report that `longstraw goodput` prints, as text or as JSON."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,32 +8,37 @@ from typing import Any
 from longstraw.config.units import DAY, HOUR, YEAR, duration, table
 from longstraw.plan.goodput.model import Checkpointing, Simulation, young_daly_interval
 
-_INTERVAL_FACTORS, _SIZE_FACTORS = (1 / 4, 1 / 2, 1, 2, 4), (1 / 16, 1 / 4, 1, 4, 16)
-_MOST_CAUSES = 20  # that are printed
+_INTERVAL_FACTORS = (1 / 4, 1 / 2, 1, 2, 4)  # times the best interval
+_SIZE_FACTORS = (1 / 16, 1 / 4, 1, 4, 16)  # times the cluster's size
+_MOST_PRINTED_CAUSES = 20
+_MOST_CAUSE_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
 class GoodputReport:
+    """The expected and the simulated goodput of one job, and a table of other intervals and cluster sizes."""
+
     case: Checkpointing
-    days: float
+    days: float  # the length of a simulated run
     seed: int
     devices: int | None = None
     mfu: float | None = None
-    measured_goodput: float | None = None  # takes the expected one's place beside the MFU
-    causes: Mapping[str, int] = field(default_factory=dict)
+    measured_goodput: float | None = None  # if given, the MFU is multiplied by this and not by the expected goodput
+    causes: Mapping[str, int] = field(default_factory=dict)  # the number of failures by cause
 
     @cached_property
     def simulation(self) -> Simulation:
         return self.case.simulate(self.days * DAY, self.seed)
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the report as `longstraw goodput --json` prints it."""
         case, simulation = self.case, self.simulation
         return {
             "mtbf_hours": case.mtbf / HOUR,
-            "device_mtbf_years": self.devices and self.devices * case.mtbf / YEAR,
+            "device_mtbf_years": self.devices * case.mtbf / YEAR if self.devices else None,
             "checkpoint_hours": case.checkpoint_time / HOUR,
             "restart_hours": case.restart_time / HOUR,
-            "best_interval_hours": _best(case).interval / HOUR,
+            "best_interval_hours": _at_best_interval(case).interval / HOUR,
             "interval_hours": case.interval / HOUR,
             "goodput": case.goodput,
             "shares": case.shares(),
@@ -43,73 +48,101 @@ class GoodputReport:
             "simulated_failures": simulation.failures,
             "simulated_lost_hours": simulation.lost_seconds / HOUR,
             "mfu": self.mfu,
-            "effective_mfu": self.mfu and self.mfu * self._goodput_for_mfu,
+            "effective_mfu": self.mfu * self._goodput_for_mfu if self.mfu else None,
             "causes": dict(self.causes),
-            "table": [
-                {"devices": self.devices and round(self.devices * factor), "mtbf_hours": each.mtbf / HOUR}
-                | {"interval_hours": each.interval / HOUR, "goodput": each.goodput}
-                for factor, row in self._grid().items()
-                for each in row
-            ],
+            "table": self._grid_records(),
         }
 
     def __str__(self) -> str:
-        parts = (self._summary(), self._uses(), self._cause_lines(), self._grid_lines())
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+        sections = (self._summary_lines(), self._share_lines(), self._cause_lines(), self._grid_lines())
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     @property
     def _goodput_for_mfu(self) -> float:
         return self.case.goodput if self.measured_goodput is None else self.measured_goodput
 
-    def _summary(self) -> list[str]:
-        case, best, found = self.case, _best(self.case), self.simulation
-        each = f", or {duration(case.mtbf * self.devices)} for each of {self.devices:,} devices" if self.devices else ""
+    def _summary_lines(self) -> list[str]:
+        case, simulation = self.case, self.simulation
+        best = _at_best_interval(case)
+        between_failures = duration(case.mtbf)
+        if self.devices:
+            between_failures += f", or {duration(case.mtbf * self.devices)} for each of {self.devices:,} devices"
         lines = {
-            "Between failures": duration(case.mtbf) + each,
+            "Between failures": between_failures,
             "Checkpoint, restart": f"{duration(case.checkpoint_time)}, {duration(case.restart_time)}",
             "Young-Daly interval": f"{duration(best.interval)}, for an expected goodput of {best.goodput:.1%}",
-            "Given interval": case != best and f"{duration(case.interval)}, for {case.goodput:.1%}",
-            "Simulated goodput": f"{found.goodput:.1%}; 9 in 10 of {found.trials:,} runs had {found.low:.1%} to "
-            f"{found.high:.1%}",
-            f"In {self.days:g} days": f"{found.failures:,.1f} failures (none during a restart), and "
-            f"{found.lost_seconds / HOUR:,.1f} hours lost",
-            "MFU x goodput": self.mfu
-            and f"{self.mfu:.1%} x {self._goodput_for_mfu:.1%} = {self.mfu * self._goodput_for_mfu:.1%}",
         }
-        return [f"{name:<21}{text}" for name, text in lines.items() if text]
+        if case != best:
+            lines["Given interval"] = f"{duration(case.interval)}, for {case.goodput:.1%}"
+        lines["Simulated goodput"] = (
+            f"{simulation.goodput:.1%}; 9 in 10 of {simulation.trials:,} runs had {simulation.low:.1%} to "
+            f"{simulation.high:.1%}"
+        )
+        lines[f"In {self.days:g} days"] = (
+            f"{simulation.failures:,.1f} failures (none during a restart), and "
+            f"{simulation.lost_seconds / HOUR:,.1f} hours lost"
+        )
+        if self.mfu:
+            goodput = self._goodput_for_mfu
+            lines["MFU x goodput"] = f"{self.mfu:.1%} x {goodput:.1%} = {self.mfu * goodput:.1%}"
+        return [f"{label:<21}{text}" for label, text in lines.items()]
 
-    def _uses(self) -> list[str]:
-        rows = [[use, f"{share:.1%}", f"{share * self.days * 24:,.1f}"] for use, share in self.case.shares().items()]
-        return table([["Where the time goes", "Share", "Hours"], *rows])
+    def _share_lines(self) -> list[str]:
+        rows = [["Where the time goes", "Share", "Hours"]]
+        for use, share in self.case.shares().items():
+            rows.append([use, f"{share:.1%}", f"{share * self.days * 24:,.1f}"])
+        return table(rows)
 
     def _cause_lines(self) -> list[str]:
-        shares, total = self.case.shares(), sum(self.causes.values())
-        hours = (shares["lost work"] + shares["restarting"]) * self.days * 24
-        most = sorted(self.causes.items(), key=lambda pair: -pair[1])[:_MOST_CAUSES]
-        rows = [[" ".join(cause.split())[:60], f"{count:,}", f"{hours * count / total:,.1f}"] for cause, count in most]
-        return table([["Cause", "Failures", "Hours lost"], *rows]) if rows else []
+        """Return a table of the commonest causes, which share the lost hours in proportion to their counts."""
+        if not self.causes:
+            return []
+        shares = self.case.shares()
+        lost_hours = (shares["lost work"] + shares["restarting"]) * self.days * 24
+        failures = sum(self.causes.values())
+        rows = [["Cause", "Failures", "Hours lost"]]
+        for cause, count in sorted(self.causes.items(), key=lambda item: -item[1])[:_MOST_PRINTED_CAUSES]:
+            label = " ".join(cause.split())[:_MOST_CAUSE_CHARACTERS]
+            rows.append([label, f"{count:,}", f"{lost_hours * count / failures:,.1f}"])
+        return table(rows)
 
     def _grid(self) -> dict[float, list[Checkpointing]]:
-        """By the cluster's size against this one's: at each interval, and then at its own best."""
-        intervals = [factor * _best(self.case).interval for factor in _INTERVAL_FACTORS]
-        sizes = [factor for factor in _SIZE_FACTORS if not (self.devices or 0) * factor % 1]
-        cases = {factor: replace(self.case, mtbf=self.case.mtbf / factor) for factor in sizes}
-        return {f: [*(replace(case, interval=one) for one in intervals), _best(case)] for f, case in cases.items()}
+        """Return a row for each multiple of the cluster's size: the job at each interval, and last at its own best."""
+        best_interval = _at_best_interval(self.case).interval
+        grid = {}
+        for size_factor in _SIZE_FACTORS:
+            if self.devices and self.devices * size_factor % 1:
+                continue  # it would not be a whole number of devices
+            resized = replace(self.case, mtbf=self.case.mtbf / size_factor)
+            row = [replace(resized, interval=factor * best_interval) for factor in _INTERVAL_FACTORS]
+            grid[size_factor] = [*row, _at_best_interval(resized)]
+        return grid
+
+    def _grid_records(self) -> list[dict[str, Any]]:
+        records = []
+        for size_factor, cases in self._grid().items():
+            devices = round(self.devices * size_factor) if self.devices else None
+            for case in cases:
+                records.append(
+                    {
+                        "devices": devices,
+                        "mtbf_hours": case.mtbf / HOUR,
+                        "interval_hours": case.interval / HOUR,
+                        "goodput": case.goodput,
+                    }
+                )
+        return records
 
     def _grid_lines(self) -> list[str]:
         grid = self._grid()
-        header = ["Devices" if self.devices else "Size", "MTBF", *(duration(each.interval) for each in grid[1][:-1])]
-        rows = [
-            [
-                f"{self.devices * factor:,.0f}" if self.devices else f"x {factor:g}",
-                duration(row[0].mtbf),
-                *(f"{each.goodput:.1%}" for each in row[:-1]),
-                f"{row[-1].goodput:.1%} at {duration(row[-1].interval)}",
-            ]
-            for factor, row in grid.items()
-        ]
-        return ["Goodput by cluster size and interval", *table([[*header, "Its own interval"], *rows])]
+        intervals = [duration(case.interval) for case in grid[1][:-1]]
+        rows = [["Devices" if self.devices else "Size", "MTBF", *intervals, "Its own interval"]]
+        for size_factor, (*cases, best) in grid.items():
+            label = f"{self.devices * size_factor:,.0f}" if self.devices else f"x {size_factor:g}"
+            goodputs = [f"{case.goodput:.1%}" for case in cases]
+            rows.append([label, duration(best.mtbf), *goodputs, f"{best.goodput:.1%} at {duration(best.interval)}"])
+        return ["Goodput by cluster size and interval", *table(rows)]
 
 
-def _best(case: Checkpointing) -> Checkpointing:
+def _at_best_interval(case: Checkpointing) -> Checkpointing:
     return replace(case, interval=young_daly_interval(case.mtbf, case.checkpoint_time))

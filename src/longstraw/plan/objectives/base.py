@@ -1,0 +1,58 @@
+"""The questions that the planner asks about an objective's step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from longstraw.plan.job import Job
+from longstraw.plan.work import Work
+from longstraw.specs.sizes import Sizes
+
+
+class ObjectivePlanning(ABC):
+    """The shape of one objective's step, for one job. The planner reaches it as `job.planning`.
+
+    To plan a new objective, subclass this or one of its subclasses, and name the class in the objective table.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @property
+    @abstractmethod
+    def batch_sequences(self) -> int:
+        """The most sequences that one context-parallel group could replay in one batch."""
+
+    @property
+    @abstractmethod
+    def replays(self) -> bool:
+        """Whether the job replays those sequences to compute their log-probabilities."""
+
+    @property
+    @abstractmethod
+    def replayed_length(self) -> int:
+        """The most tokens in one replayed sequence."""
+
+    @property
+    @abstractmethod
+    def ordinary_sampled_sequences(self) -> int:
+        """How many sequences each rank of an ordinary data-parallel trainer would sample at once."""
+
+    @abstractmethod
+    def open_prompts(self, sizes: Sizes) -> int:
+        """Return how many prompts hold state at the same time."""
+
+    @abstractmethod
+    def work_per_prompt(self, sizes: Sizes) -> dict[str, Work]:
+        """Return the work of each phase, in order, for one prompt or row of the greatest length."""
+
+    @abstractmethod
+    def faster_sample_batch_sizes(self, sizes: Sizes) -> Sequence[int]:
+        """Return the larger values of `sample_batch_size` that would speed the step up, in rising order."""
+
+    @abstractmethod
+    def useful_replay_tokens(self, sizes: Sizes) -> Sequence[int]:
+        """Return the values of `replay_tokens` at which the step gets faster, in rising order."""
+
+    @abstractmethod
+    def gains_from_kept_graphs(self, sizes: Sizes) -> bool:
+        """Return whether keeping the read's graphs would save the sweep a forward pass."""

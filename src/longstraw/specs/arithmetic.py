@@ -1,0 +1,11 @@
+"""Division of integers that rounds up."""
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    """Divide and round up, exactly at any size."""
+    return -(-numerator // denominator)
+
+
+def round_up(count: int, unit: int) -> int:
+    """Return the least multiple of `unit` that is at least `count`."""
+    return ceil_div(count, unit) * unit
