@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from longstraw.config.settings import LongStrawConfig
     from longstraw.engine.prompt import Prompt, read
     from longstraw.evaluate.compare import evaluate_run
-    from longstraw.evaluate.export import export_run
+    from longstraw.evaluate.export.run import export_run
     from longstraw.evaluate.generate import generate
     from longstraw.models.load.source import layer_plan
     from longstraw.plan.report import Plan
@@ -65,7 +65,7 @@ _HOMES = {
     "TrainResult": "train.trainer",
     "check_run": "train.check.run",
     "evaluate_run": "evaluate.compare",
-    "export_run": "evaluate.export",
+    "export_run": "evaluate.export.run",
     "generate": "evaluate.generate",
     "layer_plan": "models.load.source",
     "merge_lse": "attention.merge",

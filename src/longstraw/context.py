@@ -1,78 +1,73 @@
-"""A model with the run's settings and sizes, and what its work has taken."""
+"""The run context: a model with the run's settings, sizes and ranks, from which prompt trees are made."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.tokens import Ids
-from longstraw.engine.decode.sample import Response
+from longstraw.engine.batch import PromptBatch
 from longstraw.engine.decode.sampling import Sampling, end_tokens
-from longstraw.engine.prefixes import PrefixTree
-from longstraw.engine.span import Span
+from longstraw.engine.prefixes import PrefixTrie, PromptPath
+from longstraw.engine.tree import PromptTree, TreeSettings, WorkCounts
+from longstraw.engine.verify.admission import attach
 from longstraw.models.attach import AttachedModel
 from longstraw.monitor.interface import Monitor
 from longstraw.parallel.world import World
-from longstraw.specs.passes import Pass
-from longstraw.specs.placement import StateShape, TierBudget
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS, Sizes
-from longstraw.state.tiers.base import Usage
-from longstraw.state.tiers.storage import Storage
 
 
 @dataclass
 class RunContext:
+    """What objectives, rollout sources and evaluators work with. Every rank has one."""
+
     model: nn.Module
-    tokenizer: Any
+    tokenizer: Any  # a worker has one only if it must find stop strings
     config: LongStrawConfig
     monitor: Monitor
     sizes: Sizes  # they shrink if memory runs out
     world: World = field(default_factory=World)
     ends: tuple[int, ...] | None = None  # the end tokens, for a rank that may have no tokenizer
-    usage: Usage = field(default_factory=Usage)
-    tokens: Counter[str] = field(default_factory=Counter)  # of prompts: read, kept, swept and reference
-    passes: list[Pass] = field(default_factory=list)  # without what the sweep computes a second time
+    counts: WorkCounts = field(default_factory=WorkCounts)
 
-    def restart_counts(self) -> None:
-        self.usage.restart()
-        self.passes.clear()
-        self.tokens.clear()
-
-    def count_responses(self, parent: Span, responses: Sequence[Response], backward: bool = False) -> None:
-        tokens = sum(len(response.ids) for response in responses)
-        length = -(-tokens // len(responses))
-        times = tokens / length
-        self.passes.append(Pass(range(parent.stop, parent.stop + length), times, times * backward, logits=1))
-
-    def prefix_tree(self, prompts: Iterable[Ids] = ()) -> PrefixTree:
-        tree = PrefixTree(LEAST_SHARED_TOKENS[self.sizes.on_gpu])
+    def prefix_trie(self, prompts: Iterable[Ids] = ()) -> PrefixTrie:
+        trie = PrefixTrie(LEAST_SHARED_TOKENS[self.sizes.on_gpu])
         for ids in prompts:
-            tree.add(ids)
-        return tree
+            trie.add(ids)
+        return trie
 
-    def shape(self, model: AttachedModel, tokens: int, keeps_gradient: bool) -> StateShape:
-        return model.state_shape(tokens, self.sizes.chunk_size, self.sizes.page_size, keeps_gradient)
-
-    def span(
-        self,
-        model: AttachedModel,
-        ids: Ids,
-        keeps_gradient: bool,
-        parent: Span | None,
-        room: TierBudget,
-        visible_tokens: int | None = None,
-    ) -> Span:
-        sizes, storage = (
-            (self.sizes.chunk_size, self.sizes.page_size),
-            Storage(room, self.config.offload_dir, self.usage),
+    def prompt_tree(self, model: AttachedModel | None = None, **changes: Any) -> PromptTree:
+        """Return an empty tree for the current weights of `model`, or of the run's. `changes` alter its settings."""
+        settings = TreeSettings(
+            chunk_size=self.sizes.chunk_size,
+            page_size=self.sizes.page_size,
+            replay_tokens=self.sizes.replay_tokens,
+            tier_budget=self.sizes.tier_budget,
+            offload_dir=self.config.offload_dir,
+            merge_lora=self.sizes.merge_lora,
+            cuda_graphs=self.config.cuda_graphs and self.sizes.on_gpu,
+            checks_weights_often=False,
         )
-        return Span(model, torch.from_numpy(ids), *sizes, keeps_gradient, parent, storage, visible_tokens)
+        model = model or attach(self.model, self.world.cp_group)
+        return PromptTree(model, replace(settings, **changes), self.monitor, self.counts)
 
-    def sampling(self, greedy: bool) -> Sampling:
+    def training_batch(
+        self, paths: Mapping[int, PromptPath], step: int, keeps_gradient: bool = True, skipped: Collection[int] = ()
+    ) -> PromptBatch:
+        """Return a step's prompts, with any approximations that the settings ask for."""
+        config = self.config
+        sweep_share = config.sweep_share if config.gradient == "sampled" else None
+        tree = self.prompt_tree(sweep_share=sweep_share, visible_tokens=config.sparse_sampling_tokens)
+        keeps_gradient = keeps_gradient and config.gradient != "detached"
+        return PromptBatch(tree, paths, self.sizes, keeps_gradient, (config.seed, step), skipped)
+
+    def inference_batch(self, paths: Mapping[int, PromptPath]) -> PromptBatch:
+        """Return prompts that are only to be answered. They keep no gradient, and are attended to in full."""
+        return PromptBatch(self.prompt_tree(), paths, self.sizes, keeps_gradient=False)
+
+    def sampling(self, greedy: bool = False) -> Sampling:
         config = self.config
         return Sampling(
             max_new_tokens=config.max_completion_length,

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longstraw
 from longstraw.cli.main import main
-from longstraw.evaluate import export
+from longstraw.evaluate.export import writers
 from longstraw.models import rates
 from longstraw.models.load import opening
 from tests.tiny import perturbed, read_rows, saved, tiny_model, write_rows
@@ -107,7 +107,7 @@ def test_an_export_answers_in_stock_transformers_as_the_run_does(train, settings
 
 def test_an_export_that_reloads_as_another_model_is_not_written(train, monkeypatch, tmp_path, model_folder):
     _, result = train()
-    monkeypatch.setattr(export, "_reload", lambda _: AutoModelForCausalLM.from_pretrained(model_folder))
+    monkeypatch.setattr(writers, "_reload", lambda _: AutoModelForCausalLM.from_pretrained(model_folder))
     with pytest.raises(longstraw.UserError, match="logits differ"):
         longstraw.export_run(result.output_dir, "new/out", merge=True)
     assert not list((tmp_path / "new").iterdir())

@@ -157,7 +157,7 @@ def test_a_padded_batch_with_logits_in_blocks_is_exact(family, monkeypatch):
 
 @given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=12), limit=st.integers(1, 80), most=st.integers(1, 9))
 def test_blocks_hold_each_response_once_within_the_limit(lengths, limit, most):
-    blocks = replay.blocks(lengths, limit, most)
+    blocks = replay.plan_blocks(lengths, limit, most)
     assert max(map(len, blocks)) <= most
     assert sorted(index for block in blocks for index in block) == list(range(len(lengths)))
     assert all(len(block) == 1 or len(block) * max(lengths[i] for i in block) <= limit for block in blocks)

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 from longstraw import LongStrawConfig
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span
+from longstraw.objectives.grpo import counts
 from longstraw.objectives.grpo.losses import Block, summed_loss
-from longstraw.rollouts import collector
 from tests.tiny import EOS, read_rows, relative_error, stock_logprobs, take_gradient
 
 
@@ -44,7 +44,7 @@ def test_it_trains_on_the_sampled_ids_through_the_end_token_which_is_also_the_pa
 
 
 def test_equal_rewards_skip_the_backward_pass_and_warn_if_they_persist(train, monkeypatch, capsys):
-    monkeypatch.setattr(collector, "FLAT_GROUPS_BEFORE_WARNING", 2)
+    monkeypatch.setattr(counts, "FLAT_GROUPS_BEFORE_WARNING", 2)
     backward_calls, reads = count_calls(monkeypatch, torch.Tensor, "backward"), count_calls(monkeypatch, Span, "read")
     _, result = train(constant, num_generations=3, num_steps=4, num_iterations=2)
     assert (len(backward_calls), len(reads)) == (0, 2)
@@ -57,7 +57,7 @@ def test_equal_rewards_skip_the_backward_pass_and_warn_if_they_persist(train, mo
 
 
 def test_masking_every_response_trains_nothing_and_says_why(train, monkeypatch, capsys):
-    monkeypatch.setattr(collector, "FLAT_GROUPS_BEFORE_WARNING", 1)
+    monkeypatch.setattr(counts, "FLAT_GROUPS_BEFORE_WARNING", 1)
     _, result = train(mask_truncated_completions=True, min_completion_length=8, beta=0.1, num_iterations=2)
     assert [line["grad_norm"] for line in read_rows(result.output_dir / "metrics.jsonl")] == [0, 0]
     assert "left out every response" in capsys.readouterr().err

@@ -5,7 +5,7 @@ import random
 import pytest
 from peft import LoraConfig
 
-from longstraw.engine.reference import ReferenceReader
+from longstraw.objectives.reference import ReferenceReader
 from longstraw.specs import sizes
 from longstraw.state.tiers.base import Usage
 from tests.tiny import read_rows, relative_error, saved, tiny_model, varied, write_rows

@@ -136,7 +136,8 @@ def test_batch_size_auto_is_measured_recorded_and_kept_on_resume(objective, monk
         dry_run(3)
         return 3, 1
 
-    monkeypatch.setattr("longstraw.objectives.model_specs.most_rows", three_fit)
+    monkeypatch.setattr("longstraw.objectives.model_specs.causal.most_rows", three_fit)
+    monkeypatch.setattr("longstraw.objectives.model_specs.probed.most_rows", three_fit)
     assert read_settings(train(settings) / "config.yaml")["batch_size"] == 3 and metrics("run")[0]["rows"] == 6
     train(settings, num_steps=2)
     assert tried[0] >= 7 and tried[1:] == [3] * (objective == "mlm")

@@ -12,7 +12,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UserError, evaluate_run, run_status
-from longstraw.engine.batch import Prompts
+from longstraw.engine.tree import PromptTree
 from longstraw.monitor.terminal import Terminal
 from longstraw.records.manifest import saved_steps
 from longstraw.train.checkpoint import journal, writer
@@ -91,7 +91,7 @@ def test_steps_since_the_checkpoint_are_redone_without_sampling_or_scoring(train
     for name in ("metrics.jsonl", "samples.jsonl", "journal/000005.jsonl", "ledger.jsonl"):
         with Path("cut", name).open("a") as file:
             file.write('{"step": 5, "cut sh')
-    monkeypatch.setattr(Prompts, "sample", lambda *_: pytest.fail("it sampled again"))
+    monkeypatch.setattr(PromptTree, "sample", lambda *_: pytest.fail("it sampled again"))
     train(noisy(calls=(calls := [])), output_dir="cut", num_steps=5, resume=True)
     assert outcome("cut") == outcome("whole") and calls == [4]
     assert [path.name for path in sorted(Path("cut/checkpoints").iterdir())] == ["step-000003", "step-000005"]

@@ -97,7 +97,7 @@ class Guard:
             # Only now is the error gone, and with it the frames that hold the failed step's tensors.
             undo()
             smaller = self._smaller_sizes(context, full_device)
-            context.restart_counts()
+            context.counts.restart()
             gauges.release(self._device)
             self._raise_if_retry_is_futile(cause, full_device, can_shrink=smaller != context.sizes)
             self.warn(f"{cause}. Doing this again with {_describe_change(context.sizes, smaller)}.")
@@ -212,7 +212,7 @@ class Guard:
             return context.sizes  # one rank cannot retry alone, because the others wait in its collectives
         if full_device == self._device:
             return self._sizing.shrunk(context.sizes)
-        return context.sizes.with_less_on_host(context.usage.peak_bytes["host"])
+        return context.sizes.with_less_on_host(context.counts.usage.peak_bytes["host"])
 
     def _device_of(self, error: Exception) -> torch.device:
         """Return the device whose memory ran out."""

@@ -1,1 +1,1 @@
-"""Spans and their four phases: read, sample, replay, sweep."""
+"""The engine: spans, the tree that drives them, and their four phases, which are read, sample, replay and sweep."""

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 
 class GradientSums:
-    """Autograd adds to a bf16 `.grad` in bf16, where one chunk's share of a thousand would round away.
+    """A context in which the gradients of 16-bit weights are summed in fp32.
 
-    `collect` moves such gradients into fp32 sums; leaving the block puts them back, rounded once.
+    Autograd adds to a bf16 `.grad` in bf16, where one chunk's share of a thousand would round away. `collect` moves
+    such gradients into fp32 sums, and leaving the block puts them back, rounded once.
     """
 
     def __init__(self, model: nn.Module) -> None:

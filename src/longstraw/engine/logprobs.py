@@ -15,13 +15,13 @@ from longstraw.state.pages import accumulation_dtype
 
 
 def score_tokens(model: AttachedModel, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability, and the entropy of its distribution, from the LM head's input for it.
+    """Return each target's log-probability, and the entropy of its distribution, from the LM head's input for it.
 
     Only the last block keeps its logits; the backward pass recomputes the others one at a time.
     """
 
     def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return _Chosen.apply(model.logits(hidden), targets.unsqueeze(1), temperature)
+        return _TargetLogprobs.apply(model.logits(hidden), targets.unsqueeze(1), temperature)
 
     height = max(1, LOGITS_PER_BLOCK // model.vocab_size)
     *earlier, last = zip(hidden.split(height), targets.split(height), strict=True)
@@ -30,13 +30,14 @@ def score_tokens(model: AttachedModel, hidden: Tensor, targets: Tensor, temperat
     return torch.cat(logprobs), torch.cat(entropy)
 
 
-class _Chosen(torch.autograd.Function):
-    """Holds the logits and their gradient in the model's type. All that is in fp32 is one tile."""
+class _TargetLogprobs(torch.autograd.Function):
+    """A log-softmax and gather that holds the logits and their gradient in the model's type, and one tile in fp32."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        chosen, entropy = (logits.new_empty(len(logits), dtype=accumulation_dtype(logits.dtype)) for _ in range(2))
-        for rows, logprobs in tiles(logits, temperature):
+        chosen = logits.new_empty(len(logits), dtype=accumulation_dtype(logits.dtype))
+        entropy = torch.empty_like(chosen)
+        for rows, logprobs in logprob_tiles(logits, temperature):
             chosen[rows] = logprobs.gather(1, targets[rows]).squeeze(1)
             entropy[rows] = -logprobs.exp().mul_(logprobs).nansum(-1)  # 0 * -inf counts as 0
         ctx.save_for_backward(logits, targets)
@@ -48,13 +49,15 @@ class _Chosen(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _entropy: Tensor) -> tuple[Tensor | None, ...]:
         logits, targets = ctx.saved_tensors
-        gradient, found = gradient.unsqueeze(1) / ctx.temperature, torch.empty_like(logits)
-        for rows, logprobs in tiles(logits, ctx.temperature):  # the slope of log p_t is (1 at t) - p
-            found[rows] = logprobs.exp_().mul_(-gradient[rows]).scatter_add_(1, targets[rows], gradient[rows])
-        return found, None, None
+        gradient = gradient.unsqueeze(1) / ctx.temperature
+        result = torch.empty_like(logits)
+        for rows, logprobs in logprob_tiles(logits, ctx.temperature):  # the gradient of log p_t is 1 at t, less p
+            result[rows] = logprobs.exp_().mul_(-gradient[rows]).scatter_add_(1, targets[rows], gradient[rows])
+        return result, None, None
 
 
-def tiles(logits: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+def logprob_tiles(logits: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+    """Yield a few rows at a time, with their log-probabilities in fp32."""
     height = max(2, LOGITS_PER_TILE[logits.is_cuda] // logits.size(1))
     for first in range(0, len(logits), height):
         rows = slice(first, first + height)

@@ -1,4 +1,4 @@
-"""The `Memory` that the engine hands to layers for a run of new tokens."""
+"""The `Memory` through which a layer stores the state of new tokens, and sees that of earlier ones."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
 
 
 class History(Protocol):
-    """A span, as the tokens in it or after it see it."""
+    """The part of a span that the tokens in it, or after it, can see."""
 
     stop: int
 
@@ -25,13 +25,15 @@ class History(Protocol):
 
 @dataclass(frozen=True)
 class LayerState:
+    """The state that one layer produced for one chunk."""
+
     layer: int
     tensors: Tensors
-    paged: bool  # or else it is carried
+    paged: bool  # it has an entry for each token, or else it is a recurrent state
 
 
 class SpanMemory:
-    """For tokens from `start` on: a chunk of the span, whose state goes to `record`, or responses after it."""
+    """One layer's memory for tokens from `start` on: a chunk, whose state goes to `record`, or responses."""
 
     def __init__(
         self,
@@ -41,7 +43,11 @@ class SpanMemory:
         share: SequenceShard,
         record: Callable[[LayerState], None] = lambda state: None,
     ) -> None:
-        self._span, self._layer, self.start, self.share, self._record = span, layer, start, share, record
+        self._span = span
+        self._layer = layer
+        self.start = start
+        self.share = share
+        self._record = record
 
     def keep(self, *tensors: Tensor) -> Tensors:
         tensors = tuple(self.share.trim(tensor, 2) for tensor in tensors)
@@ -68,7 +74,7 @@ class SpanMemory:
 
 
 class _Fork(torch.autograd.Function):
-    """A boundary's state for each row. The rows' gradients are added to the boundary's.
+    """Gives each row a boundary's state. The rows' gradients are added to the boundary's.
 
     `sources` only tie this node into the graph: a boundary depends on the weights that they depend on.
     """
@@ -76,7 +82,8 @@ class _Fork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, boundary: Boundary, *sources: Tensor) -> Tensors:
         forks = tuple(tensor.expand(sources[0].size(0), *tensor.shape[1:]) for tensor in boundary.tensors)
-        ctx.add_gradient, ctx.sources = boundary.add_gradient, len(sources)
+        ctx.add_gradient = boundary.add_gradient
+        ctx.sources = len(sources)
         if boundary.add_gradient is None:
             ctx.mark_non_differentiable(*forks)
         return forks

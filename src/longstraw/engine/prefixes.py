@@ -1,4 +1,4 @@
-"""The runs of tokens that several prompts begin with."""
+"""Finding the prefixes that prompts share."""
 
 from dataclasses import dataclass, field
 
@@ -6,22 +6,26 @@ import numpy as np
 
 from longstraw.data.tokens import Ids
 
-_MOST_LEVELS = 8  # of shared runs above one prompt
+_MOST_LEVELS = 8  # of shared segments above one prompt
 
 
 @dataclass(eq=False)
-class Run:
-    """Tokens that are read once for all the prompts whose path it lies on."""
+class Segment:
+    """Tokens that are read once, as one span, for all the prompts that contain them."""
 
     ids: Ids
 
 
 @dataclass(frozen=True)
-class Path:
-    """A prompt: its runs in order, and then its last token."""
+class PromptPath:
+    """A prompt as its segments in order, and then its last token."""
 
-    runs: tuple[Run, ...]
-    head: int
+    segments: tuple[Segment, ...]
+    head: int  # it starts every response, so that the first response token is scored like all the others
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(segment.ids) for segment in self.segments) + 1
 
 
 @dataclass(eq=False)
@@ -31,46 +35,66 @@ class _Node:
     heads: dict[int, int] = field(default_factory=dict)  # of the prompts that end here, by their number
 
 
-class PrefixTree:
-    """Holds each shared token once. Fewer than `least_shared` tokens are not worth a pass of their own."""
+class PrefixTrie:
+    """A radix trie that holds each shared token once. Fewer than `least_shared` are not worth a pass of their own."""
 
     def __init__(self, least_shared: int) -> None:
-        self._least, self._root = least_shared, _Node(np.empty(0, np.int32))
-        self.prompts = self.tokens = 0
+        self._least_shared = least_shared
+        self._root = _Node(np.empty(0, np.int32))
+        self.prompts = 0
+        self.tokens = 0  # that it holds
 
     def add(self, prompt: Ids) -> None:
-        """Prompts are numbered from 0, in the order they are added."""
-        node, rest = self._root, np.asarray(prompt[:-1], np.int32)
+        """Add a prompt. Prompts are numbered from 0, in the order they are added."""
+        node = self._root
+        rest = np.asarray(prompt[:-1], np.int32)
         while len(rest):
-            child = node.children.get(key := self._key(rest))
-            if child is None:
-                child = node.children[key] = _Node(rest if len(rest) == len(prompt) - 1 else rest.copy())
+            key = self._key(rest)
+            if key in node.children:
+                node.children[key] = self._split(node.children[key], rest)
+            else:
+                # A view of the prompt's end would keep the whole prompt in memory.
+                is_whole_prompt = len(rest) == len(prompt) - 1
+                node.children[key] = _Node(rest if is_whole_prompt else rest.copy())
                 self.tokens += len(rest)
-            elif (shared := _common_length(child.ids, rest)) < len(child.ids):
-                lower = child
-                child = node.children[key] = _Node(lower.ids[:shared])
-                lower.ids = lower.ids[shared:]
-                child.children[self._key(lower.ids)] = lower
-            node, rest = child, rest[len(child.ids) :]
+            node = node.children[key]
+            rest = rest[len(node.ids) :]
         node.heads[self.prompts] = int(prompt[-1])
         self.prompts += 1
 
-    def paths(self) -> dict[int, Path]:
-        """By the prompt's number. Those that share a run are next to each other."""
-        found: dict[int, Path] = {}
-        stack: list[tuple[_Node, tuple[Run, ...], Ids]] = [(self._root, (), self._root.ids)]
+    def paths(self) -> dict[int, PromptPath]:
+        """Return each prompt by its number, in an order that keeps those with a shared segment together."""
+        paths: dict[int, PromptPath] = {}
+        # Each entry: a node, the segments above it, and the tokens between those and it, which were too few to share.
+        stack: list[tuple[_Node, tuple[Segment, ...], Ids]] = [(self._root, (), self._root.ids)]
         while stack:
-            node, above, left_over = stack.pop()
-            ids = np.concatenate([left_over, node.ids]) if len(left_over) else node.ids
-            runs = (*above, Run(ids)) if len(ids) or not above else above
-            found |= {number: Path(runs, head) for number, head in node.heads.items()}
-            is_shared = len(ids) >= self._least and len(above) < _MOST_LEVELS
-            below = (runs, ids[:0]) if is_shared else (above, ids)
-            stack += [(child, *below) for child in reversed(node.children.values())]
-        return found
+            node, above, unshared = stack.pop()
+            ids = np.concatenate([unshared, node.ids]) if len(unshared) else node.ids
+            segments = above
+            if len(ids) or not above:
+                segments = (*above, Segment(ids))
+            for number, head in node.heads.items():
+                paths[number] = PromptPath(segments, head)
+            is_shared = len(ids) >= self._least_shared and len(above) < _MOST_LEVELS
+            for child in reversed(node.children.values()):
+                if is_shared:
+                    stack.append((child, segments, ids[:0]))
+                else:
+                    stack.append((child, above, ids))
+        return paths
+
+    def _split(self, node: _Node, ids: Ids) -> _Node:
+        """Return a node for the tokens that `node` shares with `ids`: `node` itself, or a new parent of it."""
+        shared = _common_length(node.ids, ids)
+        if shared == len(node.ids):
+            return node
+        parent = _Node(node.ids[:shared])
+        node.ids = node.ids[shared:]
+        parent.children[self._key(node.ids)] = node
+        return parent
 
     def _key(self, ids: Ids) -> bytes:
-        return ids[: self._least].tobytes()
+        return ids[: self._least_shared].tobytes()
 
 
 def _common_length(a: Ids, b: Ids) -> int:

@@ -1,20 +1,22 @@
-"""The engine's public face: `read`, and the prompt that it returns."""
+"""The engine's public interface: `read`, and the `Prompt` that it returns. The trainer uses the same class."""
 
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
+from itertools import islice
 from types import TracebackType
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from longstraw.data.trajectory import Trajectory
 from longstraw.engine.checks import Ids, checked_ids, require_count, require_positions
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.sample import Start
 from longstraw.engine.decode.sampling import Sampling, end_tokens, noise_key
-from longstraw.engine.replay import Replay, replay
+from longstraw.engine.replay import Replay
 from longstraw.engine.span import Progress, Span, no_progress
-from longstraw.engine.sweep_sampling import SweepSampling
+from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach
 from longstraw.errors import UnsweptGradientError, UserError, brief
 from longstraw.specs.placement import TierBudget, pinnable_bytes
@@ -22,7 +24,6 @@ from longstraw.specs.sizes import PAGE_SIZE
 from longstraw.specs.tiles import KEY_BLOCK
 from longstraw.state.gauges import HOST, free_bytes
 from longstraw.state.tiers.base import Usage
-from longstraw.state.tiers.storage import Storage
 
 
 def read(
@@ -63,28 +64,40 @@ def read(
     if capsule_ratio is not None and not 0 <= capsule_ratio <= 1:
         raise UserError(f"capsule_ratio must be from 0 to 1, not {brief(capsule_ratio)}.")
     attached = attach(model)
-    page_size = PAGE_SIZE[attached.device.type == "cuda"] if page_size is None else page_size
+    on_gpu = attached.device.type == "cuda"
+    if page_size is None:
+        page_size = PAGE_SIZE[on_gpu]
     require_count("chunk_size", chunk_size)
     require_count("page_size", page_size)
     require_count("kept_tokens", kept_tokens, least=0)
-    host_bytes = pinnable_bytes(free_bytes(HOST), cpu_offload) if attached.device.type == "cuda" else 0
-    storage = Storage(TierBudget(capsule_ratio, capsule_bytes, host_bytes), offload_dir)
+    host_bytes = pinnable_bytes(free_bytes(HOST), cpu_offload) if on_gpu else 0
     ids = checked_ids("prompt", prompt_ids, attached)
     require_positions(attached, len(ids))
-    # The last token starts every response, so the first response token is scored like all the others.
-    span = Span(
-        attached, ids[:-1], chunk_size, page_size, gradient != "detached", None, storage, sparse_sampling_tokens
+
+    settings = TreeSettings(
+        chunk_size=chunk_size,
+        page_size=page_size,
+        replay_tokens=chunk_size,
+        tier_budget=TierBudget(capsule_ratio, capsule_bytes, host_bytes),
+        offload_dir=offload_dir,
+        sweep_share=sweep_share if gradient == "sampled" and sweep_share < 1 else None,
+        visible_tokens=sparse_sampling_tokens,
     )
-    span.read(progress, kept_tokens=kept_tokens)
-    return Prompt(span, int(ids[-1]), sweep_share if gradient == "sampled" else 1.0)
+    tree = PromptTree(attached, settings)
+    # The last token starts every response, so the first response token is scored like all the others.
+    span = tree.read(ids[:-1], keeps_gradient=gradient != "detached", kept_tokens=kept_tokens, progress=progress)
+    return Prompt(tree, span, head=int(ids[-1]))
 
 
 class Prompt:
     """A prompt that has been read. It is valid until it is closed or the weights change."""
 
-    def __init__(self, span: Span, head: int, sweep_share: float = 1.0) -> None:
-        self._span, self._head, self._sweep_share = span, head, sweep_share
-        self._model = span.model
+    def __init__(self, tree: PromptTree, span: Span, head: int) -> None:
+        """`span` holds all of the prompt but its last token, `head`."""
+        self._tree = tree
+        self._span = span
+        self._head = head
+        self._model = tree.model
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +121,7 @@ class Prompt:
     @property
     def usage(self) -> Usage:
         """The most that each tier has held of the state and its gradient, and the bytes moved."""
-        return self._span.storage.usage
+        return self._tree.counts.usage
 
     @property
     def needs_sweep(self) -> bool:
@@ -116,7 +129,7 @@ class Prompt:
         return self._span.needs_sweep
 
     def read(self, more_ids: Ids, *, kept_tokens: int = 0, progress: Progress = no_progress) -> "Prompt":
-        """This prompt followed by more tokens, as a document by a question. Only those are read.
+        """Return this prompt followed by more tokens, as a document by a question. Only the new tokens are read.
 
         The result's `backward()` carries its gradient as far as this prompt, whose own `backward()` comes after.
         """
@@ -149,46 +162,50 @@ class Prompt:
         from there, and only the new tokens are returned.
         """
         require_count("num_responses", num_responses)
-        stops = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings or ())
+        if isinstance(stop_strings, str):
+            stop_strings = [stop_strings]
+        stops = tuple(stop_strings or ())
         ends = end_tokens(self._model.lm, tokenizer)
         sampling = Sampling(max_new_tokens, min_new_tokens, temperature, top_k, top_p, min_p, ends, stops, tokenizer)
-        batch_size = num_responses if batch_size is None else batch_size
+        if batch_size is None:
+            batch_size = num_responses
         require_count("batch_size", batch_size)
-        self._require_fresh()
+        self._tree.require_fresh(self._span)
         seed = _seed(seed)
-        with nullcontext(self) if after is None else self._followed_by("response so far", after, False) as prompt:
+        keys = [noise_key(seed, i) for i in range(num_responses)]
+        with ExitStack() as continuations:
+            prompt = self
+            if after is not None:
+                prompt = continuations.enter_context(self._followed_by("response so far", after, keeps_gradient=False))
             require_positions(self._model, prompt._span.stop + max_new_tokens)
-            starts = [Start(prompt._span, prompt._head, noise_key(seed, i)) for i in range(num_responses)]
-            responses = sample(starts, sampling, batch_size, progress)
+            (responses,) = sample_together([(prompt, keys)], sampling, batch_size, progress)
         return [torch.tensor(response.ids, device=self._model.device) for response in responses]
 
     def logprobs(self, response: Ids, temperature: float = 1.0) -> Tensor:
-        """The log-probability of each token of `response`, with a graph."""
+        """Return the log-probability of each token of `response`, with a graph."""
         return self.replay([response], temperature).logprobs[0]
 
     def replay(self, responses: Sequence[Ids], temperature: float = 1.0) -> Replay:
-        """`logprobs` for several responses in one padded batch, with their entropy and mask."""
+        """Return `logprobs` for several responses in one padded batch, with their entropy and mask."""
         if not 0 < temperature < torch.inf:
             raise UserError(f"temperature must be above 0 to take log-probabilities, not {temperature}.")
         require_count("the number of responses", len(responses))
-        self._require_fresh()
+        self._tree.require_fresh(self._span)
         checked = [checked_ids("response", response, self._model) for response in responses]
         require_positions(self._model, self._span.stop + max(map(len, checked)))
-        return replay(self._span, self._head, checked, temperature, self._span.chunk_size)
+        return self._tree.replay(self._span, self._head, checked, temperature)
 
     def backward(self, progress: Progress = no_progress, *, seed: int | None = None) -> None:
-        """The sweep: carry the gradient that has reached the prompt's state on to the weights.
+        """Sweep: carry the gradient that has reached the prompt's state on to the weights.
 
         `seed` sets the chunks of a sampled sweep. Without it, torch's generator picks one.
         """
-        self._require_fresh()
-        sweep_sampling = (
-            SweepSampling(self._sweep_share, noise_key(_seed(seed), self._span.start))
-            if self._sweep_share < 1
-            else None
-        )
+        self._tree.require_fresh(self._span)
+        key = 0
+        if self._tree.settings.sweep_share is not None:  # an exact sweep leaves torch's generator alone
+            key = noise_key(_seed(seed), self._span.start)
         try:
-            self._span.sweep(progress, sweep_sampling=sweep_sampling)
+            self._tree.sweep(self._span, key, progress)
         except BaseException:
             self._span.close()  # sweeping again would count the finished chunks twice
             raise
@@ -196,18 +213,29 @@ class Prompt:
     def _followed_by(
         self, name: str, tokens: Ids, keeps_gradient: bool, kept_tokens: int = 0, progress: Progress = no_progress
     ) -> "Prompt":
-        self._require_fresh()
-        parent, ids = self._span, checked_ids(name, tokens, self._model)
-        require_positions(self._model, parent.stop + len(ids) + 1)
+        self._tree.require_fresh(self._span)
+        ids = checked_ids(name, tokens, self._model)
+        require_positions(self._model, self._span.stop + len(ids) + 1)
         before_last = torch.cat([ids.new_tensor([self._head]), ids[:-1]])
-        sizes = (parent.chunk_size, parent.page_size)
-        span = Span(self._model, before_last, *sizes, keeps_gradient, parent, visible_tokens=parent.visible_tokens)
-        span.read(progress, kept_tokens=kept_tokens)
-        return Prompt(span, int(ids[-1]), self._sweep_share)
+        span = self._tree.read(
+            before_last, self._span, keeps_gradient=keeps_gradient, kept_tokens=kept_tokens, progress=progress
+        )
+        return Prompt(self._tree, span, head=int(ids[-1]))
 
-    def _require_fresh(self) -> None:
-        self._span.store.require_open()
-        self._model.require_same_weights()
+
+def sample_together(
+    requests: Sequence[tuple[Prompt, Sequence[int]]],
+    sampling: Sampling,
+    batch_size: int,
+    progress: Progress = no_progress,
+) -> list[list[Trajectory]]:
+    """Sample from several prompts of one tree as one batch. Each request is a prompt and its responses' noise keys."""
+    starts = []
+    for prompt, keys in requests:
+        starts += [Start(prompt._span, prompt._head, key) for key in keys]
+    tree = requests[0][0]._tree
+    responses = iter(tree.sample(starts, sampling, batch_size, progress))
+    return [list(islice(responses, len(keys))) for _, keys in requests]
 
 
 def _seed(given: int | None) -> int:

@@ -12,27 +12,34 @@ from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pad_sequence
 
 from longstraw.engine.logprobs import score_tokens
-from longstraw.engine.memory import SpanMemory
 from longstraw.engine.span import Span, no_progress
 from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.store import require_whole_backward
+from longstraw.state.tiers.storage import Storage
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Each is `[responses, longest]`, padded on the right with zeros."""
+    """The result of a replay. Each tensor is `[responses, longest]`, padded on the right with zeros."""
 
     logprobs: Tensor
     entropy: Tensor  # of the whole next-token distribution; no gradient
     mask: Tensor  # true at a response's own tokens
 
 
-def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: float, longest: int) -> Replay:
-    """`head` is the token that follows `parent`, and whose logits give each response's first token.
+def replay(
+    parent: Span,
+    head: int,
+    responses: Sequence[Tensor],
+    temperature: float,
+    longest: int,
+    storage: Storage | None = None,
+) -> Replay:
+    """Score responses in one padded batch. `head` follows `parent`, and its logits give each response's first token.
 
-    A response of more than `longest` tokens gets no graph of its own.
+    A response of more than `longest` tokens is too long for one graph. It becomes a span in `storage`.
     """
     model = parent.model
     targets = pad_sequence(list(responses), batch_first=True).to(model.device, torch.long)
@@ -40,78 +47,103 @@ def replay(parent: Span, head: int, responses: Sequence[Tensor], temperature: fl
     mask = torch.arange(targets.size(1), device=model.device) < lengths.unsqueeze(1)
     # Padding comes last, so under causal attention no real token sees it.
     inputs = torch.cat([torch.full_like(targets[:, :1], head), targets[:, :-1]], dim=1)
-    if inputs.size(1) > longest:
-        rows = zip(inputs, targets, mask, strict=True)
-        scored = [_score_as_span(parent, ids[own], wanted[own], temperature) for ids, wanted, own in rows]
-        logprobs, entropy = (_placed(torch.cat(parts), mask) for parts in zip(*scored, strict=True))
+    if inputs.size(1) <= longest:
+        with model.running():
+            hidden, shard = parent.forward_after(inputs)
+            logprobs, entropy = _score(model, hidden, targets, mask, shard, temperature)
         return Replay(logprobs, entropy, mask)
-    share, start = SequenceShard.of(model.cp_group, inputs.size(1)), parent.stop
-    with model.running():
-        hidden = model.own_hidden_states(inputs, start, share, lambda layer: SpanMemory(parent, layer, start, share))
-        logprobs, entropy = _score(model, hidden, targets, mask, share, temperature)
-    return Replay(logprobs, entropy, mask)
+
+    scored = []
+    for row_inputs, row_targets, is_real in zip(inputs, targets, mask, strict=True):
+        scored.append(_score_as_span(parent, row_inputs[is_real], row_targets[is_real], temperature, storage))
+    logprobs, entropy = _concatenate(scored)
+    return Replay(_scatter(logprobs, mask), _scatter(entropy, mask), mask)
 
 
-def _score(
-    model: AttachedModel, hidden: Tensor, targets: Tensor, mask: Tensor, share: SequenceShard, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """Each rank scores the tokens that it has `hidden` of, and all get the whole result."""
-    own = share.take(mask, 1).clone()
-    own[0, 0] = True  # a rank with none to score still takes part in the backward pass
-    scored = score_tokens(model, hidden[own], share.take(targets, 1)[own], temperature)
-    logprobs, entropy = (share.whole(_placed(values, own), 1).where(mask, 0) for values in scored)
-    return logprobs, entropy
-
-
-def _placed(values: Tensor, mask: Tensor) -> Tensor:
-    return values.new_zeros(mask.shape).masked_scatter(mask, values)
-
-
-def blocks(
+def plan_blocks(
     lengths: Sequence[int], max_tokens: int, max_responses: int, most_padding: float = math.inf
 ) -> list[list[int]]:
-    """Indices of responses to replay together: similar in length, and at most `max_tokens` with padding.
+    """Return the indices of responses to replay together: similar in length, and at most `max_tokens` with padding.
 
     A longer response makes a block alone. A block also ends where it would take over `most_padding` to go on.
     """
-    found: list[list[int]] = []
+
+    def can_join(block: list[int], index: int) -> bool:
+        longest = lengths[block[0]]
+        padding = sum(longest - lengths[i] for i in (*block, index))
+        return len(block) < min(max_responses, max_tokens // longest) and padding <= most_padding
+
+    blocks: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        longest = lengths[found[-1][0]] if found else 0
-        padding = sum(longest - lengths[i] for i in (*found[-1], index)) if found else 0
-        if found and len(found[-1]) < min(max_responses, max_tokens // longest) and padding <= most_padding:
-            found[-1].append(index)
+        if blocks and can_join(blocks[-1], index):
+            blocks[-1].append(index)
         else:
-            found.append([index])
-    return found
+            blocks.append([index])
+    return blocks
 
 
-def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """For a response too long for one graph: it is read like a prompt, and its backward pass is a sweep."""
-    trained = [weight for weight in parent.model.lm.parameters() if weight.requires_grad]
-    learns = torch.is_grad_enabled() and bool(trained)
-    span = Span(parent.model, ids, parent.chunk_size, parent.page_size, keeps_gradient=learns, parent=parent)
+def _score(
+    model: AttachedModel, hidden: Tensor, targets: Tensor, mask: Tensor, shard: SequenceShard, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Return log-probabilities and entropies. Each rank scores its own tokens, and all get the whole result."""
+    local_mask = shard.take(mask, 1).clone()
+    local_mask[0, 0] = True  # a rank with none to score still takes part in the backward pass
+
+    def gather(values: Tensor) -> Tensor:
+        return shard.whole(_scatter(values, local_mask), 1).where(mask, 0)
+
+    logprobs, entropy = score_tokens(model, hidden[local_mask], shard.take(targets, 1)[local_mask], temperature)
+    return gather(logprobs), gather(entropy)
+
+
+def _scatter(values: Tensor, mask: Tensor) -> Tensor:
+    return values.new_zeros(mask.shape).masked_scatter(mask, values)
+
+
+def _concatenate(scored: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    logprobs, entropy = zip(*scored, strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)
+
+
+def _score_as_span(
+    parent: Span, ids: Tensor, targets: Tensor, temperature: float, storage: Storage | None
+) -> tuple[Tensor, Tensor]:
+    """Score one long response. It is read like a prompt, and its backward pass is a sweep."""
+    model = parent.model
+    trained = [weight for weight in model.lm.parameters() if weight.requires_grad]
+    keeps_gradient = torch.is_grad_enabled() and bool(trained)
+    span = Span(model, ids, parent.chunk_size, parent.page_size, keeps_gradient, parent, storage)
     scored: list[tuple[Tensor, Tensor]] = []
 
-    def score(tokens: slice, hidden: Tensor, share: SequenceShard) -> tuple[Tensor, Tensor]:
-        wanted = targets[None, tokens]
-        logprobs, entropy = _score(span.model, hidden, wanted, torch.ones_like(wanted).bool(), share, temperature)
+    def score(tokens: slice, hidden: Tensor, shard: SequenceShard) -> tuple[Tensor, Tensor]:
+        chunk_targets = targets[None, tokens]
+        mask = torch.ones_like(chunk_targets).bool()
+        logprobs, entropy = _score(model, hidden, chunk_targets, mask, shard, temperature)
         return logprobs[0], entropy[0]
 
+    def record(tokens: slice, hidden: Tensor, shard: SequenceShard) -> None:
+        scored.append(score(tokens, hidden, shard))
+
     def sweep(gradient: Tensor) -> None:
+        def loss(tokens: slice, hidden: Tensor, shard: SequenceShard) -> Tensor:
+            logprobs, _ = score(tokens, hidden, shard)
+            return logprobs @ gradient[tokens]
+
         span.store.require_open()
-        span.model.require_same_weights()
+        model.require_same_weights()
         with closing(span):
-            span.sweep(no_progress, lambda tokens, *chunk: score(tokens, *chunk)[0] @ gradient[tokens])
+            span.sweep(no_progress, loss)
 
-    span.read(no_progress, lambda *chunk: scored.append(score(*chunk)))
-    logprobs, entropy = (torch.cat(parts) for parts in zip(*scored, strict=True))
-    if not learns:
+    span.read(no_progress, record)
+    logprobs, entropy = _concatenate(scored)
+    if not keeps_gradient:
         span.close()
-    return _Swept.apply(logprobs, sweep, *trained) if learns else logprobs, entropy
+        return logprobs, entropy
+    return _SweepOnBackward.apply(logprobs, sweep, *trained), entropy
 
 
-class _Swept(torch.autograd.Function):
-    """Gives values that were computed with no graph a backward pass, which adds to `weights` by itself."""
+class _SweepOnBackward(torch.autograd.Function):
+    """Gives values that were computed with no graph a backward pass, which adds to the `weights`' gradient itself."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, sweep: Callable[[Tensor], None], *weights: Tensor) -> Tensor:
@@ -122,7 +154,8 @@ class _Swept(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
         require_whole_backward()
-        sweep, ctx.sweep = ctx.sweep, None  # the response's pages go now, though its graph may be held
+        sweep = ctx.sweep
+        ctx.sweep = None  # frees the response's pages, even if the caller holds on to the graph
         if sweep is None:
             raise UserError("A response longer than chunk_size takes one backward pass. Add up its losses first.")
         sweep(gradient)

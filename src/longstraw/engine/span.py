@@ -1,9 +1,13 @@
-"""A span: a run of tokens, its pages, and the span it follows. Reading fills the pages; sweeping
-carries their gradient to the weights. The ranks of a team make the same calls, and each gets a share of every chunk."""
+"""A span: a run of tokens, its pages, and the span it follows.
+
+Reading fills the pages, and sweeping carries their gradient to the weights. The ranks of a context-parallel group make
+the same calls, and each gets a shard of every chunk.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Self
 from weakref import WeakSet
 
@@ -23,20 +27,22 @@ from longstraw.state.partition import TokenPartition
 from longstraw.state.store import PageStore
 from longstraw.state.tiers.storage import Storage, Tiers
 
-Progress = Callable[[int], None]  # told how many more tokens are done
-# Given where a chunk lies in the span, and the LM head's input for this rank's share of it.
-Output = Callable[[slice, Tensor, SequenceShard], Tensor | None]
+Progress = Callable[[int], None]  # called with how many more tokens are done
+# Called with where a chunk lies in the span, and the LM head's input for this rank's shard of it.
+ChunkOutput = Callable[[slice, Tensor, SequenceShard], Tensor | None]
 
 
 def no_progress(tokens: int) -> None:
-    """The `Progress` of a caller who is not watching."""
+    """Ignore the progress."""
 
 
 class _StateComplete(Exception):
-    """Ends a forward pass at the last layer's state: nothing after it is ever used."""
+    """Ends a forward pass once the last layer has its state, as nothing after that is ever used."""
 
 
 class Span:
+    """A run of tokens after `parent`, with their state. A `PromptTree` makes, reads and sweeps spans."""
+
     def __init__(
         self,
         model: AttachedModel,
@@ -49,15 +55,22 @@ class Span:
         visible_tokens: int | None = None,
     ) -> None:
         """With `visible_tokens`, decoding attends to only so many of this span's tokens."""
-        self.model, self.ids, self.chunk_size, self.parent = model, ids, chunk_size, parent
-        self.keeps_gradient, self.visible_tokens, self._cp_group = keeps_gradient, visible_tokens, model.cp_group
+        self.model = model
+        self.ids = ids
+        self.chunk_size = chunk_size
+        self.parent = parent
+        self.keeps_gradient = keeps_gradient
+        self.visible_tokens = visible_tokens
+        self.is_closed = False
+        self._cp_group = model.cp_group
         self.start: int = parent.stop if parent else 0
         self.stop: int = self.start + len(ids)
         self.page_size = whole_chunks(page_size, chunk_size)
-        storage = storage or (parent.storage if parent else Storage())
-        self.placement = storage.budget.assign_tiers(
-            model.state_shape(len(ids), chunk_size, self.page_size, keeps_gradient)
-        )
+
+        if storage is None:
+            storage = parent.storage if parent else Storage()
+        shape = model.state_shape(len(ids), chunk_size, self.page_size, keeps_gradient)
+        self.placement = storage.budget.assign_tiers(shape)
         self.storage: Storage = storage.after(self.placement)
         tiers = Tiers(model.device, self.placement, storage)
         first_index = parent._local_range.stop if parent else 0
@@ -66,7 +79,8 @@ class Span:
         )
         self._local_range: range = self._partition.local_range(self.start, self.stop)
         self.store = PageStore(self._partition, self.page_size, keeps_gradient, tiers)
-        self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # by chunk
+
+        self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # kept from the read, by chunk
         self._bounds: dict[int, KeyBounds] = {}  # by layer
         self._children: WeakSet[Span] = WeakSet()
         if parent:
@@ -74,17 +88,19 @@ class Span:
 
     @property
     def lineage(self) -> list[Self]:
-        """Its ancestors, oldest first, and itself."""
-        return [*(self.parent.lineage if self.parent else ()), self]
+        """Return this span's ancestors, oldest first, and then the span itself."""
+        if self.parent is None:
+            return [self]
+        return [*self.parent.lineage, self]
 
     @property
     def state_bytes(self) -> int:
-        """With that of its ancestors, on the rank that holds most."""
+        """Return the size of this span's state and its ancestors', on the rank that holds most."""
         return max(self._cp_group.all_gather_json(sum(span.store.state_bytes for span in self.lineage)))
 
     @property
     def needs_sweep(self) -> bool:
-        """On any rank."""
+        """Return whether gradient has reached this span's state on any rank."""
         return any(self._cp_group.all_gather_json(self.store.has_gradient))
 
     @property
@@ -93,10 +109,12 @@ class Span:
 
     @property
     def has_gradient(self) -> bool:
-        """Here, or in a span under this one."""
+        """Return whether this span or a descendant holds gradient on this rank."""
         return self.store.has_gradient or any(child.has_gradient for child in self._children)
 
     def close(self) -> None:
+        """Free the state of this span and of its descendants."""
+        self.is_closed = True
         for child in list(self._children):
             child.close()
         self._graphs.clear()
@@ -104,12 +122,16 @@ class Span:
         self.store.close()
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
+        """Yield a layer's pages between two positions, starting with the ancestors'."""
         if self.parent:
             yield from self.parent.pages(layer, since, before)
         yield from self.store.pages(layer, since, before)
 
     def pages_to_decode(self, layer: int, q: Tensor, scale: float) -> Iterable[Page]:
-        """This span's own, for one query a row. All rows and heads share one choice, as they share one fetch."""
+        """Return this span's own pages that one query in each row attends to.
+
+        With `visible_tokens`, all rows and heads share one choice of blocks, as they share one fetch.
+        """
         bounds = self._bounds.get(layer)
         if not bounds:
             return self.store.pages(layer, self.start, self.stop)
@@ -119,26 +141,40 @@ class Span:
         return [self.store.gather(layer, offsets[offsets < len(self._local_range)])]
 
     def boundary(self, layer: int, position: int) -> Boundary | None:
+        """Return a recurrent layer's state at `position`, or None at the very start."""
         if position > self.start:
             return self.store.boundary(layer, position)
         return self.parent.boundary(layer, position) if self.parent else None
 
-    @torch.no_grad()
-    def read(self, progress: Progress, output: Output | None = None, kept_tokens: int = 0) -> None:
-        """The chunks within the last `kept_tokens` keep their graphs, so that the sweep need not compute them again.
+    def forward_after(self, ids: Tensor) -> tuple[Tensor, SequenceShard]:
+        """Run `[rows, tokens]` that follow this span, inside `model.running()`. Their own state is not kept.
 
-        A span whose read fails is closed.
+        Returns the LM head's input for this rank's shard of the tokens, and that shard.
+        """
+        shard = SequenceShard.of(self._cp_group, ids.size(1))
+
+        def memory(layer: int) -> SpanMemory:
+            return SpanMemory(self, layer, self.stop, shard)
+
+        return self.model.own_hidden_states(ids, self.stop, shard, memory), shard
+
+    @torch.no_grad()
+    def read(self, progress: Progress, output: ChunkOutput | None = None, kept_tokens: int = 0) -> None:
+        """Fill the pages, one chunk at a time. A span whose read fails is closed.
+
+        The chunks within the last `kept_tokens` keep their graphs, so that the sweep need not compute them again.
         """
         try:
             with self.model.running():
                 for start, stop in self._chunks():
-                    self._read_chunk(start, stop, output, self.keeps_gradient and self.stop - start <= kept_tokens)
+                    keeps_graph = self.keeps_gradient and self.stop - start <= kept_tokens
+                    self._read_chunk(start, stop, output, keeps_graph)
                     progress(stop - start)
         except BaseException:
             self.close()
             raise
 
-    def _read_chunk(self, start: int, stop: int, output: Output | None, keeps_graph: bool) -> None:
+    def _read_chunk(self, start: int, stop: int, output: ChunkOutput | None, keeps_graph: bool) -> None:
         with torch.set_grad_enabled(keeps_graph):
             states, _ = self._compute_state(start, stop, output)
         for state in states:
@@ -147,25 +183,29 @@ class Span:
             self._graphs[start, stop] = states
 
     @torch.enable_grad()
-    def sweep(self, progress: Progress, loss: Output | None = None, sweep_sampling: SweepSampling | None = None) -> int:
-        """Last chunk to first. A chunk's gradient is complete once everything after it has been swept.
+    def sweep(
+        self, progress: Progress, loss: ChunkOutput | None = None, sweep_sampling: SweepSampling | None = None
+    ) -> int:
+        """Backpropagate through the chunks, from the last to the first.
 
-        Returns how many tokens it visited, which is fewer with a `sweep_sampling`.
+        A chunk's gradient is complete once everything after it has been swept. Returns how many tokens were visited,
+        which is fewer with a `sweep_sampling`.
         """
         if not (loss or self.needs_sweep):
             return 0
-        chunks, visited = self._chunks(), 0
-        odds = sweep_sampling and ChunkSampler(
-            sweep_sampling, [self._size(self.store.gradients(*chunk)) for chunk in chunks]
-        )
+        chunks = self._chunks()
+        sampler = None
+        if sweep_sampling:
+            norms = [self._norm(self.store.gradients(start, stop)) for start, stop in chunks]
+            sampler = ChunkSampler(sweep_sampling, norms)
+        visited = 0
         with self.model.running(), GradientSums(self.model.lm) as sums:
             for number, (start, stop) in reversed(list(enumerate(chunks))):
                 gradients = self.store.take_gradients(start, stop)
-                weight = odds.draw(number, self._size(gradients)) if odds else 1.0
+                weight = sampler.draw(number, self._norm(gradients)) if sampler else 1.0
                 # Every rank runs the same backward pass, though some may have no gradient of their own for a layer.
-                gradients = {
-                    layer: () for layers in self._cp_group.all_gather_json(list(gradients)) for layer in layers
-                } | gradients
+                for layer in chain.from_iterable(self._cp_group.all_gather_json(list(gradients))):
+                    gradients.setdefault(layer, ())
                 if weight and (gradients or loss):
                     self._sweep_chunk(start, stop, gradients, weight, loss)
                     sums.collect()
@@ -175,52 +215,63 @@ class Span:
         return visited
 
     def _sweep_chunk(
-        self, start: int, stop: int, gradients: dict[int, Tensors], weight: float, loss: Output | None
+        self, start: int, stop: int, gradients: dict[int, Tensors], weight: float, loss: ChunkOutput | None
     ) -> None:
-        kept = self._graphs.get((start, stop))
-        states, value = (kept, None) if kept else self._compute_state(start, stop, loss)
-        roots, seeds = ([value], [torch.ones_like(value)]) if value is not None else ([], [])
-        for state in (state for state in states if state.layer in gradients):
-            own = gradients.pop(state.layer) or tuple(map(torch.zeros_like, state.tensors))
-            for tensor, gradient in zip(state.tensors, own, strict=True):
+        """Backpropagate `weight` times the `gradients` of the chunk's state, and its `loss`, in one pass."""
+        roots: list[Tensor] = []
+        root_gradients: list[Tensor] = []
+        states = self._graphs.get((start, stop))
+        if not states:
+            states, chunk_loss = self._compute_state(start, stop, loss)
+            if chunk_loss is not None:
+                roots.append(chunk_loss)
+                root_gradients.append(torch.ones_like(chunk_loss))
+        for state in states:
+            if state.layer not in gradients:
+                continue
+            layer_gradients = gradients.pop(state.layer) or tuple(map(torch.zeros_like, state.tensors))
+            for tensor, gradient in zip(state.tensors, layer_gradients, strict=True):
                 if tensor.requires_grad:
                     roots.append(tensor)
-                    seeds.append((gradient if weight == 1 else gradient * weight).to(tensor.dtype))
-        torch.autograd.backward(roots, seeds)
+                    root_gradients.append((gradient if weight == 1 else gradient * weight).to(tensor.dtype))
+        torch.autograd.backward(roots, root_gradients)
 
     def _write(self, state: LayerState, start: int, stop: int) -> None:
         if not state.paged:
             self.store.write_boundary(state.layer, start, stop, state.tensors)
             return
         self.store.write(state.layer, start, state.tensors)
-        if (
-            0 < self._visible_blocks * KEY_BLOCK < len(self._local_range)
-            and self.model.plan.layers[state.layer].sees_all
-        ):
+        hides_blocks = 0 < self._visible_blocks * KEY_BLOCK < len(self._local_range)
+        if hides_blocks and self.model.plan.layers[state.layer].sees_all:
             if state.layer not in self._bounds:
                 self._bounds[state.layer] = KeyBounds(len(self._local_range), state.tensors[0])
-            self._bounds[state.layer].add(
-                self._partition.local_index(start) - self._local_range.start, state.tensors[0]
-            )
+            offset = self._partition.local_index(start) - self._local_range.start
+            self._bounds[state.layer].add(offset, state.tensors[0])
 
     @property
     def _visible_blocks(self) -> int:
-        """Each rank chooses among its own. The first and the last are always among them."""
-        return max(2, self.visible_tokens // KEY_BLOCK // self._cp_group.size) if self.visible_tokens else 0
+        """Return how many of its key blocks each rank attends to, or 0 for all. Two are the first and the last."""
+        if not self.visible_tokens:
+            return 0
+        return max(2, self.visible_tokens // KEY_BLOCK // self._cp_group.size)
 
-    def _size(self, gradients: dict[int, Tensors]) -> float:
-        norms = [tensor.norm() for tensors in gradients.values() for tensor in tensors]
-        return math.hypot(*self._cp_group.all_gather_json(torch.stack(norms).norm().item() if norms else 0.0))
+    def _norm(self, gradients: dict[int, Tensors]) -> float:
+        """Return the norm of a chunk's gradient, over all layers and ranks."""
+        norms = [tensor.norm() for tensor in chain.from_iterable(gradients.values())]
+        local_norm = torch.stack(norms).norm().item() if norms else 0.0
+        return math.hypot(*self._cp_group.all_gather_json(local_norm))
 
     def _chunks(self) -> list[tuple[int, int]]:
         starts = range(self.start, self.stop, self.chunk_size)
         return [(start, min(start + self.chunk_size, self.stop)) for start in starts]
 
-    def _compute_state(self, start: int, stop: int, output: Output | None) -> tuple[list[LayerState], Tensor | None]:
-        """Each layer's state for one chunk, and what `output` makes of the chunk."""
+    def _compute_state(
+        self, start: int, stop: int, output: ChunkOutput | None
+    ) -> tuple[list[LayerState], Tensor | None]:
+        """Return each layer's state for one chunk, and what `output` makes of the chunk."""
         ids = self.ids[start - self.start : stop - self.start].to(self.model.device, torch.long)
         found: list[LayerState] = []
-        share = SequenceShard.of(self._cp_group, len(ids))
+        shard = SequenceShard.of(self._cp_group, len(ids))
 
         def record(state: LayerState) -> None:
             found.append(state)
@@ -229,11 +280,12 @@ class Span:
                 raise _StateComplete
 
         def memory(layer: int) -> SpanMemory:
-            return SpanMemory(self, layer, start, share, record)
+            return SpanMemory(self, layer, start, shard, record)
 
         value = None
         with suppress(_StateComplete):
-            hidden = self.model.own_hidden_states(ids[None], start, share, memory)
-            value = output(slice(start - self.start, stop - self.start), hidden, share) if output else None
+            hidden = self.model.own_hidden_states(ids[None], start, shard, memory)
+            if output:
+                value = output(slice(start - self.start, stop - self.start), hidden, shard)
         states, found = found, []  # the graph holds `record`, which must not hold the graph
         return states, value

@@ -1,4 +1,4 @@
-"""Which chunks a sampled sweep visits.
+"""Choosing the chunks that a sampled sweep visits.
 
 A chunk is drawn with a probability p that depends only on what came before in the sweep, and its gradient is divided
 by p. So, given all that, its expected part in the weights and in earlier chunks is the exact one.
@@ -16,23 +16,24 @@ _BISECTIONS = 50
 
 @dataclass(frozen=True)
 class SweepSampling:
-    share: float  # of the chunks, on average. A span's is at least one.
+    share: float  # of the chunks, on average; a span gets at least one visit
     seed: int
 
 
 class ChunkSampler:
-    """Spreads a span's share over its chunks, in proportion to the size of their gradient."""
+    """Divides a span's visits among its chunks, in proportion to the norms of their gradients."""
 
     def __init__(self, sweep_sampling: SweepSampling, sizes: Sequence[float]) -> None:
-        """`sizes` are those before the sweep. They stand in for the chunks that it has yet to reach."""
+        """`sizes` are the norms before the sweep. They stand in for the chunks that it has yet to reach."""
         self._random = random.Random(sweep_sampling.seed)
-        self._left = max(1.0, sweep_sampling.share * len(sizes))  # visits
+        self._left = max(1.0, sweep_sampling.share * len(sizes))  # expected visits still to spend
         self._floor = _FLOOR * self._left / len(sizes)
         self._certain_size = self._size_that_spends_all(np.array(sizes))
+        # For each chunk, the visits that the chunks before it are expected to take.
         self._earlier = np.cumsum([0, *self._chances(np.array(sizes), self._certain_size)]).tolist()
 
     def draw(self, chunk: int, size: float) -> float:
-        """The weight of chunk number `chunk`, whose gradient now has this size; 0 if it is left out."""
+        """Return the weight of chunk number `chunk`, whose gradient now has this norm, or 0 if it is left out."""
         chance = 1.0
         if self._certain_size and np.isfinite(size):  # or a gradient that is not finite might go unseen
             wanted = size / self._certain_size
@@ -42,14 +43,20 @@ class ChunkSampler:
         return 1 / chance if self._random.random() < chance else 0.0
 
     def _chances(self, sizes: np.ndarray, certain_size: float) -> np.ndarray:
-        return np.clip(sizes / certain_size, self._floor, 1) if certain_size else np.ones(len(sizes))
+        if not certain_size:
+            return np.ones(len(sizes))
+        return np.clip(sizes / certain_size, self._floor, 1)
 
     def _size_that_spends_all(self, sizes: np.ndarray) -> float:
-        """0 if every chunk is to be visited."""
+        """Return the norm from which a visit is certain, such that all visits are spent; 0 if every chunk gets one."""
         if self._left >= len(sizes) or not 0 < sizes.max() < np.inf:
             return 0.0
-        low, high = sizes[sizes > 0].min(), sizes.max() / self._floor
+        low = sizes[sizes > 0].min()
+        high = sizes.max() / self._floor
         for _ in range(_BISECTIONS):
             middle = np.sqrt(low * high)
-            low, high = (middle, high) if self._chances(sizes, middle).sum() > self._left else (low, middle)
+            if self._chances(sizes, middle).sum() > self._left:
+                low = middle
+            else:
+                high = middle
         return float(high)

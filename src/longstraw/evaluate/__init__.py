@@ -1,1 +1,1 @@
-"""Scoring a model."""
+"""Using a trained model: scoring it, sampling from it, exporting it and verifying its gradient."""

@@ -1,9 +1,9 @@
-"""`evaluate_run`: checkpoints scored on data sets, each beside the model that training began from."""
+"""`evaluate_run`: scoring checkpoints on data sets, each beside the model that training began from."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,21 @@ from longstraw.config.runs import read_json
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.supervised.records import UnsuitedRows
 from longstraw.errors import UserError
+from longstraw.evaluate.evaluator import Evaluator, Generation
 from longstraw.evaluate.frozen import load_frozen, require_finite
-from longstraw.evaluate.methods import ByLoss, ByReward, Method
 from longstraw.evaluate.results import SUMMARY, Evaluation, Result, is_replaceable, write_summary
 from longstraw.evaluate.target import SAMPLING, Candidate, Target
 from longstraw.monitor.terminal import Terminal
-from longstraw.objectives.model_specs import find_model_spec
-from longstraw.records.output import new_folder, replace_json, writing
+from longstraw.objectives.inputs import EvalData, UserInputs
+from longstraw.objectives.model_specs.base import find_model_spec
+from longstraw.objectives.registry import ANSWERING_OBJECTIVE
+from longstraw.records.output import append_lines, new_folder, replace_json, writing
 from longstraw.rewards.conventions import RewardFunction
 from longstraw.state.gauges import release
 
 
-class _LoadFailure(UserError):
-    """The fault is one checkpoint's, so the others can go on."""
+class _CheckpointError(UserError):
+    """One checkpoint cannot be scored, and the others can go on."""
 
 
 def evaluate_run(
@@ -34,112 +36,149 @@ def evaluate_run(
     reward_funcs: Sequence[str | RewardFunction] = (),
     **settings: Any,
 ) -> Evaluation:
-    """`checkpoint` is best, last, all or a step. A run's own settings hold, but for those that are given.
+    """Score a run or a model. `checkpoint` is best, last, all or a step.
 
-    A run of a supervised objective is scored by its loss, unless a reward is given or the objective is grpo.
+    A run's own settings hold, but for those that are given. A run of a supervised objective is scored by its loss,
+    unless a reward is given or the objective is set to grpo.
     """
-    unset = {"reward": None} if reward_funcs and "reward" not in settings else {}
-    by_reward = {"objective": "grpo"} if reward_funcs or settings.get("reward") else {}
-    target = Target.find(
-        run_or_model, None if checkpoint is None else str(checkpoint), {**by_reward, **settings, **unset}
-    )
-    config, terminal = target.config, Terminal()
+    overrides = dict(settings)
+    if reward_funcs or settings.get("reward"):
+        overrides.setdefault("objective", ANSWERING_OBJECTIVE)
+    if reward_funcs:
+        overrides.setdefault("reward", None)
+    target = Target.find(run_or_model, checkpoint, overrides)
+    config = target.config
+    terminal = Terminal()
     if not config.eval_data and not (config.eval_fraction and config.train_data):
         raise UserError("eval_data is not set. Give the data to score with --eval_data.")
-    seed, start = target.split_seed(), target.base() if base else None
-    _warn_of_settings(target, start, terminal)
+    seed = target.split_seed()
+    base_model = target.base() if base else None
+    _warn_of_settings(target, base_model, terminal)
+
     inherited = target.trained_with.keys() - settings.keys()
-    method = (
-        ByLoss(seed, terminal) if config.is_supervised else ByReward(config, seed, terminal, reward_funcs, inherited)
-    )
-    is_all = len(target.candidates) > 1 or str(checkpoint).lower() == "all"
+    data = config.objective_spec.inputs_class.eval_data(config, UserInputs(reward_funcs), seed, inherited, terminal)
+    writes_summary = len(target.candidates) > 1 or str(checkpoint).lower() == "all"
     try:
-        with closing(method):
-            return _compare(target, start, method, terminal, is_all)
+        with closing(data):
+            return _compare(target, base_model, data, terminal, writes_summary)
     except UnsuitedRows as error:
-        hint = " To score answers by a reward instead, set objective to grpo." * config.is_causal
-        raise UnsuitedRows(f"{error}{hint}") from None
+        if not config.objective_spec.model.uses_engine:
+            raise
+        hint = f"To score answers by a reward instead, set objective to {ANSWERING_OBJECTIVE}."
+        raise UnsuitedRows(f"{error} {hint}") from None
 
 
-def _warn_of_settings(target: Target, start: Candidate | None, terminal: Terminal) -> None:
-    config, usual = target.config, {**LongStrawConfig().model_dump(), **target.trained_with}
-    if config.eval_responses == 1 and (unused := sorted(key for key in SAMPLING if getattr(config, key) != usual[key])):
-        terminal.warn(f"{unused[0]} is not used, as one response to a row is greedy. To sample, raise eval_responses.")
-    if (
-        start
-        and target.trained_with
-        and target.folder
-        and read_json(target.folder / "run.json").get("model_was_loaded")
-    ):
+def _warn_of_settings(target: Target, base_model: Candidate | None, terminal: Terminal) -> None:
+    config = target.config
+    defaults = {**LongStrawConfig().model_dump(), **target.trained_with}
+    changed = sorted(name for name in SAMPLING if getattr(config, name) != defaults[name])
+    if changed and config.eval_responses == 1:
+        terminal.warn(f"{changed[0]} is not used, as one response to a row is greedy. To sample, raise eval_responses.")
+    if not (base_model and target.trained_with and target.folder):
+        return
+    if read_json(target.folder / "run.json").get("model_was_loaded"):
         terminal.warn(
-            f"The run began from a model in memory, which may differ from the base, {start.config.model_name}."
+            f"The run began from a model in memory, which may differ from the base, {base_model.config.model_name}."
         )
 
 
-def _compare(target: Target, start: Candidate | None, method: Method, terminal: Terminal, is_all: bool) -> Evaluation:
+def _compare(
+    target: Target, base_model: Candidate | None, data: EvalData, terminal: Terminal, writes_summary: bool
+) -> Evaluation:
     top = _top_folder(target)
-    scoring, results = _Scoring(method, terminal, top / "evals"), list[Result]()
-    before, base_results = scoring.results_of(start, {}, is_base=True) if start else ({}, [])
+    comparison = _Comparison(data, terminal, top / "evals")
+    base_results = comparison.score_base(base_model) if base_model else []
+    results: list[Result] = []
     for candidate in target.candidates:
-        results += scoring.results_of(candidate, before, must_load=len(target.candidates) == 1)[1]
-        # After each, so that an interrupted evaluation keeps what it has.
-        found = Evaluation(results, base_results, scoring.folder)
-        replace_json(scoring.folder / "results.json", found.as_dict())
-        if is_all:
-            write_summary(results, top, scoring.folder)
+        results += comparison.score(candidate, must_load=len(target.candidates) == 1)
+        # Written after each checkpoint, so that an interrupted evaluation keeps what it has.
+        evaluation = Evaluation(results, base_results, comparison.folder)
+        replace_json(comparison.folder / "results.json", evaluation.as_dict())
+        if writes_summary:
+            write_summary(results, top, comparison.folder)
+
     if all(result.get("error") for result in results):
-        raise UserError(
-            f"No checkpoint could be loaded. The first is {results[0]['checkpoint']}: {results[0]['error']}"
-        )
+        first = results[0]
+        raise UserError(f"No checkpoint could be loaded. The first is {first['checkpoint']}: {first['error']}")
     if base_results and base_results[0].get("error"):
         terminal.warn(f"The base model is left out: {base_results[0]['error']}")
-    if is_all and not is_replaceable(top / SUMMARY):
-        terminal.warn(f"{top / SUMMARY} is not from longstraw, and is kept. This one is {scoring.folder / SUMMARY}.")
-    return found
+    if writes_summary and not is_replaceable(top / SUMMARY):
+        own_summary = comparison.folder / SUMMARY
+        terminal.warn(f"{top / SUMMARY} is not from longstraw, and is kept. This one is {own_summary}.")
+    return evaluation
 
 
-class _Scoring:
-    def __init__(self, method: Method, terminal: Terminal, parent: Path) -> None:
-        self._method, self._terminal, self._parent, self._is_first = method, terminal, parent, True
+class _Comparison:
+    """Scores models one after another, with one in memory at a time. The base model goes first."""
+
+    def __init__(self, data: EvalData, terminal: Terminal, parent: Path) -> None:
+        self._data = data
+        self._terminal = terminal
+        self._parent = parent
+        self._data_has_worked = False
+        self._base_scores: dict[str, Any] = {}  # by the set's name
 
     @cached_property
     def folder(self) -> Path:
         with writing(self._parent):
             return new_folder(self._parent)
 
-    def results_of(
-        self, candidate: Candidate, base: Mapping[str, Any], must_load: bool = False, is_base: bool = False
-    ) -> tuple[dict[str, Any], list[Result]]:
-        names = {"checkpoint": candidate.name, "step": candidate.step}
-        self._terminal.say(f"scoring {candidate.name}")
+    def score_base(self, candidate: Candidate) -> list[Result]:
         try:
-            scores = self._score(candidate, is_base)
-        except _LoadFailure as error:
+            return self._score(candidate, is_base=True)
+        except _CheckpointError as error:
+            # No warning yet: the fault may prove to be the data's, and then one message is enough.
+            return [_failure(candidate, error)]
+
+    def score(self, candidate: Candidate, must_load: bool) -> list[Result]:
+        try:
+            return self._score(candidate, is_base=False)
+        except _CheckpointError as error:
             if must_load:
                 raise
-            if not is_base:  # its fault may prove to be the data's, and then one message is enough
-                self._terminal.warn(f"{candidate.name} is left out: {error}")
-            return {}, [{**names, "data": None, "examples": 0, "reward": None, "error": str(error)}]
-        summaries = {name: self._method.summary(own, base.get(name)) for name, own in scores.items()}
-        return scores, [{**names, "data": name, **summary} for name, summary in summaries.items()]
+            self._terminal.warn(f"{candidate.name} is left out: {error}")
+            return [_failure(candidate, error)]
 
-    def _score(self, candidate: Candidate, is_base: bool) -> dict[str, Any]:
-        release(self._terminal.device)  # the last one's weights
+    def _score(self, candidate: Candidate, is_base: bool) -> list[Result]:
+        self._terminal.say(f"scoring {candidate.name}")
+        evaluator, sets = self._load(candidate, is_base)
+        results = []
+        for name, examples in sets.items():
+            scores = evaluator.score(examples, partial(self._record, {"checkpoint": candidate.name, "data": name}))
+            summary = evaluator.summarize(scores, self._base_scores.get(name))
+            results.append({**_empty_result(candidate, name), **summary})
+            if is_base:
+                self._base_scores[name] = scores
+        return results
+
+    def _load(self, candidate: Candidate, is_base: bool) -> tuple[Evaluator, Mapping[str, Any]]:
+        release(self._terminal.device)  # the last model's weights
         with _blaming_checkpoint():
-            source = (model_spec := find_model_spec(candidate.config, None)).source
-            config = source.settled(candidate.config)
-            tokenizer = source.load_tokenizer(config)
-        # While no model has taken this data, a fault is likely the data's.
-        with _blaming_checkpoint(is_base or not self._is_first):
-            sets = self._method.examples(config, source, tokenizer)
-        self._is_first, longest = False, max(each.longest for each in sets.values())
+            model_spec = find_model_spec(candidate.config, None)
+            config = model_spec.source.settled(candidate.config)
+            tokenizer = model_spec.source.load_tokenizer(config)
+        # Until some model has taken this data, a fault is likely the data's.
+        with _blaming_checkpoint(is_base or self._data_has_worked):
+            sets = self._data.examples(config, model_spec.source, tokenizer)
+        self._data_has_worked = True
         with _blaming_checkpoint():
+            longest = max(examples.longest for examples in sets.values())
             context, guard = load_frozen(config, model_spec, tokenizer, longest, self._terminal)
             require_finite(context.model)
-        return {
-            name: self._method.score(context, guard, each, {"checkpoint": candidate.name, "data": name}, self.folder)
-            for name, each in sets.items()
-        }
+        self._data.prepare(tokenizer)
+        return config.objective_spec.evaluator_class(context, guard, scorer=self._data.scorer), sets
+
+    def _record(self, names: Mapping[str, str], lines: list[Generation]) -> None:
+        append_lines(self.folder / "generations.jsonl", [{**names, **line} for line in lines])
+
+
+def _empty_result(candidate: Candidate, data: str | None) -> Result:
+    """Return the fields that every result starts with."""
+    return {"checkpoint": candidate.name, "step": candidate.step, "data": data, "examples": 0, "reward": None}
+
+
+def _failure(candidate: Candidate, error: Exception) -> Result:
+    return {**_empty_result(candidate, None), "error": str(error)}
 
 
 @contextmanager
@@ -149,10 +188,13 @@ def _blaming_checkpoint(blames: bool = True) -> Iterator[None]:
     except UserError as error:
         if not blames:
             raise
-        raise _LoadFailure(str(error)) from error
+        raise _CheckpointError(str(error)) from error
 
 
 def _top_folder(target: Target) -> Path:
+    """Return the folder in which the evaluation makes its own."""
     if target.config.output_dir:
         return Path(target.config.output_dir).expanduser().absolute()
-    return target.folder if target.folder and os.access(target.folder, os.W_OK) else Path("runs").absolute()
+    if target.folder and os.access(target.folder, os.W_OK):
+        return target.folder
+    return Path("runs").absolute()

@@ -1,4 +1,4 @@
-"""Loading a model to use it as it is, inside the memory budget."""
+"""Loading a model for inference, inside the memory budget."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from longstraw.context import RunContext
 from longstraw.errors import UserError
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
 from longstraw.monitor.terminal import Terminal
-from longstraw.objectives.model_specs import ModelSpec, Workload
+from longstraw.objectives.model_specs.base import ModelSpec, Workload
 from longstraw.parallel.groups import RankGroup
 from longstraw.state.gauges import HOST, peak_bytes
 
@@ -19,7 +19,8 @@ def load_frozen(
     if config.num_gpus > 1:
         raise UserError("eval and generate use one device. Unset num_gpus. A run scores eval_data on all its ranks.")
     bound_kernel_caches()
-    earlier_peak, sizing = peak_bytes(HOST), model_spec.size(config, None, Workload(longest, trains=False))
+    earlier_peak = peak_bytes(HOST)
+    sizing = model_spec.size(config, None, Workload(longest, trains=False))
     model_spec.require_room(sizing, terminal.warn)
     with explaining_memory("Set quantization to nf4."):
         model, config = model_spec.open(config, terminal.say)
@@ -31,5 +32,6 @@ def load_frozen(
 
 def require_finite(model: Any) -> None:
     for name, weight in model.named_parameters():
-        if weight.is_floating_point() and weight.numel() and not all(end.isfinite() for end in weight.aminmax()):
+        has_values = weight.is_floating_point() and weight.numel()
+        if has_values and not all(end.isfinite() for end in weight.aminmax()):
             raise UserError(f"Its weight {name} is not finite: training had diverged.")

@@ -11,29 +11,36 @@ from longstraw.evaluate.generator import Generator
 from longstraw.evaluate.target import SAMPLING, Target
 from longstraw.models.load.source import find_source
 from longstraw.monitor.terminal import Terminal
-from longstraw.objectives.model_specs import Causal
+from longstraw.objectives.model_specs.causal import CausalLMSpec
+from longstraw.objectives.registry import ANSWERING_OBJECTIVE
 
 
 def generate(
     run_or_model: str | os.PathLike[str], prompt: str, checkpoint: str | int | None = None, **settings: Any
 ) -> str:
-    """The prompt is a user's message, if the tokenizer has a chat template and `use_chat_template` is true.
+    """Return the model's answer to `prompt`. It is greedy, unless a temperature above 0 or a filter is given.
 
-    The answer is greedy, unless a temperature above 0 or a filter is given.
+    The prompt is sent as a user's message if the tokenizer has a chat template and `use_chat_template` is true.
     """
-    is_zero = str(settings.get("temperature")) in ("0", "0.0")
-    settings = {name: value for name, value in settings.items() if not (is_zero and name == "temperature")}
-    config = Target.find(run_or_model, None if checkpoint is None else str(checkpoint), settings).only().config
-    if not config.is_causal:
+    greedy = not SAMPLING & settings.keys()
+    if str(settings.get("temperature")) in ("0", "0.0"):  # which training refuses
+        del settings["temperature"]
+        greedy = True
+    config = Target.find(run_or_model, checkpoint, settings).only().config
+    if not config.objective_spec.model.uses_engine:
         raise UserError(f"generate needs a causal LM. To see what {config.objective} makes, train with sample_prompts.")
-    if config.is_supervised:  # that length was for samples, and has never had to fit beside a prompt
-        room = {"max_completion_length": min(config.max_completion_length, (config.max_context_length or 2**30) // 2)}
-        config = config.updated({**room, **settings, "objective": "grpo"})
-    source, terminal = find_source(config, None), Terminal()
+    if not config.objective_spec.samples_responses:  # its max_completion_length has never had to fit beside a prompt
+        length = config.max_completion_length
+        if config.max_context_length:
+            length = min(length, config.max_context_length // 2)
+        config = config.updated({"max_completion_length": length, **settings, "objective": ANSWERING_OBJECTIVE})
+    source = find_source(config, None)
+    terminal = Terminal()
     config = source.settled(config).updated({"eval_responses": 1, "bad_rows": "error"})
     if "max_completion_length" not in config.model_fields_set:  # the default must leave a small model room for a prompt
         config.max_completion_length = min(config.max_completion_length, source.context_length // 2)
-    source.prompt_limit(config)
+    source.prompt_limit(config)  # raises if the response would leave no room for a prompt
+
     tokenizer = source.load_tokenizer(config)
     is_chat = config.use_chat_template and tokenizer.chat_template
     rows = Rows([{"prompt": [{"role": "user", "content": prompt}] if is_chat else prompt}], "The prompt")
@@ -41,8 +48,9 @@ def generate(
     examples.require_room()
     if examples.overlong:
         terminal.warn("The prompt is too long, and is cut in the middle.")
-    generator = Generator(*load_frozen(config, Causal(source), tokenizer, examples.longest, terminal))
-    (response,) = next(generator.answers(examples, 1, greedy=is_zero or not SAMPLING & settings.keys())).responses
+
+    context, guard = load_frozen(config, CausalLMSpec(source), tokenizer, examples.longest, terminal)
+    (response,) = next(Generator(context, guard).answers(examples, 1, greedy)).responses
     if response.truncated:
         terminal.warn(f"The answer is cut off at max_completion_length, {config.max_completion_length:,} tokens.")
     return tokenizer.decode(response.ids, skip_special_tokens=True)

@@ -1,80 +1,106 @@
-"""Answering prompts, inside the memory budget."""
+"""Answering prompts inside the memory budget."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 
 from longstraw.budget.guard import Guard
 from longstraw.context import RunContext
 from longstraw.data.examples import Examples
 from longstraw.data.order import by_document
-from longstraw.engine.batch import Prompts
-from longstraw.engine.decode.sample import Response
+from longstraw.data.trajectory import Trajectory
 from longstraw.engine.decode.sampling import noise_key
-from longstraw.engine.prefixes import PrefixTree
-from longstraw.rollouts.prompt_specs import PromptSpec, PromptSpecs, own_paths, told_to_all
+from longstraw.engine.prefixes import PrefixTrie
+from longstraw.engine.prompt import sample_together
+from longstraw.objectives.interface import Objective
+from longstraw.rollouts.prompt_specs import PromptSpec, PromptSpecs, broadcast_specs, local_paths
 
-_TOKENS_AT_ONCE = 2**17  # past this, no further document waits to be answered with those before it
+_TOKENS_AT_ONCE = 2**17  # on each data-parallel rank; past this, no further document joins a batch
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The responses to one row."""
+
     row_index: int
     prompt_tokens: int
     opens_thought: bool
-    responses: list[Response]
+    responses: list[Trajectory]
 
 
 @dataclass(frozen=True)
 class Generator:
     context: RunContext
     guard: Guard
-    release: Callable[[], None] = lambda: None  # gives back what training holds, if memory runs out
+    objective: Objective | None = None  # the one in training, which frees what it holds if memory runs out
 
     def answers(self, examples: Examples, count: int, greedy: bool) -> Iterator[Answer]:
-        """Document by document, each read once. Short prompts decode together.
+        """Yield `count` responses to each example. Each document is read once, and short prompts decode together.
 
         The draws depend on the seed and the row alone, so that two models are compared on the same noise.
         """
-        tree, waiting, teams = self.context.prefix_tree(), [], self.context.world.layout.dp_size
-        rows_at_once, tokens_at_once = self.context.sizes.sample_batch_size * teams, _TOKENS_AT_ONCE * teams
+        trie = self.context.prefix_trie()
+        waiting: list[Answer] = []
         for questions in by_document(range(len(examples)), examples.documents().tolist()):
-            for place in questions:
-                example = examples[place]
-                tree.add(example.prompt_ids)
+            for index in questions:
+                example = examples[index]
+                trie.add(example.prompt_ids)
                 waiting.append(Answer(example.row.index, len(example.prompt_ids), example.opens_thought, []))
-                if place == questions[-1]:
-                    has_tokens = tree.tokens >= max(tokens_at_once, (teams - 1) * len(example.prompt_ids))
-                    is_full = tree.prompts >= rows_at_once or has_tokens
-                else:  # rows of one document may share no prefix
-                    is_full = tree.tokens >= 2 * teams * len(example.prompt_ids) + tokens_at_once
-                if is_full:
-                    yield from self._answer_all(tree, waiting, count, greedy)
-                    tree, waiting = self.context.prefix_tree(), []
+                if self._is_full(trie, len(example.prompt_ids), ends_document=index == questions[-1]):
+                    yield from self._answer_all(trie, waiting, count, greedy)
+                    trie = self.context.prefix_trie()
+                    waiting = []
         if waiting:
-            yield from self._answer_all(tree, waiting, count, greedy)
+            yield from self._answer_all(trie, waiting, count, greedy)
 
-    def answer(self, count: int, greedy: bool, briefs: PromptSpecs | None = None) -> dict[int, list[Response]]:
-        """On all ranks, of which the leader has the `briefs`."""
-        context, found = self.context, dict[int, list[Response]]()
+    def answer(self, count: int, greedy: bool, specs: PromptSpecs | None = None) -> dict[int, list[Trajectory]]:
+        """Answer one batch of prompts. All ranks call it, and rank 0 has the `specs`."""
+        world = self.context.world
+        local: dict[int, list[Trajectory]] = {}
+        with world.command("answer", count, greedy):
+            specs = broadcast_specs(specs or {}, world)
+            self.guard.retry_on_oom(self.context, lambda: self._fill(local, specs, count, greedy), self._release)
+            records = []
+            for number, responses in local.items():
+                records.append([number, [response.as_record() for response in responses]])
+            records_by_rank = world.all_gather_replicas(records)
 
-        def work() -> None:
-            left = {number: path for number, path in own_paths(told, context.world).items() if number not in found}
-            with closing(Prompts(context, left)) as prompts:
-                for wave in prompts.waves(count):
-                    keys = {n: [noise_key(context.config.seed, 0, told[n].row, i) for i in range(count)] for n in wave}
-                    for number, responses in prompts.sample(keys, greedy).items():
-                        found[number] = responses
-                        prompts.finish(number)
+        answered = {}
+        for number, responses in chain.from_iterable(records_by_rank):
+            answered[number] = [Trajectory.from_record(record) for record in responses]
+        return answered
 
-        with context.world.command("answer", count, greedy):
-            told = told_to_all(briefs or {}, context.world)
-            self.guard.retry_on_oom(context, work, self.release)
-            teams = context.world.all_gather_replicas([[number, list(map(vars, own))] for number, own in found.items()])
-        return {number: [Response(**one) for one in own] for cp_group in teams for number, own in cp_group}
+    def _is_full(self, trie: PrefixTrie, prompt_tokens: int, ends_document: bool) -> bool:
+        """Return whether the batch should be answered now, after adding a prompt of `prompt_tokens`."""
+        dp_size = self.context.world.layout.dp_size
+        most_tokens = _TOKENS_AT_ONCE * dp_size
+        if not ends_document:  # the rows of one document may share no prefix
+            return trie.tokens >= 2 * dp_size * prompt_tokens + most_tokens
+        has_rows = trie.prompts >= self.context.sizes.sample_batch_size * dp_size
+        return has_rows or trie.tokens >= max(most_tokens, (dp_size - 1) * prompt_tokens)
 
-    def _answer_all(self, tree: PrefixTree, answers: list[Answer], count: int, greedy: bool) -> list[Answer]:
-        briefs = {number: PromptSpec(path, answers[number].row_index) for number, path in tree.paths().items()}
-        for number, responses in self.answer(count, greedy, briefs).items():
+    def _answer_all(self, trie: PrefixTrie, answers: list[Answer], count: int, greedy: bool) -> list[Answer]:
+        specs = {number: PromptSpec(path, answers[number].row_index) for number, path in trie.paths().items()}
+        for number, responses in self.answer(count, greedy, specs).items():
             answers[number].responses.extend(responses)
         return answers
+
+    def _fill(self, answered: dict[int, list[Trajectory]], specs: PromptSpecs, count: int, greedy: bool) -> None:
+        """Add this rank's responses to `answered`. Those from before memory ran out are kept."""
+        context = self.context
+        paths = {number: path for number, path in local_paths(specs, context.world).items() if number not in answered}
+        with closing(context.inference_batch(paths)) as batch:
+            for wave in batch.waves(count):
+                requests = []
+                for number, prompt in batch.read(wave).items():
+                    keys = [noise_key(context.config.seed, 0, specs[number].row, index) for index in range(count)]
+                    requests.append((prompt, keys))
+                sampled = sample_together(requests, context.sampling(greedy), context.sizes.sample_batch_size)
+                for number, responses in zip(wave, sampled, strict=True):
+                    answered[number] = responses
+                    batch.discard(number)
+
+    def _release(self) -> None:
+        if self.objective:
+            self.objective.release()

@@ -1,7 +1,8 @@
-"""An evaluation's results: as a table for the terminal, and as a CSV."""
+"""An evaluation's results, as a table for the terminal, and as a CSV."""
 
 import shutil
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ _SUMMARY_START = b"checkpoint,step,data,examples,reward,"
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`docs/evaluation.md` describes a result."""
+    """What `evaluate_run` found. `docs/guides/evaluation.md` describes a result."""
 
     results: list[Result]  # for each checkpoint and data set
     base: list[Result]
@@ -28,18 +29,25 @@ class Evaluation:
         return {"results": self.results, "base": self.base, "output_dir": str(self.output_dir)}
 
     def __str__(self) -> str:
-        every = (*self.base, *self.results)
-        scored = [one for one in every if not one.get("error")]
-        by_loss = any("loss" in one for one in scored)
-        failures = [f"{one['checkpoint']} failed: {one['error']}" for one in every if one.get("error")]
-        tables = [_losses(scored)] if by_loss else [_rewards(scored), _by_length(scored)]
-        place = [f"{'Results' if by_loss else 'Generations'} are in {self.output_dir}"]
-        parts = (*(table(rows) for rows in tables if len(rows) > 1), failures, place)
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+        scored = []
+        failures = []
+        for result in (*self.base, *self.results):
+            if result.get("error"):
+                failures.append(f"{result['checkpoint']} failed: {result['error']}")
+            else:
+                scored.append(result)
+        if any("loss" in result for result in scored):
+            tables = [_losses(scored)]
+            last_line = f"Results are in {self.output_dir}"
+        else:
+            tables = [_rewards(scored), _by_length(scored)]
+            last_line = f"Generations are in {self.output_dir}"
+        paragraphs = [table(rows) for rows in tables if len(rows) > 1]
+        return "\n\n".join("\n".join(lines) for lines in (*paragraphs, failures, [last_line]) if lines)
 
 
 def write_summary(results: list[Result], top: Path, own_folder: Path) -> None:
-    """The copy in the evaluation's own folder outlasts the next one."""
+    """Write the CSV to `top`, and to the evaluation's own folder, where the next evaluation will not replace it."""
     has_scores = not all(result.get("error") for result in results)
     with writing(top):
         write_csv(own_folder / SUMMARY, list(map(_flat, results)))
@@ -48,7 +56,7 @@ def write_summary(results: list[Result], top: Path, own_folder: Path) -> None:
 
 
 def is_replaceable(summary: Path) -> bool:
-    """Another trainer may have written a file of that name."""
+    """Return whether the file is missing or is one of ours. Another trainer may have written one of that name."""
     try:
         with summary.open("rb") as file:
             return file.read(len(_SUMMARY_START)) == _SUMMARY_START
@@ -63,30 +71,33 @@ def _flat(result: Result) -> Result:
 
 
 def _rewards(scored: list[Result]) -> list[list[str]]:
-    sizes = list(dict.fromkeys(k for result in scored for k in result.get("pass_at", ())))
-    sizes = sizes if len(sizes) > 1 else []
+    sizes = list(dict.fromkeys(chain.from_iterable(result.get("pass_at", ()) for result in scored)))
+    if len(sizes) == 1:  # there is one response to a row
+        sizes = []
     rows = [[*_NAMES, "Rows", "Reward (95% interval)", "Against the base", *(f"pass@{k}" for k in sizes), "Cut off"]]
-    for one in scored:
-        rates = (f"{one['pass_at'][k]:.3f}" if k in one.get("pass_at", ()) else "" for k in sizes)
-        scores = _interval(one, "reward"), _interval(one, "difference", "+")
-        rows.append([*_names(one), f"{one['examples']:,}", *scores, *rates, f"{one.get('truncated', 0):.0%}"])
+    for result in scored:
+        rates = (f"{result['pass_at'][k]:.3f}" if k in result.get("pass_at", ()) else "" for k in sizes)
+        scores = _interval(result, "reward"), _interval(result, "difference", "+")
+        rows.append([*_names(result), f"{result['examples']:,}", *scores, *rates, f"{result.get('truncated', 0):.0%}"])
     return rows
 
 
 def _by_length(scored: list[Result]) -> list[list[str]]:
     rows = [[*_NAMES, "Prompt tokens", "Rows", "Reward (95% interval)"]]
-    for one in scored:
-        for part in one["by_length"] if len(one.get("by_length", ())) > 1 else ():
+    for result in scored:
+        if len(result.get("by_length", ())) < 2:
+            continue
+        for part in result["by_length"]:
             cells = f"up to {part['up_to_tokens']:,}", f"{part['examples']:,}", _interval(part, "reward")
-            rows.append([*_names(one), *cells])
+            rows.append([*_names(result), *cells])
     return rows
 
 
 def _losses(scored: list[Result]) -> list[list[str]]:
     rows = [[*_NAMES, "Rows", "Loss", "Against the base", "Perplexity"]]
-    for one in scored:
-        cells = _interval(one, "loss"), _interval(one, "difference", "+"), _interval(one, "perplexity")
-        rows.append([*_names(one), f"{one['examples']:,}", *cells])
+    for result in scored:
+        cells = _interval(result, "loss"), _interval(result, "difference", "+"), _interval(result, "perplexity")
+        rows.append([*_names(result), f"{result['examples']:,}", *cells])
     return rows
 
 
@@ -95,7 +106,10 @@ def _names(result: Result) -> list[str]:
 
 
 def _interval(result: Result, name: str, sign: str = "") -> str:
-    mean, low, high = (result.get(f"{name}{end}") for end in ("", "_low", "_high"))
-    if mean is None:
+    if result.get(name) is None:
         return ""
-    return f"{mean:{sign}z.3f}" + ("" if low is None else f" ({low:{sign}z.3f} to {high:{sign}z.3f})")
+    spec = f"{sign}z.3f"
+    text = f"{result[name]:{spec}}"
+    if result.get(f"{name}_low") is not None:
+        text += f" ({result[f'{name}_low']:{spec}} to {result[f'{name}_high']:{spec}})"
+    return text

@@ -27,13 +27,14 @@ from longstraw.models.load.prepare import prepare_model
 from longstraw.models.load.source import ModelSource, find_source
 from longstraw.models.stock import in_float32, selecting_at_most
 
-RESPONSES, RESPONSE_TOKENS = 2, 16
+RESPONSES = 2
+RESPONSE_TOKENS = 16
 _ADAPTER_NOISE = 0.002
 
 
 @dataclass(frozen=True)
 class Verification:
-    """Each difference is from the stock model in fp32."""
+    """The result of `verify`. Each difference is from the stock model in fp32."""
 
     config: LongStrawConfig  # as resolved
     layers: str
@@ -54,7 +55,7 @@ class Verification:
 
 
 def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
-    if not config.is_causal:
+    if not config.objective_spec.model.uses_engine:
         raise UserError(f"verify checks the engine, which {config.objective} does not use: it runs the stock model.")
     source = find_source(config, None)
     config = source.settled(config)
@@ -65,9 +66,8 @@ def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
     ids, kind_of_text = _tokens(source, config, ATTEMPTS * tokens)
     model, config = prepare_model(config, source, None)
     for name, parameter in model.named_parameters():
-        if (
-            "lora_B" in name and not parameter.any()
-        ):  # it starts at zero, which would leave half of the adapter with no gradient
+        # B starts at zero, which would leave half of the adapter with no gradient.
+        if "lora_B" in name and not parameter.any():
             torch.nn.init.normal_(parameter, std=_ADAPTER_NOISE)
     several_chunks = max(1, prompt_tokens // 4 - 1)
     config.chunk_size = several_chunks if config.chunk_size == "auto" else min(config.chunk_size, several_chunks)
@@ -87,6 +87,7 @@ def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
 def _compare(
     model: AttachedModel, text: Text, config: LongStrawConfig
 ) -> tuple[Difference, Difference, Difference | None, Difference | None, float]:
+    """Return the differences of the exact, detached, sampled and stock 16-bit gradients, and the tolerance."""
     trained = [parameter for parameter in model.lm.parameters() if parameter.requires_grad]
     with in_float32(model.lm):
         wanted = by_autograd(model, text, trained)
@@ -96,13 +97,15 @@ def _compare(
             by_engine(model, text, trained, int(config.chunk_size), exact, sweep_sampling), wanted
         )
 
-    exact, detached = error(True), error(False)
+    exact = error(exact=True)
+    detached = error(exact=False)
     sampled = error(True, SweepSampling(config.sweep_share, config.seed)) if config.gradient == "sampled" else None
     if model.lm.dtype.itemsize < 4:
         stock = Difference.between(by_autograd(model, text, trained), wanted)
         return exact, detached, sampled, stock, 2 * stock.relative_error
-    usual = exact.is_within(FLOAT32_TOLERANCE)
-    tolerance = FLOAT32_TOLERANCE if usual else float32_tolerance(model, text, trained, wanted)
+    tolerance = FLOAT32_TOLERANCE
+    if not exact.is_within(tolerance):
+        tolerance = float32_tolerance(model, text, trained, wanted)
     return exact, detached, sampled, None, tolerance
 
 

@@ -1,1 +1,1 @@
-"""What is trained for: examples in, gradients and metrics out."""
+"""The objectives: each turns examples into a gradient and metrics. `registry.py` is the table of them."""

@@ -1,8 +1,13 @@
-"""What the training loop and an objective know of each other."""
+"""The interface between the training loop and an objective."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar
+
+from longstraw.context import RunContext
+from longstraw.objectives.inputs import Inputs
+from longstraw.rollouts.journal import Journal
 
 
 @dataclass(frozen=True)
@@ -14,27 +19,42 @@ class StepResult:
     gradient_factor: float = 1.0
 
 
-class Objective(Protocol):
-    """All ranks make the same calls. Only the leader is given the examples, and only its result is used."""
+class Objective(ABC):
+    """Turns a step's examples into a gradient.
 
-    phases: tuple[str, ...]  # that a step is timed in
+    All ranks make the same calls. Only rank 0 is given the examples, and only its result is used.
+    """
 
+    phases: ClassVar[tuple[str, ...]]  # that a step is timed in
+
+    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
+        """Only rank 0 of a training run has the `inputs` and the `journal`."""
+        self.context = context
+        self.config = context.config
+        self.world = context.world
+
+    @abstractmethod
     def backward(self, step: int, examples: Sequence[Any], loss_scale: float) -> StepResult:
         """Add the gradient of `loss_scale` times the loss of step number `step`, from 1, to the weights.
 
         Each rank adds its own part, and the optimizer sums them. If it runs out of memory, it is called again for the
         same step, with the gradient cleared.
         """
-        ...
 
+    @abstractmethod
     def state(self, step: int) -> dict[str, Any]:
-        """All that the steps after `step`, which is done, depend on. It is JSON, and shares nothing that changes."""
-        ...
+        """Return all that the steps after `step` depend on, as JSON that shares nothing mutable with the objective."""
 
+    @abstractmethod
     def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Any]) -> None:
-        """`examples` are those of `step`."""
-        ...
+        """Go on from the `state` after `step`, whose examples these are."""
 
-    def release(self) -> None:
-        """Give back the memory that it holds between steps to save time."""
-        ...
+    def dry_run(self, example: Any, rows: int) -> None:
+        """Take as much memory as a batch of `rows` copies of `example` does, to find a batch size.
+
+        Only an objective whose inputs offer a `longest_example` is asked.
+        """
+        raise NotImplementedError
+
+    def release(self) -> None:  # noqa: B027
+        """Free any memory that is held between steps to save time."""

@@ -1,115 +1,166 @@
-"""Collecting a step's groups: their responses, sampled or supplied, and their rewards."""
+"""Collecting a step's groups: trajectories from each prompt's rollout source, and their rewards."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from longstraw.context import RunContext
-from longstraw.engine.batch import Prompts
-from longstraw.engine.decode.sample import Response
-from longstraw.engine.decode.sampling import noise_key
+from longstraw.data.examples import Example
+from longstraw.data.trajectory import Trajectory
+from longstraw.engine.prompt import Prompt
 from longstraw.rewards.conventions import Scores
 from longstraw.rollouts.group import Group
+from longstraw.rollouts.journal import responses_key
 from longstraw.rollouts.prompt_specs import PromptSpecs
-from longstraw.rollouts.scoring import Draw, RewardStage, entry
-
-FLAT_GROUPS_BEFORE_WARNING = 10
-
-
-@dataclass
-class Counts:
-    tokens_seen: int = 0
-    flat_groups: int = 0  # in a row
+from longstraw.rollouts.registry import SOURCES
+from longstraw.rollouts.scoring import Draw, RewardStage
+from longstraw.rollouts.source import RolloutRequest, RolloutSource
 
 
 class Collector:
-    def __init__(self, context: RunContext, judge: RewardStage | None) -> None:
-        """Only the leader has a judge."""
-        self._context, self._config, self._world, self._judge = context, context.config, context.world, judge
-        self._step = self._counted_step = 0
-        self.counts = Counts()
-        self._briefs: PromptSpecs = {}
-        self._sampled_before: dict[str, Any] = {}
-        self.groups: dict[int, Group] = {}  # by the example's place in the batch
-        self._unfinished: dict[int, Group] = {}
+    """Holds the groups of the current batch, by the prompt's number. Every rank has one."""
 
-    def begin(self, step: int, briefs: PromptSpecs) -> None:
-        """A step that is redone keeps the groups that it has, so that no reward is asked twice."""
+    def __init__(self, context: RunContext, reward_stage: RewardStage | None) -> None:
+        """Only rank 0 has a reward stage."""
+        self._context = context
+        self._world = context.world
+        self._reward_stage = reward_stage
+        self._sources = {name: source(context) for name, source in SOURCES.items()}
+        self._step = 0
+        self._specs: PromptSpecs = {}
+        self._journalled: dict[str, Any] = {}  # trajectories from an earlier attempt at this step
+        self._unfinished: dict[int, Group] = {}  # these may still draw more
+        self.groups: dict[int, Group] = {}
+
+    def begin(self, step: int, specs: PromptSpecs, examples: Sequence[Example]) -> None:
+        """Start the batch of `step`. A step that is redone keeps its groups, so that no reward is asked for twice."""
         if step != self._step:
-            self.groups, self._step = {}, step
-        self._briefs = briefs
-        self._sampled_before = self._world.world_group.broadcast_json(self._judge and self._judge.sampled_before())
-        for group in self.groups.values():  # replayed in other blocks, they would differ by rounding
+            self.groups = {}
+            self._step = step
+        self._specs = specs
+        journalled = self._reward_stage.begin(examples) if self._reward_stage else None
+        self._journalled = self._world.world_group.broadcast_json(journalled)
+        for name, source in self._sources.items():
+            numbers = [number for number, spec in specs.items() if spec.source == name]
+            if numbers:
+                source.begin(step, {number: examples[number] for number in numbers} if examples else {})
+        for group in self.groups.values():  # replayed in smaller blocks, these would differ by rounding
             group.old_logprobs.clear()
             group.entropy.clear()
 
-    def collect(self, prompts: Prompts, places: Sequence[int]) -> dict[int, Group]:
-        """These prompts sample as one batch. So do those that go on to draw more, while their rewards are equal."""
-        new = [place for place in places if place not in self.groups]
-        self._add([(place, 0, None) for place in new if self._briefs[place].is_supplied and not self._drawn(place)])
-        while keys := {place: own for place in new if (own := self._next_keys(place))}:
-            self._add(self._sample(prompts, keys))
-            for place in keys:
-                self._unfinished[place].state_bytes = prompts.state_bytes(place)
-        self.groups |= {place: self._unfinished.pop(place) for place in new}
-        return {place: self.groups[place] for place in places}
+    @property
+    def samples_per_prompt(self) -> int:
+        """Return how many responses a prompt samples from its pages at once, or 0 if none has any left to sample."""
+        if any(self.needs_pages(number) for number in self._specs):
+            return self._context.config.num_generations
+        return 0
 
-    def finish(self, own: Sequence[int]) -> None:
-        """Once this team has collected its `own` places. Afterwards every rank has all groups."""
-        self._world.finish_calls_on_rank0(self._answer)
-        self.exchange(own)
-        for group in self.groups.values() if self._counted_step != self._step else ():
-            self.counts.tokens_seen += sum(group.brief.tokens + len(response.ids) for response in group.responses)
-            self._watch_for_flat_groups(group)
-        self._counted_step = self._step
+    def needs_pages(self, number: int) -> bool:
+        """Return whether this prompt must be read before it is collected."""
+        return number not in self.groups and self._source_of(number).needs_pages
 
-    def exchange(self, own: Sequence[int]) -> None:
-        if self._world.layout.dp_size > 1:
-            teams = self._world.all_gather_replicas([[place, self.groups[place].as_record()] for place in own])
-            self.restore({place: record for records in teams for place, record in records})
+    def collect(self, wave: Sequence[int], prompts: Mapping[int, Prompt]) -> dict[int, Group]:
+        """Return the scored group of each prompt in `wave`. `prompts` has at least those that need pages.
+
+        A source gets all of its prompts in one call, and is called again for those whose rewards are all equal.
+        """
+        new = [number for number in wave if number not in self.groups]
+        for source in self._sources.values():
+            own = [number for number in new if self._source_of(number) is source]
+            while requests := self._next_requests(source, own, prompts):
+                self._add(source, requests, self._generate(source, requests))
+        for number in new:
+            self.groups[number] = self._unfinished.pop(number)
+        for number, prompt in prompts.items():
+            self.groups[number].state_bytes = prompt.state_bytes
+        return {number: self.groups[number] for number in wave}
+
+    def finish(self) -> None:
+        """Call once this rank has collected its prompts. Rank 0 goes on scoring until all the others have too."""
+        self._world.finish_calls_on_rank0(self._score_on_rank0)
+
+    def all_gather(self, local: Sequence[int]) -> None:
+        """Give every rank all groups. `local` numbers those of this data-parallel rank."""
+        if self._world.layout.dp_size == 1:
+            return
+        records: dict[int, Any] = {}
+        for pairs in self._world.all_gather_replicas([[number, self.groups[number].as_record()] for number in local]):
+            records.update(pairs)
+        self.restore(records)
 
     def restore(self, records: Mapping[int, Mapping[str, Any]]) -> None:
+        """Replace the groups by those of `records`, which has all of the batch's or none."""
         device = next(self._context.model.parameters()).device
-        self.groups = {n: Group.of_record(records[n], brief, device) for n, brief in self._briefs.items() if records}
-
-    def _drawn(self, place: int) -> int:
-        return len(self._unfinished[place].responses) if place in self._unfinished else 0
-
-    def _next_keys(self, place: int) -> list[int]:
-        config, brief, drawn = self._config, self._briefs[place], self._drawn(place)
-        if drawn and (self._unfinished[place].has_signal or brief.is_supplied):
-            return []
-        numbers = range(drawn, config.num_generations + min(drawn, config.max_extra_generations))
-        return [noise_key(config.seed, self._step, brief.row, number) for number in numbers]
-
-    def _sample(self, prompts: Prompts, keys: Mapping[int, list[int]]) -> list[Draw]:
-        found = {place: self._sampled_before.get(entry("responses", place, self._drawn(place))) for place in keys}
-        if missing := {place: own for place, own in keys.items() if found[place] is None}:
-            found |= {place: [vars(one) for one in own] for place, own in prompts.sample(missing).items()}
-        return [(place, self._drawn(place), own) for place, own in found.items()]
-
-    def _add(self, draws: list[Draw]) -> None:
-        masks = self._config.mask_truncated_completions
-        answers = self._world.call_on_rank0(draws, self._answer) if draws else []
-        for (place, drawn, _), judged in zip(draws, answers, strict=True):
-            responses = [Response(**one) for one in judged["responses"]]
-            trained = [i for i, one in enumerate(responses) if not (one.truncated and masks) and any(one.mask or [1])]
-            group = Group(self._briefs[place], responses, Scores(**judged["scores"]), trained, len(responses))
-            self._unfinished[place] = self._unfinished[place] + group if drawn else group
-
-    def _answer(self, teams: list[Any]) -> list[Any]:
-        assert self._judge is not None
-        return self._judge(teams)
-
-    def _watch_for_flat_groups(self, group: Group) -> None:
-        self.counts.flat_groups = 0 if group.has_signal else self.counts.flat_groups + 1
-        if self.counts.flat_groups != FLAT_GROUPS_BEFORE_WARNING:
+        self.groups = {}
+        if not records:
             return
-        if group.trained:
-            cause = "equal rewards, so there is nothing to learn from them. Look at samples.jsonl: the task may be "
-            cause += "too hard or solved, or the reward may not tell responses apart. For a hard one, set "
-            cause += "max_extra_generations"
-        else:
-            cause = "nothing to train on: mask_truncated_completions left out every response. Raise "
-            cause += "max_completion_length"
-        self._context.monitor.warn(f"The last {self.counts.flat_groups} groups had {cause}.")
+        for number, spec in self._specs.items():
+            weights_version = self._source_of(number).weights_version
+            self.groups[number] = Group.from_record(records[number], spec, weights_version, device)
+
+    def _source_of(self, number: int) -> RolloutSource:
+        return self._sources[self._specs[number].source]
+
+    def _next_requests(
+        self, source: RolloutSource, numbers: Sequence[int], prompts: Mapping[int, Prompt]
+    ) -> dict[int, RolloutRequest]:
+        requests = {}
+        for number in numbers:
+            group = self._unfinished.get(number)
+            drawn = len(group.trajectories) if group else 0
+            if group is None or (not group.has_signal and source.can_draw_more(drawn)):
+                requests[number] = RolloutRequest(self._specs[number], prompts.get(number), drawn)
+        return requests
+
+    def _generate(self, source: RolloutSource, requests: Mapping[int, RolloutRequest]) -> dict[int, list[Trajectory]]:
+        """Take each request's trajectories from the journal, or else from the source."""
+        generated = {}
+        missing = {}
+        for number, request in requests.items():
+            records = self._journalled.get(responses_key(number, request.drawn))
+            if records is None:
+                missing[number] = request
+            else:
+                generated[number] = [Trajectory.from_record(record, source.weights_version) for record in records]
+        if missing:
+            generated |= source.generate(missing)
+        return generated
+
+    def _add(
+        self, source: RolloutSource, requests: Mapping[int, RolloutRequest], generated: Mapping[int, list[Trajectory]]
+    ) -> None:
+        """Have rank 0 score the new trajectories, and add them to their groups."""
+        draws = []
+        for number, request in requests.items():
+            trajectories = generated[number]
+            draw = Draw(
+                number=number,
+                drawn=request.drawn,
+                trajectories=[trajectory.as_record() for trajectory in trajectories],
+                rewards=None,
+                is_journalled=source.is_journalled,
+            )
+            if source.gives_rewards(number):
+                draw["rewards"] = [trajectory.reward for trajectory in trajectories]
+            draws.append(draw)
+
+        for number, record in zip(requests, self._world.call_on_rank0(draws, self._score_on_rank0), strict=True):
+            group = self._scored_group(number, generated[number], Scores(**record))
+            if number in self._unfinished:
+                self._unfinished[number].extend(group)
+            else:
+                self._unfinished[number] = group
+
+    def _scored_group(self, number: int, trajectories: Sequence[Trajectory], scores: Scores) -> Group:
+        masks_truncated = self._context.config.mask_truncated_completions
+        scored = []
+        trained = []
+        for index, (trajectory, reward) in enumerate(zip(trajectories, scores.totals, strict=True)):
+            scored.append(replace(trajectory, reward=reward))
+            if any(trajectory.loss_mask) and not (masks_truncated and trajectory.truncated):
+                trained.append(index)
+        return Group(self._specs[number], scored, scores, trained, first_drawn=len(scored))
+
+    def _score_on_rank0(self, draws_by_rank: list[Any]) -> list[Any]:
+        assert self._reward_stage is not None
+        return self._reward_stage.score(draws_by_rank)

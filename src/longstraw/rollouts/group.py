@@ -1,122 +1,125 @@
-"""The plain record between collecting responses and updating on them, and its advantages."""
+"""A group: one prompt's scored trajectories, and what replaying them has shown."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import mean, stdev
+from dataclasses import dataclass, field
+from statistics import mean
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from longstraw.data.supplied import SuppliedResponses
-from longstraw.engine.decode.sample import Response
+from longstraw.data.trajectory import Trajectory
+from longstraw.engine.replay import plan_blocks
 from longstraw.records.output import as_json
 from longstraw.rewards.conventions import Scores
 from longstraw.rollouts.prompt_specs import PromptSpec
+from longstraw.specs.sizes import Sizes
 
-_STD_FLOOR = 1e-4
-_TENSORS = ("reference_logprobs", "old_logprobs", "entropy")
+_PER_TOKEN_FIELDS = ("reference_logprobs", "old_logprobs", "entropy")
 
 
 @dataclass
 class Group:
-    """One prompt's responses. Tensors have one value a token and are keyed by the response's index."""
+    """The dicts of tensors are keyed by a trajectory's index, and hold one value for each of its tokens."""
 
-    brief: PromptSpec
-    responses: list[Response]
-    scores: Scores
-    trained: list[int]  # the responses that count in the loss
-    first_drawn: int  # how many came before any were added for want of a signal
+    spec: PromptSpec
+    trajectories: list[Trajectory]
+    scores: Scores  # the details behind their rewards, for the logs
+    trained: list[int]  # the trajectories that count in the loss
+    first_drawn: int  # how many there were before any were added because their rewards were equal
     state_bytes: int = 0
     reference_logprobs: dict[int, Tensor] = field(default_factory=dict)
-    # These two come from the first replay, whose weights are the ones that sampled.
+    # These two come from the first replay, before any update on this group.
     old_logprobs: dict[int, Tensor] = field(default_factory=dict)
     entropy: dict[int, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of_record(cls, record: Mapping[str, Any], brief: PromptSpec, device: torch.device) -> Self:
-        tensors = {
-            name: {int(index): torch.tensor(values, device=device) for index, values in record[name].items()}
-            for name in _TENSORS
-        }
-        responses, scores = [Response(**each) for each in record["responses"]], Scores(**record["scores"])
-        return cls(brief, responses, scores, record["trained"], record["first_drawn"], record["state_bytes"], **tensors)
+    def from_record(
+        cls, record: Mapping[str, Any], spec: PromptSpec, weights_version: int | None, device: torch.device
+    ) -> Self:
+        scores = Scores(**record["scores"])
+        trajectories = []
+        for response, reward in zip(record["responses"], scores.totals, strict=True):
+            trajectories.append(Trajectory.from_record(response, weights_version, reward))
+        group = cls(spec, trajectories, scores, record["trained"], record["first_drawn"], record["state_bytes"])
+        for name in _PER_TOKEN_FIELDS:
+            for index, values in record[name].items():
+                getattr(group, name)[int(index)] = torch.tensor(values, device=device)
+        return group
 
     def as_record(self) -> dict[str, Any]:
-        """As JSON, without its brief."""
-        return {
-            "responses": [vars(response) for response in self.responses],
+        """Return the JSON that checkpoints store and that ranks exchange. It leaves out the spec."""
+        record = {
+            "responses": [trajectory.as_record() for trajectory in self.trajectories],
             "scores": scores_record(self.scores),
             "trained": self.trained,
             "first_drawn": self.first_drawn,
             "state_bytes": self.state_bytes,
-            **{name: {str(i): values.tolist() for i, values in getattr(self, name).items()} for name in _TENSORS},
         }
+        for name in _PER_TOKEN_FIELDS:
+            record[name] = {str(index): values.tolist() for index, values in getattr(self, name).items()}
+        return record
 
-    def __add__(self, more: "Group") -> "Group":
-        """Before either has been replayed."""
-        ours, theirs, count = self.scores, more.scores, len(self.responses)
+    def extend(self, more: "Group") -> None:
+        """Add another draw for the same prompt. Neither may have been replayed."""
+        count = len(self.trajectories)
 
-        def joined(a: dict[str, list[Any]], b: dict[str, list[Any]]) -> dict[str, list[Any]]:
-            return {name: a.get(name, [None] * count) + b.get(name, [None] * len(more.responses)) for name in a | b}
+        def join(first: dict[str, list[Any]], second: dict[str, list[Any]]) -> dict[str, list[Any]]:
+            columns = {}
+            for name in first | second:
+                columns[name] = first.get(name, [None] * count) + second.get(name, [None] * len(more.trajectories))
+            return columns
 
-        scores = Scores(
-            ours.texts + theirs.texts,
-            joined(ours.by_function, theirs.by_function),
-            ours.totals + theirs.totals,
-            ours.logged_metrics + theirs.logged_metrics,
-            joined(ours.logged_columns, theirs.logged_columns),
+        self.scores = Scores(
+            texts=self.scores.texts + more.scores.texts,
+            by_function=join(self.scores.by_function, more.scores.by_function),
+            totals=self.scores.totals + more.scores.totals,
+            logged_metrics=self.scores.logged_metrics + more.scores.logged_metrics,
+            logged_columns=join(self.scores.logged_columns, more.scores.logged_columns),
         )
-        trained = self.trained + [count + i for i in more.trained]
-        return replace(self, responses=self.responses + more.responses, scores=scores, trained=trained)
+        self.trained = self.trained + [count + index for index in more.trained]
+        self.trajectories = self.trajectories + more.trajectories
 
     @property
-    def trained_tokens(self) -> int:
-        return sum(sum(self.counted(i)) for i in self.trained)
-
-    @property
-    def replayed_tokens(self) -> int:
-        return sum(len(self.responses[i].ids) for i in self.trained)
-
-    def counted(self, index: int) -> list[int]:
-        """1 for each token of a response that the model wrote."""
-        return self.responses[index].mask or [1] * len(self.responses[index].ids)
+    def rewards(self) -> list[float | None]:
+        return [trajectory.reward for trajectory in self.trajectories]
 
     @property
     def has_signal(self) -> bool:
-        advantages = self.advantages(1.0)
-        return any(advantages[i] for i in self.trained)
+        """Return whether any trained trajectory's reward differs from the group's mean."""
+        centred = self.centred_rewards()
+        return any(centred[index] for index in self.trained)
 
-    def advantages(self, divisor: float) -> list[float]:
-        """A response that no reward applied to is left out of the mean, and gets 0."""
-        # `mean` is exact, so equal rewards give advantages of exactly 0.
-        baseline = mean(present(self.scores.totals) or [0.0])
-        return [0.0 if reward is None else (reward - baseline) / divisor for reward in self.scores.totals]
+    @property
+    def trained_tokens(self) -> int:
+        return sum(sum(self.trajectories[index].loss_mask) for index in self.trained)
+
+    @property
+    def replayed_tokens(self) -> int:
+        return sum(len(self.trajectories[index].ids) for index in self.trained)
+
+    def centred_rewards(self) -> list[float]:
+        """Return each reward less the mean. A trajectory that no reward applied to is left out of it, and gets 0."""
+        # `statistics.mean` is exact, so equal rewards give exactly 0.
+        baseline = mean(known_rewards(self.rewards) or [0.0])
+        return [0.0 if reward is None else reward - baseline for reward in self.rewards]
+
+    def blocks(self, sizes: Sizes) -> list[list[int]]:
+        """Return the indices of the trained trajectories, in blocks that each fit in one graph."""
+        lengths = [len(self.trajectories[index].ids) for index in self.trained]
+        blocks = []
+        for block in plan_blocks(lengths, sizes.replay_tokens, sizes.replay_batch_size):
+            blocks.append([self.trained[position] for position in block])
+        return blocks
+
+    def ids(self, block: Sequence[int]) -> list[list[int]]:
+        return [self.trajectories[index].ids for index in block]
 
 
 def scores_record(scores: Scores) -> dict[str, Any]:
+    """Return `scores` as JSON."""
     return {**vars(scores), "logged_columns": as_json(scores.logged_columns)}
 
 
-def supplied_responses(rollouts: SuppliedResponses) -> list[Response]:
-    return [
-        Response(list(map(int, one.response)), one.logprobs or [], one.truncated, one.mask) for one in rollouts.each
-    ]
-
-
-def advantage_divisor(scale_rewards: str, group: Group, batch: Sequence[Group]) -> float:
-    return 1.0 if scale_rewards == "none" else reward_std(scale_rewards, group, batch) + _STD_FLOOR
-
-
-def reward_std(scale_rewards: str, group: Group, batch: Sequence[Group]) -> float:
-    return deviation([reward for g in (batch if scale_rewards == "batch" else [group]) for reward in g.scores.totals])
-
-
-def present(values: Sequence[float | None]) -> list[float]:
-    return [value for value in values if value is not None]
-
-
-def deviation(values: Sequence[float | None]) -> float:
-    """The Bessel-corrected standard deviation; 0 for fewer than two values."""
-    known = present(values)
-    return stdev(known) if len(known) > 1 else 0.0
+def known_rewards(rewards: Sequence[float | None]) -> list[float]:
+    return [reward for reward in rewards if reward is not None]

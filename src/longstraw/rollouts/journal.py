@@ -21,3 +21,13 @@ class Journal(Protocol):
     def keep(self, entries: Mapping[str, Any]) -> None:
         """Write all of `entries`, or none of them."""
         ...
+
+
+def responses_key(number: int, drawn: int) -> str:
+    """Return the key of the trajectories that prompt `number` drew when it had `drawn` already."""
+    return f"responses/{number}/{drawn}"
+
+
+def scores_key(number: int, drawn: int) -> str:
+    """Return the key of those trajectories' scores."""
+    return f"scores/{number}/{drawn}"

@@ -1,4 +1,4 @@
-"""What every rank is told of a prompt, and which team takes it. Only the leader has its row."""
+"""What every rank is told about a prompt, and which data-parallel rank takes it. Only rank 0 has its row."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,63 +7,71 @@ from typing import Any
 import numpy as np
 import torch
 
-from longstraw.engine.prefixes import Path, Run
+from longstraw.engine.prefixes import PromptPath, Segment
+from longstraw.parallel.data_parallel import assign_by_load
 from longstraw.parallel.world import World
 
 
 @dataclass(frozen=True)
 class PromptSpec:
-    path: Path
-    row: int  # its index
-    is_supplied: bool = False  # its row brings the responses
+    path: PromptPath
+    row: int  # the row's index in its data set
+    source: str = "local"  # the name of its rollout source
     document_tokens: int = 0  # whose state the reference model keeps for later questions
 
-    @property
-    def tokens(self) -> int:
-        return sum(len(run.ids) for run in self.path.runs) + 1
+
+PromptSpecs = dict[int, PromptSpec]  # by the prompt's number; those that share a segment are next to each other
 
 
-PromptSpecs = dict[int, PromptSpec]  # by the prompt's number. Those that share a run are next to each other.
-
-
-def told_to_all(briefs: PromptSpecs, world: World) -> PromptSpecs:
-    """The leader's. A run that prompts share is sent once."""
+def broadcast_specs(specs: PromptSpecs, world: World) -> PromptSpecs:
+    """Return rank 0's specs on every rank. A segment that prompts share is sent once."""
     if world.world_group.size == 1:
-        return briefs
-    numbers = {run: i for i, run in enumerate(dict.fromkeys(r for one in briefs.values() for r in one.path.runs))}
-    listed: Any = [
-        [number, [numbers[run] for run in one.path.runs], one.path.head, {**vars(one), "path": None}]
-        for number, one in briefs.items()
-    ]
-    lengths, listed = world.world_group.broadcast_json([[len(run.ids) for run in numbers], listed])
-    runs = list(numbers) if world.is_rank0 else [Run(np.empty(length, np.int32)) for length in lengths]
-    world.world_group.broadcast([torch.from_numpy(run.ids) for run in runs])
-    return {
-        number: PromptSpec(**{**fields, "path": Path(tuple(runs[i] for i in own), head)})
-        for number, own, head, fields in listed
-    }
+        return specs
+    indices: dict[Segment, int] = {}
+    records: list[dict[str, Any]] = []
+    for number, spec in specs.items():
+        path = [indices.setdefault(segment, len(indices)) for segment in spec.path.segments]
+        records.append({**vars(spec), "number": number, "path": path, "head": spec.path.head})
+    lengths, records = world.world_group.broadcast_json([[len(segment.ids) for segment in indices], records])
+
+    segments = list(indices)
+    if not world.is_rank0:
+        segments = [Segment(np.empty(length, np.int32)) for length in lengths]
+    world.world_group.broadcast([torch.from_numpy(segment.ids) for segment in segments])
+
+    received = {}
+    for record in records:
+        number = record.pop("number")
+        own_segments = tuple(segments[index] for index in record.pop("path"))
+        received[number] = PromptSpec(PromptPath(own_segments, record.pop("head")), **record)
+    return received
 
 
-def own_paths(briefs: PromptSpecs, world: World) -> dict[int, Path]:
-    """This team's. The longest document goes first, each to the team with the least so far."""
-    documents: dict[object, list[int]] = defaultdict(list)
-    for number, brief in briefs.items():
-        documents[_middle_run(brief)].append(number)
-    teams = world.layout.dp_size
-    lots = list(documents.values()) if len(documents) >= teams else [[number] for number in briefs]
-    loads, own = [0] * teams, set()
-    for lot in sorted(lots, key=lambda lot: -_load(briefs, lot)):
-        cp_group = loads.index(min(loads))
-        loads[cp_group] += _load(briefs, lot)
-        own |= set(lot) if cp_group == world.dp_rank else set()
-    return {number: brief.path for number, brief in briefs.items() if number in own}
+def local_paths(specs: PromptSpecs, world: World) -> dict[int, PromptPath]:
+    """Return the prompts of this data-parallel rank. A document's questions stay together, if that idles no rank."""
+    documents: dict[Segment, list[int]] = defaultdict(list)
+    for number, spec in specs.items():
+        documents[_middle_segment(spec.path)].append(number)
+    bundles = list(documents.values())
+    if len(bundles) < world.layout.dp_size:
+        bundles = [[number] for number in specs]
+
+    local: set[int] = set()
+    loads = [_load(specs, bundle) for bundle in bundles]
+    for index in assign_by_load(loads, world.layout.dp_size)[world.dp_rank]:
+        local.update(bundles[index])
+    return {number: spec.path for number, spec in specs.items() if number in local}
 
 
-def _middle_run(brief: PromptSpec) -> Run:
-    """Prompts that share it share most of their tokens."""
-    stops = np.cumsum([len(run.ids) for run in brief.path.runs])
-    return brief.path.runs[int(stops.searchsorted(stops[-1] / 2))]
+def _middle_segment(path: PromptPath) -> Segment:
+    """Return the segment that holds the middle token. Prompts that share it share most of their tokens."""
+    stops = np.cumsum([len(segment.ids) for segment in path.segments])
+    return path.segments[int(stops.searchsorted(stops[-1] / 2))]
 
 
-def _load(briefs: PromptSpecs, lot: list[int]) -> int:
-    return len(lot) + sum(len(run.ids) for run in {run for number in lot for run in briefs[number].path.runs})
+def _load(specs: PromptSpecs, bundle: list[int]) -> int:
+    """Return the number of distinct tokens in these prompts."""
+    segments: set[Segment] = set()
+    for number in bundle:
+        segments.update(specs[number].path.segments)
+    return len(bundle) + sum(len(segment.ids) for segment in segments)

@@ -1,59 +1,76 @@
-"""The leader's part in collecting groups: it has the rows, calls the rewards and keeps the journal."""
+"""Rank 0's part in collecting groups: it has the rows, calls the reward functions and writes the journal."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
-from longstraw.engine.decode.sample import Response
 from longstraw.rewards.conventions import Scores
 from longstraw.rewards.scoring import Scorer
-from longstraw.rollouts.group import scores_record, supplied_responses
-from longstraw.rollouts.journal import Journal
-
-# A prompt's place in the batch, how many responses it has so far, and its new ones; None for those that its row brings.
-Draw = tuple[int, int, list[dict[str, Any]] | None]
+from longstraw.rollouts.group import scores_record
+from longstraw.rollouts.journal import Journal, responses_key, scores_key
 
 
-def entry(kind: str, place: int, drawn: int) -> str:
-    return f"{kind}/{place}/{drawn}"
+class Draw(TypedDict):
+    """The new trajectories of one prompt, as the JSON that is sent to rank 0."""
+
+    number: int  # of the prompt
+    drawn: int  # how many trajectories it had before
+    trajectories: list[dict[str, Any]]
+    rewards: list[float | None] | None  # if the source gave them
+    is_journalled: bool
 
 
 class RewardStage:
-    """Each draw's responses and rewards go into the journal as they come, and are taken from it if they are there."""
+    """Scores draws. Their trajectories and scores go into the journal as they come, and scores there are reused."""
 
     def __init__(self, context: RunContext, scorer: Scorer, journal: Journal) -> None:
-        self._context, self._scorer, self._journal = context, scorer, journal
-        self.examples: Sequence[Example] = ()
+        self._context = context
+        self._scorer = scorer
+        self._journal = journal
+        self._examples: Sequence[Example] = ()
 
-    def sampled_before(self) -> dict[str, Any]:
+    def begin(self, examples: Sequence[Example]) -> dict[str, Any]:
+        """Take a step's examples. Returns the trajectories that an earlier attempt at this step journalled."""
+        self._examples = examples
         return self._journal.entries("responses/")
 
-    def __call__(self, teams: list[list[Draw] | None]) -> list[list[dict[str, Any]]]:
-        """For each of each team's draws, its responses and their scores."""
-        draws = (
-            sorted((draw for own in teams for draw in own or ()), key=lambda draw: draw[0])
-            if len(teams) > 1
-            else teams[0] or []
-        )
-        sampled = {entry("responses", place, drawn): own for place, drawn, own in draws if own is not None}
-        if new := {name: own for name, own in sampled.items() if self._journal.recall(name) is None}:
-            self._journal.keep(new)
-        found = {draw[0]: self._judged(*draw) for draw in draws}
-        return [[found[place] for place, *_ in own or ()] for own in teams]
+    def score(self, draws_by_rank: list[list[Draw] | None]) -> list[list[dict[str, Any]]]:
+        """Return the scores of each draw of each data-parallel rank. A rank that has finished sends None."""
+        draws: list[Draw] = []
+        for own in draws_by_rank:
+            draws += own or []
+        if len(draws_by_rank) > 1:
+            draws.sort(key=lambda draw: draw["number"])
+        self._journal_trajectories(draws)
+        scores = {draw["number"]: self._score(draw) for draw in draws}
 
-    def _judged(self, place: int, drawn: int, sampled: list[dict[str, Any]] | None) -> dict[str, Any]:
-        example, name = self.examples[place], entry("scores", place, drawn)
-        rollouts = example.rollouts
-        responses = supplied_responses(rollouts) if rollouts else [Response(**one) for one in sampled or ()]
-        ids, tokenizer = [one.ids for one in responses], self._context.tokenizer
-        if rollouts and rollouts.are_scored:
-            given = Scores(tokenizer.batch_decode(ids, skip_special_tokens=True))
-            given.totals = [None if one.reward is None else float(one.reward) for one in rollouts.each]
-            scores = scores_record(given)
-        elif (scores := self._journal.recall(name)) is None:
-            with self._context.monitor.phase("reward", len(responses), "responses") as progress:
-                scores = scores_record(self._scorer.score(example.row, ids, tokenizer, example.opens_thought))
-                self._journal.keep({name: scores})
-                progress(len(responses))
-        return {"responses": [vars(one) for one in responses], "scores": scores}
+        scores_by_rank = []
+        for own in draws_by_rank:
+            scores_by_rank.append([scores[draw["number"]] for draw in own or []])
+        return scores_by_rank
+
+    def _journal_trajectories(self, draws: list[Draw]) -> None:
+        new = {}
+        for draw in draws:
+            key = responses_key(draw["number"], draw["drawn"])
+            if draw["is_journalled"] and self._journal.recall(key) is None:
+                new[key] = draw["trajectories"]
+        if new:
+            self._journal.keep(new)
+
+    def _score(self, draw: Draw) -> dict[str, Any]:
+        tokenizer = self._context.tokenizer
+        ids = [trajectory["ids"] for trajectory in draw["trajectories"]]
+        if draw["rewards"] is not None:
+            return scores_record(Scores(tokenizer.batch_decode(ids, skip_special_tokens=True), totals=draw["rewards"]))
+
+        key = scores_key(draw["number"], draw["drawn"])
+        record = self._journal.recall(key)
+        if record is None:
+            example = self._examples[draw["number"]]
+            with self._context.monitor.phase("reward", len(ids), "responses") as progress:
+                record = scores_record(self._scorer.score(example.row, ids, tokenizer, example.opens_thought))
+                self._journal.keep({key: record})
+                progress(len(ids))
+        return record

@@ -53,7 +53,7 @@ class Learner:
 
     def backward(self, step: int, examples: Sequence[Any] = ()) -> StepResult:
         with self._world.command("backward", step):
-            self.context.restart_counts()
+            self.context.counts.restart()
             work = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
             return self.guard.retry_on_oom(self.context, work, undo=self._undo)
 
@@ -81,18 +81,21 @@ class Learner:
         context, is_first = self.context, self._world.cp_group.rank == 0
         own = {
             "largest": {
-                **{f"memory/tier/{tier}_bytes": context.usage.peak_bytes[tier] for tier in TIERS},
+                **{f"memory/tier/{tier}_bytes": context.counts.usage.peak_bytes[tier] for tier in TIERS},
                 "memory/weight_bytes_per_rank": sum(local_tensor(weight).nbytes for weight in self._model.parameters()),
                 "memory/host_bytes": used_bytes(HOST),
                 "memory/peak_bytes": peak_bytes(next(self._model.parameters()).device),
             },
             "summed": {
-                "memory/moved_bytes": context.usage.moved_bytes,
+                "memory/moved_bytes": context.counts.usage.moved_bytes,
                 **{
-                    f"tokens/{work}": context.tokens[work] * is_first for work in ("read", "kept", "swept", "reference")
+                    f"tokens/{work}": context.counts.tokens[work] * is_first
+                    for work in ("read", "kept", "swept", "reference")
                 },
             },
-            "passes": [[one.positions.start, one.positions.stop, *one[1:]] for one in context.passes if is_first],
+            "passes": [
+                [one.positions.start, one.positions.stop, *one[1:]] for one in context.counts.passes if is_first
+            ],
             "warnings": self.warnings,
         }
         with self._world.command("tally"):

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from longstraw.objectives.inputs import Inputs
 from longstraw.train.batches import Batches
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import random_state, restore_random_state
@@ -12,7 +13,6 @@ from longstraw.train.learner import Learner
 from longstraw.train.logging.diagnosis import profiling
 from longstraw.train.logging.recorder import Recorder
 from longstraw.train.schedule import learning_rate
-from longstraw.train.setup.inputs import Inputs
 from longstraw.train.stopping import Stopper
 
 
@@ -134,5 +134,5 @@ class Loop:
 
     def _reach(self, step: int) -> float:
         """That step is done. Returns the epoch."""
-        self.inputs.reach(step, epoch := self._timetable.epochs(step), self._num_steps)
+        self.inputs.note_progress(step, epoch := self._timetable.epochs(step), self._num_steps)
         return epoch

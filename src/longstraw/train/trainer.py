@@ -19,6 +19,7 @@ from longstraw.models.devices import bound_kernel_caches, explaining_memory
 from longstraw.models.load.locating import KEPT_BASE
 from longstraw.models.save.saving import SavesModel, save_base
 from longstraw.monitor.terminal import Terminal
+from longstraw.objectives.inputs import Inputs, UserInputs, with_num_steps
 from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.parallel.shards import is_shard
 from longstraw.plan.budget import Sizing
@@ -30,9 +31,9 @@ from longstraw.train.logging.diagnosis import debugging
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.run_folder import RunFolder
 from longstraw.train.setup.assembly import assembled
+from longstraw.train.setup.checks import check_settings
 from longstraw.train.setup.description import describe, tell_of_resuming
 from longstraw.train.setup.identity import Identity, identity_of_inputs
-from longstraw.train.setup.inputs import Inputs, UserInputs, check_inputs, check_settings, with_num_steps
 from longstraw.train.setup.model_setup import LESS_MEMORY, LoadedModel
 from longstraw.train.setup.provenance import provenance
 from longstraw.train.setup.resuming import PreviousRun
@@ -139,7 +140,8 @@ class LongStrawTrainer:
         set_seed(config.seed)
         bound_kernel_caches()
         check_settings(config)
-        inputs = check_inputs(config, UserInputs(self.reward_funcs, self.model, self.tokenizer, given), terminal)
+        user_inputs = UserInputs(self.reward_funcs, self.model, self.tokenizer, given)
+        inputs = config.objective_spec.inputs_class.read(config, user_inputs, terminal)
         with explaining_memory(LESS_MEMORY), closing(inputs):
             inputs.require_room()
             identity = identity_of_inputs(inputs.config, inputs)
@@ -152,7 +154,8 @@ class LongStrawTrainer:
             resolved = resolved.updated({**sizing.sizes.settings, "kept_tokens": config.kept_tokens})
             resolved = with_num_steps(resolved, len(inputs.train), terminal)
             self._loaded_by, terminal.device = asked, self.model.device
-            self._saver, ends = inputs.model_spec.saver(self._saver), inputs.model_spec.ends(self.model, self.tokenizer)
+            self._saver = inputs.model_spec.saver(self._saver)
+            ends = inputs.model_spec.end_tokens(self.model, self.tokenizer)
             identity |= {"settings": resolved.model_dump(mode="json"), "end_tokens": list(ends), **of_weights}
             continues = earlier is not None and earlier.is_continued_by(identity, inputs, was_loaded)
             facts = {**inputs.facts, "model_was_loaded": was_loaded, "launchers": rendezvous.launchers}

@@ -23,7 +23,7 @@ def run(argv: Sequence[str]) -> None:
     settings = given_settings(arguments)
     dtype = str(settings.pop("dtype", "auto")).lower().replace("auto", "float32")
 
-    from longstraw.evaluate.export import export_run
+    from longstraw.evaluate.export.run import export_run
 
     export = export_run(
         arguments.run_or_model,

@@ -19,12 +19,13 @@ class CudaGraphs:
     """The graphs of one step. They share a pool of memory, which is safe while they replay in order."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     @contextmanager
     def stream(self) -> Iterator[None]:
-        """The default stream cannot be captured."""
+        """Run on a side stream, as the default one cannot be captured."""
         usual = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(usual)
         try:
@@ -43,20 +44,25 @@ class CudaGraphs:
 
 
 class CapturedSteps:
-    """The graphs keep the number of rows that they were recorded with. Rows that have finished are padding."""
+    """A decoding step as graphs. They keep the rows that they were recorded with, and finished rows are padding."""
 
     def __init__(self, model: AttachedModel, memories: Memories, rows: int) -> None:
-        self._model, self._memories, self._graphs = model, memories, CudaGraphs(model.device)
-        self._ids, self._starts = (torch.zeros(rows, 1, dtype=torch.long, device=model.device) for _ in range(2))
-        self.rows = self._live = rows
+        self._model = model
+        self._memories = memories
+        self._graphs = CudaGraphs(model.device)
+        self._ids = torch.zeros(rows, 1, dtype=torch.long, device=model.device)
+        self._starts = torch.zeros_like(self._ids)
+        self.rows = rows
+        self._live = rows  # the first so many rows are still decoding
         self._actions: list[Callable[[], object]] = []
         self._logits: Tensor | None = None
 
     def __call__(self, ids: Tensor, starts: Tensor) -> Tensor:
-        """The logits, which the next call overwrites."""
+        """Return the logits, which the next call overwrites."""
         self._live = len(ids)
         with self._graphs.stream():
-            self._ids[: self._live], self._starts[: self._live] = ids, starts
+            self._ids[: self._live] = ids
+            self._starts[: self._live] = starts
             if self._actions:
                 with self._model.remembering(self._memories):
                     for action in self._actions:
@@ -84,6 +90,8 @@ class CapturedSteps:
         self._actions[-1]()  # recording computes nothing
 
     def _between_graphs(self, layer: Callable[..., Tensor], *given: Any, **named: Any) -> Tensor:
+        """End the graph before a stateful layer, run the layer on the live rows, and begin the next graph."""
+
         def call() -> Tensor:
             return layer(*map(self._live_rows, given), **{name: self._live_rows(one) for name, one in named.items()})
 

@@ -1,10 +1,10 @@
-"""Running one token a row, with no gradient. Rows may follow different spans, which may share ancestors.
+"""Decoding one token in each row, with no gradient. Rows may follow different spans, which may share ancestors.
 
-Each rank of a team runs all rows, over its own pages.
+Each rank of a context-parallel group runs all rows, over its own pages.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 import torch
 from torch import Tensor
@@ -21,14 +21,16 @@ from longstraw.state.pages import Page, Tensors
 
 class Decoder:
     def __init__(self, parents: Sequence[Span], captures: bool = False) -> None:
-        """A parent for each row. A span's pages are visited once for each run of rows under it."""
-        self._model, self._rows = parents[0].model, _Rows(parents)
+        """`parents` has one span for each row. A span's pages are visited once for each run of rows under it."""
+        self._model = parents[0].model
+        self._rows = _DecodeRows(parents)
         self._memories: dict[int, _DecodeMemory] = {}
         self._captured = CapturedSteps(self._model, self._memory, len(parents)) if captures else None
 
     def step(self, tokens: Tensor) -> Tensor:
-        """The logits after one more token in each row."""
-        ids, starts = tokens.unsqueeze(1), self._rows.starts + self._rows.length
+        """Return the logits after one more token in each row."""
+        ids = tokens.unsqueeze(1)
+        starts = self._rows.starts + self._rows.length
         logits = self._captured(ids, starts) if self._captured else self._model.next_logits(ids, starts, self._memory)
         self._rows.length += 1
         return logits
@@ -39,6 +41,7 @@ class Decoder:
         self._captured = None
 
     def keep(self, rows: list[int]) -> None:
+        """Drop all rows but these."""
         self._rows.arrange([self._rows.parents[row] for row in rows])
         index = torch.tensor(rows, device=self._model.device)
         for memory in self._memories.values():
@@ -50,7 +53,9 @@ class Decoder:
         return self._memories[layer]
 
 
-class _Rows:
+class _DecodeRows:
+    """Which rows follow which spans."""
+
     def __init__(self, parents: Sequence[Span]) -> None:
         self.length = 0  # of each row's own tokens
         self.arrange(parents)
@@ -58,32 +63,33 @@ class _Rows:
     def arrange(self, parents: Sequence[Span]) -> None:
         self.parents = parents
         self.starts = torch.tensor([[span.stop] for span in parents], device=parents[0].model.device)
-        self.branches = list(_runs(parents))
-        lineages = [span.lineage for span in parents]
-        levels = (
-            [spans[level] if level < len(spans) else None for spans in lineages]
-            for level in range(max(map(len, lineages)))
-        )
-        self.spans = [run for level in levels for run in _runs(level)]
+        self.branches = list(_runs(parents))  # each parent, with the rows that follow it
+        self.spans: list[tuple[slice, Span]] = []  # the same for all their ancestors too, level by level
+        for level in zip_longest(*(span.lineage for span in parents)):
+            self.spans += _runs(level)
 
 
 def _runs(spans: Sequence[Span | None]) -> Iterator[tuple[slice, Span]]:
-    stop = 0
+    """Yield each run of neighbouring rows that have the same span."""
+    start = 0
     for span, run in groupby(spans):
-        start, stop = stop, stop + len(list(run))
+        stop = start + len(list(run))
         if span:
             yield slice(start, stop), span
+        start = stop
 
 
 class _DecodeMemory:
-    """One layer's. It holds the state of the rows' own tokens."""
+    """One layer's `Memory` while decoding. It holds the state of the rows' own tokens."""
 
-    def __init__(self, rows: _Rows, layer: int, share: SequenceShard) -> None:
-        self._rows, self._layer, self.share = rows, layer, share
+    def __init__(self, rows: _DecodeRows, layer: int, share: SequenceShard) -> None:
+        self._rows = rows
+        self._layer = layer
+        self.share = share
         self._own: Tensors = ()  # kept: each [rows, heads, capacity, width]; carried: each [rows, ...]
 
     def keep(self, *tensors: Tensor) -> Tensors:
-        if self.share.cp_group.rank:
+        if self.share.cp_group.rank:  # the group's first rank holds all of it
             return tuple(tensor[:, :, :0] for tensor in tensors)
         length = self._rows.length
         if length % DECODE_GROWTH == 0:
@@ -99,7 +105,8 @@ class _DecodeMemory:
 
     def shared_pages(self, q: Tensor, scale: float) -> Iterator[tuple[slice, Page]]:
         for rows, span in self._rows.spans:
-            yield from ((rows, page) for page in span.pages_to_decode(self._layer, q[rows], scale))
+            for page in span.pages_to_decode(self._layer, q[rows], scale):
+                yield rows, page
 
     def recall(self, *sources: Tensor) -> Tensors | None:
         if self._own:
@@ -107,11 +114,12 @@ class _DecodeMemory:
         parts = [self._after(span, 0).recall(sources[0][rows]) for rows, span in self._rows.branches]
         if len(parts) == 1 or not any(parts):
             return parts[0]
-        blank = [torch.zeros_like(tensor[:1]) for tensor in next(filter(None, parts))]  # before the first token
-        filled = [
-            part or [tensor.expand(rows.stop - rows.start, *tensor.shape[1:]) for tensor in blank]
-            for part, (rows, _) in zip(parts, self._rows.branches, strict=True)
-        ]
+        # Rows with an empty prompt start from zeros.
+        example = next(filter(None, parts))
+        filled = []
+        for part, (rows, _) in zip(parts, self._rows.branches, strict=True):
+            count = rows.stop - rows.start
+            filled.append(part or [tensor.new_zeros(count, *tensor.shape[1:]) for tensor in example])
         return tuple(map(torch.cat, zip(*filled, strict=True)))
 
     def carry(self, *tensors: Tensor) -> None:

@@ -3,31 +3,24 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
+from longstraw.data.trajectory import Trajectory
 from longstraw.engine.decode.decoder import Decoder
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Progress, Span
 from longstraw.errors import UserError
 
 
-@dataclass
-class Response:
-    ids: list[int] = field(default_factory=list)  # with the end token, if it drew one
-    logprobs: list[float] = field(default_factory=list)  # the sampler's, one a token; none if they are not known
-    truncated: bool = True  # it reached the length limit without ending
-    mask: list[int] | None = None  # for a supplied one: 0 at a token that the model did not write
-
-
 @dataclass(frozen=True)
 class Start:
-    """Where a response begins."""
+    """The place where a response begins."""
 
     parent: Span
     head: int  # the token that follows `parent`
-    key: int  # of its noise
+    key: int  # seeds the response's noise
 
 
 def sample(
@@ -37,24 +30,26 @@ def sample(
     progress: Progress,
     merges_lora: bool = False,
     captures: bool = False,
-) -> list[Response]:
+) -> list[Trajectory]:
+    """Decode one response for each of `starts`, in waves of `batch_size`. `captures` turns on CUDA graphs."""
     responses = []
     with starts[0].parent.model.decoding(merges_lora):
-        for wave in (starts[first : first + batch_size] for first in range(0, len(starts), batch_size)):
+        for first in range(0, len(starts), batch_size):
+            wave = starts[first : first + batch_size]
             with closing(Decoder([start.parent for start in wave], captures)) as decoder:
                 responses += _sample_wave(decoder, wave, sampling, progress)
     return responses
 
 
 @torch.no_grad()
-def _sample_wave(decoder: Decoder, starts: Sequence[Start], sampling: Sampling, progress: Progress) -> list[Response]:
+def _sample_wave(decoder: Decoder, starts: Sequence[Start], sampling: Sampling, progress: Progress) -> list[Trajectory]:
     model = starts[0].parent.model
-    responses = [Response() for _ in starts]
-    live = list(range(len(starts)))
+    responses = [Trajectory() for _ in starts]
+    live = list(range(len(starts)))  # the response that each row of the batch decodes
     tokens = torch.tensor([start.head for start in starts], device=model.device)
     for position in range(sampling.max_new_tokens):
         tokens, logprobs = sampling.draw(decoder.step(tokens), [starts[i].key for i in live], position)
-        model.cp_group.broadcast([tokens, logprobs])  # rounding must never part the ranks
+        model.cp_group.broadcast([tokens, logprobs])  # or rounding could make the ranks draw different tokens
         for i, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
             _require_finite(logprob, model.lm.dtype)
             responses[i].ids.append(token)
@@ -65,16 +60,17 @@ def _sample_wave(decoder: Decoder, starts: Sequence[Start], sampling: Sampling, 
         if not rows:
             break
         if len(rows) < len(live):
-            live, tokens = [live[row] for row in rows], tokens[rows]
+            live = [live[row] for row in rows]
+            tokens = tokens[rows]
             decoder.keep(rows)
     return responses
 
 
 def _require_finite(logprob: float, dtype: torch.dtype) -> None:
-    if not math.isfinite(logprob):
-        remedy = (
-            "float16 overflows on some models: use bfloat16 or float32"
-            if dtype == torch.float16
-            else ("check its weights, and lower the learning rate if training led here")
-        )
-        raise UserError(f"The model's logits are not finite; {remedy}.")
+    if math.isfinite(logprob):
+        return
+    if dtype == torch.float16:
+        remedy = "float16 overflows on some models: use bfloat16 or float32"
+    else:
+        remedy = "check its weights, and lower the learning rate if training led here"
+    raise UserError(f"The model's logits are not finite; {remedy}.")

@@ -12,12 +12,14 @@ from longstraw.errors import UserError
 
 
 def noise_key(*parts: int) -> int:
-    """A seed that depends on every one of `parts` and on nothing else."""
+    """Return a seed that depends on every one of `parts` and on nothing else."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings of sampling. Bad ones raise `UserError`."""
+
     max_new_tokens: int
     min_new_tokens: int = 0
     temperature: float = 1.0  # 0 is greedy
@@ -44,7 +46,7 @@ class Sampling:
                 raise UserError(f"Cannot sample: {rule}.")
 
     def draw(self, logits: Tensor, keys: Sequence[int], position: int) -> tuple[Tensor, Tensor]:
-        """A token for each row of `logits`, and its log-probability before any filter, as replay gives it.
+        """Return a token for each row of `logits`, and its log-probability before any filter, as replay gives it.
 
         The draw is Gumbel-max, with noise set by the row's key and the position. So a response does not
         depend on the batch it is decoded in, and rounding changes a draw only where two scores nearly tie.
@@ -59,18 +61,20 @@ class Sampling:
         return tokens, logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1)
 
     def ends(self, ids: Sequence[int]) -> bool:
-        """Whether the newest of a response's `ids` is an end token or completes a stop string."""
+        """Return whether the newest of a response's `ids` is an end token or completes a stop string."""
         if ids[-1] in self.end_tokens:
             return True
         if not self.stop_strings or len(ids) < self.min_new_tokens:
             return False
         # A token is at least one byte. The margin takes what decoding does to the start of a text.
-        tail = list(ids[-(max(len(stop.encode()) for stop in self.stop_strings) + 4) :])
-        before, after = self.tokenizer.decode(tail[:-1]), self.tokenizer.decode(tail)
+        tail_tokens = max(len(stop.encode()) for stop in self.stop_strings) + 4
+        tail = list(ids[-tail_tokens:])
+        before = self.tokenizer.decode(tail[:-1])
+        after = self.tokenizer.decode(tail)
         return any(after.rfind(stop) > before.rfind(stop) for stop in self.stop_strings)
 
     def _filter(self, scores: Tensor) -> Tensor:
-        """top-k, then top-p, then min-p: the order of transformers' `generate`."""
+        """Apply top-k, then top-p, then min-p, which is the order of transformers' `generate`."""
         if 0 < self.top_k < scores.size(1):
             scores = scores.masked_fill(scores < scores.topk(self.top_k).values[:, -1:], -torch.inf)
         if self.top_p < 1:
@@ -84,18 +88,17 @@ class Sampling:
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    """The policy's log-probabilities, in fp32 or wider. Sampling and replay both take them from here."""
+    """Return the policy's log-probabilities, in fp32 or wider. Sampling and replay both take them from here."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
 def end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
-    """Every end token of the model's generation config, and the tokenizer's."""
+    """Return every end token of the model's generation config, and the tokenizer's."""
     listed = model.generation_config.eos_token_id
-    tokens = [
-        *(listed if isinstance(listed, list | tuple) else [listed]),
-        getattr(tokenizer, "eos_token_id", None),
-    ]
+    if not isinstance(listed, list | tuple):
+        listed = [listed]
+    tokens = [*listed, getattr(tokenizer, "eos_token_id", None)]
     return tuple(sorted({token for token in tokens if token is not None}))
 
 

@@ -1,4 +1,4 @@
-"""grpo's data and rewards, read and checked. None of it needs the model's weights."""
+"""Reading and checking GRPO's data and rewards. None of it needs the model's weights."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from longstraw.data.tables.table import BadRow
 from longstraw.data.tokens import tokenize
 from longstraw.errors import UserError
 from longstraw.monitor.interface import Monitor
-from longstraw.objectives.sets import HELD_OUT, at_most, by_short_name, reading, require_vocabulary
+from longstraw.objectives.sets import HELD_OUT, by_short_name, limit_eval_rows, percent_progress, require_vocabulary
 from longstraw.rewards.checking import AnswerCheck, missing_truth, require_columns, usual_rewards
 from longstraw.rewards.conventions import Builtin, Format, RewardFunction
 from longstraw.rewards.loading import load_rewards
@@ -23,7 +23,9 @@ from longstraw.rewards.trials import Trial, try_rewards
 
 
 @dataclass(frozen=True)
-class Data:
+class RewardData:
+    """The rows and the reward functions, before any tokenizer is known."""
+
     config: LongStrawConfig  # with the data's locations and the rewards resolved
     scorer: Scorer
     reward_was_unset: bool
@@ -32,21 +34,15 @@ class Data:
 
     @property
     def sets(self) -> list[Rows]:
-        return [*([self.train] if self.train else []), *self.evals.values()]
+        if not self.train:
+            return list(self.evals.values())
+        return [self.train, *self.evals.values()]
 
 
 @dataclass(frozen=True)
-class Tokenized:
+class TokenizedData:
     train: Examples | None
     evals: dict[str, Examples]
-
-    @property
-    def sets(self) -> list[Examples]:
-        return [*([] if self.train is None else [self.train]), *self.evals.values()]
-
-    @property
-    def longest_prompt(self) -> int:
-        return max(examples.longest for examples in self.sets)
 
 
 def read_data(
@@ -55,23 +51,25 @@ def read_data(
     monitor: Monitor,
     given: Mapping[str, Any] | None = None,
     inherited: Collection[str] = (),
-) -> Data:
-    """`given` has any data that was passed in Python, by its setting's name. `inherited` settings may go unused."""
+) -> RewardData:
+    """Load the rewards and read the rows.
+
+    `given` has any data that was passed in Python, by its setting's name. `inherited` settings may go unused.
+    """
     if reward_funcs and config.reward:
         raise UserError("Both reward_funcs and the setting reward are given. Put names and functions in reward_funcs.")
     rewards = load_rewards(reward_funcs or config.reward or [], config.format_pattern)  # its faults show at once
     given = given or {}
-    train = (
-        _rows(given.get("train_data", config.train_data), "train_data", config, monitor) if config.train_data else None
-    )
+    train = None
+    if config.train_data:
+        train = _rows(given.get("train_data", config.train_data), "train_data", config, monitor)
     evals = [_rows(given.get("eval_data", data), "eval_data", config, monitor) for data in config.eval_data or ()]
-    sets, was_unset = [*([train] if train else []), *evals], not rewards
-    for known, own in mappings(config).items():
-        if f"{known}_column" not in inherited and not any(known in rows.used_mappings for rows in sets):
-            raise UserError(
-                f"{known}_column is '{own}', which no row has. The columns are {', '.join(sets[0].columns)}."
-            )
-    rewards = rewards or load_rewards(usual_rewards(sets))
+    sets = [train, *evals] if train else evals
+    _require_mapped_columns(config, sets, inherited)
+
+    was_unset = not rewards
+    if was_unset:
+        rewards = load_rewards(usual_rewards(sets))
     if not rewards and (evals or config.eval_fraction):
         raise UserError("The rows bring their own rewards, so nothing can score new responses. Give --reward.")
     for rows in sets:
@@ -83,16 +81,21 @@ def read_data(
         "reward": [reward.setting for reward in rewards] or None,
         "reward_weights": scorer.weights or None,
     }
-    data = Data(config.updated(resolved), scorer, was_unset, train, by_short_name(evals))
+    data = RewardData(config.updated(resolved), scorer, was_unset, train, by_short_name(evals))
     for warning in _warnings(data):
         monitor.warn(warning)
     return data
 
 
-def tokenize_data(data: Data, tokenizer: Any, config: LongStrawConfig, vocabulary: int, monitor: Monitor) -> Tokenized:
-    """`config` has its context length resolved. Call `require_room` on each set before it is used."""
+def tokenize_data(
+    data: RewardData, tokenizer: Any, config: LongStrawConfig, vocabulary: int, monitor: Monitor
+) -> TokenizedData:
+    """Measure and check every row. `config` has its context length resolved.
 
-    def measured(rows: Rows) -> Examples:
+    Call `require_room` on each set before it is used.
+    """
+
+    def measure(rows: Rows) -> Examples:
         answers = AnswerCheck(data.scorer.rewards)
         with monitor.phase("tokenize", len(rows), "rows") as progress:
             examples = Examples(rows, tokenizer, config, progress, answers, vocabulary)
@@ -106,16 +109,19 @@ def tokenize_data(data: Data, tokenizer: Any, config: LongStrawConfig, vocabular
             )
         return examples
 
-    train = measured(data.train) if data.train else None
-    evals = {name: measured(rows) for name, rows in data.evals.items()}
+    train = measure(data.train) if data.train else None
+    evals = {name: measure(rows) for name, rows in data.evals.items()}
     if train is not None and config.eval_fraction:
         train, evals[HELD_OUT] = _split(train, config.eval_fraction, config.seed)
-    return Tokenized(train, {name: at_most(examples, config, config.seed) for name, examples in evals.items()})
+    return TokenizedData(
+        train, {name: limit_eval_rows(examples, config, config.seed) for name, examples in evals.items()}
+    )
 
 
-def check_answers(data: Data, rows: Rows, monitor: Monitor) -> BadRows:
-    """What `tokenize_data` checks that takes no tokenizer."""
-    answers, bad = AnswerCheck(data.scorer.rewards), BadRows(rows.bad.skips)
+def check_answers(data: RewardData, rows: Rows, monitor: Monitor) -> BadRows:
+    """Make those of `tokenize_data`'s checks that need no tokenizer."""
+    answers = AnswerCheck(data.scorer.rewards)
+    bad = BadRows(rows.bad.skips)
     if any(isinstance(reward, Builtin) for reward in data.scorer.rewards):
         with monitor.phase("answers", len(rows), "rows") as progress:
             for row in rows:
@@ -129,8 +135,11 @@ def check_answers(data: Data, rows: Rows, monitor: Monitor) -> BadRows:
     return bad
 
 
-def try_on_made_up_responses(data: Data, tokenizer: Any, monitor: Monitor) -> dict[str, dict[str, Trial]]:
-    """By data set and then by reward. `tokenizer` may be None."""
+def try_on_made_up_responses(data: RewardData, tokenizer: Any, monitor: Monitor) -> dict[str, dict[str, Trial]]:
+    """Score a right, a wrong and an empty response. Returns the trials by data set, and then by reward.
+
+    `tokenizer` may be None.
+    """
 
     def encode(text: str) -> list[int]:
         if tokenizer is None:
@@ -153,33 +162,39 @@ def try_on_made_up_responses(data: Data, tokenizer: Any, monitor: Monitor) -> di
 
 
 def _rows(data: Any, setting: str, config: LongStrawConfig, monitor: Monitor) -> Rows:
-    with reading(monitor) as progress:
+    with percent_progress(monitor) as progress:
         return Rows(data, setting, config, progress)
 
 
-def _warnings(data: Data) -> Iterator[str]:
+def _require_mapped_columns(config: LongStrawConfig, sets: Sequence[Rows], inherited: Collection[str]) -> None:
+    for column, users_name in mappings(config).items():
+        is_used = any(column in rows.used_mappings for rows in sets)
+        if not is_used and f"{column}_column" not in inherited:
+            raise UserError(
+                f"{column}_column is '{users_name}', which no row has. The columns are {', '.join(sets[0].columns)}."
+            )
+
+
+def _warnings(data: RewardData) -> Iterator[str]:
     for rows in data.sets:
         yield from rows.bad.warnings(rows.location)
         yield from omissions(rows, data.config.prompt_template)
         yield from missing_truth(data.scorer.rewards, rows)
+    if not data.train:
+        return
     for rows in data.evals.values():
-        if data.train and (count := rows.fingerprints.shared_with(data.train.fingerprints)):
+        if count := rows.fingerprints.shared_with(data.train.fingerprints):
             yield (
                 f"{count:,} of {len(rows):,} rows of {rows.location} have a prompt or a document that is in "
                 "train_data, so the score on them is not held out."
             )
-    if (
-        data.train
-        and data.train.rollouts
-        and not data.train.usual_rewards
-        and not data.reward_was_unset
-        and not data.evals
-    ):
+    all_bring_rewards = data.train.rollouts and not data.train.usual_rewards
+    if all_bring_rewards and not data.reward_was_unset and not data.evals:
         yield f"Every row of {data.train.location} brings its own rewards, so the reward that is set is not used."
 
 
 def _split(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
-    """By the rows and the seed alone, so that another tokenizer or length holds out the same ones."""
+    """Hold out whole documents. The rows and the seed alone decide, so another tokenizer holds out the same ones."""
     is_held_out = held_out(examples.rows.fingerprints.documents(), share, seed)[examples.indices]
     if len(examples) and len(set(is_held_out)) < 2:
         raise UserError(

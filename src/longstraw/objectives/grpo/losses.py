@@ -1,4 +1,7 @@
-"""GRPO's loss types. Each is a loss for a token and a divisor for the step."""
+"""The table of GRPO's loss types. Each is a loss for a token and a divisor for the step.
+
+To add one, write its token loss, add a row to `LOSS_TYPES`, and add its name to the choices of the setting `loss_type`.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,14 +11,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from longstraw.config.settings import LongStrawConfig
+from longstraw.config.views import LossSettings
 
 Statistics = dict[str, Tensor]  # by metric name; each [responses, tokens], or [responses, 1]
 
 
 @dataclass(frozen=True)
 class Block:
-    """Responses replayed together. Tensors are `[responses, tokens]` and 0 wherever `mask` is false."""
+    """The inputs of the loss, for responses that were replayed together.
+
+    Tensors are `[responses, tokens]` and 0 wherever `mask` is false.
+    """
 
     logprobs: Tensor  # the only one with a graph
     old_logprobs: Tensor
@@ -24,69 +30,78 @@ class Block:
     advantages: Tensor  # [responses, 1]
     mask: Tensor
 
-    def ratio(self, config: LongStrawConfig) -> Tensor:
+    def ratio(self, settings: LossSettings) -> Tensor:
+        """Return the ratio of the current policy to the old one, for each token or for each response."""
         log_ratio = self.logprobs - self.old_logprobs
-        if config.importance_sampling_level == "sequence":
+        if settings.importance_sampling_level == "sequence":
             log_ratio = log_ratio.sum(1, keepdim=True) / self.mask.sum(1, keepdim=True)
         return log_ratio.exp()
 
-    def correction(self, config: LongStrawConfig) -> Tensor | float:
-        """Truncated importance weights, for the gap between the sampler and the trainer."""
+    def correction(self, settings: LossSettings) -> Tensor | float:
+        """Return the truncated importance weights for the gap between the sampler and the trainer."""
         if self.sampler_logprobs is None:
             return 1.0
-        return (self.old_logprobs - self.sampler_logprobs).exp().clamp(max=config.importance_sampling_clip_max)
+        return (self.old_logprobs - self.sampler_logprobs).exp().clamp(max=settings.importance_sampling_clip_max)
 
 
-def _epsilon_high(config: LongStrawConfig) -> float:
-    if config.epsilon_high is not None:
-        return config.epsilon_high
-    return 5.0 if config.loss_type == "cispo" else config.epsilon  # cispo caps the ratio itself, not its distance to 1
+def _epsilon_high(settings: LossSettings) -> float:
+    if settings.epsilon_high is not None:
+        return settings.epsilon_high
+    if settings.loss_type == "cispo":
+        return 5.0  # it caps the ratio itself, not the ratio's distance to 1
+    return settings.epsilon
 
 
-def _clipped(block: Block, config: LongStrawConfig) -> tuple[Tensor, Statistics]:
-    """PPO's surrogate: the less favourable of the plain and the clipped ratio."""
-    ratio, advantages = block.ratio(config), block.advantages
-    floor, ceiling = 1 - config.epsilon, 1 + _epsilon_high(config)
-    capped = ratio if config.delta is None else ratio.clamp(max=config.delta)
+def _clipped(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+    """Return PPO's surrogate loss, from the less favourable of the plain and the clipped ratio."""
+    ratio = block.ratio(settings)
+    advantages = block.advantages
+    floor = 1 - settings.epsilon
+    ceiling = 1 + _epsilon_high(settings)
+    capped = ratio if settings.delta is None else ratio.clamp(max=settings.delta)
     gain = torch.minimum(capped * advantages, ratio.clamp(floor, ceiling) * advantages)
-    low, high = (capped < floor) & (advantages < 0), (capped > ceiling) & (advantages > 0)
+    low = (capped < floor) & (advantages < 0)
+    high = (capped > ceiling) & (advantages > 0)
     statistics = {
         "clip_ratio/low_mean": low,
         "clip_ratio/high_mean": high,
         "clip_ratio/region_mean": low | high,
     }
-    return -gain * block.correction(config), statistics
+    return -gain * block.correction(settings), statistics
 
 
-def _cispo(block: Block, config: LongStrawConfig) -> tuple[Tensor, Statistics]:
-    """The capped ratio is a constant weight, so a capped token still has a gradient."""
-    ratio, cap = block.ratio(config).detach(), _epsilon_high(config)
+def _cispo(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+    """Return CISPO's loss. The capped ratio is a constant weight, so a capped token still has a gradient."""
+    ratio = block.ratio(settings).detach()
+    cap = _epsilon_high(settings)
     gain = ratio.clamp(max=cap) * block.advantages * block.logprobs
-    return -gain * block.correction(config), {"cispo_clip_ratio": (ratio > cap) & (block.advantages > 0)}
+    return -gain * block.correction(settings), {"cispo_clip_ratio": (ratio > cap) & (block.advantages > 0)}
 
 
-def _sapo(block: Block, config: LongStrawConfig) -> tuple[Tensor, Statistics]:
-    """A sigmoid in place of the clip. The factor 4 / tau makes its slope 1 where the ratio is 1."""
-    tau = torch.where(block.advantages > 0, config.sapo_temperature_pos, config.sapo_temperature_neg)
-    gate = 4 / tau * torch.sigmoid(tau * (block.ratio(config) - 1))
-    return -gate * block.advantages * block.correction(config), {}
+def _sapo(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+    """Return SAPO's loss, with a sigmoid in place of the clip. The factor 4 / tau makes its slope 1 at the ratio 1."""
+    tau = torch.where(block.advantages > 0, settings.sapo_temperature_pos, settings.sapo_temperature_neg)
+    gate = 4 / tau * torch.sigmoid(tau * (block.ratio(settings) - 1))
+    return -gate * block.advantages * block.correction(settings), {}
 
 
-def _vespo(block: Block, config: LongStrawConfig) -> tuple[Tensor, Statistics]:
-    """A response with the ratio w has the constant weight w^k e^(lambda (1 - w)). The bounds are TRL's."""
-    least, most = math.log(1e-8), 20.0
-    log_correction = torch.as_tensor(block.correction(config)).log().clamp(least, most)
+def _vespo(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+    """Return VESPO's loss. A response with the ratio w has the constant weight w^k e^(lambda (1 - w))."""
+    least, most = math.log(1e-8), 20.0  # TRL's bounds
+    log_correction = torch.as_tensor(block.correction(settings)).log().clamp(least, most)
     log_ratios = (block.logprobs.detach() - block.old_logprobs).clamp(-most, most) + log_correction
     log_w = (log_ratios * block.mask).sum(1, keepdim=True).clamp(least, most)
-    power = torch.where(block.advantages >= 0, config.vespo_k_pos, config.vespo_k_neg)
-    decay = torch.where(block.advantages >= 0, config.vespo_lambda_pos, config.vespo_lambda_neg).clamp(min=1e-4)
+    power = torch.where(block.advantages >= 0, settings.vespo_k_pos, settings.vespo_k_neg)
+    decay = torch.where(block.advantages >= 0, settings.vespo_lambda_pos, settings.vespo_lambda_neg).clamp(min=1e-4)
     weight = (power * log_w + decay * (1 - log_w.exp())).exp()
     return -weight * block.advantages * block.logprobs, {"vespo/phi_seq_mean": weight}
 
 
 @dataclass(frozen=True)
 class LossType:
-    token_loss: Callable[[Block, LongStrawConfig], tuple[Tensor, Statistics]]
+    """One row of the loss table."""
+
+    token_loss: Callable[[Block, LossSettings], tuple[Tensor, Statistics]]
     # What the step's sum is divided by: its trained tokens, its responses, or the tokens they could have had.
     divisor: Literal["tokens", "responses", "token_limit"]
     averages_each_response: bool = False
@@ -104,16 +119,16 @@ LOSS_TYPES = {
 }
 
 
-def summed_loss(block: Block, config: LongStrawConfig) -> tuple[Tensor, Statistics]:
-    """The block's part of the step's loss, before `loss_divisor`."""
-    loss_type = LOSS_TYPES[config.loss_type]
-    loss, statistics = loss_type.token_loss(block, config)
+def summed_loss(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+    """Return the block's part of the step's loss, before `loss_divisor`."""
+    loss_type = LOSS_TYPES[settings.loss_type]
+    loss, statistics = loss_type.token_loss(block, settings)
     if block.reference_logprobs is not None:
         gap = block.reference_logprobs - block.logprobs
         kl = gap.expm1() - gap  # the k3 estimator
-        if config.use_bias_correction_kl:
+        if settings.use_bias_correction_kl:
             kl = kl * (block.logprobs - block.old_logprobs).exp()
-        loss = loss + config.beta * kl
+        loss = loss + settings.beta * kl
         statistics["kl"] = kl.detach()
     by_response = (loss * block.mask).sum(1)
     if loss_type.averages_each_response:
@@ -121,10 +136,11 @@ def summed_loss(block: Block, config: LongStrawConfig) -> tuple[Tensor, Statisti
     return by_response.sum(), statistics
 
 
-def loss_divisor(config: LongStrawConfig, responses: int, tokens: int) -> int:
+def loss_divisor(settings: LossSettings, responses: int, tokens: int) -> int:
+    """Return what the summed loss of a step with so many responses and trained tokens is divided by."""
     counts = {
         "tokens": tokens,
         "responses": responses,
-        "token_limit": responses * config.max_completion_length,
+        "token_limit": responses * settings.max_completion_length,
     }
-    return max(1, counts[LOSS_TYPES[config.loss_type].divisor])
+    return max(1, counts[LOSS_TYPES[settings.loss_type].divisor])

@@ -8,128 +8,149 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longstraw.config.settings import LongStrawConfig
+from longstraw.config.views import LossSettings
+from longstraw.data.trajectory import Trajectory
+from longstraw.objectives.grpo.advantages import advantages, deviation, reward_std
 from longstraw.objectives.grpo.losses import Statistics
 from longstraw.parallel.world import World
-from longstraw.rollouts.group import Group, advantage_divisor, deviation, present, reward_std
+from longstraw.rollouts.group import Group, known_rewards
 
 Metrics = dict[str, float | None]
 
-# The extremes, over responses, of two of the statistics.
+# Two of the statistics also have their extreme over responses reported.
 _EXTREMES = {
     "clip_ratio/low_mean": ("clip_ratio/low_min", min),
     "clip_ratio/high_mean": ("clip_ratio/high_max", max),
 }
+_ZERO_STD = 1e-8
 
 
 class ReplayTotals:
-    """Sums over a step's blocks."""
+    """The loss and its statistics, summed over a step's blocks."""
 
-    def __init__(self) -> None:
-        self.loss = 0.0
-        self._parts: dict[str, list[tuple[float, int]]] = defaultdict(list)  # a sum and a count a response
+    def __init__(self, loss_scale: float) -> None:
+        self.loss_scale = loss_scale
+        self._scaled_loss = 0.0
+        self._sums: dict[str, list[tuple[float, int]]] = defaultdict(list)  # a sum and a count for each response
 
-    def add(self, loss: float, statistics: Statistics, mask: Tensor) -> None:
-        self.loss += loss
+    def add(self, scaled_loss: float, statistics: Statistics, mask: Tensor) -> None:
+        self._scaled_loss += scaled_loss
         for name, values in statistics.items():
-            counted = mask if values.size(1) == mask.size(1) else mask.any(1, keepdim=True)  # of whole responses
-            self._parts[name] += zip((values * counted).sum(1).tolist(), counted.sum(1).tolist(), strict=True)
+            is_per_token = values.size(1) == mask.size(1)
+            counted = mask if is_per_token else mask.any(1, keepdim=True)
+            self._sums[name] += zip((values * counted).sum(1).tolist(), counted.sum(1).tolist(), strict=True)
 
-    def join(self, world: World) -> None:
-        """Take in the other teams'."""
-        teams = world.all_gather_replicas([self.loss, self._parts])
-        self.loss, self._parts = sum(loss for loss, _ in teams), defaultdict(list)
-        for name, parts in (pair for _, own in teams for pair in own.items()):
-            self._parts[name] += parts
+    def all_gather(self, world: World) -> None:
+        """Add in the totals of the other data-parallel ranks."""
+        ranks = world.all_gather_replicas([self._scaled_loss, self._sums])
+        self._scaled_loss = 0.0
+        self._sums = defaultdict(list)
+        for scaled_loss, sums in ranks:
+            self._scaled_loss += scaled_loss
+            for name, by_response in sums.items():
+                self._sums[name] += by_response
 
-    def metrics(self) -> Metrics:
-        found: Metrics = {"entropy": None}
-        for name, parts in self._parts.items():
-            found[name] = sum(total for total, _ in parts) / sum(count for _, count in parts)
+    def metrics(self, correction: float) -> Metrics:
+        """Return the means. `correction` is the factor that the loss still lacks."""
+        metrics: Metrics = {"entropy": None}
+        for name, by_response in self._sums.items():
+            totals, counts = zip(*by_response, strict=True)
+            metrics[name] = sum(totals) / sum(counts)
             if name in _EXTREMES:
                 extreme_name, extreme = _EXTREMES[name]
-                found[extreme_name] = extreme(total / count for total, count in parts)
-        return found
+                metrics[extreme_name] = extreme(total / count for total, count in by_response)
+        metrics["loss"] = self._scaled_loss / self.loss_scale * correction
+        return metrics
 
 
-def batch_metrics(batch: Sequence[Group], config: LongStrawConfig) -> Metrics:
-    """What is known of the responses, whichever iteration this is."""
-    ours = {
-        "prompt_tokens": sum(group.brief.tokens for group in batch),
+def batch_metrics(batch: Sequence[Group], settings: LossSettings) -> Metrics:
+    """Return the metrics of the responses themselves, which are the same in every iteration on them."""
+    logged = defaultdict(list)
+    for group in batch:
+        for name, value in group.scores.logged_metrics:
+            logged[name].append(value)
+    return {
+        **{name: fmean(values) for name, values in logged.items()},  # first, so that none replaces one of ours
+        "prompt_tokens": sum(group.spec.path.tokens for group in batch),
         "memory/state_bytes_per_rank": max(group.state_bytes for group in batch),
-        **_reward_metrics(batch, config),
+        **_reward_metrics(batch, settings),
         **_length_metrics(batch),
         **_sampler_metrics(batch),
     }
-    logged = defaultdict(list)
-    for name, value in (pair for group in batch for pair in group.scores.logged_metrics):
-        logged[name].append(value)
-    return {**{name: fmean(values) for name, values in logged.items()}, **ours}
 
 
-def samples(batch: Sequence[Group], config: LongStrawConfig) -> list[dict[str, Any]]:
-    found = []
+def samples(batch: Sequence[Group], settings: LossSettings) -> list[dict[str, Any]]:
+    """Return a line of `samples.jsonl` for each trajectory."""
+    lines = []
     for group in batch:
         scores = group.scores
-        advantages = group.advantages(advantage_divisor(config.scale_rewards, group, batch))
-        for i, response in enumerate(group.responses):
-            sample = {
-                "row": group.brief.row,
-                "completion": scores.texts[i],
-                "completion_ids": response.ids,
-                "reward": scores.totals[i],
-                "advantage": advantages[i],
-                "rewards": {name: values[i] for name, values in scores.by_function.items()},
+        for index, advantage in enumerate(advantages(settings, group, batch)):
+            line = {
+                "row": group.spec.row,
+                "completion": scores.texts[index],
+                "completion_ids": group.trajectories[index].ids,
+                "reward": group.trajectories[index].reward,
+                "advantage": advantage,
+                "rewards": {name: values[index] for name, values in scores.by_function.items()},
             }
-            extra = {name: values[i] for name, values in scores.logged_columns.items()}
-            found.append({**sample, "extra": extra} if extra else sample)
-    return found
+            if scores.logged_columns:
+                line["extra"] = {name: values[index] for name, values in scores.logged_columns.items()}
+            lines.append(line)
+    return lines
 
 
-def _reward_metrics(batch: Sequence[Group], config: LongStrawConfig) -> Metrics:
+def _reward_metrics(batch: Sequence[Group], settings: LossSettings) -> Metrics:
     """Extra responses are left out of the rewards' means, or groups that drew them would count for more."""
-    totals = [reward for group in batch for reward in group.scores.totals[: group.first_drawn]]
-    found: Metrics = {
+    totals = []
+    by_function: dict[str, list[float | None]] = defaultdict(list)
+    for group in batch:
+        totals += group.rewards[: group.first_drawn]
+        for name, rewards in group.scores.by_function.items():
+            by_function[name] += rewards[: group.first_drawn]
+    metrics: Metrics = {
         "reward": _mean(totals),
         "reward_std": deviation(totals),
-        "frac_reward_zero_std": fmean(reward_std(config.scale_rewards, g, batch) <= 1e-8 for g in batch),
+        "frac_reward_zero_std": fmean(reward_std(settings, group, batch) <= _ZERO_STD for group in batch),
     }
-    for name in dict.fromkeys(name for group in batch for name in group.scores.by_function):
-        values = [value for group in batch for value in group.scores.by_function.get(name, [])[: group.first_drawn]]
-        found[f"rewards/{name}/mean"], found[f"rewards/{name}/std"] = _mean(values), deviation(values)
-    return found
+    for name, rewards in by_function.items():
+        metrics[f"rewards/{name}/mean"] = _mean(rewards)
+        metrics[f"rewards/{name}/std"] = deviation(rewards)
+    return metrics
 
 
 def _length_metrics(batch: Sequence[Group]) -> Metrics:
-    responses = [response for group in batch for response in group.responses]
-    found: Metrics = {
-        "completions/clipped_ratio": fmean(response.truncated for response in responses),
-        "completions/extra": len(responses) - sum(group.first_drawn for group in batch),
+    trajectories: list[Trajectory] = []
+    for group in batch:
+        trajectories += group.trajectories
+    terminated = [trajectory for trajectory in trajectories if not trajectory.truncated]
+    metrics: Metrics = {
+        "completions/clipped_ratio": fmean(trajectory.truncated for trajectory in trajectories),
+        "completions/extra": len(trajectories) - sum(group.first_drawn for group in batch),
     }
-    for kind, counted in (
-        ("length", responses),
-        ("terminated_length", [r for r in responses if not r.truncated]),
-    ):
-        lengths = [len(response.ids) for response in counted] or [0]
-        found[f"completions/mean_{kind}"] = fmean(lengths)
-        found[f"completions/min_{kind}"], found[f"completions/max_{kind}"] = min(lengths), max(lengths)
-    return found
+    for kind, counted in (("length", trajectories), ("terminated_length", terminated)):
+        lengths = [len(trajectory.ids) for trajectory in counted] or [0]
+        metrics[f"completions/mean_{kind}"] = fmean(lengths)
+        metrics[f"completions/min_{kind}"] = min(lengths)
+        metrics[f"completions/max_{kind}"] = max(lengths)
+    return metrics
 
 
 def _sampler_metrics(batch: Sequence[Group]) -> Metrics:
-    gaps = [
-        (old - old.new_tensor(group.responses[i].logprobs)).abs()[old.new_tensor(group.counted(i)).bool()]
-        for group in batch
-        for i, old in group.old_logprobs.items()
-        if group.responses[i].logprobs
-    ]
-    gap = torch.cat(gaps) if gaps else None
-    return {
-        "sampling/sampling_logp_difference/mean": None if gap is None else gap.mean().item(),
-        "sampling/sampling_logp_difference/max": None if gap is None else gap.max().item(),
-    }
+    """Return how far the sampler's log-probabilities are from the first replay's."""
+    gaps = []
+    for group in batch:
+        for index, replayed in group.old_logprobs.items():
+            trajectory = group.trajectories[index]
+            if trajectory.logprobs:
+                gap = (replayed - replayed.new_tensor(trajectory.logprobs)).abs()
+                gaps.append(gap[replayed.new_tensor(trajectory.loss_mask).bool()])
+    mean_gap = max_gap = None
+    if gaps:
+        gap = torch.cat(gaps)
+        mean_gap, max_gap = gap.mean().item(), gap.max().item()
+    return {"sampling/sampling_logp_difference/mean": mean_gap, "sampling/sampling_logp_difference/max": max_gap}
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = present(values)
+def _mean(rewards: Sequence[float | None]) -> float | None:
+    known = known_rewards(rewards)
     return fmean(known) if known else None

@@ -1,1 +1,1 @@
-"""The objectives that learn from given rows: each is a mean loss over all that a step holds."""
+"""The objectives that learn from given rows. Each is a mean loss over all that a step holds."""

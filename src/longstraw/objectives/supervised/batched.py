@@ -1,4 +1,7 @@
-"""Running a stock model on a batch of rows at a time, in mixed precision, with dropout that no split changes."""
+"""The base of the objectives that run a stock model on whole batches, under autocast.
+
+Each row draws its own dropout masks, so the result does not depend on how rows are split among batches and ranks.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,40 +19,43 @@ from longstraw.errors import UnsupportedModelError
 from longstraw.objectives.supervised.objective import Supervised
 from longstraw.specs.passes import Pass
 
-_DROPOUT = -1  # the purpose of its draws
+_DROPOUT = -1  # the `purpose` that seeds dropout
 
 
 class Batched(Supervised):
     @abstractmethod
-    def loss(self, examples: Sequence[Arrays]) -> Tensor:
-        """The sum of their terms, inside `running`."""
+    def batch_loss(self, examples: Sequence[Arrays]) -> Tensor:
+        """Return the examples' summed loss. It is called inside `forward_mode`."""
 
     @property
-    def trained(self) -> torch.nn.Module:
+    def trained_module(self) -> torch.nn.Module:
         return self.context.model
 
-    def summed(self, examples: Sequence[Arrays], weight: float) -> float:
-        total, size = 0.0, min(self.context.sizes.replay_batch_size, self.config.rows_per_batch)
+    def summed_loss(self, examples: Sequence[Arrays], weight: float) -> float:
+        total = 0.0
+        size = min(self.context.sizes.replay_batch_size, self.config.rows_per_batch)
         with self.context.monitor.phase("batch", len(examples), "rows") as progress:
-            for batch in (examples[start : start + size] for start in range(0, len(examples), size)):
-                with self.running(batch):
-                    loss = self.loss(batch)
+            for start in range(0, len(examples), size):
+                batch = examples[start : start + size]
+                with self.forward_mode(batch):
+                    loss = self.batch_loss(batch)
                 if loss.requires_grad:
                     (loss * weight).backward()
-                    self.context.passes.append(Pass(range(1), len(batch), len(batch)))
+                    self.context.counts.passes.append(Pass(range(1), len(batch), len(batch)))
                 total += loss.item()
                 progress(len(batch))
         return total
 
     @contextmanager
-    def running(self, examples: Sequence[Arrays]) -> Iterator[None]:
-        """Dropout is on while gradients are."""
-        device, dtype = next(self.trained.parameters()).device, getattr(torch, self.config.dtype)
-        generators = [torch.Generator(device).manual_seed(self.key(example, _DROPOUT)) for example in examples]
+    def forward_mode(self, examples: Sequence[Arrays]) -> Iterator[None]:
+        """Run the model under autocast, with these examples' dropout if gradients are on."""
+        device = next(self.trained_module.parameters()).device
+        dtype = getattr(torch, self.config.dtype)
+        generators = [torch.Generator(device).manual_seed(self.seed(example, _DROPOUT)) for example in examples]
         shared = torch.Generator(device).manual_seed(noise_key(self.config.seed, self.step))
-        modes = {module: module.training for module in self.trained.modules()}
+        modes = {module: module.training for module in self.trained_module.modules()}
         try:
-            self.trained.train(torch.is_grad_enabled())
+            self.trained_module.train(torch.is_grad_enabled())
             with torch.autocast(device.type, dtype, dtype != torch.float32), _RowDropout(generators, shared):
                 yield
         finally:
@@ -58,15 +64,19 @@ class Batched(Supervised):
 
 
 class _RowDropout(TorchFunctionMode):
-    """Each row draws its masks from a generator of its own. A table that all rows use draws from `shared`."""
+    """Dropout in which each row has a generator of its own. A table that all rows use draws from `shared`."""
 
     def __init__(self, generators: Sequence[torch.Generator], shared: torch.Generator) -> None:
         super().__init__()
-        self._generators, self._shared = generators, shared
+        self._generators = generators
+        self._shared = shared
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        own: Any = {functional.dropout: self._dropout, functional.scaled_dot_product_attention: self._attention}
-        return own.get(function, function)(*args, **kwargs or {})
+        if function is functional.dropout:
+            function = self._dropout
+        elif function is functional.scaled_dot_product_attention:
+            function = self._attention
+        return function(*args, **kwargs or {})
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not (training and p):
@@ -82,13 +92,14 @@ class _RowDropout(TorchFunctionMode):
     def _attention(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0, **options: Any
     ) -> Tensor:
-        """The fused kernels draw from torch's own generator."""
+        """Compute attention step by step, as the fused kernels draw their dropout from torch's own generator."""
         if not dropout_p:
             return functional.scaled_dot_product_attention(query, key, value, attn_mask, **options)
         if options.get("is_causal") or options.get("enable_gqa"):
             raise UnsupportedModelError("This attention's dropout is not implemented. Set it to 0 in config_overrides.")
         scores = (query * (options.get("scale") or query.size(-1) ** -0.5)) @ key.mT
-        if attn_mask is not None:
-            least = torch.finfo(scores.dtype).min
-            scores = scores.where(attn_mask, least) if attn_mask.dtype == torch.bool else scores + attn_mask
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = scores.where(attn_mask, torch.finfo(scores.dtype).min)
+        elif attn_mask is not None:
+            scores = scores + attn_mask
         return self._dropout(scores.softmax(-1), dropout_p).to(value.dtype) @ value

@@ -1,4 +1,4 @@
-"""A supervised objective's data, read and checked. None of it needs the model's weights."""
+"""Reading and checking a supervised objective's data. None of it needs the model's weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,9 +10,8 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.supervised.arrays import ArraySet
 from longstraw.errors import UserError
 from longstraw.monitor.interface import Monitor
-from longstraw.objectives.sets import HELD_OUT, at_most, by_short_name, reading, require_vocabulary
-from longstraw.objectives.supervised.objective import Reading
-from longstraw.objectives.supervised.table import SUPERVISED
+from longstraw.objectives.sets import HELD_OUT, by_short_name, limit_eval_rows, percent_progress, require_vocabulary
+from longstraw.objectives.supervised.objective import ReadingContext, supervised_class
 
 
 @dataclass(frozen=True)
@@ -27,27 +26,42 @@ class SupervisedData:
     ) -> Self:
         """`given` has any data that was passed in Python, by its setting's name. `seed` chooses the rows to score."""
 
-        def examples_of(data: Any, setting: str) -> ArraySet:
-            with reading(monitor) as progress:
-                how = Reading(config, source, tokenizer, progress)
-                found = SUPERVISED[config.objective].read(given.get(setting, data), setting, how)
-            if found.largest_id:
-                require_vocabulary(found.location, found.largest_id, source.vocabulary)
-            for warning in found.warnings:
+        def read_set(location: str, setting: str) -> ArraySet:
+            with percent_progress(monitor) as progress:
+                reading = ReadingContext(config, source, tokenizer, progress)
+                examples = supervised_class(config).read(given.get(setting, location), setting, reading)
+            if examples.largest_id:
+                require_vocabulary(examples.location, examples.largest_id, source.vocabulary)
+            for warning in examples.warnings:
                 monitor.warn(warning)
-            return found
+            return examples
 
-        train = examples_of(config.train_data, "train_data") if config.train_data else None
-        evals = by_short_name([examples_of(data, "eval_data") for data in config.eval_data or ()])
-        places = {"train_data": train and train.location, "eval_data": [one.location for one in evals.values()] or None}
-        for one in evals.values() if train else ():
-            if train and (count := int(np.isin(one.digests, train.digests).sum())):
-                monitor.warn(
-                    f"{count:,} of {len(one):,} rows of {one.location} are in train_data, so the loss on them is not "
-                    "held out."
-                )
-        if train and config.eval_fraction:
-            if len(set(is_held_out := train.held_out(config.eval_fraction, seed))) < 2:
-                raise UserError(f"eval_fraction cannot divide {train.location}: it has too few rows that differ.")
-            train, evals[HELD_OUT] = train.only(~is_held_out), train.only(is_held_out)
-        return cls(config.updated(places), train, {name: at_most(one, config, seed) for name, one in evals.items()})
+        train = read_set(config.train_data, "train_data") if config.train_data else None
+        evals = by_short_name([read_set(location, "eval_data") for location in config.eval_data or ()])
+        locations = {
+            "train_data": train and train.location,
+            "eval_data": [examples.location for examples in evals.values()] or None,
+        }
+        if train:
+            for examples in evals.values():
+                _warn_of_overlap(train, examples, monitor)
+            if config.eval_fraction:
+                train, evals[HELD_OUT] = _split(train, config.eval_fraction, seed)
+        evals = {name: limit_eval_rows(examples, config, seed) for name, examples in evals.items()}
+        return cls(config.updated(locations), train, evals)
+
+
+def _warn_of_overlap(train: ArraySet, examples: ArraySet, monitor: Monitor) -> None:
+    count = int(np.isin(examples.digests, train.digests).sum())
+    if count:
+        monitor.warn(
+            f"{count:,} of {len(examples):,} rows of {examples.location} are in train_data, so the loss on them is not "
+            "held out."
+        )
+
+
+def _split(examples: ArraySet, share: float, seed: int) -> tuple[ArraySet, ArraySet]:
+    is_held_out = examples.held_out(share, seed)
+    if len(set(is_held_out)) < 2:
+        raise UserError(f"eval_fraction cannot divide {examples.location}: it has too few rows that differ.")
+    return examples.only(~is_held_out), examples.only(is_held_out)

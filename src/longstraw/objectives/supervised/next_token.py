@@ -1,8 +1,9 @@
 """The next-token loss of a causal LM. Short rows go in padded batches, and a long one is read and swept."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,171 +14,190 @@ from torch.nn.utils.rnn import pad_sequence
 from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays
 from longstraw.data.tokens import Ids
-from longstraw.engine.batch import Prompts
 from longstraw.engine.decode.sampling import noise_key
-from longstraw.engine.likelihood import NO_TARGET, own_part, summed_loss
-from longstraw.engine.memory import SpanMemory
-from longstraw.engine.replay import blocks
+from longstraw.engine.likelihood import NO_TARGET, local_part, summed_nll
+from longstraw.engine.prompt import sample_together
+from longstraw.engine.replay import plan_blocks
 from longstraw.engine.span import Span
-from longstraw.engine.verify.admission import attach
+from longstraw.engine.tree import PromptTree, SpanLoss
 from longstraw.errors import UserError
+from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.balancing import Balancing
 from longstraw.objectives.supervised.objective import Supervised
 from longstraw.parallel.context_parallel import SequenceShard
-from longstraw.specs.passes import Pass
+from longstraw.rollouts.journal import Journal
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS
 
 _SHOWN_TOKENS = 1024  # at the end of a prompt
 
+TokensAndTargets = tuple[Ids, Ids]
+
 
 class NextToken(Supervised):
-    """An example has "ids", and says which are "trained" unless all are."""
+    """An example has "ids", and says which of them are "trained" unless all are."""
 
     phases = ("read", "batch", "sweep")
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
         super().__init__(context)
         self._balancing = Balancing.of(context.model, context.config)
         self._state_bytes = 0
 
-    def count(self, example: Arrays) -> int:
-        return int((_targets(example) != NO_TARGET).sum())
+    def count_terms(self, example: Arrays) -> int:
+        return _count_targets(_targets(example))
 
-    def learn(self, examples: Sequence[Arrays], count: int, loss_scale: float) -> dict[str, float | None]:
-        metrics, self._state_bytes = dict[str, float | None](), 0
+    def backward_mean(self, examples: Sequence[Arrays], terms: int, loss_scale: float) -> dict[str, float | None]:
+        metrics: dict[str, float | None] = {}
+        self._state_bytes = 0
         with self._balancing.watching() if self._balancing else nullcontext():
             if self._balancing:
-                with torch.no_grad():
-                    self.summed([{**one, "trained": np.zeros(len(one["ids"]), bool)} for one in self.own(examples)], 0)
-                metrics["aux_loss"] = self._balancing.settle(self.joined(self._balancing.counts), loss_scale)
-            metrics |= super().learn(examples, count, loss_scale)
-        return {
-            **metrics,
-            "memory/state_bytes_per_rank": max(self.world.world_group.all_gather_json(self._state_bytes)),
-        }
+                metrics["aux_loss"] = self._count_routing(self._balancing, examples, loss_scale)
+            metrics |= super().backward_mean(examples, terms, loss_scale)
+        metrics["memory/state_bytes_per_rank"] = max(self.world.world_group.all_gather_json(self._state_bytes))
+        return metrics
 
     def dry_run(self, example: Arrays, rows: int) -> None:
-        super().dry_run({"ids": example["ids"]}, rows)
+        super().dry_run({"ids": example["ids"]}, rows)  # with every token trained, which takes the most memory
 
-    def summed(self, examples: Sequence[Arrays], weight: float) -> float:
-        sizes, lengths = self.context.sizes, [len(example["ids"]) for example in examples]
-        self._model, self._weight = attach(self.context.model, self.world.cp_group), weight
-        self._total = torch.zeros((), dtype=torch.float64, device=self._model.device)
+    def summed_loss(self, examples: Sequence[Arrays], weight: float) -> float:
+        sizes = self.context.sizes
+        rows = [(example["ids"], _targets(example)) for example in examples]
+        lengths = [len(ids) for ids, _ in rows]
         most_rows = min(sizes.replay_batch_size, self.config.rows_per_batch)
-        found = blocks(lengths, sizes.replay_tokens, most_rows, 2 * LEAST_SHARED_TOKENS[sizes.on_gpu])
-        long = [examples[block[0]] for block in found if lengths[block[0]] > sizes.replay_tokens]
-        for example in long:
-            self._long_row(example["ids"], _targets(example))
-        with closing(self._span(np.empty(0, np.int32), None)) as nothing:
-            batches = [[examples[i] for i in block] for block in found[len(long) :]]
-            self._batches(nothing, [[(one["ids"], _targets(one)) for one in batch] for batch in batches])
-        return self._total.item()
+        most_padding = 2 * LEAST_SHARED_TOKENS[sizes.on_gpu]
+        balancing = self._balancing if self._balancing and self._balancing.is_watching else None
 
-    def draw(self, prompts: Sequence[Arrays]) -> list[list[int]]:
-        room = (self.config.max_context_length or 0) - max(len(one["ids"]) for one in prompts)
-        lengths = {
-            name: min(getattr(self.config, name), room) for name in ("max_completion_length", "min_completion_length")
-        }
-        context = replace(self.context, config=self.config.updated(lengths))
-        paths = context.prefix_tree(one["ids"] for one in prompts).paths()
-        with closing(Prompts(context, paths)) as opened:
-            found = opened.sample({number: [noise_key(self.config.seed, number)] for number in paths})
+        with closing(self.context.prompt_tree()) as tree:
+            loss = _SummedLoss(self.context, tree, weight, balancing)
+            batches = []
+            for block in plan_blocks(lengths, sizes.replay_tokens, most_rows, most_padding):
+                if lengths[block[0]] > sizes.replay_tokens:
+                    self._state_bytes = max(self._state_bytes, loss.add_long_row(*rows[block[0]]))
+                else:
+                    batches.append([rows[index] for index in block])
+            empty_prompt = tree.read(torch.empty(0, dtype=torch.int32), keeps_gradient=torch.is_grad_enabled())
+            loss.add_batches(empty_prompt, batches)
+        return loss.total.item()
+
+    def sample(self, prompts: Sequence[Arrays]) -> list[list[int]]:
+        config = self.config
+        free_tokens = (config.max_context_length or 0) - max(len(prompt["ids"]) for prompt in prompts)
+        sampling = replace(
+            self.context.sampling(),
+            max_new_tokens=min(config.max_completion_length, free_tokens),
+            min_new_tokens=min(config.min_completion_length, free_tokens),
+        )
+        paths = self.context.prefix_trie(prompt["ids"] for prompt in prompts).paths()
+        with closing(self.context.inference_batch(paths)) as batch:
+            requests = [(prompt, [noise_key(config.seed, number)]) for number, prompt in batch.read(paths).items()]
+            sampled = sample_together(requests, sampling, self.context.sizes.sample_batch_size)
         self.world.scheduler.barrier()
-        return [found[number][0].ids for number in sorted(found)]
+        by_number = dict(zip(paths, sampled, strict=True))
+        return [by_number[number][0].ids for number in range(len(prompts))]
 
-    def shown(self, prompts: Sequence[Arrays], drawn: list[list[int]]) -> list[dict[str, Any]]:
+    def sample_lines(self, prompts: Sequence[Arrays], samples: list[list[int]]) -> list[dict[str, Any]]:
         decode = self.context.tokenizer.decode
-        return [
-            {
-                "prompt": decode(one["ids"][-_SHOWN_TOKENS:].tolist()),
-                "completion": decode(ids, skip_special_tokens=True),
-            }
-            for one, ids in zip(prompts, drawn, strict=True)
-        ]
+        lines = []
+        for prompt, ids in zip(prompts, samples, strict=True):
+            prompt_text = decode(prompt["ids"][-_SHOWN_TOKENS:].tolist())
+            lines.append({"prompt": prompt_text, "completion": decode(ids, skip_special_tokens=True)})
+        return lines
 
-    def as_prompts(self, prompts: Sequence[Ids]) -> list[Arrays]:
+    def checked_prompts(self, prompts: Sequence[Ids]) -> list[Arrays]:
         if not all(0 < len(ids) < (self.config.max_context_length or 0) for ids in prompts):
             raise UserError("One of sample_prompts has no tokens, or fills max_context_length. Change it.")
         return [{"ids": ids} for ids in prompts]
 
-    def _long_row(self, ids: Ids, targets: Ids) -> None:
-        """Up to the first target it is a prompt, whose last layer is never computed. The routers need that too."""
-        start = 0 if self._is_balancing else int((targets != NO_TARGET).argmax())
-        phase, learns = self.context.monitor.phase, torch.is_grad_enabled()
-        with ExitStack() as spans:
-            last = prompt = spans.enter_context(closing(self._span(ids[:start], None)))
-            with phase("read", start) as progress:
-                prompt.read(progress, kept_tokens=self.context.sizes.kept_tokens)
-            if len(ids) - start <= self.context.sizes.replay_tokens:
-                self._batches(prompt, [[(ids[start:], targets[start:])]])
+    @torch.no_grad()
+    def _count_routing(self, balancing: Balancing, examples: Sequence[Arrays], loss_scale: float) -> float:
+        """Run the whole step once with no graph, to count the experts' choices. Returns the balancing loss."""
+        untrained = []
+        for example in self.local_examples(examples):
+            untrained.append({**example, "trained": np.zeros(len(example["ids"]), bool)})
+        self.summed_loss(untrained, 0)
+        # The step's counts are of the model's work, which this pass repeats.
+        self.context.counts.tokens.clear()
+        self.context.counts.passes.clear()
+        return balancing.finish_counting(self.sum_over_ranks(balancing.counts), loss_scale)
+
+
+class _SummedLoss:
+    """Adds up the loss of rows. If gradients are on, it backpropagates `weight` times each part as it goes."""
+
+    def __init__(self, context: RunContext, tree: PromptTree, weight: float, balancing: Balancing | None) -> None:
+        self._context = context
+        self._tree = tree
+        self._weight = weight
+        self._balancing = balancing
+        self.total = torch.zeros((), dtype=torch.float64, device=tree.model.device)
+
+    def add_long_row(self, ids: Ids, targets: Ids) -> int:
+        """Add a row that is too long for one graph, and return the size of its state.
+
+        Up to its first target it is a prompt, whose last layer is never computed, unless the routers need that layer.
+        """
+        tree, sizes = self._tree, self._context.sizes
+        learns = torch.is_grad_enabled()
+        start = 0 if self._balancing else int((targets != NO_TARGET).argmax())
+        prompt = tree.read(torch.from_numpy(ids[:start]), keeps_gradient=learns, kept_tokens=sizes.kept_tokens)
+        with closing(prompt):
+            if len(ids) - start <= sizes.replay_tokens:
+                self.add_batches(prompt, [[(ids[start:], targets[start:])]])
+                state_bytes = prompt.state_bytes
             else:
-                last = spans.enter_context(closing(self._span(ids[start:], prompt)))
-                self._span_with_loss(last, targets[start:])
-            self._state_bytes = max(self._state_bytes, last.state_bytes)
-            with phase("sweep", start) as progress:
-                self.context.tokens.update(read=start, kept=prompt.kept_tokens, swept=prompt.sweep(progress))
-        self.context.passes.append(Pass(range(start), 1, learns))
+                loss = self._span_loss(targets[start:])
+                rest = tree.read(torch.from_numpy(ids[start:]), prompt, keeps_gradient=learns, loss=loss)
+                tree.sweep(rest)
+                state_bytes = rest.state_bytes
+            tree.sweep(prompt)
+        return state_bytes
 
-    def _span_with_loss(self, span: Span, targets: Ids) -> None:
-        wanted, learns = torch.from_numpy(targets)[None], torch.is_grad_enabled()
-
-        def loss(tokens: slice, hidden: Tensor, share: SequenceShard) -> Tensor:
-            own = wanted[:, tokens].to(hidden.device, torch.long)
-            return self._root(hidden, own, torch.ones_like(own), share)
-
-        with self.context.monitor.phase("read", len(targets)) as progress:
-            span.read(progress, None if learns else loss)
-        if learns:
-            with self.context.monitor.phase("sweep", len(targets)) as progress:
-                self.context.tokens.update(read=len(targets), swept=span.sweep(progress, loss))
-        self._count(span.start, [targets])
-
-    def _batches(self, parent: Span, batches: Sequence[Sequence[tuple[Ids, Ids]]]) -> None:
-        """Each is rows of ids and their targets. Padding comes last, so no real token sees it."""
-        model, tokens = self._model, sum(len(ids) for rows in batches for ids, _ in rows)
-        with self.context.monitor.phase("batch", tokens) as progress, model.running():
+    def add_batches(self, prompt: Span, batches: Sequence[Sequence[TokensAndTargets]]) -> None:
+        """Add batches of rows that follow `prompt`, each in one graph."""
+        tokens = sum(len(ids) for ids, _ in chain.from_iterable(batches))
+        with self._context.monitor.phase("batch", tokens) as progress, self._tree.model.running():
             for rows in batches:
-                ids, targets = (_padded(part, model.device) for part in zip(*rows, strict=True))
-                self._batch(parent, ids, targets)
-                self._count(parent.stop, [own for _, own in rows])
-                progress(sum(len(own) for own, _ in rows))
+                self._add_batch(prompt, rows)
+                progress(sum(len(ids) for ids, _ in rows))
 
-    def _batch(self, parent: Span, ids: Tensor, targets: Tensor) -> None:
-        share, start = SequenceShard.of(self._model.cp_group, ids.size(1)), parent.stop
-        hidden = self._model.own_hidden_states(
-            ids.clamp(min=0), start, share, lambda layer: SpanMemory(parent, layer, start, share)
-        )
-        root = self._root(hidden, targets, ids != NO_TARGET, share)
-        if root.requires_grad:
-            root.backward()
+    def _add_batch(self, prompt: Span, rows: Sequence[TokensAndTargets]) -> None:
+        # Padding comes last, so no real token sees it.
+        ids = _padded([ids for ids, _ in rows], self.total.device)
+        targets = _padded([targets for _, targets in rows], self.total.device)
+        hidden, shard = prompt.forward_after(ids.clamp(min=0))
+        surrogate = self._surrogate(hidden, targets, ids != NO_TARGET, shard)
+        if surrogate.requires_grad:
+            surrogate.backward()
 
-    def _root(self, hidden: Tensor, targets: Tensor, is_real: Tensor, share: SequenceShard) -> Tensor:
-        balance = self._balancing.take(own_part(is_real, share, 0)) if self._balancing and self._is_balancing else 0
-        total, root = summed_loss(self._model, hidden, targets, share, self._weight)
-        self._total += total
-        return root + balance
+        lengths = [len(ids) for ids, _ in rows]
+        trained = sum(_count_targets(targets) for _, targets in rows)
+        self._tree.count_rows(prompt, lengths, torch.is_grad_enabled(), trained / sum(lengths))
 
-    @property
-    def _is_balancing(self) -> bool:
-        return self._balancing is not None and self._balancing.is_watching
+    def _span_loss(self, targets: Ids) -> SpanLoss:
+        all_targets = torch.from_numpy(targets)[None]
 
-    def _span(self, ids: Ids, parent: Span | None) -> Span:
-        room = parent.storage.budget if parent else self.context.sizes.tier_budget
-        return self.context.span(self._model, ids, torch.is_grad_enabled(), parent, room)
+        def of_chunk(tokens: slice, hidden: Tensor, shard: SequenceShard) -> Tensor:
+            chunk_targets = all_targets[:, tokens].to(hidden.device, torch.long)
+            return self._surrogate(hidden, chunk_targets, torch.ones_like(chunk_targets), shard)
 
-    def _count(self, start: int, targets: Sequence[Ids]) -> None:
-        if torch.is_grad_enabled():
-            tokens = sum(map(len, targets))
-            length, trained = -(-tokens // len(targets)), sum(int((own != NO_TARGET).sum()) for own in targets)
-            self.context.passes.append(
-                Pass(range(start, start + length), tokens / length, tokens / length, trained / tokens)
-            )
+        return SpanLoss(of_chunk, _count_targets(targets) / len(targets))
+
+    def _surrogate(self, hidden: Tensor, targets: Tensor, is_real: Tensor, shard: SequenceShard) -> Tensor:
+        """Add these tokens' loss to the total, and return a scalar that has the weighted loss's gradient."""
+        balancing_loss = self._balancing.take(local_part(is_real, shard, 0)) if self._balancing else 0
+        loss, surrogate = summed_nll(self._tree.model, hidden, targets, shard, self._weight)
+        self.total += loss
+        return surrogate + balancing_loss
 
 
 def _targets(example: Arrays) -> Ids:
-    """For each token, the next one if that is trained."""
+    """Return for each token the next one, if that is trained."""
     ids = np.where(example.get("trained", True), example["ids"], NO_TARGET)
     return np.append(ids[1:], NO_TARGET).astype(np.int32)
+
+
+def _count_targets(targets: Ids) -> int:
+    return int((targets != NO_TARGET).sum())
 
 
 def _padded(rows: Sequence[Ids], device: torch.device) -> Tensor:

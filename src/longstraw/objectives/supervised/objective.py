@@ -1,7 +1,7 @@
-"""What those objectives share: dealing a step's examples to the ranks, and one mean however they are split."""
+"""The base of the supervised objectives. It divides a step's examples among the ranks, and takes one mean over all."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,15 +14,18 @@ from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.records import Progress
 from longstraw.engine.decode.sampling import noise_key
-from longstraw.objectives.interface import StepResult
-from longstraw.parallel.groups import RankGroup
+from longstraw.objectives.inputs import Inputs
+from longstraw.objectives.interface import Objective, StepResult
+from longstraw.parallel.data_parallel import assign_by_load, broadcast_arrays
+from longstraw.rollouts.journal import Journal
 
-SAMPLED_ROWS = 4  # where no prompts are given
+SAMPLED_ROWS = 4  # that give the prompts for samples, where `sample_prompts` is unset
+_LARGEST_EXPONENT = 700  # that a float64 can take
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What it takes to make examples of rows."""
+class ReadingContext:
+    """What it takes to turn rows into examples."""
 
     config: LongStrawConfig
     source: Any  # of the model
@@ -30,71 +33,83 @@ class Reading:
     progress: Progress
 
 
-class Supervised(ABC):
-    """An `Objective`. Its random draws are keyed by the seed, the step and the example, and so need no state."""
+class Supervised(Objective):
+    """Its random draws are keyed by the seed, the step and the example, and so need no state."""
 
-    phases: tuple[str, ...] = ("batch",)
+    phases: ClassVar[tuple[str, ...]] = ("batch",)
     unit: ClassVar[str] = "tokens"  # that the loss is a mean over
-    samples_unasked: ClassVar[bool] = False
+    samples_by_default: ClassVar[bool] = False
 
-    def __init__(self, context: RunContext) -> None:
-        self.context, self.config, self.world = context, context.config, context.world
-        self.step = self._tokens_seen = 0  # step 0 is for all that is not training
+    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
+        super().__init__(context)
+        self.step = 0  # which also stands for all that is not training
+        self._tokens_seen = 0
 
     @staticmethod
     @abstractmethod
-    def read(data: Any, setting: str, reading: Reading) -> ArraySet: ...
+    def read(data: Any, setting: str, reading: ReadingContext) -> ArraySet:
+        """Read the data set that `setting` names."""
 
     @staticmethod
-    def new_tokenizer(data: Any, reading: Reading) -> Any:
-        """Where the settings name none. None leaves it to the model."""
+    def new_tokenizer(data: Any, reading: ReadingContext) -> Any:
+        """Return a tokenizer made from the training data, or None to use the model's own."""
         return None
 
     @abstractmethod
-    def count(self, example: Arrays) -> int:
-        """Its terms in the mean."""
+    def count_terms(self, example: Arrays) -> int:
+        """Return how many terms the example adds to the mean."""
 
     @abstractmethod
-    def summed(self, examples: Sequence[Arrays], weight: float) -> float:
-        """This rank's part of the sum of their terms. If gradients are on, it adds that of `weight` times it."""
+    def summed_loss(self, examples: Sequence[Arrays], weight: float) -> float:
+        """Return this rank's part of the summed loss. If gradients are on, backpropagate `weight` times it."""
 
     @abstractmethod
-    def prompts(self, examples: ArraySet) -> list[Arrays]:
-        """To sample from: of `sample_prompts`, or else of the first examples. Only the leader is asked."""
+    def sample_prompts(self, examples: ArraySet) -> list[Arrays]:
+        """Return the prompts of the setting `sample_prompts`, or else some from the first examples. Only on rank 0."""
 
     @abstractmethod
-    def draw(self, prompts: Sequence[Arrays]) -> Any:
-        """On all ranks."""
+    def sample(self, prompts: Sequence[Arrays]) -> Any:
+        """Return what the model makes of the prompts. All ranks call it."""
 
     @abstractmethod
-    def shown(self, prompts: Sequence[Arrays], drawn: Any) -> list[dict[str, Any]]:
-        """Lines for `samples.jsonl`, each with a prompt and a completion or an image. Only the leader is asked."""
+    def sample_lines(self, prompts: Sequence[Arrays], samples: Any) -> list[dict[str, Any]]:
+        """Return lines for `samples.jsonl`, each with a prompt and a completion or an image. Only on rank 0."""
 
     def backward(self, step: int, examples: Sequence[Arrays], loss_scale: float) -> StepResult:
-        examples, self.step = told_to_all(examples, self.world.world_group), step
-        count, tokens = sum(map(self.count, examples)), sum(map(_length, examples))
-        metrics = self.learn(examples, count, loss_scale)
-        self._tokens_seen += tokens
-        counts = {"rows": len(examples), "prompt_tokens": tokens, "num_tokens": self._tokens_seen}
-        return StepResult({**metrics, **counts, **({"trained_tokens": count} if self.unit == "tokens" else {})}, [])
+        examples = broadcast_arrays(examples, self.world.world_group)
+        self.step = step
+        terms = sum(map(self.count_terms, examples))
+        metrics = self.backward_mean(examples, terms, loss_scale)
 
-    def learn(self, examples: Sequence[Arrays], count: int, loss_scale: float) -> dict[str, float | None]:
-        return self.metrics(self.joined(self.summed(self.own(examples), loss_scale / count)) / count)
+        tokens = sum(map(_length, examples))
+        self._tokens_seen += tokens
+        metrics |= {"rows": len(examples), "prompt_tokens": tokens, "num_tokens": self._tokens_seen}
+        if self.unit == "tokens":
+            metrics["trained_tokens"] = terms
+        return StepResult(metrics, [])
+
+    def backward_mean(self, examples: Sequence[Arrays], terms: int, loss_scale: float) -> dict[str, float | None]:
+        """Backpropagate this rank's part of the mean loss over all `examples`, and return its metrics."""
+        local_loss = self.summed_loss(self.local_examples(examples), loss_scale / terms)
+        return self.metrics(self.sum_over_ranks(local_loss) / terms)
 
     @torch.no_grad()
-    def measure(self, examples: Sequence[Arrays]) -> tuple[float, int]:
-        """The sum of their terms, and their count. The draws are the same each time."""
-        examples, self.step = told_to_all(examples, self.world.world_group), 0
-        return self.joined(self.summed(self.own(examples), 0.0)), sum(map(self.count, examples))
+    def evaluate(self, examples: Sequence[Arrays]) -> tuple[float, int]:
+        """Return the examples' summed loss and its number of terms. The random draws are the same each time."""
+        examples = broadcast_arrays(examples, self.world.world_group)
+        self.step = 0
+        local_loss = self.summed_loss(self.local_examples(examples), 0.0)
+        return self.sum_over_ranks(local_loss), sum(map(self.count_terms, examples))
 
     def dry_run(self, example: Arrays, rows: int) -> None:
-        """Take as much memory as so many rows can, of which this is the longest."""
         self.step = 1
-        self.summed([example] * rows, 0.0)
+        self.summed_loss([example] * rows, 0.0)
         self.world.scheduler.barrier()
 
     def metrics(self, loss: float) -> dict[str, float | None]:
-        return {"loss": loss, **({"perplexity": math.exp(min(loss, 700))} if self.unit == "tokens" else {})}
+        if self.unit == "tokens":
+            return {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
+        return {"loss": loss}
 
     def state(self, step: int) -> dict[str, Any]:
         return {"tokens_seen": self._tokens_seen}
@@ -102,40 +117,29 @@ class Supervised(ABC):
     def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Arrays]) -> None:
         self._tokens_seen = state["tokens_seen"]
 
-    def release(self) -> None:  # noqa: B027
-        """Nothing is held between steps."""
-
     def generator(self, example: Arrays, purpose: int = 0) -> torch.Generator:
-        """On the host, so that every device draws the same."""
-        return torch.Generator().manual_seed(self.key(example, purpose))
+        """Return the example's generator for this step. It is on the host, so that every device draws the same."""
+        return torch.Generator().manual_seed(self.seed(example, purpose))
 
-    def key(self, example: Arrays, purpose: int) -> int:
+    def seed(self, example: Arrays, purpose: int) -> int:
         return noise_key(self.config.seed, self.step, int(example["index"][0]), purpose)
 
-    def own(self, examples: Sequence[Arrays]) -> list[Arrays]:
-        """This team's. The longest goes first, each to the team with the least so far."""
-        loads, found = [0] * self.world.layout.dp_size, []
-        for example in sorted(examples, key=_length, reverse=True):
-            cp_group = loads.index(min(loads))
-            loads[cp_group] += 1 + _length(example)
-            found += [example] * (cp_group == self.world.dp_rank)
-        return found
+    def local_examples(self, examples: Sequence[Arrays]) -> list[Arrays]:
+        """Return this data-parallel rank's examples, longest first."""
+        loads = [1 + _length(example) for example in examples]
+        return [examples[index] for index in assign_by_load(loads, self.world.layout.dp_size)[self.world.dp_rank]]
 
-    def joined(self, own: Any) -> Any:
-        """The sum over all ranks of a number, or of a list as an array."""
+    def sum_over_ranks(self, local: Any) -> Any:
+        """Return the sum over all ranks of a number, or of a list element by element."""
         self.world.scheduler.barrier()
-        return np.sum(self.world.world_group.all_gather_json(own), axis=0).tolist()
+        return np.sum(self.world.world_group.all_gather_json(local), axis=0).tolist()
 
 
-def told_to_all(examples: Sequence[Arrays], world_group: RankGroup) -> Sequence[Arrays]:
-    """The leader's."""
-    if world_group.size == 1:
-        return examples
-    forms = world_group.broadcast_json([{name: [a.dtype.str, a.shape] for name, a in one.items()} for one in examples])
-    blanks = ({name: np.empty(shape, kind) for name, (kind, shape) in form.items()} for form in forms)
-    found = [{name: a.copy() for name, a in one.items()} for one in examples] or list(blanks)
-    world_group.broadcast([torch.from_numpy(a.reshape(-1).view(np.uint8)) for one in found for a in one.values()])
-    return found
+def supervised_class(config: LongStrawConfig) -> type[Supervised]:
+    """Return the class of the configured objective, which must be a supervised one."""
+    objective_class = config.objective_spec.objective_class
+    assert issubclass(objective_class, Supervised)
+    return objective_class
 
 
 def _length(example: Arrays) -> int:

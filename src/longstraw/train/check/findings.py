@@ -1,23 +1,28 @@
-"""What `check_run` found, as JSON and as text."""
+"""The findings of `check_run`, as JSON and as text."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from longstraw.config.units import size, table
 from longstraw.monitor.terminal import number
+from longstraw.objectives.registry import OBJECTIVES
 from longstraw.plan.report import Plan
 
 _BAR_WIDTH = 30
-_WHY_NO_PLAN = {
-    True: "Give model_name to have the prompts measured and the run planned.",
-    False: "This objective's memory is measured as the run starts.",
+_COUNTS = {
+    "duplicates": "repeat a prompt",
+    "overlong": "are too long",
+    "bad_rows": "bad rows are skipped",
+    "with_responses": "bring responses",
 }
+_SHOWN_WHEN_ZERO = ("duplicates", "overlong")
 
 
 @dataclass(frozen=True)
 class Check:
-    """`docs/check.md` describes the fields."""
+    """What `check_run` found. `docs/guides/check.md` describes the fields."""
 
     examples: int
     layout: str
@@ -35,49 +40,53 @@ class Check:
         return asdict(self)
 
     def __str__(self) -> str:
+        samples_responses = OBJECTIVES[self.objective].samples_responses
+        paragraphs = [self._machine_lines()]
+        for name, description in self.data.items():
+            paragraphs.append(list(_data_lines(name, description)))
+        quoted = [f"  | {line}" for line in self.prompt.splitlines()]
+        paragraphs.append([f"The first {'prompt' if samples_responses else 'row'}:", *quoted])
+        if samples_responses:
+            paragraphs.append([f"Reward: {self.reward}", *self._trial_lines()])
+        paragraphs.append([self._plan_text()])
+        problems = [f"Problem: {problem}" for problem in self.problems]
+        paragraphs.append(problems or [f"No problems, and {len(self.warnings)} warnings."])
+        return "\n\n".join("\n".join(lines) for lines in paragraphs)
+
+    def _machine_lines(self) -> list[str]:
         machine = self.machine
-        parts = [
-            [
-                f"Machine: {', '.join(machine['devices'])}; computes in {machine['dtype']} on {machine['device']}",
-                f"Free: {size(machine['free_bytes'])} of memory, {size(machine['disk_bytes'])} in {machine['folder']}",
-            ],
-            *(list(_data_lines(name, found)) for name, found in self.data.items()),
-            [
-                f"The first {'prompt' if self.objective == 'grpo' else 'row'}:",
-                *(f"  | {line}" for line in self.prompt.splitlines()),
-            ],
-            [f"Reward: {self.reward}", *self._trial_lines()] * (self.objective == "grpo"),
-            [str(self.plan) if self.plan else _WHY_NO_PLAN[self.objective == "grpo"]],
-            [f"Problem: {problem}" for problem in self.problems]
-            or [f"No problems, and {len(self.warnings)} warnings."],
+        return [
+            f"Machine: {', '.join(machine['devices'])}; computes in {machine['dtype']} on {machine['device']}",
+            f"Free: {size(machine['free_bytes'])} of memory, {size(machine['disk_bytes'])} in {machine['folder']}",
         ]
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def _trial_lines(self) -> list[str]:
-        rows = [
-            [f"  {reward} on {location}", *(number(score, ".2f") for score in scores.values())]
-            for location, found in self.trials.items()
-            for reward, scores in found.items()
-        ]
-        return (
-            table([["  Its score for a response that is", "right", "wrong", "empty"], *rows])
-            if rows
-            else ["  It was not tried."]
-        )
+        rows = []
+        for location, by_reward in self.trials.items():
+            for reward, scores in by_reward.items():
+                rows.append([f"  {reward} on {location}", *(number(score, ".2f") for score in scores.values())])
+        if not rows:
+            return ["  It was not tried."]
+        return table([["  Its score for a response that is", "right", "wrong", "empty"], *rows])
+
+    def _plan_text(self) -> str:
+        if self.plan:
+            return str(self.plan)
+        if OBJECTIVES[self.objective].model.uses_engine:
+            return "Give model_name to have the prompts measured and the run planned."
+        return "This objective's memory is measured as the run starts."
 
 
-def _data_lines(name: str, found: dict[str, Any]) -> Iterator[str]:
-    yield f"{name}: {found['location']}"
-    counts = {
-        "duplicates": "repeat a prompt",
-        "overlong": "are too long",
-        "bad_rows": "bad rows are skipped",
-        "with_responses": "bring responses",
-    }
-    always = {"duplicates", "overlong"} & found.keys()
-    said = "".join(f"; {found[key]:,} {words}" for key, words in counts.items() if found.get(key) or key in always)
-    yield f"  {found['examples']:,} examples in the {found['layout']} layout, on {found['documents']:,} documents{said}"
-    if histogram := found.get("histogram"):
+def _data_lines(name: str, description: dict[str, Any]) -> Iterator[str]:
+    yield f"{name}: {description['location']}"
+    summary = "  {examples:,} examples in the {layout} layout, on {documents:,} documents".format_map(description)
+    for key, words in _COUNTS.items():
+        if key in description and (description[key] or key in _SHOWN_WHEN_ZERO):
+            summary += f"; {description[key]:,} {words}"
+    yield summary
+
+    histogram = description.get("histogram")
+    if histogram:
         lines = table([[f"  up to {int(most):,} tokens", f"{count:,}"] for most, count in histogram.items()])
         for line, count in zip(lines, histogram.values(), strict=True):
-            yield f"{line}  {'#' * -(-_BAR_WIDTH * count // max(histogram.values()))}"
+            yield f"{line}  {'#' * math.ceil(_BAR_WIDTH * count / max(histogram.values()))}"

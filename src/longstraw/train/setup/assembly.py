@@ -10,15 +10,12 @@ from longstraw.context import RunContext
 from longstraw.errors import UserError
 from longstraw.models.save.saving import SavesModel
 from longstraw.monitor.terminal import Terminal
-from longstraw.objectives.grpo.objective import Grpo
-from longstraw.objectives.supervised.table import SUPERVISED
+from longstraw.objectives.inputs import Inputs
 from longstraw.plan.budget import Sizing
-from longstraw.rollouts.scoring import RewardStage
 from longstraw.train.batches import Batches
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import keeping_random_state
 from longstraw.train.checkpoint.writer import Checkpoints
-from longstraw.train.examiners import examiner_of
 from longstraw.train.held_out import HeldOut
 from longstraw.train.learner import Learner
 from longstraw.train.logging.heartbeat import Heartbeat
@@ -27,7 +24,6 @@ from longstraw.train.logging.tracking import Tracking
 from longstraw.train.loop import Loop
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.run_folder import RunFolder
-from longstraw.train.setup.inputs import Inputs, RewardInputs
 from longstraw.train.stopping import Stopper
 from longstraw.train.workers.handover import context_record
 
@@ -51,18 +47,24 @@ def assembled(
         heartbeat = Heartbeat(folder.path, terminal, sizing.budget_bytes, context.config.num_steps or 0)
         parts.enter_context(heartbeat)
         journal = StepJournal(folder.path, terminal.device, terminal.warn)
-        judge = RewardStage(context, inputs.data.scorer, journal) if isinstance(inputs, RewardInputs) else None
-        learner = begin(context, optimizer, guard, judge)
+        learner = begin(context, optimizer, guard, inputs, journal)
         if learner.saves_together:  # so a signal must wait for a moment at which all ranks can stop
             context.world.defer_signals()
         checkpoints = parts.enter_context(closing(Checkpoints(learner, saver, folder, journal, terminal, stopper)))
-        held_out = HeldOut(learner, examiner_of(learner, inputs, folder), inputs, folder, terminal, tracking)
+        evaluator = context.config.objective_spec.evaluator_class(context, guard, learner.objective, inputs.scorer)
+        held_out = HeldOut(learner, evaluator, inputs, folder, terminal, tracking)
         recorder = Recorder(learner, sizing, folder, terminal, tracking, heartbeat)
         batches = parts.enter_context(closing(Batches(context.config, inputs.train)))
         yield Loop(learner, inputs, batches, journal, checkpoints, held_out, recorder, stopper)
 
 
-def begin(context: RunContext, optimizer: Optimizer, guard: Guard, judge: RewardStage | None) -> Learner:
+def begin(
+    context: RunContext,
+    optimizer: Optimizer,
+    guard: Guard,
+    inputs: Inputs | None = None,
+    journal: StepJournal | None = None,
+) -> Learner:
     """On every rank. The objective's reference is the model as it is now, before any checkpoint loads."""
     world, folder = context.world, Path(context.config.output_dir or "")
     with world.command("begin", context_record(context) if world.is_rank0 else None, is_timed=False):
@@ -72,5 +74,5 @@ def begin(context: RunContext, optimizer: Optimizer, guard: Guard, judge: Reward
                 "Choose an output_dir that all machines share."
             )
         optimizer.align()
-        kind = SUPERVISED.get(context.config.objective)
-        return Learner(context, kind(context) if kind else Grpo(context, judge), optimizer, guard)
+        objective = context.config.objective_spec.objective_class(context, inputs, journal)
+        return Learner(context, objective, optimizer, guard)

@@ -9,15 +9,13 @@ from longstraw.config.units import size
 from longstraw.models.devices import device_name
 from longstraw.models.load.quantization import is_4_bit, is_widened, stored_format
 from longstraw.models.load.source import ModelSource
-from longstraw.models.support import causal_lm
 from longstraw.models.targets import adapted
 from longstraw.monitor.terminal import Terminal
-from longstraw.objectives.supervised.balancing import balancing_weight
+from longstraw.objectives.inputs import Inputs
 from longstraw.plan.budget import PlannedSizing, Sizing
 from longstraw.plan.footprint import transit_bytes
 from longstraw.specs.parallel_layout import ParallelLayout
 from longstraw.state.tiers.storage import scratch_folder
-from longstraw.train.setup.inputs import Inputs
 from longstraw.train.setup.resuming import PreviousRun
 
 
@@ -44,7 +42,7 @@ def describe(config: LongStrawConfig, model: Any, inputs: Inputs, sizing: Sizing
         found["max_context_length"] += (
             f" (the model's own {source.own_length:,}, extended with YaRN)" * source.is_extended
         )
-        found |= {**(_unlike_stock(config, model) if config.is_supervised else {}), "state": where_state_lies(sizing)}
+        found |= {**inputs.model_notes(config, model), "state": where_state_lies(sizing)}
     saving = auto if config.save_steps == "auto" else f"{config.save_steps:g}"
     return {**found, "save_steps": saving, "output_dir": str(config.output_dir)}
 
@@ -71,15 +69,6 @@ def where_state_lies(fit: PlannedSizing) -> str:
     if least <= config.capsule_ratio * prompt.shape.state_bytes():
         return text
     return f"{text}. The {size(least)} in use on the device is over capsule_ratio, and is the least that works."
-
-
-def _unlike_stock(config: LongStrawConfig, model: Any) -> dict[str, str]:
-    lm, found = causal_lm(model), {}
-    if any(own for name, own in lm.config.get_text_config().to_dict().items() if "drop" in name):
-        found["dropout"] = "off, though the model's config has some: a chunk must come out the same twice"
-    if hasattr(lm.config.get_text_config(), "router_aux_loss_coef"):
-        found["balancing_weight"] = f"{balancing_weight(lm, config):g}"
-    return found
 
 
 def _what_is_trained(config: LongStrawConfig, model: Any) -> dict[str, str]:

@@ -15,10 +15,10 @@ from longstraw.config.traits import Trait
 from longstraw.data.digests import digest
 from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import brief
+from longstraw.objectives.inputs import Inputs
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.shards import is_shard, local_tensor
 from longstraw.records.output import as_json
-from longstraw.train.setup.inputs import Inputs
 
 Identity = dict[str, Any]
 

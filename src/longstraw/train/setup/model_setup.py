@@ -13,9 +13,8 @@ from longstraw.data.supervised.arrays import Arrays
 from longstraw.errors import UserError
 from longstraw.models.load.opening import Say, say_nothing
 from longstraw.monitor.interface import QuietMonitor
-from longstraw.objectives.model_specs import ModelSpec, Workload
-from longstraw.objectives.supervised.objective import told_to_all
-from longstraw.objectives.supervised.table import SUPERVISED
+from longstraw.objectives.model_specs.base import ModelSpec, Workload
+from longstraw.parallel.data_parallel import broadcast_arrays
 from longstraw.parallel.world import World
 from longstraw.plan.budget import Sizing
 from longstraw.specs.parallel_layout import ParallelLayout
@@ -63,12 +62,12 @@ class LoadedModel:
         """Measure what the plan cannot tell, beside an optimizer's state. The leader gives the last two."""
         if not model_spec.needs_probe(config):
             return config, sizing
-        (example,) = told_to_all(longest, world.world_group)
+        (example,) = broadcast_arrays(longest, world.world_group)
 
         def dry_run(sizes: Sizes, rows: int) -> None:
             in_one = config.updated({"batch_size": None, "prompts_per_step": rows * config.accumulation(0)})
             context = RunContext(self.model, tokenizer, in_one, QuietMonitor(world.note_progress), sizes, world)
-            SUPERVISED[config.objective](context).dry_run(example, rows)
+            config.objective_spec.objective_class(context).dry_run(example, rows)
 
         with closing(Optimizer(self.model, config, None, world.world_group)) as optimizer:
             sizing = model_spec.probe(sizing, dry_run, workload, self.model.device, world)

@@ -9,12 +9,12 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
 from longstraw.errors import UserError
+from longstraw.objectives.inputs import Inputs
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import DamagedCheckpoint, checkpoint_name, saved_steps, verified
 from longstraw.records.output_dir import IDENTITY
 from longstraw.specs.sizes import DERIVED
 from longstraw.train.setup.identity import Identity, differences
-from longstraw.train.setup.inputs import Inputs
 
 # With these values they are derived, and so they take what the run derived.
 _LEFT_OPEN = {

@@ -17,7 +17,7 @@ from longstraw.models.load.loading import load_tokenizer, without_progress_bars
 from longstraw.models.load.opening import say_nothing
 from longstraw.models.save.saving import save_base, save_whole
 from longstraw.monitor.interface import Monitor
-from longstraw.objectives.model_specs import find_model_spec
+from longstraw.objectives.model_specs.base import find_model_spec
 from longstraw.parallel.world import World
 from longstraw.records.output import writing
 from longstraw.specs.placement import TierBudget
@@ -35,7 +35,7 @@ def export_model(model: Any, config: LongStrawConfig) -> Iterator[dict[str, Any]
     if model is None:
         yield None
         return
-    if config.objective == "diffusion":
+    if not config.objective_spec.model.from_transformers:
         raise UserError("Ranks that longstraw starts load a denoiser from its folder. Give it as a new model_name.")
     with writing(scratch := scratch_folder(config.offload_dir)):
         scratch.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -14,11 +13,9 @@ from transformers import set_seed
 from longstraw.budget.guard import Guard
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import RankFailure, Stopped, UserError, exit_code
-from longstraw.evaluate.by_loss import LossEvaluator
-from longstraw.evaluate.generator import Generator
 from longstraw.models.devices import bound_kernel_caches, explaining_memory
 from longstraw.monitor.interface import QuietMonitor
-from longstraw.objectives.model_specs import Workload, find_model_spec
+from longstraw.objectives.model_specs.base import Workload, find_model_spec
 from longstraw.parallel.launch.local_workers import exit_with_parent
 from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.parallel.scheduler import Abandoned
@@ -54,21 +51,22 @@ def follow(world: World, held: LoadedModel, stopper: Stopper) -> Any:
         guard = Guard(monitor, sizing, held.model.device, earlier_peak)
         context = context_from_record(record, held.model, guard, world)
         with closing(Optimizer(held.model, context.config, held.master_weights, world.world_group)) as optimizer:
-            learner = begin(context, optimizer, guard, None)
+            learner = begin(context, optimizer, guard)
             learner.warnings = monitor.warnings
+            evaluator = config.objective_spec.evaluator_class(context, guard, learner.objective)
             try:
-                return serve(world, (learner, Generator(context, guard), LossEvaluator(learner.objective, guard)))  # type: ignore[arg-type]
+                return serve(world, learner, evaluator.handlers)
             finally:
                 learner.objective.release()
 
 
-def serve(world: World, handlers: Sequence[Any]) -> Any:
+def serve(world: World, learner: Any, handlers: dict[str, Any]) -> Any:
     while True:
         name, arguments = world.next_command()
         if name == "finish":
             return arguments
         with suppress(Abandoned):
-            next(getattr(servant, name) for servant in handlers if hasattr(servant, name))(*arguments)
+            (handlers.get(name) or getattr(learner, name))(*arguments)
 
 
 def _main(parent: int, settings: dict[str, Any]) -> int:

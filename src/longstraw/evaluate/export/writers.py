@@ -1,10 +1,8 @@
-"""`export_run`: a folder that stock transformers loads, proven by loading it."""
+"""Writing each kind of model, and checking that it reloads with the same outputs."""
 
-import os
-import shutil
-import tempfile
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from longstraw.config.settings import LongStrawConfig
 from longstraw.engine.decode.sampling import end_tokens
 from longstraw.errors import UserError
-from longstraw.evaluate.target import Target
-from longstraw.models.devices import explaining_memory
-from longstraw.models.load.loading import explained, without_key_warnings, without_progress_bars
+from longstraw.models.load.loading import explained, without_key_warnings
 from longstraw.models.load.locating import ADAPTER_CONFIG, KEPT_BASE, is_kept_base, named_base
 from longstraw.models.load.opening import merged, open_base, say_nothing, with_adapter
 from longstraw.models.load.quantization import is_4_bit
@@ -26,78 +22,34 @@ from longstraw.models.load.source import ModelSource
 from longstraw.models.save.saving import Saver, save_base, save_whole
 from longstraw.models.stock import as_reference, in_float32
 from longstraw.monitor.terminal import Terminal
-from longstraw.objectives.model_specs import find_model_spec
+from longstraw.objectives.model_specs.base import find_model_spec
 from longstraw.records.output import writing
 from longstraw.state.gauges import HOST, release
 
 _PROBE_TOKENS = 48
-_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.05}  # of the logits' relative error
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.05}  # of the logits' relative error
 _PROBE_TEXT = "Is this the same text, with 42 numbers and naïve words?"
 
-
-@dataclass(frozen=True)
-class Export:
-    path: Path
-    is_adapter: bool
-    logit_error: float  # of the reloaded model's logits, relative to the trained model's in float32
-
-    def __str__(self) -> str:
-        kind = "the adapter" if self.is_adapter else "the whole model"
-        return (
-            f"Wrote {kind} to {self.path}. Reloaded by the stock classes, its outputs differ by {self.logit_error:.1e}."
-        )
+# Takes the settings, the model's source, the folder to write, the folder that it will be moved to, whether to write
+# only the adapter, and the type of whole weights. Returns the relative error of the reloaded model's outputs.
+ModelWriter = Callable[[LongStrawConfig, Any, Path, Path, bool, str], float]
 
 
-def export_run(
-    run_or_model: str | os.PathLike[str],
-    to: str | os.PathLike[str],
-    *,
-    merge: bool = False,
-    checkpoint: str | int | None = None,
-    dtype: str = "float32",
-    **settings: Any,
-) -> Export:
-    """Whole weights are written in `dtype`. In 16 bits, an update that is small beside its weight rounds away."""
-    folder = Path(to).expanduser().absolute()
-    if dtype not in _TOLERANCES:
-        raise UserError(f"dtype must be one of {', '.join(_TOLERANCES)}.")
-    with writing(folder):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} exists and is not an empty folder. Choose another.")
-    config = Target.find(run_or_model, None if checkpoint is None else str(checkpoint), settings).only().config
-    source = find_model_spec(config, None).source
-    config = source.settled(config).updated({"device": "cpu", "dtype": "float32"})
-    is_adapter = source.adapter is not None and not merge
-    write = _write_and_check if config.is_causal else _write_and_check_other
-    with writing(folder):
-        home = folder if folder.exists() else folder.parent  # a mount, a link or the working folder cannot be replaced
-        home.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=home))
-    try:
-        with explaining_memory("Export where the host has room for the model in float32."), without_progress_bars():
-            error = write(config, source, scratch / "model", folder, is_adapter, dtype)
-        with writing(folder):
-            if home == folder:
-                for entry in list((scratch / "model").iterdir()):
-                    entry.rename(folder / entry.name)
-            else:
-                (scratch / "model").rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return Export(folder, is_adapter, error)
-
-
-def _write_and_check(
+def write_causal_lm(
     config: LongStrawConfig, source: ModelSource, folder: Path, destination: Path, is_adapter: bool, dtype: str
 ) -> float:
-    say, tokenizer = Terminal().say, source.load_tokenizer(config)
-    if isinstance(template := (config.chat_template_kwargs or {}).get("chat_template"), str):
+    say = Terminal().say
+    tokenizer = source.load_tokenizer(config)
+    template = (config.chat_template_kwargs or {}).get("chat_template")
+    if isinstance(template, str):
         tokenizer.chat_template = tokenizer.get_chat_template(template)
     lm = open_base(config, source, say)
     # The engine also stops at the tokenizer's end token, and transformers only at those of the generation config.
-    if (ends := sorted(end_tokens(lm, tokenizer))) != sorted(end_tokens(lm, None)):
-        lm.generation_config.eos_token_id = ends
-    lm = lm.dequantize() if is_4_bit(lm) and not is_adapter else lm
+    ends = end_tokens(lm, tokenizer)
+    if ends != end_tokens(lm, None):
+        lm.generation_config.eos_token_id = list(ends)
+    if is_4_bit(lm) and not is_adapter:
+        lm = lm.dequantize()
     model = with_adapter(lm, config, source, say)
     wanted = _logits(model)
     if not wanted.isfinite().all():
@@ -106,7 +58,8 @@ def _write_and_check(
         if is_adapter:
             _write_adapter(model, source, tokenizer, folder, destination)
         else:
-            model = merged(model) if isinstance(model, PeftModel) else model
+            if isinstance(model, PeftModel):
+                model = merged(model)
             save_whole(folder, model.to(getattr(torch, dtype)))
             tokenizer.save_pretrained(folder)
     del lm, model
@@ -115,33 +68,35 @@ def _write_and_check(
     with explained("Nothing was written, as transformers cannot reload the export"), without_key_warnings():
         reloaded = _reload(folder)
         reloaded_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-    if _probe(reloaded_tokenizer) != _probe(tokenizer):
+    if _fingerprint(reloaded_tokenizer) != _fingerprint(tokenizer):
         raise UserError("Reloaded by transformers, the export's tokenizer gives other ids. Nothing was written.")
     return _checked_error(_logits(reloaded), wanted, is_adapter, dtype)
 
 
 @torch.no_grad()
-def _write_and_check_other(
+def write_stock_model(
     config: LongStrawConfig, source: Any, folder: Path, destination: Path, is_adapter: bool, dtype: str
 ) -> float:
-    """Of an encoder or a denoiser, which the stock classes load as they are."""
+    """Write an encoder or a denoiser, which the stock classes load as they are."""
     if dtype != "float32":
         raise UserError(f"A model of {config.objective} is exported in float32. Leave dtype unset.")
-    model, tokenizer = source.open(config, HOST, Terminal().say), source.load_tokenizer(config)
+    model = source.open(config, HOST, Terminal().say)
+    tokenizer = source.load_tokenizer(config)
     wanted = source.probe(model)
-    model = merged(model) if isinstance(model, PeftModel) and not is_adapter else model
+    if isinstance(model, PeftModel) and not is_adapter:
+        model = merged(model)
     with writing(destination):
         source.saver.save(folder, model, model.state_dict())
         if tokenizer is not None:
             tokenizer.save_pretrained(folder / source.saver.tokenizer_folder)
     config = config.updated({"model_name": folder, "tokenizer_name": None, "text_encoder_name": None})
-    again = find_model_spec(config, None).source
-    return _checked_error(again.probe(again.open(config, HOST, say_nothing)), wanted, is_adapter, dtype)
+    reloaded = find_model_spec(config, None).source
+    return _checked_error(reloaded.probe(reloaded.open(config, HOST, say_nothing)), wanted, is_adapter, dtype)
 
 
 def _checked_error(found: Tensor, wanted: Tensor, is_adapter: bool, dtype: str) -> float:
     error = float((found - wanted).norm() / wanted.norm())
-    if not error <= _TOLERANCES["float32" if is_adapter else dtype]:
+    if not error <= TOLERANCES["float32" if is_adapter else dtype]:
         remedy = "" if is_adapter or dtype == "float32" else " Export it in float32."
         raise UserError(
             f"Reloaded by transformers, the export's logits differ by {error:.1e}. Nothing was written.{remedy}"
@@ -150,9 +105,10 @@ def _checked_error(found: Tensor, wanted: Tensor, is_adapter: bool, dtype: str) 
 
 
 def _write_adapter(model: PeftModel, source: ModelSource, tokenizer: Any, folder: Path, destination: Path) -> None:
-    """An adapter holds no RoPE settings and no quantization. A base with those, or one in a run, comes with it."""
+    """Write an adapter. It holds no RoPE settings or quantization, so a base with those, or in a run, is copied."""
     assert source.location is not None
-    saver, is_kept = Saver().after_loading(source), is_kept_base(Path(source.location.base))
+    saver = Saver().after_loading(source)
+    is_kept = is_kept_base(Path(source.location.base))
     if saver.extended_config or source.foreign or source.is_resized or is_kept or is_4_bit(model):
         save_base(folder / KEPT_BASE, model)
         model.active_peft_config.base_model_name_or_path = str(destination / KEPT_BASE)
@@ -163,7 +119,7 @@ def _write_adapter(model: PeftModel, source: ModelSource, tokenizer: Any, folder
 
 
 def _reload(folder: Path) -> Any:
-    """In the type that it was written in, as a user would get it. An adapter's base is taken in float32."""
+    """Load the export as a user would, in the type that it was written in. An adapter's base is in float32."""
     if not (folder / ADAPTER_CONFIG).is_file():
         return AutoModelForCausalLM.from_pretrained(folder)
     base = folder / KEPT_BASE if (folder / KEPT_BASE).is_dir() else named_base(folder)
@@ -172,7 +128,7 @@ def _reload(folder: Path) -> Any:
 
 @torch.no_grad()
 def _logits(model: Any) -> Tensor:
-    """Computed in float32, so that only the weights and the config can differ."""
+    """Return logits for a fixed input. They are computed in float32, so that only weights and config matter."""
     lm = model.get_base_model() if isinstance(model, PeftModel) else model
     size = len(lm.get_input_embeddings().weight)
     length = min(_PROBE_TOKENS, getattr(lm.config.get_text_config(), "max_position_embeddings", None) or _PROBE_TOKENS)
@@ -182,5 +138,5 @@ def _logits(model: Any) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
-def _probe(tokenizer: Any) -> tuple[Any, ...]:
+def _fingerprint(tokenizer: Any) -> tuple[Any, ...]:
     return tokenizer(_PROBE_TEXT).input_ids, tokenizer.get_added_vocab(), tokenizer.chat_template

@@ -1,0 +1,208 @@
+"""The prompt tree: the one driver of spans, for GRPO, the reference model, `sft` and the public `read`.
+
+A span is read after any open span, so the tree can grow at any time. The tree places each span's state within one
+budget, shows the progress of each phase, and counts the work.
+"""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, is_grad_enabled
+
+from longstraw.data.trajectory import Trajectory
+from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.sampling import Sampling
+from longstraw.engine.replay import Replay, replay
+from longstraw.engine.span import ChunkOutput, Progress, Span, no_progress
+from longstraw.engine.sweep_sampling import SweepSampling
+from longstraw.models.attach import AttachedModel
+from longstraw.monitor.interface import Monitor
+from longstraw.specs.passes import Pass
+from longstraw.specs.placement import StateShape, TierBudget
+from longstraw.state.tiers.base import Usage
+from longstraw.state.tiers.storage import Storage
+
+
+@dataclass(frozen=True)
+class TreeSettings:
+    """The sizes and options that all spans of a tree share."""
+
+    chunk_size: int
+    page_size: int
+    replay_tokens: int  # a longer response is itself read and swept in chunks
+    tier_budget: TierBudget = field(default_factory=TierBudget)  # for all open spans together
+    offload_dir: str | os.PathLike[str] | None = None
+    sweep_share: float | None = None  # of the chunks that a sweep visits, on average; None is the exact sweep
+    visible_tokens: int | None = None  # of each span, while sampling; None is all
+    merge_lora: bool = False  # while sampling
+    cuda_graphs: bool = False  # while sampling
+    read_phase: str = "read"  # the name under which reads are timed and counted
+    # Checking that the weights have not changed reads all trained weights. A sweep always checks. A caller who may
+    # step the optimizer at any time needs it before each sample and replay too.
+    checks_weights_often: bool = True
+
+
+@dataclass
+class WorkCounts:
+    """The work that trees have done since the last `restart`."""
+
+    usage: Usage = field(default_factory=Usage)
+    tokens: Counter[str] = field(default_factory=Counter)  # of prompts: read, kept, swept and reference
+    passes: list[Pass] = field(default_factory=list)  # without the forward passes that a sweep repeats
+
+    def restart(self) -> None:
+        self.usage.restart()
+        self.tokens.clear()
+        self.passes.clear()
+
+
+@dataclass(frozen=True)
+class SpanLoss:
+    """A loss on a span's own tokens."""
+
+    of_chunk: ChunkOutput
+    trained_share: float  # of the tokens; only these go through the LM head
+
+
+class PromptTree:
+    """Spans that were read with one version of the weights. Close it when done.
+
+    Progress goes to `monitor` if there is one, and otherwise to each call's own `progress`.
+    """
+
+    def __init__(
+        self,
+        model: AttachedModel,
+        settings: TreeSettings,
+        monitor: Monitor | None = None,
+        counts: WorkCounts | None = None,
+    ) -> None:
+        self.model = model
+        self.settings = settings
+        self.counts = counts or WorkCounts()
+        self._monitor = monitor
+        # Weakly held, so that a span which its owner drops is freed.
+        self._losses: WeakKeyDictionary[Span, SpanLoss | None] = WeakKeyDictionary()
+
+    @property
+    def kept_tokens(self) -> int:
+        """Return how many tokens of the open spans hold a graph from their read."""
+        return sum(span.kept_tokens for span in self._open_spans())
+
+    def state_shape(self, tokens: int, keeps_gradient: bool) -> StateShape:
+        """Return the shape that the state of a span of so many tokens would have."""
+        return self.model.state_shape(tokens, self.settings.chunk_size, self.settings.page_size, keeps_gradient)
+
+    def read(
+        self,
+        ids: Tensor,
+        parent: Span | None = None,
+        *,
+        keeps_gradient: bool,
+        kept_tokens: int = 0,
+        loss: SpanLoss | None = None,
+        progress: Progress = no_progress,
+    ) -> Span:
+        """Read `ids` as a new span that follows `parent`.
+
+        Its `loss` is computed by the sweep, or by this read if the span keeps no gradient. The chunks within the last
+        `kept_tokens` keep their graphs until the sweep.
+        """
+        settings = self.settings
+        span = Span(
+            self.model,
+            ids,
+            settings.chunk_size,
+            settings.page_size,
+            keeps_gradient,
+            parent,
+            self._free_storage(),
+            settings.visible_tokens,
+        )
+        self._losses[span] = loss
+        if not len(ids):
+            return span
+        output = loss.of_chunk if loss and not keeps_gradient else None
+        with self._phase(settings.read_phase, len(ids), progress) as advance:
+            span.read(advance, output, kept_tokens)
+        self.counts.tokens[settings.read_phase] += len(ids)
+        self.counts.tokens["kept"] += span.kept_tokens
+        self._count_pass(span, forward=1, backward=0)
+        return span
+
+    def sample(
+        self, starts: Sequence[Start], sampling: Sampling, batch_size: int, progress: Progress = no_progress
+    ) -> list[Trajectory]:
+        """Decode one response for each of `starts`, at most `batch_size` at a time."""
+        settings = self.settings
+        with self._phase("sample", len(starts) * sampling.max_new_tokens, progress) as advance:
+            responses = sample(starts, sampling, batch_size, advance, settings.merge_lora, settings.cuda_graphs)
+        lengths: dict[tuple[Span, int], list[int]] = {}
+        for start, response in zip(starts, responses, strict=True):
+            lengths.setdefault((start.parent, start.head), []).append(len(response.ids))
+        for (parent, _), own in lengths.items():
+            self.count_rows(parent, own, backward=False)
+        return responses
+
+    def replay(self, parent: Span, head: int, responses: Sequence[Tensor], temperature: float) -> Replay:
+        """Return the log-probabilities of responses that follow `parent` and then the token `head`."""
+        self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
+        return replay(parent, head, responses, temperature, self.settings.replay_tokens, self._free_storage())
+
+    def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress) -> None:
+        """Carry the gradient that has reached `span`, and that of its own loss, on to its parent and the weights.
+
+        Sweep a span's children before it. `seed` chooses the chunks of a sampled sweep.
+        """
+        loss = self._losses[span] if span.keeps_gradient else None
+        if not (loss or span.needs_sweep):
+            return
+        self.model.require_same_weights()
+        share = self.settings.sweep_share
+        sweep_sampling = None if share is None else SweepSampling(share, seed)
+        with self._phase("sweep", len(span.ids), progress) as advance:
+            swept = span.sweep(advance, loss.of_chunk if loss else None, sweep_sampling)
+        self.counts.tokens["swept"] += swept
+        self._count_pass(span, forward=0, backward=swept / len(span.ids))
+
+    def require_fresh(self, span: Span) -> None:
+        """Raise if `span` is closed, or no longer describes the model."""
+        span.store.require_open()
+        if self.settings.checks_weights_often:
+            self.model.require_same_weights()
+
+    def count_rows(self, parent: Span, lengths: Sequence[int], backward: bool, trained_share: float = 1) -> None:
+        """Count one pass over rows of these lengths that follow `parent`."""
+        tokens = sum(lengths)
+        mean_length = math.ceil(tokens / len(lengths))
+        times = tokens / mean_length
+        positions = range(parent.stop, parent.stop + mean_length)
+        self.counts.passes.append(Pass(positions, times, times if backward else 0, trained_share))
+
+    def close(self) -> None:
+        for span in reversed(self._open_spans()):
+            span.close()
+
+    def _open_spans(self) -> list[Span]:
+        return [span for span in self._losses if not span.is_closed]
+
+    def _free_storage(self) -> Storage:
+        """Return the storage for a new span: the budget, less what the open spans may take."""
+        taken = [span.placement.bytes_with_gradient for span in self._open_spans()]
+        return Storage(self.settings.tier_budget.remaining_after(*taken), self.settings.offload_dir, self.counts.usage)
+
+    def _count_pass(self, span: Span, forward: float, backward: float) -> None:
+        loss = self._losses[span]
+        self.counts.passes.append(
+            Pass(range(span.start, span.stop), forward, backward, loss.trained_share if loss else 0)
+        )
+
+    def _phase(self, name: str, tokens: int, progress: Progress) -> AbstractContextManager[Progress]:
+        if self._monitor is None:
+            return nullcontext(progress)
+        return self._monitor.phase(name, tokens)

@@ -1,0 +1,148 @@
+"""The inputs of an objective that samples responses and scores them with rewards."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.data.examples import Examples
+from longstraw.data.timetable import Timetable
+from longstraw.monitor.interface import Monitor
+from longstraw.objectives.grpo.data import RewardData, check_answers, read_data, tokenize_data, try_on_made_up_responses
+from longstraw.objectives.grpo.describing import (
+    describe_examples,
+    describe_rewards,
+    describe_rows,
+    first_prompt,
+    first_prompt_untokenized,
+)
+from longstraw.objectives.inputs import (
+    EvalData,
+    Inputs,
+    Inspection,
+    UserInputs,
+    match_random_model,
+    named_sets,
+    with_num_steps,
+    without_unused_train_data,
+)
+from longstraw.objectives.model_specs.base import Workload, find_model_spec
+from longstraw.rewards.scoring import Scorer
+from longstraw.rewards.trials import Trial
+
+
+@dataclass(frozen=True)
+class RewardInputs(Inputs):
+    data: RewardData
+    trials: dict[str, dict[str, Trial]]
+
+    @classmethod
+    def read(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Self:
+        data = read_data(config, given.reward_funcs, monitor, given.rows)
+        model_spec = find_model_spec(config, given.model)
+        model_spec.source.prompt_limit(config)  # raises if a response would leave no room for a prompt
+        tokenizer = given.tokenizer_for(config, model_spec.source)
+        config, model_spec = match_random_model(data.config, model_spec, given, tokenizer)
+        config = model_spec.source.settled(config)
+        tokenized = tokenize_data(data, tokenizer, config, model_spec.source.vocabulary, monitor)
+        trials = try_on_made_up_responses(data, tokenizer, monitor)
+        config = with_num_steps(config, len(tokenized.train or ()), monitor)
+        return cls(config, model_spec, tokenizer, tokenized.train, tokenized.evals, data, trials)
+
+    @classmethod
+    def inspect(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Inspection:
+        """Without a model, the rows and the rewards are still checked."""
+        inputs = None
+        sets = {}
+        if config.model_name or config.init_from or config.init == "random":
+            inputs = cls.read(config, given, monitor)
+            data, trials = inputs.data, inputs.trials
+            for name, examples in named_sets(inputs.train, inputs.evals).items():
+                sets[name] = describe_examples(examples)
+            prompt = first_prompt(
+                inputs.sets[0], inputs.tokenizer, inputs.model_spec.source.prompt_limit(inputs.config)
+            )
+        else:
+            data = read_data(config, given.reward_funcs, monitor)
+            for name, rows in named_sets(data.train, data.evals).items():
+                sets[name] = describe_rows(rows, unusable=check_answers(data, rows, monitor).count)
+            trials = try_on_made_up_responses(data, None, monitor)
+            prompt = first_prompt_untokenized(data.sets[0])
+        data.scorer.close()
+
+        scores = {}
+        for location, by_reward in trials.items():
+            scores[location] = {name: asdict(trial) for name, trial in by_reward.items()}
+        return Inspection(inputs, sets, prompt, describe_rewards(data), scores)
+
+    @classmethod
+    def eval_data(
+        cls, config: LongStrawConfig, given: UserInputs, seed: int, inherited: Collection[str], monitor: Monitor
+    ) -> EvalData:
+        data = read_data(without_unused_train_data(config), given.reward_funcs, monitor, inherited=inherited)
+        return _RewardEvalData(data, seed, monitor)
+
+    def description(self, config: LongStrawConfig) -> dict[str, str]:
+        gradient: str = config.gradient
+        if gradient == "sampled":
+            gradient += f", over {config.sweep_share:.0%} of the chunks"
+        groups = f"{config.prompts_per_step} x {config.num_generations}"
+        return {
+            "reward": describe_rewards(self.data),
+            "num_steps": f"{config.num_steps:,}, each of {groups} responses",
+            "gradient": gradient,
+        }
+
+    @property
+    def scorer(self) -> Scorer:
+        return self.data.scorer
+
+    @property
+    def workload(self) -> Workload:
+        """A document recurs if several rows ask about it, or if the run comes back to it."""
+        examples = self.train
+        if not examples:
+            return super().workload
+        _, first_rows, counts = np.unique(examples.documents(), return_index=True, return_counts=True)
+        epochs = Timetable(self.config, len(examples)).epochs(self.config.num_steps or 0)
+        recurs = (counts > 1) | (epochs > 1)
+        return Workload(super().workload.longest, int(examples.lengths[first_rows[recurs]].sum()), len(examples))
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"reward_was_unset": self.data.reward_was_unset}
+
+    def note_progress(self, step: int, epoch: float, num_steps: int) -> None:
+        """Update the `trainer_state` that reward functions are passed."""
+        state = self.scorer.state
+        state.global_step = step
+        state.epoch = epoch
+        state.max_steps = num_steps
+
+    def require_room(self) -> None:
+        for examples in self.sets:
+            examples.require_room()
+
+
+class _RewardEvalData(EvalData):
+    def __init__(self, data: RewardData, seed: int, monitor: Monitor) -> None:
+        self.scorer = data.scorer
+        self._data = data
+        self._seed = seed
+        self._monitor = monitor
+        self._has_tried_rewards = False
+
+    def examples(self, config: LongStrawConfig, source: Any, tokenizer: Any) -> Mapping[str, Examples]:
+        source.prompt_limit(config)  # raises if a response would leave no room for a prompt
+        config = config.updated({"seed": self._seed})
+        sets = tokenize_data(self._data, tokenizer, config, source.vocabulary, self._monitor).evals
+        for examples in sets.values():
+            examples.require_room()
+        return sets
+
+    def prepare(self, tokenizer: Any) -> None:
+        if not self._has_tried_rewards:
+            self._has_tried_rewards = True
+            try_on_made_up_responses(self._data, tokenizer, self._monitor)

@@ -1,0 +1,75 @@
+"""The policy loss of one group, a block of trajectories at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from longstraw.config.views import LossSettings
+from longstraw.engine.replay import Replay
+from longstraw.engine.span import Progress
+from longstraw.objectives.grpo.losses import Block, summed_loss
+from longstraw.objectives.grpo.metrics import ReplayTotals
+from longstraw.rollouts.group import Group
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    settings: LossSettings
+    group: Group
+    advantages: list[float]
+    weight: float  # of the group's summed loss in the step's scaled loss
+    corrects_sampler: bool  # by importance weights
+    totals: ReplayTotals
+    progress: Progress
+
+    def backward(self, block: list[int], replay: Replay) -> None:
+        """Backpropagate the loss of these trajectories, if their replay has a graph, and add it to the totals."""
+        group = self.group
+        if block[0] not in group.old_logprobs:
+            group.old_logprobs |= unpad(replay.logprobs, replay.mask, block)
+            group.entropy |= unpad(replay.entropy, replay.mask, block)
+        inputs = self._loss_inputs(block, replay)
+        loss, statistics = summed_loss(inputs, self.settings)
+        if torch.is_grad_enabled():
+            (loss * self.weight).backward()
+        self.totals.add(loss.item() * self.weight, {**statistics, "entropy": replay.entropy}, inputs.mask)
+        self.progress(int(replay.mask.sum()))
+
+    def _loss_inputs(self, block: list[int], replay: Replay) -> Block:
+        group = self.group
+        tensor = replay.logprobs.new_tensor
+        mask = _pad({index: tensor(group.trajectories[index].loss_mask) for index in block}, block).bool()
+
+        sampler_logprobs = None
+        if self.corrects_sampler:
+            by_index = {index: tensor(group.trajectories[index].logprobs) for index in block}
+            sampler_logprobs = _pad(by_index, block).where(mask, 0)
+        reference_logprobs = None
+        if group.reference_logprobs:
+            reference_logprobs = _pad(group.reference_logprobs, block).where(mask, 0)
+        return Block(
+            logprobs=replay.logprobs.where(mask, 0),
+            old_logprobs=_pad(group.old_logprobs, block).where(mask, 0),
+            sampler_logprobs=sampler_logprobs,
+            reference_logprobs=reference_logprobs,
+            advantages=tensor([[self.advantages[index]] for index in block]),
+            mask=mask,
+        )
+
+
+def recorded_replay(group: Group, block: list[int]) -> Replay:
+    """Return a block's first replay again, from the group's record and with no graph."""
+    masks = {index: torch.ones_like(group.entropy[index], dtype=torch.bool) for index in block}
+    return Replay(_pad(group.old_logprobs, block), _pad(group.entropy, block), _pad(masks, block))
+
+
+def unpad(values: Tensor, mask: Tensor, block: list[int]) -> dict[int, Tensor]:
+    """Return each row of `values` without its padding or its graph, by the trajectory's index."""
+    return {index: row[is_real] for index, row, is_real in zip(block, values.detach(), mask, strict=True)}
+
+
+def _pad(by_index: Mapping[int, Tensor], block: list[int]) -> Tensor:
+    return pad_sequence([by_index[index] for index in block], batch_first=True)

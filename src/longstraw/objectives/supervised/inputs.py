@@ -1,0 +1,143 @@
+"""The inputs of a supervised objective."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.config.uses import sampling_settings
+from longstraw.data.supervised.arrays import Arrays, ArraySet
+from longstraw.data.timetable import Timetable
+from longstraw.errors import UserError
+from longstraw.models.support import causal_lm
+from longstraw.monitor.interface import Monitor
+from longstraw.objectives.inputs import (
+    EvalData,
+    Inputs,
+    Inspection,
+    UserInputs,
+    match_random_model,
+    named_sets,
+    with_num_steps,
+    without_unused_train_data,
+)
+from longstraw.objectives.model_specs.base import find_model_spec
+from longstraw.objectives.sets import decode_ends, describe_lengths, percent_progress
+from longstraw.objectives.supervised.balancing import balancing_weight
+from longstraw.objectives.supervised.data import SupervisedData
+from longstraw.objectives.supervised.objective import ReadingContext, supervised_class
+
+_SHOWN_STRETCHES = 8  # of trained and untrained tokens
+
+
+@dataclass(frozen=True)
+class SupervisedInputs(Inputs):
+    @classmethod
+    def read(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Self:
+        if given.reward_funcs:
+            raise UserError(f"reward_funcs are given, but the objective {config.objective} would ignore them.")
+        unused = sampling_settings(config)
+        if unused and not (config.sample_prompts or config.sample_steps):
+            monitor.warn(f"{unused[0]} is only for samples, and this run draws none. It does not affect training.")
+
+        model_spec = find_model_spec(config, given.model)
+        new_tokenizer = _train_tokenizer(config, given, model_spec.source, monitor)
+        tokenizer = new_tokenizer or given.tokenizer_for(config, model_spec.source)
+        config, model_spec = match_random_model(config, model_spec, given, tokenizer, is_new=bool(new_tokenizer))
+
+        source = model_spec.source
+        data = SupervisedData.read(source.settled(config), source, tokenizer, monitor, given.rows, config.seed)
+        config = data.config
+        if not config.finds_batch_size:  # or else the number of steps waits for the probe
+            config = with_num_steps(config, len(data.train or ()), monitor)
+        return cls(config, model_spec, tokenizer, data.train, data.evals)
+
+    @classmethod
+    def inspect(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Inspection:
+        inputs = cls.read(config, given, monitor)
+        sets = {name: _describe(examples) for name, examples in named_sets(inputs.train, inputs.evals).items()}
+        first_example = _show(inputs.sets[0][0], inputs.tokenizer)
+        return Inspection(inputs, sets, first_example, reward=f"none, as {config.objective} has a loss")
+
+    @classmethod
+    def eval_data(
+        cls, config: LongStrawConfig, given: UserInputs, seed: int, inherited: Collection[str], monitor: Monitor
+    ) -> EvalData:
+        return _SupervisedEvalData(seed, monitor)
+
+    def description(self, config: LongStrawConfig) -> dict[str, str]:
+        rows = f"{config.prompts_per_step:,} rows"
+        if config.accumulation_schedule:
+            rows += ", at first"
+        epochs = Timetable(config, len(self.train)).epochs(config.num_steps or 0)
+        return {
+            "objective": config.objective,
+            "num_steps": f"{config.num_steps:,}, for {epochs:.3g} passes; each of {rows}",
+            "batch_size": f"{config.rows_per_batch:,}",
+        }
+
+    def model_notes(self, config: LongStrawConfig, model: Any) -> dict[str, str]:
+        lm = causal_lm(model)
+        text_config = lm.config.get_text_config()
+        notes = {}
+        if any(value for name, value in text_config.to_dict().items() if "drop" in name):
+            notes["dropout"] = "off, though the model's config has some: a chunk must come out the same twice"
+        if hasattr(text_config, "router_aux_loss_coef"):
+            notes["balancing_weight"] = f"{balancing_weight(lm, config):g}"
+        return notes
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"rows_were_plain_text": self.train.is_plain_text}
+
+    @property
+    def longest_example(self) -> list[Arrays]:
+        return [self.train[int(self.train.lengths.argmax())]]
+
+
+class _SupervisedEvalData(EvalData):
+    def __init__(self, seed: int, monitor: Monitor) -> None:
+        self._seed = seed
+        self._monitor = monitor
+
+    def examples(self, config: LongStrawConfig, source: Any, tokenizer: Any) -> Mapping[str, ArraySet]:
+        config = without_unused_train_data(config)
+        return SupervisedData.read(config, source, tokenizer, self._monitor, {}, self._seed).evals
+
+
+def _train_tokenizer(config: LongStrawConfig, given: UserInputs, source: Any, monitor: Monitor) -> Any:
+    """Return a tokenizer that the objective made from the training data, or None if there is one already."""
+    if given.tokenizer is not None or config.tokenizer_name or not config.train_data:
+        return None
+    with percent_progress(monitor, "tokenizer") as progress:
+        data = given.rows.get("train_data", config.train_data)
+        return supervised_class(config).new_tokenizer(data, ReadingContext(config, source, None, progress))
+
+
+def _describe(examples: ArraySet) -> dict[str, Any]:
+    description = {
+        "location": examples.location,
+        "layout": examples.layout,
+        "examples": len(examples),
+        "documents": len(np.unique(examples.documents())),
+        "duplicates": len(examples) - len(np.unique(examples.digests)),
+    }
+    if examples.longest > 1:
+        description |= describe_lengths(examples.lengths, examples.longest)
+    return description
+
+
+def _show(example: Arrays, tokenizer: Any) -> str:
+    """Return an example's text, with what is trained in double brackets unless that is all of it."""
+    if "ids" not in example:
+        return ", ".join(f"{name} {list(array.shape)}" for name, array in example.items() if name != "index")
+    trained = example.get("trained", np.zeros(len(example["ids"]), bool))
+    stretches = np.split(example["ids"], np.flatnonzero(np.diff(trained)) + 1)
+    shown = ""
+    for number, ids in enumerate(islice(stretches, _SHOWN_STRETCHES)):
+        text = decode_ends(ids.tolist(), tokenizer)
+        shown += f"[[{text}]]" if number % 2 else text
+    return shown

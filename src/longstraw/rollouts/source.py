@@ -1,0 +1,57 @@
+"""The interface between a GRPO step and wherever its trajectories come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from longstraw.config.settings import LongStrawConfig
+from longstraw.context import RunContext
+from longstraw.data.examples import Example
+from longstraw.data.trajectory import Trajectory
+from longstraw.engine.prompt import Prompt
+from longstraw.rollouts.prompt_specs import PromptSpec
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    """A request for one prompt's next trajectories."""
+
+    spec: PromptSpec
+    prompt: Prompt | None  # it has been read, if the source `needs_pages`
+    drawn: int  # how many trajectories the prompt has already
+
+
+class RolloutSource(ABC):
+    """Produces trajectories. Every rank has one of each source, and prompts go by their number in the step's batch."""
+
+    needs_pages: ClassVar[bool]  # it samples from the prompt's state in this process
+    is_journalled: ClassVar[bool]  # its trajectories are costly or random, so a resumed step reuses them
+
+    # Optimizer steps behind the weights that it samples from, or None if that is unknown. Where this differs from the
+    # trainer's, the loss is corrected by importance weights.
+    weights_version: int | None = None
+
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+
+    @staticmethod
+    @abstractmethod
+    def accepts(config: LongStrawConfig, example: Example) -> bool:
+        """Return whether this source can give the example's trajectories. Only rank 0 is asked."""
+
+    @abstractmethod
+    def begin(self, step: int, examples: Mapping[int, Example]) -> None:
+        """Prepare for the batch that begins at `step`. All ranks call it, and only rank 0 has the examples."""
+
+    @abstractmethod
+    def generate(self, requests: Mapping[int, RolloutRequest]) -> dict[int, list[Trajectory]]:
+        """Return new trajectories for each request. All ranks of one context-parallel group call it together."""
+
+    def can_draw_more(self, drawn: int) -> bool:
+        """Return whether a group of `drawn` trajectories with equal rewards may ask for more."""
+        return False
+
+    def gives_rewards(self, number: int) -> bool:
+        """Return whether this prompt's trajectories come with their rewards, so that no reward function is called."""
+        return False
