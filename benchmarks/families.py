@@ -182,7 +182,7 @@ def page(results: dict[str, tuple[str, str]]) -> str:
     return f"""# Families
 
 Every causal LM family in transformers {transformers.__version__}, built small with random weights. \
-`python -m benchmarks.families --write docs/families.md`
+`python -m benchmarks.families --write docs/reference/families.md`
 writes this page, and fails if any family is wrong or crashes.
 
 A family is tried with its default config, shrunk. A checkpoint with other settings may fare otherwise, so each

@@ -1,4 +1,4 @@
-# Two million tokens on four machines of 8 H20s. docs/ranks.md has the predictions; this has not run on a GPU.
+# Two million tokens on four machines of 8 H20s. docs/guides/ranks.md has the predictions; this has not run on a GPU.
 #   longstraw plan examples/glm-5.2-32xh20.yaml --device H20
 #   sbatch --nodes 4 examples/train.slurm examples/glm-5.2-32xh20.yaml --train_data DATA --output_dir RUN
 model_name: GLM-5.2

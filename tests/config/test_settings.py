@@ -110,7 +110,7 @@ def test_every_shipped_config_is_valid():
 
 
 def test_the_docs_give_every_setting_and_its_default():
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", (ROOT / "docs/reference/settings.md").read_text(), re.MULTILINE)
     assert [name for name, _ in rows] == list(LongStrawConfig.model_fields)
     documented = {name: default.strip("`") if default.startswith("`") else None for name, default in rows}
     assert LongStrawConfig(**documented).model_dump() == LongStrawConfig().model_dump()

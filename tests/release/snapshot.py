@@ -27,7 +27,7 @@ from longstraw.cli.main import main
 from tests import supervised
 from tests.tiny import read_rows, saved, tiny_model, varied, write_rows
 
-# What docs/layer-kinds.md offers by its path, and what the methods of those classes take and return.
+# What docs/internals/layer-kinds.md offers by its path, and what the methods of those classes take and return.
 LAYER_INTERFACE = {
     "longstraw.models.layers.kind": ["Layer"],
     "longstraw.models.layers.find": ["KINDS"],

@@ -27,7 +27,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
-    """A job's predicted memory and time. `docs/plan.md` describes each field.
+    """A job's predicted memory and time. `docs/guides/plan.md` describes each field.
 
     Figures are for one rank unless it says otherwise.
     """

@@ -1,4 +1,4 @@
-"""The folder that a run writes. `docs/run-folder.md` describes the format."""
+"""The folder that a run writes. `docs/reference/run-folder.md` describes the format."""
 
 import math
 import os
