@@ -105,5 +105,5 @@ def test_the_importance_correction_weights_each_token_up_to_its_cap(loss_type, d
     logprobs = torch.tensor([[0.4, 0.4, 0.8]]).log().requires_grad_()
     sampler = torch.tensor([[0.8, 0.2, 0.1]]).log()
     block = Block(logprobs, logprobs.detach(), sampler, None, torch.ones(1, 1), torch.ones(1, 3, dtype=torch.bool))
-    summed_loss(block, config)[0].backward()
+    summed_loss(block, config.loss)[0].backward()
     assert (divisor * logprobs.grad[0]).tolist() == pytest.approx([-0.5, -2, -3])

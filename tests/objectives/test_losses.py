@@ -57,7 +57,7 @@ OPTIONS = {
 
 def loss_settings(**settings):
     """Return the settings in the form that `summed_loss` and `loss_divisor` take."""
-    return LongStrawConfig(max_completion_length=TOKEN_LIMIT, **settings)
+    return LongStrawConfig(max_completion_length=TOKEN_LIMIT, **settings).loss
 
 
 def make_responses():

@@ -20,6 +20,7 @@ from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.replay import Replay, replay
 from longstraw.engine.span import ChunkOutput, Progress, Span, no_progress
 from longstraw.engine.sweep_sampling import SweepSampling
+from longstraw.errors import UnsweptGradientError
 from longstraw.models.attach import AttachedModel
 from longstraw.monitor.interface import Monitor
 from longstraw.specs.passes import Pass
@@ -86,8 +87,8 @@ class PromptTree:
         self.settings = settings
         self.counts = counts or WorkCounts()
         self._monitor = monitor
-        # Weakly held, so that a span which its owner drops is freed.
-        self._losses: WeakKeyDictionary[Span, SpanLoss | None] = WeakKeyDictionary()
+        # Every span, with the loss that its sweep has yet to compute. A span that its owner drops is freed.
+        self._pending_losses: WeakKeyDictionary[Span, SpanLoss | None] = WeakKeyDictionary()
 
     @property
     def kept_tokens(self) -> int:
@@ -111,7 +112,7 @@ class PromptTree:
         """Read `ids` as a new span that follows `parent`.
 
         Its `loss` is computed by the sweep, or by this read if the span keeps no gradient. The chunks within the last
-        `kept_tokens` keep their graphs until the sweep.
+        `kept_tokens` keep their graphs until the sweep, unless there is a loss: a kept graph ends before the LM head.
         """
         settings = self.settings
         span = Span(
@@ -124,15 +125,20 @@ class PromptTree:
             self._free_storage(),
             settings.visible_tokens,
         )
-        self._losses[span] = loss
+        self._pending_losses[span] = None
         if not len(ids):
             return span
-        output = loss.of_chunk if loss and not keeps_gradient else None
+        output = None
+        if loss and keeps_gradient:
+            self._pending_losses[span] = loss
+            kept_tokens = 0
+        elif loss:
+            output = loss.of_chunk
         with self._phase(settings.read_phase, len(ids), progress) as advance:
             span.read(advance, output, kept_tokens)
         self.counts.tokens[settings.read_phase] += len(ids)
         self.counts.tokens["kept"] += span.kept_tokens
-        self._count_pass(span, forward=1, backward=0)
+        self._count_pass(span, loss, forward=1, backward=0)
         return span
 
     def sample(
@@ -157,18 +163,24 @@ class PromptTree:
     def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress) -> None:
         """Carry the gradient that has reached `span`, and that of its own loss, on to its parent and the weights.
 
-        Sweep a span's children before it. `seed` chooses the chunks of a sampled sweep.
+        Sweep a span's descendants before it. `seed` chooses the chunks of a sampled sweep, which a span with a loss
+        never gets, as each of its chunks holds a part of that loss.
         """
-        loss = self._losses[span] if span.keeps_gradient else None
+        for other in self._open_spans():
+            if self._pending_losses[other] and span in other.lineage[:-1]:
+                raise UnsweptGradientError("A span was swept before a later one whose loss has not been swept.")
+        loss = self._pending_losses[span]
         if not (loss or span.needs_sweep):
             return
         self.model.require_same_weights()
-        share = self.settings.sweep_share
-        sweep_sampling = None if share is None else SweepSampling(share, seed)
+        self._pending_losses[span] = None
+        sweep_sampling = None
+        if self.settings.sweep_share is not None and loss is None:
+            sweep_sampling = SweepSampling(self.settings.sweep_share, seed)
         with self._phase("sweep", len(span.ids), progress) as advance:
             swept = span.sweep(advance, loss.of_chunk if loss else None, sweep_sampling)
         self.counts.tokens["swept"] += swept
-        self._count_pass(span, forward=0, backward=swept / len(span.ids))
+        self._count_pass(span, loss, forward=0, backward=swept / len(span.ids))
 
     def require_fresh(self, span: Span) -> None:
         """Raise if `span` is closed, or no longer describes the model."""
@@ -189,18 +201,16 @@ class PromptTree:
             span.close()
 
     def _open_spans(self) -> list[Span]:
-        return [span for span in self._losses if not span.is_closed]
+        return [span for span in self._pending_losses if not span.is_closed]
 
     def _free_storage(self) -> Storage:
         """Return the storage for a new span: the budget, less what the open spans may take."""
         taken = [span.placement.bytes_with_gradient for span in self._open_spans()]
         return Storage(self.settings.tier_budget.remaining_after(*taken), self.settings.offload_dir, self.counts.usage)
 
-    def _count_pass(self, span: Span, forward: float, backward: float) -> None:
-        loss = self._losses[span]
-        self.counts.passes.append(
-            Pass(range(span.start, span.stop), forward, backward, loss.trained_share if loss else 0)
-        )
+    def _count_pass(self, span: Span, loss: SpanLoss | None, forward: float, backward: float) -> None:
+        trained_share = loss.trained_share if loss else 0
+        self.counts.passes.append(Pass(range(span.start, span.stop), forward, backward, trained_share))
 
     def _phase(self, name: str, tokens: int, progress: Progress) -> AbstractContextManager[Progress]:
         if self._monitor is None:
