@@ -1,1 +1,5 @@
-"""How tokens mix: dense and sparse attention over pages, their kernels and LSE merge, and the delta rule."""
+"""The operations that mix tokens: dense and sparse attention over pages, and the gated delta rule.
+
+`paged` and `sparse` are where a layer enters. A `kernel` computes attention over one page, `select` chooses one, and
+`merge` joins the pages' results by their log-sum-exp (LSE).
+"""

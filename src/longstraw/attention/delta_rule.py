@@ -23,17 +23,20 @@ BLOCK = 64  # tokens solved together
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The output, shaped like `v`, and the last state.
+    """Return the output, shaped like `v`, and the last state.
 
     `q`, `k` and `v` are `[batch, tokens, heads, width]`, `g` and `beta` are `[batch, tokens, heads]`, and `state` is
     `[batch, heads, key width, value width]` in fp32 or wider.
     """
-    rule = in_torch if q.size(1) == 1 else select_delta_rule(v.device, v.dtype, k.size(3), v.size(3))
+    rule: DeltaRule = in_torch
+    if q.size(1) > 1:
+        rule = select_delta_rule(v.device, v.dtype, k.size(3), v.size(3))
     with torch.autocast(q.device.type, enabled=False):
         return rule(q, k, v, g, beta, state)
 
 
 def in_torch(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute the rule with torch's own operators, in the state's dtype."""
     dtype = v.dtype
     q, k, v, g, beta = (t.transpose(1, 2).to(state.dtype) for t in (q, k, v, g.unsqueeze(3), beta.unsqueeze(3)))
     solve = _one_token if q.size(2) == 1 else _in_blocks
@@ -42,6 +45,7 @@ def in_torch(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Te
 
 
 def in_fla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute the rule with flash-linear-attention's Triton kernel."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     q, k, v, g, beta, state = (tensor.contiguous() for tensor in (q, k, v, g, beta, state))
@@ -52,7 +56,7 @@ def in_fla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tens
 
 @cache
 def select_delta_rule(device: torch.device, dtype: torch.dtype, key_width: int, value_width: int) -> DeltaRule:
-    """flash-linear-attention's kernel where it is installed, applies, and agrees with the one in torch."""
+    """Return `in_fla` where its library is installed, applies, and agrees with `in_torch`. Else return `in_torch`."""
     if device.type != "cuda" or dtype.itemsize != 2 or find_spec("fla") is None:
         return in_torch
     reason = why_unusable(partial(agrees_with_torch, in_fla, device, dtype, key_width, value_width))
@@ -99,7 +103,7 @@ def _one_token(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
 
 
 def _in_blocks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Only the states between blocks are computed in sequence.
+    """Solve a block of tokens at once, so that only the states between blocks are computed in sequence.
 
     In a block that starts from S, let G be the running sum of g, and D[i, j] = exp(G_i - G_j) for j <= i. What the
     tokens write, W_i = beta_i (v_i - k_i S_i), solves the triangular system
@@ -112,17 +116,21 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
     q, k, v, g, beta = (pad(t, (0, 0, 0, -tokens % size)).unflatten(2, (-1, size)) for t in (q, k, v, g, beta))
     g = g.cumsum(3)
     later = torch.ones(size, size, dtype=torch.bool, device=q.device).triu_(1)
-    decay, from_start = (g - g.mT).masked_fill(later, -torch.inf).exp(), g.exp()
-    system, known = (beta * k) @ k.mT * decay, beta * torch.cat([v, k * from_start], dim=4)
+    decay = (g - g.mT).masked_fill(later, -torch.inf).exp()  # D
+    from_start = g.exp()  # exp(G)
+    system = (beta * k) @ k.mT * decay
+    # S is not known yet, so its coefficients are solved for too: W = from_values - from_state S.
+    known = beta * torch.cat([v, k * from_start], dim=4)
     solved = torch.linalg.solve_triangular(system, known, upper=False, unitriangular=True)
     from_values, from_state = solved.split([v.size(4), k.size(4)], dim=4)
     keys_at_end = (k * (g[..., -1:, :] - g).exp()).mT
 
-    states, written = [], []
+    states = []  # S of each block
+    written = []  # W of each block
     blocks = (t.unbind(2) for t in (from_values, from_state, keys_at_end, from_start[..., -1:, :]))
-    for values, readers, keys, fade in zip(*blocks, strict=True):
+    for block_from_values, block_from_state, block_keys, block_decay in zip(*blocks, strict=True):
         states.append(state)
-        written.append(values - readers @ state)
-        state = (keys @ written[-1]).addcmul(state, fade)
+        written.append(block_from_values - block_from_state @ state)
+        state = (block_keys @ written[-1]).addcmul(state, block_decay)
     out = (q * from_start) @ torch.stack(states, 2) + (q @ k.mT * decay) @ torch.stack(written, 2)
     return out.flatten(2, 3)[:, :, :tokens], state

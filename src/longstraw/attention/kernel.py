@@ -1,4 +1,4 @@
-"""What an attention kernel does, and the head bookkeeping that kernels share."""
+"""The interface of an attention kernel, and the handling of grouped-query heads that kernels share."""
 
 from typing import Protocol
 
@@ -10,7 +10,7 @@ Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, key and value
 
 
 class Kernel(Protocol):
-    """Attention that also returns its log-sum-exp.
+    """A kernel computes attention over one set of keys, and also returns the log-sum-exp (LSE) of its scores.
 
     Tensors are `[batch, heads, tokens, width]`, and the LSE is `[batch, heads, queries]`. Keys and values
     may have fewer heads than queries. `causal` is only asked for with as many queries as keys.
@@ -18,22 +18,26 @@ class Kernel(Protocol):
 
     name: str
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        """Return the output and the LSE."""
+        ...
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
     ) -> Gradients:
-        """These keys' share of the gradient. `out` and `lse` may cover more keys than `k` holds."""
+        """Return these keys' contribution to the gradient. `out` and `lse` may cover more keys than `k` holds."""
         ...
 
 
 def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
-    """Keys or values with one head for each of `heads` query heads."""
-    return tensor if tensor.size(1) == heads else tensor.repeat_interleave(heads // tensor.size(1), dim=1)
+    """Return keys or values with one head for each of `heads` query heads, as transformers' `repeat_kv` does."""
+    if tensor.size(1) == heads:
+        return tensor
+    return tensor.repeat_interleave(heads // tensor.size(1), dim=1)
 
 
 def sum_heads(gradient: Tensor, heads: int) -> Tensor:
-    """The gradient of `repeat_heads`, back to `heads` heads."""
+    """Sum the gradient of what `repeat_heads` returned back to `heads` key heads."""
     if gradient.size(1) == heads:
         return gradient
     return gradient.unflatten(1, (heads, -1)).sum(2, dtype=accumulation_dtype(gradient.dtype))

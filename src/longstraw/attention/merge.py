@@ -16,19 +16,24 @@ def merge_lse(output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor) 
     """
     dtype = accumulation_dtype(output_a.dtype)
     lse_a, lse_b = lse_a.to(dtype), lse_b.to(dtype)
-    # b's share of the softmax is e^b / (e^a + e^b) = sigmoid(b - a). Two empty parts give inf - inf.
-    share_b = torch.sigmoid(lse_b - lse_a).nan_to_num(0.0).unsqueeze(-1)
-    return torch.lerp(output_a.to(dtype), output_b.to(dtype), share_b), torch.logaddexp(lse_a, lse_b)
+    # b's weight in the softmax is e^b / (e^a + e^b) = sigmoid(b - a). Two empty parts give inf - inf.
+    weight_b = torch.sigmoid(lse_b - lse_a).nan_to_num(0.0).unsqueeze(-1)
+    return torch.lerp(output_a.to(dtype), output_b.to(dtype), weight_b), torch.logaddexp(lse_a, lse_b)
 
 
 def merge_ranks(
-    share: SequenceShard, output: Tensor, lse: Tensor, axis: int, dtype: torch.dtype
+    shard: SequenceShard, output: Tensor, lse: Tensor, axis: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """From all tokens' attention over this rank's keys to this rank's tokens' over all. Outputs travel in `dtype`."""
-    if share.is_alone:
+    """Merge the ranks' partial results, and return the attention of this rank's tokens over all keys.
+
+    `output` and `lse` are the attention of all tokens, which lie along `axis`, over this rank's keys. Outputs are sent
+    between the ranks in `dtype`.
+    """
+    if shard.is_alone:
         return output, lse
-    outputs, lses = share.together(lambda both: share.parts(both, axis), output.to(dtype), lse.unsqueeze(-1))
-    (output, lse), *others = zip(outputs, lses.squeeze(-1), strict=True)
-    for part in others:
-        output, lse = merge_lse(output, lse, *part)
+    outputs, lses = shard.together(lambda packed: shard.parts(packed, axis), output.to(dtype), lse.unsqueeze(-1))
+    by_rank = list(zip(outputs, lses.squeeze(-1), strict=True))
+    output, lse = by_rank[0]
+    for other_output, other_lse in by_rank[1:]:
+        output, lse = merge_lse(output, lse, other_output, other_lse)
     return output, lse

@@ -1,7 +1,7 @@
 """Causal attention of new tokens over themselves and over the pages of the tokens before them.
 
 Pages are visited one at a time and are never joined, masked or saved for the backward pass. Where every query
-sees the same keys, batch rows and grouped heads fold into the query axis: one kernel call a page.
+sees the same keys, batch rows and grouped heads fold into the query axis, so a page takes one kernel call.
 
 A page holds keys and values, or one tensor that is both. On several ranks, all queries go to every rank, which attends
 over the keys that it holds. Keys, values and their gradients never travel.
@@ -26,179 +26,239 @@ from longstraw.state.pages import OwnPage, Page, accumulation_dtype
 
 @dataclass(frozen=True)
 class Scoring:
+    """How a layer turns the products of queries and keys into scores."""
+
     scale: float
     window: int | None = None  # how many keys a query sees, its own among them
     softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
 
     def oldest_key(self, query: int) -> int:
+        """Return the position of the first key that the query at this position sees."""
         return max(0, query - self.window + 1) if self.window else 0
 
 
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, memory: Memory, scoring: Scoring, sinks: Tensor | None = None
 ) -> Tensor:
-    """`q`, `k` and `v` are `[batch, heads, tokens, width]`; the result is `[batch, tokens, heads, width]`.
+    """Return the causal attention of the new tokens over the pages in `memory` and over themselves.
 
-    `k` and `v` are what `memory.keep` returned. `sinks` has, for each head, the score of one more key whose
-    value is zero. The backward pass adds the pages' gradient to their gradient pages.
+    `q`, `k` and `v` are `[batch, heads, tokens, width]`, and the result is `[batch, tokens, heads, width]`. `k` and `v`
+    are what `memory.keep` returned. `sinks` has, for each head, the score of one more key whose value is zero. The
+    backward pass adds the pages' gradient to their gradient pages.
     """
-    if q.size(2) == 1 and not (torch.is_grad_enabled() or memory.share.divides):
+    is_decoding = q.size(2) == 1 and not torch.is_grad_enabled() and not memory.share.divides
+    if is_decoding:
         return _decode(q, k, v, sinks, memory, scoring)
-    ((_, past),) = memory.branches()
+    [(_, past)] = memory.branches()  # only decoding has several
     return _PagedAttention.apply(q, k, v, sinks, past, scoring)
 
 
 def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memory, scoring: Scoring) -> Tensor:
-    """One query a row sees no triangle, so it is folded once for all pages."""
-    kernel, group = _kernel_for(q, v, scoring), q.size(1) // k.size(1)
+    """Attend with one query in each batch row. That needs no mask, so the queries are folded once for all pages."""
+    kernel = _kernel_for(q, v, scoring)
+    batch, heads, _, width = q.shape
+    key_heads = k.size(1)
+    group = heads // key_heads
+
+    # Each row attends to its own tokens, with the query heads of one key head as that head's queries.
     if scoring.window:
-        k, v = k[:, :, -scoring.window :], v[:, :, -scoring.window :]
-    grouped = q.reshape(q.size(0), k.size(1), group, q.size(3))
-    own = kernel.forward(grouped, k, v, False, scoring.scale) if k.size(2) else _over_no_keys(grouped, v)
-    folded, out, lse = (tensor.transpose(0, 1).flatten(1, 2).unsqueeze(0) for tensor in (grouped, *own))
+        k = k[:, :, -scoring.window :]
+        v = v[:, :, -scoring.window :]
+    grouped = q.reshape(batch, key_heads, group, width)
+    if k.size(2):
+        out, lse = kernel.forward(grouped, k, v, False, scoring.scale)
+    else:  # another rank holds those tokens
+        out, lse = _over_no_keys(grouped, v)
+
+    # Rows share the pages, so they join the query axis too: `[1, key_heads, batch * group, ...]`.
+    folded, out, lse = (tensor.transpose(0, 1).flatten(1, 2).unsqueeze(0) for tensor in (grouped, out, lse))
     out = out.to(lse.dtype)
-    for rows, keys, values in _decoded_parts(q, memory, scoring):
-        if rows.stop - rows.start == q.size(0):
+    for rows, keys, values in _keys_to_decode(q, memory, scoring):
+        if rows.stop - rows.start == batch:
             out, lse = merge_lse(out, lse, *kernel.forward(folded, keys, values, False, scoring.scale))
         else:
-            some = (slice(None), slice(None), slice(rows.start * group, rows.stop * group))
-            part = kernel.forward(folded[some], keys, values, False, scoring.scale)
-            out[some], lse[some] = merge_lse(out[some], lse[some], *part)
+            index = _token_index(slice(rows.start * group, rows.stop * group))
+            part_out, part_lse = kernel.forward(folded[index], keys, values, False, scoring.scale)
+            out[index], lse[index] = merge_lse(out[index], lse[index], part_out, part_lse)
     out, lse = merge_ranks(memory.share, out, lse, 2, q.dtype)
     if sinks is not None:
-        out, _ = merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, group).repeat(1, q.size(0)))
-    out = out.reshape(k.size(1), q.size(0), -1).transpose(0, 1)
-    return out.to(q.dtype, memory_format=torch.contiguous_format, copy=True).view(q.size(0), 1, q.size(1), -1)
+        out, _ = merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, group).repeat(1, batch))
+    out = out.reshape(key_heads, batch, -1).transpose(0, 1)
+    return out.to(q.dtype, memory_format=torch.contiguous_format, copy=True).view(batch, 1, heads, -1)
 
 
-def _decoded_parts(q: Tensor, memory: Memory, scoring: Scoring) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _keys_to_decode(q: Tensor, memory: Memory, scoring: Scoring) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield the visible keys and values of each page, after the batch rows that see them."""
     if not scoring.window:
         for rows, page in memory.shared_pages(q, scoring.scale):
             yield rows, page.tensors[0], page.tensors[-1]
         return
+    # Branches end at different positions, so each sees a different part of a page that they share.
     for rows, past in memory.branches():
+        bounded_rows = slice(*rows.indices(q.size(0)))
         oldest = scoring.oldest_key(past.start)
         for page in past.pages(oldest):
-            unseen = sum(len(range(run.start, min(run.stop, oldest))) for run in page.runs)
-            if unseen < len(page.local_range):
-                yield slice(*rows.indices(q.size(0))), *_keys_and_values(page, slice(unseen, None))
+            too_old = sum(len(range(run.start, min(run.stop, oldest))) for run in page.runs)
+            if too_old < len(page.local_range):
+                keys, values = _keys_and_values(page, slice(too_old, None))
+                yield bounded_rows, keys, values
 
 
 class _PagedAttention(torch.autograd.Function):
+    """Attention whose backward pass fetches the pages again, and adds their gradient to their gradient pages."""
+
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, past: Past, scoring: Scoring
     ) -> Tensor:
-        kernel, (new, kept) = _kernel_for(q, v, scoring), new_and_kept(past, q.size(2), k.size(2))
-        queries = past.share.whole(q, 2)
-        out, lse = _over_no_keys(queries, v)
-        for count, (page, region) in enumerate(_parts(new, OwnPage(kept.start, (k, v)), past, scoring)):
-            rows = (slice(None), slice(None), region.queries)
-            part = _forward(kernel, region.shape, scoring.scale, queries[rows], *_keys_and_values(page, region.keys))
-            out[rows], lse[rows] = merge_lse(out[rows], lse[rows], *part) if count else part
-        out, lse = _with_sinks(*merge_ranks(past.share, out, lse, 2, q.dtype), sinks)
+        kernel = _kernel_for(q, v, scoring)
+        new, kept = new_and_kept(past, q.size(2), k.size(2))
+        own_page = OwnPage(kept.start, (k, v))
+        all_q = past.share.whole(q, 2)
+        out, lse = _over_no_keys(all_q, v)
+        for number, (page, region) in enumerate(_visible_regions(new, own_page, past, scoring)):
+            index = _token_index(region.queries)
+            part_out, part_lse = _region_forward(
+                kernel, region.shape, scoring.scale, all_q[index], *_keys_and_values(page, region.keys)
+            )
+            if number == 0:  # there is nothing to merge with yet
+                out[index], lse[index] = part_out, part_lse
+            else:
+                out[index], lse[index] = merge_lse(out[index], lse[index], part_out, part_lse)
+        out, lse = merge_ranks(past.share, out, lse, 2, q.dtype)
+        if sinks is not None:
+            out, lse = merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, 1))
         out = out.transpose(1, 2).to(q.dtype, memory_format=torch.contiguous_format, copy=True)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.kernel, ctx.past, ctx.scoring = kernel, past, scoring
+        ctx.kernel = kernel
+        ctx.past = past
+        ctx.scoring = scoring
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
-        grad, out, share = grad.contiguous().transpose(1, 2), out.transpose(1, 2), ctx.past.share
-        dsinks = None
-        if ctx.needs_input_grad[3]:  # a key's score has the gradient p * (grad . value - grad . out)
-            weights = (sinks.view(-1, 1) - lse).exp()
-            dsinks = -(weights * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
+        _, k_needs_grad, v_needs_grad, sinks_need_grad, *_ = ctx.needs_input_grad
+        shard = ctx.past.share
+        grad = grad.contiguous().transpose(1, 2)
+        out = out.transpose(1, 2)
+        dsinks = _sinks_gradient(grad, sinks, out, lse) if sinks_need_grad else None
+
         new, kept = new_and_kept(ctx.past, q.size(2), k.size(2))
-        grad, q, out, lse = share.together(lambda own: share.whole(own, 2), grad, q, out, lse.unsqueeze(-1))
+        grad, q, out, lse = shard.together(lambda packed: shard.whole(packed, 2), grad, q, out, lse.unsqueeze(-1))
         lse = lse.squeeze(-1)
         dq, dk, dv = (torch.zeros_like(tensor, dtype=lse.dtype) for tensor in (q, k, v))
-        own = OwnPage(kept.start, (k, v), (dk, dv))
-        # Pages depend on the trained weights exactly when this layer's own keys or values do.
-        keys_need_gradient = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
+        own_page = OwnPage(kept.start, (k, v), gradients=(dk, dv))
         with torch.autocast(q.device.type, enabled=False):
-            for page, region in _parts(new, own, ctx.past, ctx.scoring):
-                rows = (slice(None), slice(None), region.queries)
-                inputs = (grad[rows], q[rows], *_keys_and_values(page, region.keys), out[rows], lse[rows])
-                part_dq, part_dk, part_dv = _backward(ctx.kernel, region.shape, ctx.scoring.scale, *inputs)
-                dq[rows].add_(part_dq)
-                if keys_need_gradient and len(page.tensors) == 1:
+            for page, region in _visible_regions(new, own_page, ctx.past, ctx.scoring):
+                index = _token_index(region.queries)
+                inputs = (grad[index], q[index], *_keys_and_values(page, region.keys), out[index], lse[index])
+                part_dq, part_dk, part_dv = _region_backward(ctx.kernel, region.shape, ctx.scoring.scale, *inputs)
+                dq[index].add_(part_dq)
+                # Pages depend on the trained weights exactly when this layer's own keys or values do.
+                if not (k_needs_grad or v_needs_grad):
+                    continue
+                if len(page.tensors) == 1:  # one tensor is both keys and values
                     page.add_gradient(region.keys, part_dk.to(lse.dtype) + part_dv)
-                elif keys_need_gradient:
+                else:
                     page.add_gradient(region.keys, part_dk, part_dv)
-        return share.summed(dq, 2), dk, dv, dsinks, None, None
+        return shard.summed(dq, 2), dk, dv, dsinks, None, None
+
+
+def _sinks_gradient(grad: Tensor, sinks: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+    """Return the sinks' gradient. A key's score has `weight * (grad . value - grad . out)`, and a sink's value is 0."""
+    weights = (sinks.view(-1, 1) - lse).exp()
+    return -(weights * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
 
 
 def _kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
-    if scoring.softcap:  # no fused kernel of torch's has one
+    if scoring.softcap:  # none of torch's fused kernels has a soft-cap
         return Tiled(softcap=scoring.softcap)
     return select_kernel(q.device, q.dtype, q.size(3), v.size(3))
 
 
 def _over_no_keys(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE of attention over no keys, which a merge leaves without effect."""
     dtype = accumulation_dtype(q.dtype)
-    return q.new_zeros(*q.shape[:3], v.size(3), dtype=dtype), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+    out = q.new_zeros(*q.shape[:3], v.size(3), dtype=dtype)
+    lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+    return out, lse
 
 
-def _parts(new: range, own: Page, past: Past, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
-    """`own` holds a run of the `new` positions, which the queries before it do not see."""
-    for queries in (own.local_range, range(own.local_range.stop, new.stop)) if own.local_range else ():
-        found = regions(queries, own.local_range, scoring.window)
-        yield from ((own, region.shifted(queries.start - new.start, 0)) for region in found)
+def _visible_regions(new: range, own_page: Page, past: Past, scoring: Scoring) -> Iterator[tuple[Page, Region]]:
+    """Yield each region of this rank's keys that the queries at the `new` positions see, with its page.
+
+    `own_page` holds this rank's run of the new tokens, which the queries before that run do not see.
+    """
+    own = own_page.local_range
+    if own:
+        for queries in (own, range(own.stop, new.stop)):
+            for region in regions(queries, own, scoring.window):
+                yield own_page, region.shifted(by_queries=queries.start - new.start, by_keys=0)
     for page in past.pages(scoring.oldest_key(new.start)):
         if not scoring.window:
             yield page, Region(slice(0, len(new)), slice(0, len(page.local_range)), "full")
             continue
         offset = 0
         for run in page.runs:
-            yield from ((page, region.shifted(0, offset)) for region in regions(new, run, scoring.window))
+            for region in regions(new, run, scoring.window):
+                yield page, region.shifted(by_queries=0, by_keys=offset)
             offset += len(run)
+
+
+def _token_index(tokens: slice) -> tuple[slice, slice, slice]:
+    """Return the index `[:, :, tokens]`."""
+    return slice(None), slice(None), tokens
 
 
 def _keys_and_values(page: Page, tokens: slice) -> tuple[Tensor, Tensor]:
     return page.tensors[0][:, :, tokens], page.tensors[-1][:, :, tokens]
 
 
-def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    return (out, lse) if sinks is None else merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, 1))
-
-
-def _forward(kernel: Kernel, shape: Shape, scale: float, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _region_forward(
+    kernel: Kernel, shape: Shape, scale: float, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE of one region, from one call of the kernel."""
     if shape == "upper":  # with its tokens in reverse order, it is causal
         q, k, v = _reversed(q.size(0), q, k, v)
         out, lse = kernel.forward(q, k, v, True, scale)
         return out.flip(2), lse.flip(2)
-    if shape == "full" and k.size(0) == 1:
+    if shape == "full" and k.size(0) == 1:  # all batch rows see the same keys
         out, lse = kernel.forward(_fold(q, k.size(1)), k, v, False, scale)
         return _unfold(out, q.shape), _unfold(lse, q.shape)
     return kernel.forward(q, k, v, shape == "lower", scale)
 
 
-def _backward(
+def _region_backward(
     kernel: Kernel, shape: Shape, scale: float, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
 ) -> Gradients:
+    """Return one region's contribution to the gradients. The cases are those of `_region_forward`."""
     if shape == "upper":
-        grad, q, keys, values, out, lse = _reversed(q.size(0), grad, q, k, v, out, lse)
-        dq, dk, dv = kernel.backward(grad, q, keys, values, out, lse, True, scale)
-        return dq.flip(2), dk.flip(2).to(lse.dtype).sum_to_size(k.shape), dv.flip(2).to(lse.dtype).sum_to_size(v.shape)
+        grad, q, reversed_k, reversed_v, out, lse = _reversed(q.size(0), grad, q, k, v, out, lse)
+        dq, dk, dv = kernel.backward(grad, q, reversed_k, reversed_v, out, lse, True, scale)
+        dq = dq.flip(2)
+        dk = dk.flip(2).to(lse.dtype).sum_to_size(k.shape)  # over the batch rows, if they share the keys
+        dv = dv.flip(2).to(lse.dtype).sum_to_size(v.shape)
+        return dq, dk, dv
     if shape == "full" and k.size(0) == 1:
-        grad, folded, out, lse = (_fold(tensor, k.size(1)) for tensor in (grad, q, out, lse))
-        dq, dk, dv = kernel.backward(grad, folded, k, v, out, lse, False, scale)
+        grad, folded_q, out, lse = (_fold(tensor, k.size(1)) for tensor in (grad, q, out, lse))
+        dq, dk, dv = kernel.backward(grad, folded_q, k, v, out, lse, False, scale)
         return _unfold(dq, q.shape), dk, dv
     return kernel.backward(grad, q, k, v, out, lse, shape == "lower", scale)
 
 
 def _reversed(batch: int, *tensors: Tensor) -> list[Tensor]:
+    """Return each tensor with `batch` rows, and with its tokens in reverse order."""
     return [tensor.expand(batch, *tensor.shape[1:]).flip(2).contiguous() for tensor in tensors]
 
 
 def _fold(tensor: Tensor, key_heads: int) -> Tensor:
-    """`[batch, heads, tokens, ...]` to `[1, key_heads, batch * group * tokens, ...]`."""
+    """Reshape `[batch, heads, tokens, ...]` to `[1, key_heads, batch * group * tokens, ...]`."""
     return tensor.unflatten(1, (key_heads, -1)).transpose(0, 1).flatten(1, 3).unsqueeze(0).contiguous()
 
 
 def _unfold(tensor: Tensor, query_shape: torch.Size) -> Tensor:
+    """Undo `_fold`."""
     batch, _, tokens, _ = query_shape
     return tensor[0].unflatten(1, (batch, -1, tokens)).transpose(0, 1).flatten(1, 2)

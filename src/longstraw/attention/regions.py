@@ -1,4 +1,4 @@
-"""Cutting causal attention under a sliding window into regions that a fused kernel takes without a mask."""
+"""Cuts causal attention under a sliding window into regions that a fused kernel takes without a mask."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,20 +10,23 @@ Shape = Literal["full", "lower", "upper"]
 
 @dataclass(frozen=True)
 class Region:
-    queries: slice  # both count from the first of their range
+    """A rectangle or a triangle of the attention matrix. Its slices count from the first query and the first key."""
+
+    queries: slice
     keys: slice
     shape: Shape  # a triangle is always square
 
     def shifted(self, by_queries: int, by_keys: int) -> "Region":
-        queries, keys = self.queries, self.keys
-        moved = slice(queries.start + by_queries, queries.stop + by_queries)
-        return Region(moved, slice(keys.start + by_keys, keys.stop + by_keys), self.shape)
+        queries = slice(self.queries.start + by_queries, self.queries.stop + by_queries)
+        keys = slice(self.keys.start + by_keys, self.keys.stop + by_keys)
+        return Region(queries, keys, self.shape)
 
 
 def regions(queries: range, keys: range, window: int | None) -> Iterator[Region]:
-    """Each visible pair of positions, once. A query sees itself and the `window - 1` keys before it.
+    """Yield regions that cover each visible pair of positions once.
 
-    `keys` are the queries' own positions, or all come before them.
+    A query sees itself and the `window - 1` keys before it. `keys` are the queries' own positions, or all come before
+    them.
     """
     window = window or queries.stop
 
@@ -35,13 +38,14 @@ def regions(queries: range, keys: range, window: int | None) -> Iterator[Region]
         tile = range(first, min(first + window, queries.stop))
         if keys == queries:
             yield from region(tile, tile, "lower")
-        earlier = min(keys.stop, tile.start)
-        yield from region(tile, range(max(keys.start, tile.stop - window), earlier), "full")
+        earlier_stop = min(keys.stop, tile.start)
+        seen_by_all = range(max(keys.start, tile.stop - window), earlier_stop)
+        yield from region(tile, seen_by_all, "full")
         # The keys that leave the window during this tile. Key j is last seen by query j + window - 1.
-        edge = range(max(keys.start, tile.start - window + 1), min(earlier, tile.stop - window))
-        leaving = range(edge.start + window - 1, edge.stop + window - 1)
-        yield from region(range(tile.start, leaving.start), edge, "full")
-        yield from region(leaving, edge, "upper")
+        edge = range(max(keys.start, tile.start - window + 1), min(earlier_stop, tile.stop - window))
+        last_viewers = range(edge.start + window - 1, edge.stop + window - 1)
+        yield from region(range(tile.start, last_viewers.start), edge, "full")
+        yield from region(last_viewers, edge, "upper")
 
 
 def _within(part: range, whole: range) -> slice:

@@ -11,12 +11,16 @@ from longstraw.state.pages import accumulation_dtype
 
 
 class Tiled:
-    """Computes in fp32 or wider. Keys come a page at a time, so tiling the queries bounds the scores."""
+    """The reference kernel, which computes in fp32 or wider.
+
+    Keys come a page at a time, so tiling the queries is enough to bound the memory that the scores take.
+    """
 
     name = "tiled"
 
     def __init__(self, scores_per_tile: int = UNFUSED_SCORES_PER_TILE, softcap: float | None = None) -> None:
-        self._scores_per_tile, self._softcap = scores_per_tile, softcap
+        self._scores_per_tile = scores_per_tile
+        self._softcap = softcap
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:3], v.size(3))
@@ -37,8 +41,10 @@ class Tiled:
         expected = (grad * out).sum(-1, keepdim=True)
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for rows, scores in self._tiles(q, k, causal, scale):
-            # The cap's slope is 1 - tanh^2. The clamp keeps it finite at masked scores, whose weight is 0.
-            slope = (1 - (scores / self._softcap).square_()).clamp_(min=0).mul_(scale) if self._softcap else scale
+            slope: Tensor | float = scale  # of a score, in q . k
+            if self._softcap:
+                # The cap's slope is 1 - tanh^2. The clamp keeps it finite at masked scores, whose weight is 0.
+                slope = (1 - (scores / self._softcap).square_()).clamp_(min=0).mul_(scale)
             weights = scores.sub_(lse[:, :, rows, None]).exp_()
             dv += weights.mT @ grad[:, :, rows]
             dscores = weights.mul_(grad[:, :, rows] @ v.mT - expected[:, :, rows]).mul_(slope)
@@ -47,9 +53,10 @@ class Tiled:
         return dq, sum_heads(dk, key_heads), sum_heads(dv, key_heads)
 
     def _tiles(self, q: Tensor, k: Tensor, causal: bool, scale: float) -> Iterator[tuple[slice, Tensor]]:
-        height = max(1, self._scores_per_tile // k.shape[:3].numel())
-        for first in range(0, q.size(2), height):
-            rows = slice(first, first + height)
+        """Yield each tile's queries, with their scaled, capped and masked scores."""
+        queries_per_tile = max(1, self._scores_per_tile // k.shape[:3].numel())
+        for first in range(0, q.size(2), queries_per_tile):
+            rows = slice(first, first + queries_per_tile)
             scores = (q[:, :, rows] @ k.mT).mul_(scale)
             if self._softcap:
                 scores.div_(self._softcap).tanh_().mul_(self._softcap)
@@ -60,5 +67,6 @@ class Tiled:
 
 
 def _widen(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the inputs in fp32 or wider, with a key head for each query head."""
     dtype = accumulation_dtype(q.dtype)
     return q.to(dtype), repeat_heads(k.to(dtype), q.size(1)), repeat_heads(v.to(dtype), q.size(1))

@@ -1,4 +1,4 @@
-"""Choosing each query's best keys from all pages, a tile of scores at a time."""
+"""Selects the top-k keys of each query from all pages, a tile of scores at a time, for sparse attention."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,56 +11,73 @@ from longstraw.state.memory import Past, new_and_kept
 
 NO_KEY = -1
 
-_LAST_POSITION = 2**32 - 1
-_UNSEEN = -(2**63)
+_LAST_POSITION = 2**32 - 1  # also the mask of a priority's low bits
+_UNSEEN = -(2**63)  # the priority of a key that the query does not see
 
 
 def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int) -> Tensor:
-    """Of the `count` best keys that each query sees on all ranks, the places of those that are on this one.
+    """Find each query's `count` best keys on all ranks, and return the local indices of those that this rank holds.
 
     The result is `[batch, tokens of all ranks, at most count]`, padded with NO_KEY. `q` is `[batch, tokens, heads,
     width]` and `own_keys` is what `Memory.keep` returned. A key's score is the sum over heads of
     `weights * relu(q . key)`. Of keys that tie the earliest wins, so chunks, pages and ranks change nothing.
     """
-    share, (new, kept) = past.share, new_and_kept(past, q.size(1), own_keys.size(2))
-    q, weights = share.whole(q, 1).float(), share.whole(weights, 1).float().unsqueeze(2)
-    batch, held = q.size(0), [q.new_empty(0, dtype=torch.long)]
-    best = torch.full((batch, len(new), count), _UNSEEN, device=q.device)
+    shard = past.share
+    new, kept = new_and_kept(past, q.size(1), own_keys.size(2))
+    q = shard.whole(q, 1).float()
+    weights = shard.whole(weights, 1).float().unsqueeze(2)
+    batch, _, heads, _ = q.shape
+    local_positions = [q.new_empty(0, dtype=torch.long)]  # the position of each local index, on several ranks
+    best = torch.full((batch, len(new), count), _UNSEEN, device=q.device)  # the priorities of the best keys so far
     query_positions = torch.arange(new.start, new.stop, device=q.device).unsqueeze(1)
     for runs, keys in _keys_by_page(own_keys, kept, past):
         keys = keys.float().mT  # [1 or batch, width, keys]
         positions = torch.cat([torch.arange(run.start, run.stop, device=q.device) for run in runs])
-        held += [] if share.is_alone else [positions]
-        height = max(1, INDEX_SCORES_PER_TILE[q.is_cuda] // (batch * q.size(2) * keys.size(2)))
-        for first in range(0, len(new), height):
-            rows = slice(first, first + height)
-            by_head = (q[:, rows].flatten(1, 2) @ keys).relu_().unflatten(1, (-1, q.size(2)))
-            ranks = _ranks((weights[:, rows] @ by_head).squeeze(2), positions)
-            if runs[-1].stop > new.start:
-                ranks.masked_fill_(positions > query_positions[rows], _UNSEEN)
-            best[:, rows] = torch.cat([best[:, rows], ranks], dim=2).topk(count, sorted=False).values
-    best = best if share.is_alone else _best_of_all(best, share)
-    positions = _LAST_POSITION - (best & _LAST_POSITION)
-    places = positions if share.is_alone else torch.searchsorted(torch.cat(held), positions)
-    return torch.where(best == _UNSEEN, NO_KEY, places).int()
+        if not shard.is_alone:
+            local_positions.append(positions)
+        queries_per_tile = max(1, INDEX_SCORES_PER_TILE[q.is_cuda] // (batch * heads * keys.size(2)))
+        for first in range(0, len(new), queries_per_tile):
+            rows = slice(first, first + queries_per_tile)
+            by_head = (q[:, rows].flatten(1, 2) @ keys).relu_().unflatten(1, (-1, heads))
+            priorities = _priorities((weights[:, rows] @ by_head).squeeze(2), positions)
+            if runs[-1].stop > new.start:  # only the new tokens' keys can come after a query
+                priorities.masked_fill_(positions > query_positions[rows], _UNSEEN)
+            best[:, rows] = torch.cat([best[:, rows], priorities], dim=2).topk(count, sorted=False).values
+    if shard.is_alone:
+        indices = _position_of(best)
+    else:
+        best = _best_of_all_ranks(best, shard)
+        positions = _position_of(best)
+        indices = torch.searchsorted(torch.cat(local_positions), positions)
+    return torch.where(best == _UNSEEN, NO_KEY, indices).int()
 
 
-def _best_of_all(best: Tensor, share: SequenceShard) -> Tensor:
-    """Those of this rank's that reach the worst of the best on all ranks. No two keys are equally good."""
-    candidates = share.parts(best, 1).movedim(0, 2).flatten(2)
-    worst = share.whole(candidates.topk(best.size(2), sorted=False).values.amin(2, keepdim=True), 1)
-    best = best.masked_fill(best < worst, _UNSEEN)
-    return best.topk(max(1, int((best != _UNSEEN).sum(2).max())), sorted=False).values
+def _best_of_all_ranks(best: Tensor, shard: SequenceShard) -> Tensor:
+    """Return those of this rank's `best` priorities that are also among the best of all ranks.
+
+    No two keys have the same priority, so one threshold for each query keeps exactly the right number.
+    """
+    candidates = shard.parts(best, 1).movedim(0, 2).flatten(2)
+    threshold = shard.whole(candidates.topk(best.size(2), sorted=False).values.amin(2, keepdim=True), 1)
+    best = best.masked_fill(best < threshold, _UNSEEN)
+    most_kept = int((best != _UNSEEN).sum(2).max())
+    return best.topk(max(1, most_kept), sorted=False).values
 
 
 def _keys_by_page(own_keys: Tensor, kept: range, past: Past) -> Iterator[tuple[Sequence[range], Tensor]]:
-    yield from ((page.runs, page.tensors[0].squeeze(1)) for page in past.pages())
+    """Yield the positions and the keys of each page, and then those of the tokens that are in no page."""
+    for page in past.pages():
+        yield page.runs, page.tensors[0].squeeze(1)
     if kept:
         yield [kept], own_keys.squeeze(1)
 
 
-def _ranks(scores: Tensor, positions: Tensor) -> Tensor:
-    """Integers that sort by score and then by earliest position: the score's bits above the position's."""
+def _priorities(scores: Tensor, positions: Tensor) -> Tensor:
+    """Return integers that sort by score and then by earliest position: the score's bits above the position's."""
     bits = scores.add_(0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
     bits ^= (bits >> 31) & 0x7FFFFFFF  # negative floats sort backwards as integers
     return bits.long().bitwise_left_shift_(32).bitwise_or_(_LAST_POSITION - positions)
+
+
+def _position_of(priorities: Tensor) -> Tensor:
+    return _LAST_POSITION - (priorities & _LAST_POSITION)
