@@ -1,1 +1,1 @@
-"""What a read keeps of its tokens: pages, boundaries and their gradients, in tiers."""
+"""The state that a read keeps: pages (the KV cache), recurrent state, their gradients, and the tiers that hold them."""

@@ -1,5 +1,7 @@
 """The capsule's key statistics: the least and the greatest value of each channel, in each block of keys."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,26 +9,28 @@ from longstraw.specs.tiles import KEY_BLOCK
 
 
 class KeyBounds:
-    """Of one layer of one span. Both are `[heads, blocks, width]`, and stay on the device."""
+    """The bounds of one layer's keys in one span. Both are `[heads, blocks, width]`, and stay on the device."""
 
     def __init__(self, tokens: int, like: Tensor) -> None:
-        shape = (like.size(1), -(-tokens // KEY_BLOCK), like.size(3))
-        self.least, self.greatest = like.new_full(shape, torch.inf), like.new_full(shape, -torch.inf)
+        _, heads, _, width = like.shape
+        shape = (heads, math.ceil(tokens / KEY_BLOCK), width)
+        self.least = like.new_full(shape, torch.inf)
+        self.greatest = like.new_full(shape, -torch.inf)
 
     def add(self, offset: int, keys: Tensor) -> None:
-        """`keys` is `[1, heads, tokens, width]`, and begins `offset` tokens into the span."""
+        """Widen the bounds to cover `[1, heads, tokens, width]` of `keys`, which begin `offset` into the span."""
         blocks = torch.arange(offset, offset + keys.size(2), device=keys.device) // KEY_BLOCK
         index = blocks.view(1, -1, 1).expand_as(keys[0])
         self.least.scatter_reduce_(1, index, keys[0], "amin")
         self.greatest.scatter_reduce_(1, index, keys[0], "amax")
 
     def likeliest(self, q: Tensor, count: int) -> Tensor:
-        """The `count` blocks, in order, that the queries may attend to most. The first and the last are among them.
+        """Return the `count` blocks, in order, that the queries may attend to most, with the first and the last.
 
         `q` is `[heads, queries, width]`, scaled. No key of a block scores above the sum over channels of the larger
         of q * least and q * greatest (Quest, arXiv 2406.10774).
         """
         ceilings = q.clamp(max=0) @ self.least.mT + q.clamp(min=0) @ self.greatest.mT
-        shares = ceilings.float().softmax(-1).sum((0, 1))
-        shares[0] = shares[-1] = torch.inf
-        return shares.topk(count).indices.sort().values
+        weights = ceilings.float().softmax(-1).sum((0, 1))
+        weights[0] = weights[-1] = torch.inf
+        return weights.topk(count).indices.sort().values

@@ -1,4 +1,4 @@
-"""All that a layer knows of the engine: its memory of the tokens before the new ones."""
+"""The interface between a layer and the engine, which takes the place of transformers' `past_key_values`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
@@ -12,23 +12,25 @@ from longstraw.state.pages import Page, Tensors
 
 
 class Past(Protocol):
-    """What lies before some rows that follow the same tokens."""
+    """The earlier tokens, as one layer sees them from batch rows that all follow those same tokens."""
 
     @property
     def start(self) -> int:
-        """The position of the first new token, on whichever rank."""
+        """Return the position of the first new token, whichever rank has it."""
         ...
 
     @property
-    def share(self) -> SequenceShard: ...
+    def share(self) -> SequenceShard:
+        """Return how the new tokens are divided among the ranks."""
+        ...
 
     def pages(self, since: int = 0) -> Iterable[Page]:
-        """This rank's state of the earlier tokens, leaving out pages that end before `since`."""
+        """Return this rank's pages of the earlier tokens, oldest first, without those that end before `since`."""
         ...
 
 
 class Memory(Protocol):
-    """Serves one call of one layer, the same way in every phase.
+    """A memory stores and returns state for one call of one layer, in the same way in every phase.
 
     A layer with state for each token uses `keep` and `branches`. A layer with state of a fixed size uses `recall`
     and `carry`. Either of `keep` and `carry` may end the forward pass by raising, once no more state is needed.
@@ -36,48 +38,60 @@ class Memory(Protocol):
 
     @property
     def share(self) -> SequenceShard:
-        """How the new tokens lie on the ranks. A layer is given this rank's."""
+        """Return how the new tokens are divided among the ranks. A layer is given only this rank's."""
         ...
 
     def keep(self, *tensors: Tensor) -> Tensors:
-        """Take the new tokens' state, each `[batch, heads, tokens, width]`.
+        """Store the new tokens' state, such as keys and values, each `[batch, heads, tokens, width]`.
 
-        Returns that of this rank's tokens that are in no page, the new ones last. Only in decoding are there others,
-        and there they are all the first rank's.
+        Returns the state of this rank's tokens that are in no page, with the new ones last. Only in decoding are there
+        others: the response so far, which the context-parallel group's first rank holds.
         """
         ...
 
     def branches(self) -> Sequence[tuple[slice, Past]]:
-        """The rows, by what lies before them. Only in decoding can there be several branches."""
+        """Return the batch rows, grouped by the tokens that they follow. Only decoding can have several groups."""
         ...
 
     def shared_pages(self, q: Tensor, scale: float) -> Iterable[tuple[slice, Page]]:
-        """For one query a row: each page of all branches once, with the rows that see it."""
+        """Return each page of all branches once, after the batch rows that see it. `q` has one query in each row."""
         ...
 
     def recall(self, *sources: Tensor) -> Tensors | None:
-        """The state that the earlier tokens left, each `[batch, ...]`, or None before the first token, where it is 0.
+        """Return the recurrent state that the earlier tokens left, each tensor `[batch, ...]`.
 
-        `sources` are what the next state is computed from. If any has a gradient, so has the recalled state.
+        Before the first token it is None, which stands for zeros. `sources` are what the next state is computed from.
+        If any of them requires a gradient, so does the recalled state.
         """
         ...
 
     def carry(self, *tensors: Tensor) -> None:
-        """Take the state that the new tokens leave."""
+        """Store the recurrent state that the new tokens leave."""
         ...
 
 
 def by_branch(memory: Memory, compute: Callable[..., Tensor], *tensors: Tensor, filler: int = 0) -> Tensor:
-    """`compute` takes a branch's rows of each tensor, and its `Past`. A narrower result gets `filler`."""
+    """Call `compute` with each branch's rows of `tensors` and its `Past`, and concatenate the results.
+
+    A result that is narrower than the others is padded with `filler`.
+    """
     branches = memory.branches()
     if len(branches) == 1:
-        return compute(*tensors, branches[0][1])
-    results = [compute(*(tensor[rows] for tensor in tensors), past) for rows, past in branches]
+        _, past = branches[0]
+        return compute(*tensors, past)
+    results = []
+    for rows, past in branches:
+        branch_tensors = [tensor[rows] for tensor in tensors]
+        results.append(compute(*branch_tensors, past))
     width = max(result.size(-1) for result in results)
     return torch.cat([pad(result, (0, width - result.size(-1)), value=filler) for result in results])
 
 
-def new_and_kept(past: Past, here: int, kept: int) -> tuple[range, range]:
-    """The positions of the new tokens of all ranks, given this rank's count, and of the `kept` that `keep` returned."""
-    stop = past.start + past.share.own(here).stop
-    return range(past.start, past.start + past.share.total(here)), range(stop - kept, stop)
+def new_and_kept(past: Past, local_tokens: int, kept_tokens: int) -> tuple[range, range]:
+    """Return the positions of the new tokens of all ranks, and those of the tokens that `Memory.keep` returned.
+
+    This rank's layer was given `local_tokens` tokens, and `keep` returned `kept_tokens`.
+    """
+    new = range(past.start, past.start + past.share.total(local_tokens))
+    kept_stop = past.start + past.share.own(local_tokens).stop
+    return new, range(kept_stop - kept_tokens, kept_stop)

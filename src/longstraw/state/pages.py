@@ -1,4 +1,4 @@
-"""State as it is lent to a layer: pages of state for each token, and boundaries of recurrent state."""
+"""The forms in which a layer sees stored state: pages of state for each token, and boundaries of recurrent state."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,42 +13,42 @@ Tensors = tuple[Tensor, ...]
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type in which sums of `dtype` are kept: fp32, or fp64 for fp64."""
+    """Return the dtype in which sums of `dtype` are kept: fp32, or fp64 for fp64."""
     return torch.promote_types(dtype, torch.float32)
 
 
 class Page(Protocol):
-    """One layer's state for this rank's share of a run of tokens. Tensors are `[1, heads, tokens, width]`."""
+    """A page is one layer's state for this rank's part of a run of tokens. Tensors are `[1, heads, tokens, width]`."""
 
     @property
     def local_range(self) -> range:
-        """Its tokens, as counted among all that this rank holds."""
+        """Return its tokens' local indices, which count only the tokens that this rank holds."""
         ...
 
     @property
     def runs(self) -> Sequence[range]:
-        """Their positions, in order."""
+        """Return its tokens' positions in the whole sequence, as runs of consecutive ones in order."""
         ...
 
     @property
     def tensors(self) -> Tensors:
-        """Fetches the page from its tier, and starts on the next one. It takes memory for as long as it is held."""
+        """Fetch the page from its tier, and prefetch the next one. It takes memory for as long as the page is held."""
         ...
 
     def gather(self, tokens: Tensor) -> Tensors:
-        """Only the tokens at these distinct indices."""
+        """Fetch only the tokens at these distinct indices into the page."""
         ...
 
     def add_gradient(self, tokens: Rows, *gradients: Tensor) -> None:
-        """One for each tensor. It does nothing where the gradient is dropped."""
+        """Add to the gradient of these tokens, one for each of `tensors`. A span that keeps no gradient drops it."""
         ...
 
 
 @dataclass(frozen=True)
 class OwnPage:
-    """The new tokens' own state, in the form of a page with several rows. `start` is a position or a place."""
+    """A `Page` around tensors that are already on the device, such as the new tokens' own. It may have several rows."""
 
-    start: int
+    start: int  # of both `local_range` and `runs`, so only the one that the caller counts in is meaningful
     tensors: Tensors
     gradients: Tensors = ()
 

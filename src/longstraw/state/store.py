@@ -15,6 +15,8 @@ from longstraw.state.partition import TokenPartition
 from longstraw.state.tiers.base import Fetch, Rows, Slab
 from longstraw.state.tiers.storage import Tiers
 
+_AddGradient = Callable[[Rows, Sequence[Tensor]], None]
+
 _ALL = slice(None)
 _PARTIAL_BACKWARD = (
     "torch.autograd.grad and backward(inputs=...) cannot include the prompt's share of the gradient. "
@@ -38,11 +40,12 @@ def require_whole_backward() -> None:
 class _Entry:
     """The tensors of one page or boundary. Their gradient, once there is one, lies in the same tier."""
 
-    def __init__(self, tiers: Tiers, position: int | None, rows: int, like: Sequence[Tensor]) -> None:
-        self._allocate = partial(tiers.allocate, position)
-        self._forms = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
+    def __init__(self, tiers: Tiers, offset: int | None, rows: int, like: Sequence[Tensor]) -> None:
+        """Allocate `rows` rows like those of each of `like`, in the tier that `tiers` has for `offset`."""
+        self._allocate = partial(tiers.allocate, offset)
+        self._shapes_and_dtypes = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
         self.bytes = sum(rows * tensor[0].nbytes for tensor in like)
-        self.slabs = [self._allocate(shape, dtype) for shape, dtype in self._forms]
+        self.slabs = [self._allocate(shape, dtype) for shape, dtype in self._shapes_and_dtypes]
         self.gradients: list[Slab] = []
 
     def write(self, rows: slice, tensors: Sequence[Tensor]) -> None:
@@ -51,29 +54,30 @@ class _Entry:
 
     def add_gradient(self, rows: Rows, gradients: Sequence[Tensor]) -> None:
         if not self.gradients:
-            self.gradients = [self._allocate(shape, accumulation_dtype(dtype), True) for shape, dtype in self._forms]
+            self.gradients = [
+                self._allocate(shape, accumulation_dtype(dtype), zeroed=True)
+                for shape, dtype in self._shapes_and_dtypes
+            ]
         for slab, gradient in zip(self.gradients, gradients, strict=True):
             slab.add(rows, gradient)
 
 
 class PageStore:
-    """Holds this rank's share of a span in every layer: pages of `page_size` tokens, and boundaries.
+    """Holds this rank's part of a span in every layer: pages of `page_size` tokens, and boundaries.
 
     A page is larger than a chunk, so that attention makes few kernel calls. Writes and gradient reads
     must not straddle pages.
     """
 
     def __init__(self, partition: TokenPartition, page_size: int, keeps_gradient: bool, tiers: Tiers) -> None:
-        self._partition, self._start, self._stop, self._page_size = (
-            partition,
-            partition.start,
-            partition.stop,
-            page_size,
-        )
-        self._keeps_gradient, self._tiers = keeps_gradient, tiers
-        # Both are keyed by layer and position.
-        self._pages: dict[tuple[int, int], _Entry] = {}
-        self._boundaries: dict[tuple[int, int], _Entry] = {}
+        self._partition = partition
+        self._start = partition.start
+        self._stop = partition.stop
+        self._page_size = page_size
+        self._keeps_gradient = keeps_gradient
+        self._tiers = tiers
+        self._pages: dict[tuple[int, int], _Entry] = {}  # by layer, and the position at which the page starts
+        self._boundaries: dict[tuple[int, int], _Entry] = {}  # by layer and position
         self._layers: set[int] = set()
         self._closed = False
 
@@ -86,93 +90,113 @@ class PageStore:
         return any(entry.gradients for entry in self._entries())
 
     def write(self, layer: int, start: int, tensors: Sequence[Tensor]) -> None:
-        """This rank's tokens of the chunk at `start`."""
-        first, offset = self._locate(start)
+        """Store the state of this rank's tokens of the chunk at `start`."""
+        page_start, first_row = self._locate(start)
         rows = [_by_token(tensor) for tensor in tensors]
-        if not len(rows[0]):
+        tokens = len(rows[0])
+        if not tokens:
             return
         self._layers.add(layer)
-        if (layer, first) not in self._pages:
-            tokens = len(self._partition.local_range(first, min(first + self._page_size, self._stop)))
-            self._pages[layer, first] = _Entry(self._tiers, first - self._start, tokens, rows)
-        self._pages[layer, first].write(slice(offset, offset + len(rows[0])), rows)
+        if (layer, page_start) not in self._pages:
+            entry = _Entry(self._tiers, page_start - self._start, self._tokens_in_page(page_start), rows)
+            self._pages[layer, page_start] = entry
+        self._pages[layer, page_start].write(slice(first_row, first_row + tokens), rows)
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
-        """The pages that hold any of the positions from `since` and under `before`, oldest first."""
+        """Yield the pages that hold any of the positions from `since` and under `before`, oldest first."""
         self.require_open()
-        since, before = max(since, self._start), min(before, self._stop)
-        firsts = range(self._locate(since)[0], before, self._page_size) if since < before else range(0)
-        under_way: dict[int, list[Fetch]] = {}
+        since = max(since, self._start)
+        before = min(before, self._stop)
+        if since >= before:
+            return
+        first_page_start, _ = self._locate(since)
+        prefetched: dict[int, list[Fetch]] = {}  # by the position at which the page starts
 
-        def places(first: int) -> range:
-            return (
-                self._partition.local_range(first, min(first + self._page_size, before))
-                if first in firsts
-                else range(0)
-            )
+        def local_range(page_start: int) -> range:
+            if page_start >= before:
+                return range(0)
+            return self._partition.local_range(page_start, min(page_start + self._page_size, before))
 
-        def start_reading(first: int) -> list[Fetch]:
-            return [slab.read(slice(0, len(places(first)))) for slab in self._pages[layer, first].slabs]
+        def start_reading(page_start: int) -> list[Fetch]:
+            rows = slice(0, len(local_range(page_start)))
+            return [slab.read(rows) for slab in self._pages[layer, page_start].slabs]
 
-        def load(first: int) -> Tensors:
-            fetches = under_way.pop(first, None) or start_reading(first)
-            if places(following := first + self._page_size):
-                under_way[following] = start_reading(following)
+        def load(page_start: int) -> Tensors:
+            fetches = prefetched.pop(page_start, None) or start_reading(page_start)
+            next_start = page_start + self._page_size
+            if local_range(next_start):  # the next page arrives while this one is attended to
+                prefetched[next_start] = start_reading(next_start)
             return tuple(_by_head(fetch()) for fetch in fetches)
 
-        for first in firsts:
-            if own := places(first):
-                entry = self._pages[layer, first]
-                runs = partial(self._partition.runs, first, min(first + self._page_size, before))
-                yield _StoredPage(own, runs, entry, partial(load, first), self._gradient_taker(entry))
+        for page_start in range(first_page_start, before, self._page_size):
+            indices = local_range(page_start)
+            if not indices:
+                continue
+            entry = self._pages[layer, page_start]
+            positions = range(page_start, min(page_start + self._page_size, before))
+            yield _StoredPage(
+                indices, positions, self._partition, entry, partial(load, page_start), self._gradient_adder(entry)
+            )
 
     def gather(self, layer: int, offsets: Tensor) -> Page:
-        """The tokens at these ascending offsets from the first place, as one page whose own places mean nothing."""
-        size = len(self._partition.local_range(self._start, min(self._start + self._page_size, self._stop)))
-        numbers, counts = (offsets // size).unique_consecutive(return_counts=True)
-        under_way = [
-            [slab.read(rows % size) for slab in self._pages[layer, first].slabs]
-            for first, rows in zip(
-                (self._start + numbers * self._page_size).tolist(), offsets.split(counts.tolist()), strict=True
-            )
-        ]
-        parts = zip(*under_way, strict=True)
-        return OwnPage(0, tuple(_by_head(torch.cat([fetch() for fetch in fetches])) for fetches in parts))
+        """Return some tokens as one page, whose own indices and positions mean nothing.
+
+        `offsets` are ascending, and count this rank's tokens from the span's start.
+        """
+        tokens_per_page = self._tokens_in_page(self._start)
+        page_numbers, counts = (offsets // tokens_per_page).unique_consecutive(return_counts=True)
+        page_starts = (self._start + page_numbers * self._page_size).tolist()
+        fetches_by_page = []
+        for page_start, page_offsets in zip(page_starts, offsets.split(counts.tolist()), strict=True):
+            slabs = self._pages[layer, page_start].slabs
+            fetches_by_page.append([slab.read(page_offsets % tokens_per_page) for slab in slabs])
+        tensors = []
+        for fetches in zip(*fetches_by_page, strict=True):  # those of the keys, and then those of the values
+            tensors.append(_by_head(torch.cat([fetch() for fetch in fetches])))
+        return OwnPage(0, tuple(tensors))
 
     def gradients(self, start: int, stop: int) -> dict[int, Tensors]:
-        """Of one chunk's state, by layer."""
-        (first, offset), tokens = self._locate(start), len(self._partition.local_range(start, stop))
-        found = {}
+        """Return the gradient of one chunk's state, for each layer that has any."""
+        page_start, first_row = self._locate(start)
+        tokens = len(self._partition.local_range(start, stop))
+        by_layer = {}
         for layer in self._layers:
-            if boundary := self._boundaries.get((layer, stop)):
-                found[layer] = _read(boundary.gradients, _ALL)
+            if (layer, stop) in self._boundaries:
+                by_layer[layer] = _read(self._boundaries[layer, stop].gradients, _ALL)
             elif tokens:
-                rows = slice(offset, offset + tokens)
-                found[layer] = tuple(map(_by_head, _read(self._pages[layer, first].gradients, rows)))
-        return {layer: gradients for layer, gradients in found.items() if gradients}
+                rows = slice(first_row, first_row + tokens)
+                by_layer[layer] = _read_by_head(self._pages[layer, page_start].gradients, rows)
+        return {layer: gradients for layer, gradients in by_layer.items() if gradients}
 
     def take_gradients(self, start: int, stop: int) -> dict[int, Tensors]:
-        """Chunks are taken last to first, so a page's first one frees it."""
-        found = self.gradients(start, stop)
-        for layer in found:
-            if entry := self._pages.get((layer, start)) or self._boundaries.get((layer, stop)):
-                entry.gradients = []
-        return found
+        """Return `gradients`, and free what no earlier chunk needs.
+
+        A sweep takes the chunks from last to first, so a page's gradient is freed with the page's first chunk.
+        """
+        by_layer = self.gradients(start, stop)
+        for layer in by_layer:
+            finished = self._pages.get((layer, start)) or self._boundaries.get((layer, stop))
+            if finished:
+                finished.gradients = []
+        return by_layer
 
     def write_boundary(self, layer: int, start: int, stop: int, tensors: Sequence[Tensor]) -> None:
-        """The state after the chunk from `start` to `stop`. Only a sweep needs the one before it."""
+        """Store the recurrent state after the chunk from `start` to `stop`."""
         self._layers.add(layer)
-        if not self._keeps_gradient:
+        if not self._keeps_gradient:  # only a sweep needs the earlier boundaries
             self._boundaries.pop((layer, start), None)
-        stays = stop == self._stop or not self._keeps_gradient
-        entry = self._boundaries[layer, stop] = _Entry(self._tiers, None if stays else start - self._start, 1, tensors)
+        stays_on_device = stop == self._stop or not self._keeps_gradient
+        offset = None if stays_on_device else start - self._start
+        entry = _Entry(self._tiers, offset, 1, tensors)
+        self._boundaries[layer, stop] = entry
         entry.write(_ALL, tensors)
 
     def boundary(self, layer: int, position: int) -> Boundary:
+        """Return the recurrent state after the chunk that ends at `position`."""
         self.require_open()
         entry = self._boundaries[layer, position]
-        taker = self._gradient_taker(entry)
-        return Boundary(_read(entry.slabs, _ALL), partial(taker, _ALL) if taker else None)
+        add_gradient = self._gradient_adder(entry)
+        return Boundary(_read(entry.slabs, _ALL), partial(add_gradient, _ALL) if add_gradient else None)
 
     def require_open(self) -> None:
         if self._closed:
@@ -191,11 +215,16 @@ class PageStore:
         return [*self._pages.values(), *self._boundaries.values()]
 
     def _locate(self, position: int) -> tuple[int, int]:
-        """Its page's first position, and how many of this rank's tokens lie between the two."""
-        first = position - (position - self._start) % self._page_size
-        return first, len(self._partition.local_range(first, position))
+        """Return where the page of `position` starts, and how many of this rank's tokens lie between the two."""
+        page_start = position - (position - self._start) % self._page_size
+        return page_start, len(self._partition.local_range(page_start, position))
 
-    def _gradient_taker(self, entry: _Entry) -> Callable[[Rows, Sequence[Tensor]], None] | None:
+    def _tokens_in_page(self, page_start: int) -> int:
+        """Return how many of a page's tokens this rank holds."""
+        return len(self._partition.local_range(page_start, min(page_start + self._page_size, self._stop)))
+
+    def _gradient_adder(self, entry: _Entry) -> _AddGradient | None:
+        """Return the function that adds to the gradient of `entry`, or None if this span keeps no gradient."""
         return partial(self._add_gradient, entry) if self._keeps_gradient else None
 
     def _add_gradient(self, entry: _Entry, rows: Rows, gradients: Sequence[Tensor]) -> None:
@@ -206,37 +235,46 @@ class PageStore:
 
 @dataclass(frozen=True)
 class _StoredPage:
+    """A `Page` in a tier. Nothing is fetched until `tensors` or `gather` asks for it."""
+
     local_range: range
-    find_runs: Callable[[], list[range]]
+    positions: range  # of its tokens on all ranks
+    partition: TokenPartition
     entry: _Entry
     load: Callable[[], Tensors]
-    take_gradient: Callable[[Rows, Sequence[Tensor]], None] | None
+    add_to_entry: _AddGradient | None
 
     @property
     def runs(self) -> list[range]:
-        return self.find_runs()
+        return self.partition.runs(self.positions.start, self.positions.stop)
 
     @cached_property
     def tensors(self) -> Tensors:
         return self.load()
 
     def gather(self, tokens: Tensor) -> Tensors:
-        return tuple(map(_by_head, _read(self.entry.slabs, tokens)))
+        return _read_by_head(self.entry.slabs, tokens)
 
     def add_gradient(self, tokens: Rows, *gradients: Tensor) -> None:
-        if self.take_gradient:
-            self.take_gradient(tokens, [_by_token(gradient) for gradient in gradients])
+        if self.add_to_entry:
+            self.add_to_entry(tokens, [_by_token(gradient) for gradient in gradients])
 
 
 def _read(slabs: Sequence[Slab], rows: Rows) -> Tensors:
+    """Return the same rows of each slab. All reads are started before any is waited for."""
     fetches = [slab.read(rows) for slab in slabs]
     return tuple(fetch() for fetch in fetches)
 
 
+def _read_by_head(slabs: Sequence[Slab], tokens: Rows) -> Tensors:
+    return tuple(_by_head(rows) for rows in _read(slabs, tokens))
+
+
 def _by_token(tensor: Tensor) -> Tensor:
-    """`[1, heads, tokens, width]` to `[tokens, heads, width]`, in which a run of tokens is one piece of a tier."""
+    """View `[1, heads, tokens, width]` as `[tokens, heads, width]`, in which a tier keeps a run of tokens together."""
     return tensor[0].transpose(0, 1)
 
 
 def _by_head(rows: Tensor) -> Tensor:
+    """Undo `_by_token`."""
     return rows.transpose(0, 1).unsqueeze(0)

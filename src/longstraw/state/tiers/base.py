@@ -1,4 +1,4 @@
-"""What a tier does, and the simplest one: the compute device."""
+"""The interface of a tier, the count of what the tiers hold, and the simplest tier: the compute device."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -14,34 +14,38 @@ Fetch = Callable[[], Tensor]  # waits for a read that is under way
 
 @dataclass
 class Usage:
-    """What some prompts' state and its gradient took."""
+    """Counts the bytes that prompts' state and its gradient take in each tier, and the bytes that are moved."""
 
     peak_bytes: Counter[str] = field(default_factory=Counter)  # by tier
     moved_bytes: int = 0  # to and from the device
     _held: Counter[str] = field(default_factory=Counter, repr=False)
-    _given_back: deque[tuple[str, int]] = field(default_factory=deque, repr=False)
+    _given_back: deque[tuple[str, int]] = field(default_factory=deque, repr=False)  # not yet taken off `_held`
 
     @property
     def held_bytes(self) -> Counter[str]:
+        """Return what each tier holds now."""
         while self._given_back:
             tier, size = self._given_back.popleft()
             self._held[tier] -= size
         return self._held
 
     def restart(self) -> None:
-        self.peak_bytes, self.moved_bytes = self.held_bytes.copy(), 0
+        """Count the peaks and the moved bytes from now on."""
+        self.peak_bytes = self.held_bytes.copy()
+        self.moved_bytes = 0
 
     def take(self, tier: str, size: int) -> None:
+        """Count an allocation of `size` bytes."""
         self.held_bytes[tier] += size
         self.peak_bytes[tier] = max(self.peak_bytes[tier], self._held[tier])
 
     def give_back(self, tier: str, size: int) -> None:
-        """Any thread may call this, so it only leaves a note."""
+        """Count `size` bytes as freed. Any thread may call this, so it only queues them for `held_bytes`."""
         self._given_back.append((tier, size))
 
 
 class Slab(Protocol):
-    """One stored tensor. Operations take effect in the order they are called, maybe after they return.
+    """A slab is one stored tensor. Operations take effect in the order they are called, maybe after they return.
 
     Every tensor that is given or returned is on the compute device.
     """
@@ -50,20 +54,26 @@ class Slab(Protocol):
 
     def add(self, rows: Rows, tensor: Tensor) -> None: ...
 
-    def read(self, rows: Rows) -> Fetch: ...
+    def read(self, rows: Rows) -> Fetch:
+        """Start reading `rows`, and return the function that waits for them."""
+        ...
 
 
 class Tier(Protocol):
+    """A tier is one kind of memory in which slabs are allocated."""
+
     name: str
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool) -> Slab:
-        """The slab's room is given back when nothing refers to it."""
+        """Return a new slab. Its memory is freed when nothing refers to it."""
         ...
 
     def close(self) -> None: ...
 
 
 class DeviceTier:
+    """Keeps slabs as plain tensors on the compute device, so that a read of a run of rows is a view."""
+
     name = "device"
 
     def __init__(self, device: torch.device) -> None:
@@ -71,15 +81,17 @@ class DeviceTier:
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool) -> Slab:
         # A page's first two axes are tokens and heads, and kernels are fastest with each head's tokens together.
-        swapped = (shape[1], shape[0], *shape[2:])
-        tensor = (torch.zeros if zeroed else torch.empty)(swapped, dtype=dtype, device=self._device)
+        heads_first = (shape[1], shape[0], *shape[2:])
+        create = torch.zeros if zeroed else torch.empty
+        tensor = create(heads_first, dtype=dtype, device=self._device)
         return _DeviceSlab(tensor.transpose(0, 1))
 
     def close(self) -> None:
-        """Its slabs are plain tensors."""
+        """Do nothing, since the slabs are plain tensors."""
 
 
 def add_to_rows(total: Tensor, rows: Rows, tensor: Tensor) -> None:
+    """Add `tensor` to those `rows` of `total`, in place."""
     if isinstance(rows, slice):
         total[rows].add_(tensor)
     else:

@@ -12,19 +12,23 @@ _MOST_PENDING = 4  # each holds a tensor on the device
 
 
 def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Return an empty tensor in pinned host memory."""
     try:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-    except RuntimeError as error:  # CUDA's words would blame the GPU
+    except RuntimeError as error:  # CUDA's message would blame the GPU
         if "out of memory" in str(error):
             raise MemoryError("no more host memory can be pinned") from error
         raise
 
 
 class HostTier:
+    """Keeps slabs in pinned host memory, and owns the side stream on which they are copied."""
+
     name = "host"
 
     def __init__(self, device: torch.device, usage: Usage) -> None:
-        self.device, self.usage = device, usage
+        self.device = device
+        self.usage = usage
         self.stream = torch.cuda.Stream(device)
         self._pending: deque[torch.cuda.Event] = deque()
 
@@ -42,7 +46,10 @@ class HostTier:
         self.keep_pace(self.stream)
 
     def keep_pace(self, stream: torch.cuda.Stream) -> None:
-        """A tensor that two streams use is freed only once both get there, so Python must not run far ahead."""
+        """Mark this point in `stream`, and wait if too many marks are pending.
+
+        A tensor that two streams use is freed only once both are done with it, so Python must not run far ahead.
+        """
         self._pending.append(stream.record_event())
         if len(self._pending) > _MOST_PENDING:
             self._pending.popleft().synchronize()
@@ -61,7 +68,7 @@ class _HostSlab:
         self.tier.usage.moved_bytes += tensor.nbytes
 
     def add(self, rows: Rows, tensor: Tensor) -> None:
-        if not isinstance(rows, slice):  # a few rows of many: the host adds them
+        if not isinstance(rows, slice):  # the host adds a few scattered rows itself
             self.tier.stream.synchronize()
             add_to_rows(self.tensor, rows.cpu(), tensor.cpu())
             self.tier.usage.moved_bytes += tensor.nbytes
