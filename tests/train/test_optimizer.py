@@ -20,14 +20,14 @@ def test_schedules_equal_those_of_transformers(kind, warmup, warmup_steps):
     sgd = torch.optim.SGD(layer().parameters(), lr=0.5)
     theirs = get_scheduler("constant_with_warmup" if kind == "constant" else kind, sgd, warmup_steps, 10)
     for step in range(1, 11):
-        assert learning_rate(config, step) == pytest.approx(theirs.get_last_lr()[0])
+        assert learning_rate(config.optimizer, step) == pytest.approx(theirs.get_last_lr()[0])
         sgd.step()
         theirs.step()
 
 
 def test_updates_too_small_for_bf16_add_up():
     model = layer(torch.bfloat16)
-    optimizer = Optimizer(model, LongStrawConfig())
+    optimizer = Optimizer(model, LongStrawConfig().optimizer)
     for _ in range(100):
         model.weight.sum().backward()
         optimizer.step(1e-4, 1.0)
@@ -37,7 +37,7 @@ def test_updates_too_small_for_bf16_add_up():
 
 def test_bf16_gradients_are_summed_in_fp32():
     model = layer(torch.bfloat16)
-    optimizer = Optimizer(model, LongStrawConfig())
+    optimizer = Optimizer(model, LongStrawConfig().optimizer)
     for _ in range(1000):  # a bf16 sum of ones stops at 256
         model.weight.sum().backward()
     assert optimizer.step(0.0, 0.5)["grad_norm"] == 1000
@@ -45,7 +45,7 @@ def test_bf16_gradients_are_summed_in_fp32():
 
 def test_fp16_scales_the_loss_and_backs_off_when_it_overflows():
     model = layer(torch.float16)
-    optimizer = Optimizer(model, LongStrawConfig(dtype="float16"))
+    optimizer = Optimizer(model, LongStrawConfig(dtype="float16").optimizer)
 
     def step(gradient):
         (model.weight.float().sum() * gradient * optimizer.loss_scale).backward()
@@ -59,7 +59,7 @@ def test_fp16_scales_the_loss_and_backs_off_when_it_overflows():
 
 def test_a_gradient_that_is_not_finite_is_skipped_and_several_in_a_row_stop_the_run():
     model = layer()
-    optimizer = Optimizer(model, LongStrawConfig(max_skipped_steps=2))
+    optimizer = Optimizer(model, LongStrawConfig(max_skipped_steps=2).optimizer)
 
     def step(gradient):
         (model.weight.sum() * gradient).backward()

@@ -1,4 +1,4 @@
-"""Each step's examples. Threads may load those of the next steps meanwhile."""
+"""Loading each step's examples."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -8,27 +8,33 @@ from longstraw.data.order import Order
 
 
 class Batches:
-    """Tokenizers, image decoders and file reads release the GIL, so threads need no copy of the data."""
+    """Returns each step's examples, while `num_workers` threads prefetch those of the next steps.
+
+    Tokenizers, image decoders and file reads release the GIL, so threads suffice and need no copy of the data.
+    """
 
     def __init__(self, config: LongStrawConfig, examples: Any) -> None:
-        self._config, self._examples = config, examples
-        self._order = Order(config, examples.documents().tolist())
-        self.timetable = self._order.timetable
-        self._workers = ThreadPoolExecutor(config.num_workers, "longstraw-loader") if config.num_workers else None
-        self._ahead: dict[int, Future[list[Any]]] = {}
+        self._config = config
+        self._examples = examples
+        self._row_order = Order(config, examples.documents().tolist())
+        self.timetable = self._row_order.timetable
+        self._threads = ThreadPoolExecutor(config.num_workers, "longstraw-loader") if config.num_workers else None
+        self._prefetched: dict[int, Future[list[Any]]] = {}
 
     def take(self, step: int) -> list[Any]:
-        """A fault in a row is raised at its own step."""
-        if self._workers is None:
-            return self._load(self._order.batch(step - 1))
-        for later in range(step, min(step + self._config.num_workers, self._config.num_steps or step) + 1):
-            if later not in self._ahead:
-                self._ahead[later] = self._workers.submit(self._load, self._order.batch(later - 1))
-        return self._ahead.pop(step).result()
+        """Return the examples of `step`, which counts from 1. An error in a row is raised at that row's step."""
+        if self._threads is None:
+            return self._load(self._row_order.batch(step - 1))
+        last_step = min(step + self._config.num_workers, self._config.num_steps or step)
+        for coming_step in range(step, last_step + 1):
+            if coming_step not in self._prefetched:
+                indices = self._row_order.batch(coming_step - 1)
+                self._prefetched[coming_step] = self._threads.submit(self._load, indices)
+        return self._prefetched.pop(step).result()
 
     def close(self) -> None:
-        if self._workers:
-            self._workers.shutdown(wait=False, cancel_futures=True)
+        if self._threads:
+            self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, places: list[int]) -> list[Any]:
-        return [self._examples[place] for place in places]
+    def _load(self, indices: list[int]) -> list[Any]:
+        return [self._examples[index] for index in indices]

@@ -116,7 +116,7 @@ class Learner:
             return state
         with self._world.command("whole_state", is_averaged, is_timed=False):
             self.optimizer.use_average(False)  # a signal may have come while it was in use
-            return state | self.optimizer.gathered(self._model, is_averaged)
+            return state | self.optimizer.gather_shards(self._model, is_averaged)
 
     def save_state(self, folder: str | Path, compresses: bool) -> None:
         """A rank that cannot write stays in step, so that training can go on."""

@@ -70,7 +70,7 @@ class Loop:
             with self.stopper.deferred():
                 self._progress = None
                 with self._terminal.phase("update", 1, "updates"):
-                    rate, epoch = learning_rate(self._config, step), self._timetable.epochs(step - 1)
+                    rate, epoch = learning_rate(self._config.optimizer, step), self._timetable.epochs(step - 1)
                     update = self.learner.update(rate, result.gradient_factor, epoch)
                 results = {**result.metrics, **update, "epoch": self._reach(step)}
                 metrics = self.recorder.record(step, results, result.samples)

@@ -8,97 +8,96 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longstraw.config.settings import LongStrawConfig
+from longstraw.config.views import OptimizerSettings
 from longstraw.errors import UserError
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.shards import as_shard, gather_on_rank0, is_shard, local_gradient, local_tensor
 
 # A skipped step can cost an hour, so the scale starts lower than torch's default and falls faster.
 _LOSS_SCALING: dict[str, Any] = {"init_scale": 2.0**12, "backoff_factor": 1 / 8, "growth_interval": 200}
-_MOMENTS = ("exp_avg", "exp_avg_sq")  # a weight has them in one tensor, as a checkpoint's time goes by the count
+# A weight's moments share one tensor, because the time to write a checkpoint grows with the number of tensors.
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    """A trained 16-bit weight gets an fp32 master: in bf16, an update at a rate of 1e-6 would round away.
+    """Updates a model's trained weights. Call `close` when the run ends.
 
-    Of a weight that is spread, each rank updates its own rows. All ranks update every other weight alike.
+    A 16-bit weight gets an fp32 master weight, because in bf16 an update at a rate of 1e-6 would round away. Each rank
+    updates its own rows of a sharded weight. All ranks make the same update to every other weight.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        config: LongStrawConfig,
+        settings: OptimizerSettings,
         master_weights: dict[str, Tensor] | None = None,
         world_group: RankGroup | None = None,
     ) -> None:
-        """`master_weights` has the fp32 values to start from, by name, and gets the last ones on `close`."""
-        self._config, self._master_weights = config, {} if master_weights is None else master_weights
-        self._world_group, self._names = world_group or RankGroup(), {p: name for name, p in model.named_parameters()}
-        trained = [p for p in model.parameters() if p.requires_grad]
-        self.shards: dict[str, Any] = {self._names[p]: p for p in trained if is_shard(p)}
-        self._masters = {p: nn.Parameter(self._first_value(p)) for p in trained if p.element_size() < 4 or is_shard(p)}
-        self._hooks = [
-            p.register_post_accumulate_grad_hook(partial(_move_gradient, m))
-            for p, m in self._masters.items()
-            if not is_shard(p)
-        ]
-        self._trained = {self._names[p]: self._masters.get(p, p) for p in trained}
-        self._weights = list(self._trained.values())
-        tables: Any = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
-        self._embeddings = {self._names[p] for p in tables if p.requires_grad}
-        if config.embedding_epochs is not None and not self._embeddings:
-            self.close()
+        """`master_weights` has the fp32 values to start from, by name, and receives the last ones on `close`."""
+        self._settings = settings
+        self._stored_masters = {} if master_weights is None else master_weights
+        self._world_group = world_group or RankGroup()
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._embeddings = {self._names[parameter] for parameter in _trained_embeddings(model)}
+        if settings.embedding_epochs is not None and not self._embeddings:
             raise UserError(
                 "embedding_epochs is set, but no embedding is trained here. Unset it, or set lora_rank to 0."
             )
-        self._averages = {name: w.detach().clone() for name, w in self._trained.items()} if config.ema_decay else {}
-        self._is_averaged = False
-        groups = [
-            {"params": [w for w in self._weights if w.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [w for w in self._weights if w.ndim < 2], "weight_decay": 0.0},
-        ]
-        betas = (config.adam_beta1, config.adam_beta2)
-        self._adamw = torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=True)
-        self._device = trained[0].device
-        self._scaler = torch.amp.GradScaler(self._device.type, enabled=config.dtype == "float16", **_LOSS_SCALING)
-        self._skipped = self._skipped_in_a_row = 0
+
+        self.shards: dict[str, Any] = {}  # the trained parameters that are sharded, by name
+        self._masters: dict[nn.Parameter, nn.Parameter] = {}
+        self._weights: dict[str, nn.Parameter] = {}  # what AdamW updates: a master weight, or the parameter itself
+        self._hooks: list[Any] = []
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        for parameter in parameters:
+            self._add_parameter(parameter)
+
+        self._averages: dict[str, Tensor] = {}
+        if settings.ema_decay:
+            self._averages = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        self._uses_average = False
+
+        self._device = parameters[0].device
+        self._adamw = _create_adamw(list(self._weights.values()), settings)
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.dtype == "float16", **_LOSS_SCALING)
+        self._skipped = 0
+        self._skipped_in_a_row = 0
         model.zero_grad()
-        # All that later steps need is taken now: what fits in the first step fits in every one.
-        self._moments = {name: weight.new_zeros(len(_MOMENTS), *weight.shape) for name, weight in self._trained.items()}
-        for name, weight in self._trained.items():
-            weight.grad = local_gradient(self.shards[name]) if name in self.shards else torch.zeros_like(weight)
-            alike = (flat.as_strided(weight.shape, weight.grad.stride()) for flat in self._moments[name])
-            moments = dict(zip(_MOMENTS, alike, strict=True))
-            self._adamw.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+        self._moments = self._allocate_state()
 
     @property
     def loss_scale(self) -> float:
+        """Return the factor by which the loss must be multiplied before its backward pass."""
         return self._scaler.scale(torch.ones((), device=self._device)).item()
 
     def step(self, learning_rate: float, gradient_factor: float, epoch: float = 0) -> dict[str, float | None]:
-        """Update the weights, unless the gradient is not finite, and clear it. So many passes came before this step."""
-        metrics: dict[str, float | None] = {"loss_scale": self.loss_scale} if self._scaler.is_enabled() else {}
-        for weight in self._weights:
-            # A step with no backward pass has a gradient of zero, and momentum still moves the weights.
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        """Update the weights unless the gradient is not finite, clear the gradient, and return the metrics.
+
+        The gradient is first multiplied by `gradient_factor`. `epoch` is the number of epochs before this step.
+        """
+        scaler_metrics = {"loss_scale": self.loss_scale} if self._scaler.is_enabled() else {}
+        for weight in self._weights.values():
+            if weight.grad is None:  # with no backward pass the gradient is zero, and momentum still moves the weights
+                weight.grad = torch.zeros_like(weight)
             if gradient_factor != 1:
                 weight.grad.mul_(gradient_factor)
-        freezes = self._config.embedding_epochs is not None and epoch >= self._config.embedding_epochs
-        frozen = {weight: weight.grad for name, weight in self._trained.items() if freezes and name in self._embeddings}
-        for weight in frozen:  # so that neither momentum nor decay moves it
-            weight.grad = None
-        norm = self._summed_and_clipped()
+
+        frozen_gradients = {weight: weight.grad for weight in self._frozen_weights(epoch)}
+        for weight in frozen_gradients:
+            weight.grad = None  # so that neither momentum nor weight decay moves it
+        norm = self._reduce_and_clip_gradient()
         if math.isfinite(norm):
             self._update(learning_rate)
             self._skipped_in_a_row = 0
         else:
             self._skipped += 1
             self._skipped_in_a_row += 1
-        for weight, gradient in frozen.items():
+        for weight, gradient in frozen_gradients.items():
             weight.grad = gradient
+
         self._scaler.update()
         self.clear_gradient()
-        return {"grad_norm": norm, "learning_rate": learning_rate, "skipped_steps": self._skipped, **metrics}
+        return {"grad_norm": norm, "learning_rate": learning_rate, "skipped_steps": self._skipped, **scaler_metrics}
 
     def clear_gradient(self) -> None:
         self._adamw.zero_grad(set_to_none=False)
@@ -106,7 +105,9 @@ class Optimizer:
             parameter.grad = None
 
     def require_progress(self) -> None:
-        if self._skipped_in_a_row >= min(self._config.max_skipped_steps, self._config.num_steps or math.inf):
+        """Raise if too many steps in a row were skipped, or all of the run's steps were."""
+        limit = min(self._settings.max_skipped_steps, self._settings.num_steps or math.inf)
+        if self._skipped_in_a_row >= limit:
             raise UserError(
                 f"The gradient was not finite {self._skipped_in_a_row} steps in a row, and none of them was applied. "
                 "Try dtype bfloat16 or float32, a lower learning_rate, or smaller rewards."
@@ -114,50 +115,64 @@ class Optimizer:
 
     @torch.no_grad()
     def use_average(self, is_used: bool) -> None:
-        """The weights and their averages change places, if need be."""
-        if is_used != self._is_averaged:
-            for name, average in self._averages.items():
-                own = self._trained[name].clone()
-                self._trained[name].copy_(average)
-                average.copy_(own)
-            self._is_averaged = is_used
-            self._round_masters()
+        """Put the moving average in the model, or the weights back. The two change places, so no copy is kept."""
+        if is_used == self._uses_average:
+            return
+        for name, average in self._averages.items():
+            weight = self._weights[name].clone()
+            self._weights[name].copy_(average)
+            average.copy_(weight)
+        self._uses_average = is_used
+        self._copy_masters_to_model()
 
     def full_precision_state(self, model: nn.Module, is_averaged: bool = False) -> dict[str, Tensor]:
-        """The model's state dict with each master in place of its rounded copy, and without the spread weights."""
-        state, values = model.state_dict(keep_vars=True).items(), self._averages if is_averaged else self._trained
-        return {name: values.get(self._names.get(p, ""), p).detach() for name, p in state if not is_shard(p)}
+        """Return the model's state dict, with master weights in place of 16-bit ones and without sharded weights."""
+        trained = self._averages if is_averaged else self._weights
+        state = {}
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            if not is_shard(tensor):
+                name = self._names.get(tensor, "")  # tied weights have several keys, and one name
+                state[key] = trained.get(name, tensor).detach()
+        return state
 
-    def gathered(self, model: nn.Module, is_averaged: bool) -> dict[str, Tensor]:
-        """The trained ones of those, whole and in host memory. All ranks call this, and only the leader gets them."""
-        values = self._averages if is_averaged else self._trained
-        whole = {p: gather_on_rank0(values[name], len(p), self._world_group) for name, p in self.shards.items()}
-        return {name: whole[p] for name, p in model.named_parameters(remove_duplicate=False) if p in whole}
+    def gather_shards(self, model: nn.Module, is_averaged: bool) -> dict[str, Tensor]:
+        """Gather the trained sharded weights into rank 0's host memory. All ranks must call this together."""
+        trained = self._averages if is_averaged else self._weights
+        gathered = {}
+        for name, parameter in self.shards.items():
+            gathered[parameter] = gather_on_rank0(trained[name], len(parameter), self._world_group)
+        parameters = model.named_parameters(remove_duplicate=False)
+        return {key: gathered[parameter] for key, parameter in parameters if parameter in gathered}
 
     def tensors(self, shards_only: bool = False) -> dict[str, dict[str, Tensor]]:
-        """The trained weights in fp32, their moments and averages, by name and not copied. Only `step` changes them."""
-        kinds: dict[str, Any] = {"weight": self._trained, "moments": self._moments, "average": self._averages}
+        """Return the fp32 weights, their moments and their averages, by kind and then by name.
 
-        def whole(name: str, own: Tensor) -> Tensor:
-            if (shard := self.shards.get(name)) is None:
-                return own.detach()
-            axis = own.ndim - shard.ndim
-            return as_shard(own.detach(), shard.device_mesh, (*own.shape[:axis], *shard.shape), axis)
-
-        names = self.shards if shards_only else self._trained
-        return {kind: {name: whole(name, own[name]) for name in names} for kind, own in kinds.items() if own}
+        These are the live tensors and not copies. Only `step` and `use_average` change them.
+        """
+        kinds: dict[str, Mapping[str, Tensor]] = {"weight": self._weights, "moments": self._moments}
+        if self._averages:
+            kinds["average"] = self._averages
+        names = self.shards if shards_only else self._weights
+        tensors = {}
+        for kind, local in kinds.items():
+            tensors[kind] = {name: self._as_global_tensor(name, local[name]) for name in names}
+        return tensors
 
     @torch.no_grad()
-    def align(self) -> None:
-        """All ranks take the leader's values of what is not spread."""
+    def broadcast_from_rank0(self) -> None:
+        """Set every tensor that is not sharded to rank 0's value. All ranks must call this together."""
         if self._world_group.size > 1:
-            self._world_group.broadcast([t for own in self.tensors().values() for t in own.values() if not is_shard(t)])
-        self._round_masters()
+            replicated: list[Tensor] = []
+            for tensors in self.tensors().values():
+                replicated += [tensor for tensor in tensors.values() if not is_shard(tensor)]
+            self._world_group.broadcast(replicated)
+        self._copy_masters_to_model()
 
     def state(self) -> dict[str, Any]:
-        """All but `tensors`, as JSON."""
+        """Return the state that is not in `tensors`, as JSON."""
+        updates = torch.stack([state["step"] for state in self._adamw.state.values()]).max()
         return {
-            "updates": int(torch.stack([own["step"] for own in self._adamw.state.values()]).max()),
+            "updates": int(updates),
             "skipped": self._skipped,
             "skipped_in_a_row": self._skipped_in_a_row,
             "loss_scaler": self._scaler.state_dict(),
@@ -165,44 +180,100 @@ class Optimizer:
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Once `tensors` have been filled."""
-        for weight in self._weights:
+        """Go on from a saved `state`. Load the saved values into `tensors` first."""
+        for weight in self._weights.values():
             self._adamw.state[weight]["step"].fill_(state["updates"])
-        self._skipped, self._skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
+        self._skipped = state["skipped"]
+        self._skipped_in_a_row = state["skipped_in_a_row"]
         self._scaler.load_state_dict(state["loss_scaler"])
-        self.align()
+        self.broadcast_from_rank0()
 
     def close(self) -> None:
+        """Remove the hooks and the gradients, and store the master weights for a later run."""
         for hook in self._hooks:
             hook.remove()
-        for weight in self._weights:
+        for weight in self._weights.values():
             weight.grad = None
-        self._master_weights |= {
-            self._names[p]: master.detach().cpu() for p, master in self._masters.items() if not is_shard(p)
-        }
+        for parameter, master in self._masters.items():
+            if not is_shard(parameter):
+                self._stored_masters[self._names[parameter]] = master.detach().cpu()
 
-    def _first_value(self, parameter: nn.Parameter) -> Tensor:
-        known, own = self._master_weights.pop(self._names[parameter], None), local_tensor(parameter)
-        if known is not None and known.to(own).equal(own):  # its owner may have changed it since
-            return known.to(own.device, copy=True)
-        return own.detach().float()
+    def _add_parameter(self, parameter: nn.Parameter) -> None:
+        name = self._names[parameter]
+        if parameter.element_size() >= 4 and not is_shard(parameter):
+            self._weights[name] = parameter
+            return
+        master = nn.Parameter(self._initial_master(parameter))
+        self._masters[parameter] = master
+        self._weights[name] = master
+        if is_shard(parameter):
+            self.shards[name] = parameter
+        else:
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master)))
 
-    def _summed_and_clipped(self) -> float:
-        """Returns the norm before clipping. The gradient of a spread weight has been summed as it was made."""
-        gradients: dict[str, Any] = {name: w.grad for name, w in self._trained.items() if w.grad is not None}
-        own = [gradients.pop(name) for name in self.shards if name in gradients]
-        self._world_group.all_reduce(list(gradients.values()))
-        if own:  # the loss scale must fall on all ranks if it does on one
-            is_finite = self._world_group.all_gather(nn.utils.get_total_norm(own, math.inf).isfinite().float()).all()
-            own[0].mul_(torch.where(is_finite, 1.0, math.nan))
+    def _initial_master(self, parameter: nn.Parameter) -> Tensor:
+        stored = self._stored_masters.pop(self._names[parameter], None)
+        local = local_tensor(parameter)
+        if stored is not None and stored.to(local).equal(local):  # the user may have changed the model since
+            return stored.to(local.device, copy=True)
+        return local.detach().float()
+
+    def _allocate_state(self) -> dict[str, Tensor]:
+        """Allocate the gradients and moments now, so that what fits in the first step fits in every step.
+
+        Returns the tensor of moments of each weight.
+        """
+        moments = {name: weight.new_zeros(len(_MOMENTS), *weight.shape) for name, weight in self._weights.items()}
+        for name, weight in self._weights.items():
+            gradient = local_gradient(self.shards[name]) if name in self.shards else torch.zeros_like(weight)
+            weight.grad = gradient
+            state = {"step": torch.zeros((), device=weight.device)}
+            for key, moment in zip(_MOMENTS, moments[name], strict=True):
+                state[key] = moment.as_strided(weight.shape, gradient.stride())
+            self._adamw.state[weight] = state
+        return moments
+
+    def _frozen_weights(self, epoch: float) -> list[nn.Parameter]:
+        """Return the embeddings once `embedding_epochs` have passed."""
+        if self._settings.embedding_epochs is None or epoch < self._settings.embedding_epochs:
+            return []
+        return [self._weights[name] for name in self._embeddings]
+
+    def _as_global_tensor(self, name: str, local: Tensor) -> Tensor:
+        """Wrap this rank's rows of a sharded weight, or of its moments, in a DTensor. Other tensors are whole."""
+        shard = self.shards.get(name)
+        if shard is None:
+            return local.detach()
+        axis = local.ndim - shard.ndim  # the moments have one more leading axis
+        return as_shard(local.detach(), shard.device_mesh, (*local.shape[:axis], *shard.shape), axis)
+
+    def _reduce_and_clip_gradient(self) -> float:
+        """Sum the gradient over the ranks, unscale it and clip it. Returns its norm before clipping."""
+        replicated: list[Tensor] = []
+        sharded: list[Tensor] = []  # these were summed during the backward pass
+        for name, weight in self._weights.items():
+            if weight.grad is None:
+                continue
+            if name in self.shards:
+                sharded.append(weight.grad)
+            else:
+                replicated.append(weight.grad)
+        self._world_group.all_reduce(replicated)
+
+        if sharded:  # if the loss scale falls on one rank, it must fall on all
+            is_finite_here = nn.utils.get_total_norm(sharded, math.inf).isfinite().float()
+            is_finite = self._world_group.all_gather(is_finite_here).all()
+            sharded[0].mul_(torch.where(is_finite, 1.0, math.nan))
         self._scaler.unscale_(self._adamw)
-        norm = nn.utils.get_total_norm(gradients.values())
-        if own:
-            norm = torch.hypot(norm.to(self._device), self._world_group.all_gather(nn.utils.get_total_norm(own)).norm())
-        nn.utils.clip_grads_with_norm_(self._weights, self._config.max_grad_norm or math.inf, norm)
-        found = norm.item()
+
+        norm = nn.utils.get_total_norm(replicated)
+        if sharded:
+            sharded_norm = self._world_group.all_gather(nn.utils.get_total_norm(sharded)).norm()
+            norm = torch.hypot(norm.to(self._device), sharded_norm)
+        nn.utils.clip_grads_with_norm_(list(self._weights.values()), self._settings.max_grad_norm or math.inf, norm)
+        norm_value = norm.item()
         self._world_group.check()
-        return found
+        return norm_value
 
     @torch.no_grad()
     def _update(self, learning_rate: float) -> None:
@@ -210,16 +281,35 @@ class Optimizer:
             group["lr"] = learning_rate
         self._adamw.step()
         for name, average in self._averages.items():
-            average.lerp_(self._trained[name], 1 - (self._config.ema_decay or 0))
-        self._round_masters()
+            average.lerp_(self._weights[name], 1 - (self._settings.ema_decay or 0))
+        self._copy_masters_to_model()
 
-    def _round_masters(self) -> None:
+    def _copy_masters_to_model(self) -> None:
         for parameter, master in self._masters.items():
             local_tensor(parameter).copy_(master)
 
 
+def _create_adamw(weights: list[nn.Parameter], settings: OptimizerSettings) -> torch.optim.AdamW:
+    """Only matrices get weight decay, so biases and norms do not."""
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+    ]
+    betas = (settings.adam_beta1, settings.adam_beta2)
+    return torch.optim.AdamW(groups, betas=betas, eps=settings.adam_epsilon, fused=True)
+
+
+def _trained_embeddings(model: nn.Module) -> list[Any]:
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    return [table for table in tables if table.requires_grad]
+
+
 def _move_gradient(master: nn.Parameter, parameter: Tensor) -> None:
+    """Add a 16-bit parameter's gradient to its master weight's, so that gradients accumulate in fp32."""
     if parameter.grad is None:  # a long response's sweep has moved it already
         return
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    if master.grad is None:
+        master.grad = parameter.grad.float()
+    else:
+        master.grad.add_(parameter.grad)
     parameter.grad = None

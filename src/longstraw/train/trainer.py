@@ -144,7 +144,7 @@ class LongStrawTrainer:
         inputs = config.objective_spec.inputs_class.read(config, user_inputs, terminal)
         with explaining_memory(LESS_MEMORY), closing(inputs):
             inputs.require_room()
-            identity = identity_of_inputs(inputs.config, inputs)
+            identity = identity_of_inputs(inputs)
             if earlier:
                 earlier.is_continued_by(identity, inputs)  # most differences show before the weights load
             # A refusal comes before there is a run folder.
@@ -161,7 +161,7 @@ class LongStrawTrainer:
             facts = {**inputs.facts, "model_was_loaded": was_loaded, "launchers": rendezvous.launchers}
             with (
                 closing(
-                    Optimizer(self.model, resolved, self._held.master_weights, rendezvous.world.world_group)
+                    Optimizer(self.model, resolved.optimizer, self._held.master_weights, rendezvous.world.world_group)
                 ) as optimizer,
                 folder.opened(resolved, identity, {**provenance(self.model), **facts}, continues) as resolved,
             ):

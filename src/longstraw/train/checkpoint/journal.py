@@ -1,4 +1,4 @@
-"""What each step since the last checkpoint has sampled and scored. A resumed run does neither again."""
+"""The journal: what each step since the last checkpoint has sampled and scored, so that a resumed run need not."""
 
 import json
 import os
@@ -18,77 +18,106 @@ JOURNAL = "journal"
 
 
 class StepJournal:
-    """A file for each step. Each line has some entries, and the random state once they had been worked out."""
+    """Keeps one file for each step. A line has some entries, and the random state just after they were computed."""
 
     def __init__(self, run: Path, device: torch.device, warn: Callable[[str], None]) -> None:
-        self._folder, self._device, self._warn = run / JOURNAL, device, warn
-        self._step = self._saved_step = self._failed_step = 0
+        self._folder = run / JOURNAL
+        self._device = device
+        self._warn = warn
+        self._step = 0
+        self._saved_step = 0  # of the last checkpoint
+        self._failed_step = 0  # the last one whose file could not be written
+        self._is_writing = True
         self._entries: dict[str, Any] = {}
-        self._random_states: dict[str, Any] = {}
-        self._writes = True
+        self._random_states: dict[str, Any] = {}  # of the entries that were read from the file, by their key
 
     def forget_up_to(self, step: int) -> None:
+        """Remove the files that a checkpoint of `step` has made needless."""
         self._saved_step = step
-        _forget(self._folder, lambda number: number <= step)
+        _remove_steps(self._folder, lambda number: number <= step)
 
     def begin(self, step: int) -> None:
-        self._step, lines = step, list(read_lines(_path(self._folder, step)))
-        self._entries = {key: value for line in lines for key, value in line["entries"].items()}
-        self._random_states = {key: line["random"] for line in lines for key in line["entries"]}
-        self._writes = self._failed_step <= self._saved_step  # what follows a step with gaps would not hold
-        self._append("")
+        """Open the file of `step`, and read any entries that an interrupted run left in it."""
+        self._step = step
+        self._entries = {}
+        self._random_states = {}
+        for line in read_lines(_step_path(self._folder, step)):
+            self._entries |= line["entries"]
+            self._random_states |= dict.fromkeys(line["entries"], line["random"])
+        # After a step with a gap, a resumed run may have other weights, so nothing is written until a checkpoint.
+        self._is_writing = self._failed_step <= self._saved_step
+        self._append("")  # a step with no entries has a file too, so that a missing file means a gap
 
     def recall(self, key: str) -> Any:
+        """Return an entry, or None. The first time that a stored one is recalled, its random state is restored."""
         if state := self._random_states.pop(key, None):
             restore_random_state(state, self._device)
         return self._entries.get(key)
 
     def entries(self, prefix: str) -> dict[str, Any]:
+        """Return this step's entries whose keys start with `prefix`."""
         return {key: value for key, value in self._entries.items() if key.startswith(prefix)}
 
     def keep(self, entries: Mapping[str, Any]) -> None:
+        """Add entries to this step, and sync them to disk."""
         line = {"entries": entries, "random": random_state(self._device)}
         self._append(json.dumps({**line, "crc32": _checksum(line)}) + "\n")
         self._entries |= entries
 
     def _append(self, text: str) -> None:
-        """The disk may be full only while a checkpoint is being tried."""
+        """A failure is only a warning, as the disk may be full just while a checkpoint is being written."""
+        if not self._is_writing:
+            return
+        path = _step_path(self._folder, self._step)
         try:
-            if self._writes:
-                self._folder.mkdir(exist_ok=True)
-                with _path(self._folder, self._step).open("a", encoding="utf-8") as file:
-                    file.write(text)
-                sync(_path(self._folder, self._step))
+            self._folder.mkdir(exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                file.write(text)
+            sync(path)
         except OSError as error:
-            self._writes, self._failed_step = False, self._step
+            self._is_writing = False
+            self._failed_step = self._step
             self._warn(f"Until the next checkpoint, a resumed run would sample and score again: {error}.")
 
 
 def cut_journal(run: Path, step: int, most_steps: float) -> None:
-    """Keep so many of the steps after `step`. Each holds only if all before it repeat, so a gap or fault ends them."""
-    folder, last, faulty = run / JOURNAL, step, None
+    """Keep at most `most_steps` of the steps after `step`, and remove all others.
+
+    A step's entries are valid only if all steps before it repeat exactly, so nothing after a missing file or a damaged
+    line is kept.
+    """
+    folder = run / JOURNAL
+    last_kept = step
+    intact_bytes = 0
+    damaged: Path | None = None
     with writing(folder):
-        while faulty is None and last - step < most_steps and (path := _path(folder, last + 1)).is_file():
+        while damaged is None and last_kept - step < most_steps:
+            path = _step_path(folder, last_kept + 1)
+            if not path.is_file():
+                break
+            last_kept += 1
             with path.open("rb") as file:
-                whole_bytes = sum(map(len, takewhile(_is_whole, file)))
-            last, faulty = last + 1, path if whole_bytes < path.stat().st_size else None
-        _forget(folder, lambda number: not step < number <= last)
-        if faulty:
-            os.truncate(faulty, whole_bytes)
+                intact_bytes = sum(len(line) for line in takewhile(_is_intact, file))
+            if intact_bytes < path.stat().st_size:
+                damaged = path
+        # The later steps go first, so that being killed in between cannot hide the damage.
+        _remove_steps(folder, lambda number: not step < number <= last_kept)
+        if damaged:
+            os.truncate(damaged, intact_bytes)
 
 
-def _path(folder: Path, step: int) -> Path:
+def _step_path(folder: Path, step: int) -> Path:
     return folder / f"{step:06d}.jsonl"
 
 
-def _forget(folder: Path, which: Callable[[int], bool]) -> None:
+def _remove_steps(folder: Path, should_remove: Callable[[int], bool]) -> None:
     with writing(folder):
         for path in sorted(folder.glob("*.jsonl"), reverse=True):
-            if path.stem.isdecimal() and which(int(path.stem)):
+            if path.stem.isdecimal() and should_remove(int(path.stem)):
                 path.unlink()
 
 
-def _is_whole(text: bytes) -> bool:
+def _is_intact(text: bytes) -> bool:
     try:
         line = json.loads(text)
         return text.endswith(b"\n") and line.pop("crc32") == _checksum(line)

@@ -1,4 +1,4 @@
-"""The global generators of Python, numpy and torch. The engine uses none of them, but a reward may."""
+"""The state of the global generators of Python, numpy and torch. The engine uses none of them, but a reward may."""
 
 import random
 from base64 import b64decode, b64encode
@@ -11,19 +11,22 @@ import torch
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
-    """As JSON."""
-    legacy: Any = np.random.get_state()
-    found = {
+    """Return the state of all global generators, as JSON."""
+    numpy_state: Any = np.random.get_state()
+    algorithm, keys, *rest = numpy_state
+    state = {
         "python": random.getstate(),
-        "numpy": [legacy[0], legacy[1].tolist(), *legacy[2:]],
+        "numpy": [algorithm, keys.tolist(), *rest],
         "cpu": _as_text(torch.get_rng_state()),
     }
-    return found | ({"cuda": _as_text(torch.cuda.get_rng_state(device))} if device.type == "cuda" else {})
+    if device.type == "cuda":
+        state["cuda"] = _as_text(torch.cuda.get_rng_state(device))
+    return state
 
 
 def restore_random_state(state: Mapping[str, Any], device: torch.device) -> None:
-    version, words, spare = state["python"]
-    random.setstate((version, tuple(words), spare))
+    version, words, next_gaussian = state["python"]
+    random.setstate((version, tuple(words), next_gaussian))
     np.random.set_state(tuple(state["numpy"]))
     torch.set_rng_state(_as_tensor(state["cpu"]))
     if device.type == "cuda" and "cuda" in state:
@@ -32,6 +35,7 @@ def restore_random_state(state: Mapping[str, Any], device: torch.device) -> None
 
 @contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """Undo whatever the block draws from the global generators."""
     state = random_state(device)
     try:
         yield

@@ -1,10 +1,13 @@
-"""Tensors on disk, through torch Distributed Checkpoint. Its own index is a pickle, so one in JSON is read instead."""
+"""Saving and loading tensors with torch Distributed Checkpoint.
+
+Its own index is a pickle, which could run code when it is loaded. So a JSON index is written too, and read instead.
+"""
 
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,7 @@ Tensors = Mapping[str, Mapping[str, Tensor]]  # by kind, and then by name
 
 
 def save_tensors(folder: Path, tensors: Tensors, compresses: bool) -> None:
+    """Save this process's tensors, with no collective."""
     options = compressing_writer_options() if compresses else {}
     writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0, **options)  # one tensor at a time
     with _in_one_process():
@@ -32,26 +36,34 @@ def save_tensors(folder: Path, tensors: Tensors, compresses: bool) -> None:
 
 
 def part_folder(folder: Path, rank: int) -> Path:
-    """Where a rank saves its rows of spread tensors."""
+    """Return the folder in which a rank saves its rows of the sharded tensors."""
     return folder / f"rank-{rank}" if rank else folder
 
 
 def join_parts(folder: Path, ranks: int) -> None:
-    """Add the other ranks' chunks to the first one's index."""
+    """Add the chunks that the workers have saved to rank 0's index."""
     index = read_json(folder / _INDEX)
-    for part in (part_folder(folder, rank) for rank in range(1, ranks)):
+    for rank in range(1, ranks):
+        part = part_folder(folder, rank)
         for name, entry in read_json(part / _INDEX).items():
-            moved = ({**chunk, "relative_path": f"{part.name}/{chunk['relative_path']}"} for chunk in entry["chunks"])
-            index[name]["chunks"] += moved
+            for chunk in entry["chunks"]:
+                index[name]["chunks"].append({**chunk, "relative_path": f"{part.name}/{chunk['relative_path']}"})
     (folder / _INDEX).write_text(json.dumps(index), encoding="utf-8")
 
 
 @torch.no_grad()
 def load_tensors(folder: Path, tensors: Tensors, are_all: bool = True) -> None:
-    """Into `tensors`. A DTensor gets this rank's rows, however those that were saved were cut."""
-    index, names = read_json(folder / _INDEX), {f"{kind}.{name}" for kind, named in tensors.items() for name in named}
-    if odd := sorted(names ^ index.keys() if are_all else names - index.keys()):
-        raise UserError(f"{folder} is for other trained weights: only one of the two has {odd[0]}.")
+    """Load saved values into `tensors`. A DTensor gets this rank's rows, however the saved ones were sharded.
+
+    If `are_all` is true, the folder must hold no other tensors.
+    """
+    index = read_json(folder / _INDEX)
+    names = {f"{kind}.{name}" for kind, named in tensors.items() for name in named}
+    unmatched = names - index.keys()
+    if are_all:
+        unmatched |= index.keys() - names
+    if unmatched:
+        raise UserError(f"{folder} is for other trained weights: only one of the two has {min(unmatched)}.")
     if any(chunk["transform_descriptors"] for entry in index.values() for chunk in entry["chunks"]):
         require_compression()
     with _in_one_process():
@@ -60,8 +72,8 @@ def load_tensors(folder: Path, tensors: Tensors, are_all: bool = True) -> None:
 
 @contextmanager
 def _in_one_process() -> Iterator[None]:
-    """torch wraps whatever goes wrong in a class that is no `Exception`."""
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `catch_warnings` is not for threads
+    """Raise the original error, which torch wraps in a class that is not an `Exception`."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `catch_warnings` is not thread-safe
     try:
         yield
     except dcp.CheckpointException as error:
@@ -72,7 +84,9 @@ def _in_one_process() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _ChunkLocation:
+    """Where a chunk's bytes are. It has the fields of torch's own record."""
+
     relative_path: str
     offset: int
     length: int
@@ -80,34 +94,34 @@ class _Place:
 
 
 class _Writer(dcp.FileSystemWriter):
+    """Writes the JSON index beside torch's own."""
+
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         super().finish(metadata, results)
-
-        def chunk_of(name: str, chunk: Any) -> dict[str, Any]:
-            place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
-            return {**vars(chunk), **{field: getattr(place, field) for field in _Place.__annotations__}}
-
         entries: dict[str, Any] = metadata.state_dict_metadata
-        index = {
-            name: {
-                "dtype": dtype_name(entry.properties.dtype),
-                "size": entry.size,
-                "chunks": [chunk_of(name, chunk) for chunk in entry.chunks],
-            }
-            for name, entry in entries.items()
-        }
+        index = {}
+        for name, entry in entries.items():
+            chunks = []
+            for chunk in entry.chunks:
+                stored = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+                location = {field.name: getattr(stored, field.name) for field in fields(_ChunkLocation)}
+                chunks.append({**vars(chunk), **location})
+            index[name] = {"dtype": dtype_name(entry.properties.dtype), "size": entry.size, "chunks": chunks}
         (Path(self.path) / _INDEX).write_text(json.dumps(index), encoding="utf-8")
 
 
 class _Reader(dcp.FileSystemReader):
+    """Reads the JSON index in place of torch's own."""
+
     def read_metadata(self, *_args: Any, **_kwargs: Any) -> dcp.Metadata:
         metadata = dcp.Metadata({}, storage_data={})
         for name, entry in read_json(Path(self.path) / _INDEX).items():
             chunks = []
             for chunk in entry["chunks"]:
-                offsets, sizes = torch.Size(chunk.pop("offsets")), torch.Size(chunk.pop("sizes"))
+                offsets = torch.Size(chunk.pop("offsets"))
+                sizes = torch.Size(chunk.pop("sizes"))
                 chunks.append(dcp.ChunkStorageMetadata(offsets, sizes))
-                metadata.storage_data[MetadataIndex(name, offsets)] = _Place(**chunk)
+                metadata.storage_data[MetadataIndex(name, offsets)] = _ChunkLocation(**chunk)
             properties = TensorProperties(getattr(torch, entry["dtype"]))
             metadata.state_dict_metadata[name] = dcp.TensorStorageMetadata(
                 properties, torch.Size(entry["size"]), chunks

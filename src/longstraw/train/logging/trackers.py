@@ -1,4 +1,4 @@
-"""One class for each tracker. None is given the command line or the environment, which may hold secrets."""
+"""One client class for each tracker. None sends the command line or the environment, which may hold secrets."""
 
 import os
 import re
@@ -15,7 +15,9 @@ Samples = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Tracked:
+class TrackedRun:
+    """What a tracker is told about the run."""
+
     config: LongStrawConfig
     id: str  # the same through every restart
     first_step: int  # that this process will report
@@ -29,17 +31,25 @@ class Tracked:
         return self.config.name or self.folder.name
 
     def project(self, *variables: str) -> str:
-        return self.config.project or next(filter(None, map(os.environ.get, variables)), "longstraw")
+        """Return the setting `project`, or else the first of these environment variables that is set."""
+        if self.config.project:
+            return self.config.project
+        for variable in variables:
+            if name := os.environ.get(variable):
+                return name
+        return "longstraw"
 
 
 class Client(Protocol):
+    """The interface of a tracker. To add one, implement this and add it to `CLIENTS`."""
+
     def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None: ...
 
     def close(self, exit_code: int) -> None: ...
 
 
 class TensorBoard:
-    def __init__(self, run: Tracked) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(run.folder / "tensorboard", purge_step=run.first_step)
@@ -47,7 +57,7 @@ class TensorBoard:
     def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None:
         for name, value in numbers.items():
             self._writer.add_scalar(name, value, step)
-        if samples:  # it shows Markdown, in which indented lines stay text
+        if samples:  # TensorBoard renders Markdown, in which indented lines stay plain text
             lines = re.split(r"\r\n?|\n", "\n\n".join(map(_as_text, samples)))
             self._writer.add_text("samples", "\n".join(f"    {line}" for line in lines), step)
         self._writer.flush()
@@ -57,8 +67,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, run: Tracked) -> None:
-        if run.config.report_offline:  # or it reports its own errors, and keeps tables in the home folder
+    def __init__(self, run: TrackedRun) -> None:
+        if run.config.report_offline:  # otherwise wandb still uploads its errors, and keeps tables in the home folder
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
             os.environ.setdefault("WANDB_DATA_DIR", str(run.folder / "wandb"))
         import wandb
@@ -79,19 +89,21 @@ class WeightsAndBiases:
         if self._run.disabled:
             raise RuntimeError("it is disabled, or nobody has logged in")
         self._run.config.update(run.config.model_dump(mode="json"), allow_val_change=True)
-        self._run.define_metric("*", step_metric="step")  # its own count could not go back on a restart
+        self._run.define_metric("*", step_metric="step")  # wandb's own step could not go back on a restart
 
     def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None:
-        rows = [[step, *(sample[column] for column in SAMPLE_COLUMNS)] for sample in samples]
-        table = {"samples": self._table(["step", *SAMPLE_COLUMNS], rows)} if rows else {}
-        self._run.log({**numbers, **table, "step": step})
+        data: dict[str, Any] = {**numbers, "step": step}
+        if samples:
+            rows = [[step, *(sample[column] for column in SAMPLE_COLUMNS)] for sample in samples]
+            data["samples"] = self._table(["step", *SAMPLE_COLUMNS], rows)
+        self._run.log(data)
 
     def close(self, exit_code: int) -> None:
         self._run.finish(exit_code)
 
 
 class SwanLab:
-    def __init__(self, run: Tracked) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         import swanlab
 
         quiet = {"terminal": {"proxy_type": "none"}, "probe": {"runtime": False, "git": False}}
@@ -109,21 +121,28 @@ class SwanLab:
         )
 
     def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None:
-        texts = {"samples": [self._text(_as_text(sample)) for sample in samples]} if samples else {}
-        self._run.log({**numbers, **texts}, step=step)
+        data: dict[str, Any] = dict(numbers)
+        if samples:
+            data["samples"] = [self._text(_as_text(sample)) for sample in samples]
+        self._run.log(data, step=step)
 
     def close(self, exit_code: int) -> None:
-        state = "success" if not exit_code else "aborted" if exit_code > 128 else "crashed"
-        self._run.finish(state, f"exit code {exit_code}" if state == "crashed" else None)
+        if exit_code == 0:
+            self._run.finish("success", None)
+        elif exit_code > 128:  # a signal
+            self._run.finish("aborted", None)
+        else:
+            self._run.finish("crashed", f"exit code {exit_code}")
 
 
-# Each name is that of the package too, and of the extra that installs it.
-CLIENTS: dict[str, Callable[[Tracked], Client]] = {
+# Each name is also that of the tracker's package, and of the extra that installs it.
+CLIENTS: dict[str, Callable[[TrackedRun], Client]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
     "swanlab": SwanLab,
 }
-PROJECT_NAMES = {"wandb": r"[^/\\#?%:]{1,128}", "swanlab": r"[0-9a-zA-Z_+.-]{1,100}"}  # that they accept
+# The pattern that a project's name must match, for the trackers that restrict it.
+PROJECT_NAMES = {"wandb": r"[^/\\#?%:]{1,128}", "swanlab": r"[0-9a-zA-Z_+.-]{1,100}"}
 
 
 def _as_text(sample: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""What trackers are sent, and when. Each runs in a thread of its own, so none can stop or hold up training."""
+"""Sending metrics and samples to the trackers. Each has a thread of its own, so none can stop or delay training."""
 
 import math
 import re
@@ -15,101 +15,106 @@ from typing import Any, Self
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError, brief, exit_code, printable
-from longstraw.train.logging.trackers import CLIENTS, PROJECT_NAMES, SAMPLE_COLUMNS, Samples, Tracked
+from longstraw.train.logging.trackers import CLIENTS, PROJECT_NAMES, SAMPLE_COLUMNS, Client, Samples, TrackedRun
 
-SECONDS_TO_START = 20.0  # after which training begins without it, and what it is sent waits
+SECONDS_TO_START = 20.0  # after that, training begins and the tracker's messages wait in its queue
 SECONDS_TO_CLOSE = {False: 60.0, True: 5.0}  # by whether a signal ends the run
 _MOST_FAILURES_IN_A_ROW = 5
 _NOT_AVERAGED = ("step", "epoch", "num_tokens", "skipped_steps", "learning_rate", "loss_scale", "memory/")
 
 Warn = Callable[[str], None]
-Message = tuple[int, Mapping[str, float], Samples]
+Message = tuple[int, Mapping[str, float], Samples]  # the arguments of `Client.log`
 
 
 def require_clients(config: LongStrawConfig) -> None:
+    """Raise if a tracker in `report_to` is not installed, or would refuse the project's name."""
     for name in config.report_to or ():
-        if name not in sys.modules and not getattr(find_spec(name), "origin", None):  # a folder of its logs has none
+        if not _is_installed(name):
             raise UserError(f"report_to has {name}, which is not installed. Install longstraw[{name}].")
-        if config.project and not re.fullmatch(PROJECT_NAMES.get(name, "(?s).*"), config.project):
+        if config.project and name in PROJECT_NAMES and not re.fullmatch(PROJECT_NAMES[name], config.project):
             raise UserError(
                 f"{name} refuses the project {brief(config.project)}. Use up to 100 letters, digits and -_."
             )
 
 
 class Tracking:
+    """A context in which the trackers run. A step's metrics are averaged over `logging_steps` before they are sent."""
+
     def __init__(self, config: LongStrawConfig, run_id: str, first_step: int, warn: Warn) -> None:
-        self._config, self._warn = config, warn
-        self._window: dict[str, list[float]] = defaultdict(list)  # since the last message
-        self._samples: Samples = ()
-        self._couriers = [_Courier(name, Tracked(config, run_id, first_step), warn) for name in config.report_to or ()]
+        self._config = config
+        self._warn = warn
+        self._window: dict[str, list[float]] = defaultdict(list)  # each metric's values since the last message
+        self._samples: Samples = ()  # the latest in the window
+        run = TrackedRun(config, run_id, first_step)
+        self._threads = [_TrackerThread(name, run, warn) for name in config.report_to or ()]
 
     def __enter__(self) -> Self:
-        for courier in self._couriers:  # one at a time, since importing in several threads can deadlock
-            courier.start()
-            courier.is_ready.wait(SECONDS_TO_START)
+        for thread in self._threads:  # one at a time, since importing in several threads can deadlock
+            thread.start()
+            thread.is_ready.wait(SECONDS_TO_START)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         deadline = time.monotonic() + SECONDS_TO_CLOSE[isinstance(error, KeyboardInterrupt)]
         self._send_window()
         self._send(exit_code(error) if error else 0)
-        for courier in self._couriers:
-            courier.join(max(0.0, deadline - time.monotonic()))
-            if courier.is_alive():
-                self._warn(f"The tracker {courier.name} did not finish in time, and may lack the last steps.")
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+            if thread.is_alive():
+                self._warn(f"The tracker {thread.name} did not finish in time, and may lack the last steps.")
 
     def add_step(self, metrics: Mapping[str, Any], samples: Samples) -> None:
-        if not self._couriers:
+        if not self._threads:
             return
-        for name, value in _numbers(metrics).items():
+        for name, value in _finite_numbers(metrics).items():
             self._window[name].append(value)
         self._samples = samples or self._samples
         if metrics["step"] % self._config.steps_of(self._config.logging_steps) == 0:
             self._send_window()
 
     def add_eval(self, step: int, data: str, summary: Mapping[str, Any]) -> None:
-        self._send((step, {f"eval/{data}/{name}": value for name, value in _numbers(summary).items()}, ()))
+        """Send the summary of the held-out set that is named `data`."""
+        numbers = {f"eval/{data}/{name}": value for name, value in _finite_numbers(summary).items()}
+        self._send((step, numbers, ()))
 
     def add_samples(self, step: int, samples: Samples) -> None:
-        """Those of text that a supervised objective drew."""
-        texts = [f"{one['prompt']}\n=>\n{one['completion']}" for one in samples if "completion" in one]
+        """Send the samples that an evaluator drew. Only text is sent, and images are not."""
+        texts = [f"{sample['prompt']}\n=>\n{sample['completion']}" for sample in samples if "completion" in sample]
         rows = [{**dict.fromkeys(SAMPLE_COLUMNS), "row": row, "completion": text} for row, text in enumerate(texts)]
-        if shown := _spread(rows, self._config.report_samples):
+        if shown := _choose_samples(rows, self._config.report_samples):
             self._send((step, {}, shown))
 
     def _send_window(self) -> None:
-        found = {name: own[-1] if name.startswith(_NOT_AVERAGED) else fmean(own) for name, own in self._window.items()}
-        if found:
-            self._send((int(found.pop("step")), found, _spread(self._samples, self._config.report_samples)))
-        self._window, self._samples = defaultdict(list), ()
+        numbers = {}
+        for name, values in self._window.items():
+            numbers[name] = values[-1] if name.startswith(_NOT_AVERAGED) else fmean(values)
+        if numbers:
+            step = int(numbers.pop("step"))
+            self._send((step, numbers, _choose_samples(self._samples, self._config.report_samples)))
+        self._window.clear()
+        self._samples = ()
 
     def _send(self, message: Message | int) -> None:
-        for courier in self._couriers:
-            if courier.is_alive():
-                courier.messages.put(message)
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.messages.put(message)
 
 
-class _Courier(threading.Thread):
-    def __init__(self, name: str, run: Tracked, warn: Warn) -> None:
+class _TrackerThread(threading.Thread):
+    """Creates one tracker's client and passes `messages` to it. The last message is the run's exit code."""
+
+    def __init__(self, name: str, run: TrackedRun, warn: Warn) -> None:
         super().__init__(name=name, daemon=True)
-        self._run, self._warn, self.is_ready = run, warn, threading.Event()
-        self.messages: SimpleQueue[Message | int] = SimpleQueue()  # the last is an exit code
+        self._run = run
+        self._warn = warn
+        self.is_ready = threading.Event()
+        self.messages: SimpleQueue[Message | int] = SimpleQueue()
 
     def run(self) -> None:
         try:
-            client, failures = CLIENTS[self.name](self._run), 0
+            client = CLIENTS[self.name](self._run)
             self.is_ready.set()
-            while not isinstance(message := self.messages.get(), int):
-                try:
-                    client.log(*message)
-                    failures = 0
-                except Exception as error:
-                    if (failures := failures + 1) == _MOST_FAILURES_IN_A_ROW:
-                        with suppress(Exception):
-                            client.close(1)
-                        raise
-                    self._warn(f"The tracker {self.name} missed a step ({type(error).__name__}: {error}).")
-            client.close(message)
+            self._pass_messages(client)
         except BaseException as error:  # a client may even call exit
             self._warn(
                 f"The tracker {self.name} failed, and the run goes on without it ({type(error).__name__}: {error})."
@@ -117,14 +122,44 @@ class _Courier(threading.Thread):
         finally:
             self.is_ready.set()
 
+    def _pass_messages(self, client: Client) -> None:
+        failures_in_a_row = 0
+        while True:
+            message = self.messages.get()
+            if isinstance(message, int):
+                client.close(message)
+                return
+            try:
+                client.log(*message)
+                failures_in_a_row = 0
+            except Exception as error:
+                failures_in_a_row += 1
+                if failures_in_a_row == _MOST_FAILURES_IN_A_ROW:
+                    with suppress(Exception):
+                        client.close(1)
+                    raise
+                self._warn(f"The tracker {self.name} missed a step ({type(error).__name__}: {error}).")
 
-def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    return {name: float(v) for name, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v)}
+
+def _is_installed(package: str) -> bool:
+    if package in sys.modules:
+        return True
+    spec = find_spec(package)
+    return spec is not None and bool(spec.origin)  # a folder of logs with the package's name has no origin
 
 
-def _spread(samples: Samples, count: int) -> Samples:
-    """Evenly by rank, from the best to the worst."""
-    ranked = sorted(samples, key=lambda sample: math.inf if sample["reward"] is None else -sample["reward"])
-    places = {round(i * (len(ranked) - 1) / max(1, count - 1)) for i in range(min(count, len(ranked)))}
-    chosen = ranked if count >= len(ranked) else [ranked[place] for place in sorted(places)]
+def _finite_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in metrics.items():
+        if isinstance(value, int | float) and math.isfinite(value):
+            numbers[name] = float(value)
+    return numbers
+
+
+def _choose_samples(samples: Samples, count: int) -> Samples:
+    """Return at most `count` samples, evenly spaced from the highest reward to the lowest."""
+    chosen = sorted(samples, key=lambda sample: math.inf if sample["reward"] is None else -sample["reward"])
+    if count < len(chosen):
+        indices = {round(number * (len(chosen) - 1) / max(1, count - 1)) for number in range(count)}
+        chosen = [chosen[index] for index in sorted(indices)]
     return [{**sample, "completion": printable(sample["completion"])} for sample in chosen]

@@ -73,6 +73,6 @@ def begin(
                 f"Rank {sees.index(False)} cannot see {folder}, and has trained weights of its own to save there. "
                 "Choose an output_dir that all machines share."
             )
-        optimizer.align()
+        optimizer.broadcast_from_rank0()
         objective = context.config.objective_spec.objective_class(context, inputs, journal)
         return Learner(context, objective, optimizer, guard)

@@ -1,6 +1,7 @@
-"""What makes a run the run that it is: its settings, data and model. A resumed one must have the same."""
+"""A run's identity: its settings, and digests of its data and its model. A resumed run must have the same."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,100 +25,125 @@ Identity = dict[str, Any]
 
 _MAY_CHANGE = settings_with(Trait.MAY_CHANGE_ON_RESUME)
 _NOT_OF_THE_MODEL = (NAME_OR_PATH_KEY, "transformers_version", "dtype", "use_cache", "architectures")
-_MOST_BLOCKS = 4096  # of rows, each with its digest
+_MOST_BLOCKS = 4096  # a data set's rows are divided into blocks, and each block has one digest
 _NUMBERS_AT_ONCE = 2**20
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16}
 
 
-def identity_of_inputs(config: LongStrawConfig, inputs: Inputs) -> Identity:
-    """What is known before the weights load."""
+def identity_of_inputs(inputs: Inputs) -> Identity:
+    """Return the part of the identity that is known before the weights load."""
+    data = {}
+    for name, examples in _named_sets(inputs).items():
+        data[name] = {"rows": len(examples), "blocks": _block_digests(examples)}
     return {
-        "settings": config.model_dump(mode="json"),
-        "data": {
-            name: {"rows": len(examples), "blocks": _blocks(examples)} for name, examples in _sets(inputs).items()
-        },
+        "settings": inputs.config.model_dump(mode="json"),
+        "data": data,
         "model_config": dict(_flattened(as_json(inputs.model_spec.source.facts))),
     }
 
 
 def identity_of_weights(model: Any, world_group: RankGroup) -> Identity:
-    """LoRA's random matrices are left out if they are trained: beside a partner of zeros they change nothing."""
-    named = [
-        (name, weight) for name, weight in model.named_parameters() if not (".lora_A." in name and weight.requires_grad)
-    ]
-    parts = world_group.all_gather_json(
-        {name: _checksum(local_tensor(weight)) for name, weight in named if is_shard(weight)}
-    )
-    sums = {
-        name: (tuple(weight.shape), sum(own[name] for own in parts) if is_shard(weight) else _checksum(weight))
-        for name, weight in named
-    }
+    """Return the digests of the model's weights. All ranks must call this together."""
+    weights = {}
+    for name, weight in model.named_parameters():
+        # A new adapter's A matrices are random, but they change nothing while its B matrices are zero.
+        if not (".lora_A." in name and weight.requires_grad):
+            weights[name] = weight
+    local_checksums = {name: _checksum(local_tensor(weight)) for name, weight in weights.items() if is_shard(weight)}
+    checksums_by_rank = world_group.all_gather_json(local_checksums)
+
+    frozen, trained = {}, {}
+    for name, weight in weights.items():
+        checksum = sum(checksums[name] for checksums in checksums_by_rank) if is_shard(weight) else _checksum(weight)
+        if weight.requires_grad:
+            trained[name] = (tuple(weight.shape), checksum)
+        else:
+            frozen[name] = (tuple(weight.shape), checksum)
     return {
         "has_adapter": isinstance(model, PeftModel),
-        "frozen_weights": digest({name: sums[name] for name, weight in named if not weight.requires_grad}),
-        "first_weights": digest({name: sums[name] for name, weight in named if weight.requires_grad}),
+        "frozen_weights": digest(frozen),
+        "first_weights": digest(trained),
     }
 
 
-def differences(was: Identity, now: Identity, inputs: Inputs) -> Iterator[str]:
-    """In the parts that `now` has. A setting that is newer than the run counts as having had its default."""
-    before, after = {**LongStrawConfig().model_dump(mode="json"), **was["settings"]}, now["settings"]
-    for name, value in after.items():
-        is_same = _are_same_rewards(before[name], value) if name == "reward" else value == before[name]
-        if not (is_same or name in _MAY_CHANGE):
-            yield f"{name} was {brief(before[name])} and is {brief(value)}"
-    yield from _data_differences(was["data"], now["data"], inputs)
-    for key, value in now["model_config"].items():
-        if value != (earlier := was["model_config"].get(key, value)):
-            yield f"the model's {key} was {brief(earlier)} and is {brief(value)}"
-    if was["end_tokens"] != now.get("end_tokens", was["end_tokens"]):
-        yield f"the end tokens were {brief(was['end_tokens'])} and are {brief(now['end_tokens'])}"
-    if any(was[part] != now.get(part, was[part]) for part in ("frozen_weights", "first_weights")):
-        start, given = (settings["init_from"] or settings["model_name"] or "a model" for settings in (before, after))
-        yield f"the weights of {given} are not those that the run began from, in {start}"
+def differences(old: Identity, new: Identity, inputs: Inputs) -> Iterator[str]:
+    """Describe each difference that would alter the run. Parts that `new` does not have yet are not compared."""
+    # A setting that did not exist when the run began counts as having had its default.
+    old_settings = {**LongStrawConfig().model_dump(mode="json"), **old["settings"]}
+    new_settings = new["settings"]
+    for name, value in new_settings.items():
+        if name not in _MAY_CHANGE and not _is_same_setting(name, old_settings[name], value):
+            yield f"{name} was {brief(old_settings[name])} and is {brief(value)}"
+
+    yield from _data_differences(old["data"], new["data"], inputs)
+
+    for key, value in new["model_config"].items():
+        old_value = old["model_config"].get(key, value)
+        if value != old_value:
+            yield f"the model's {key} was {brief(old_value)} and is {brief(value)}"
+    if "end_tokens" in new and new["end_tokens"] != old["end_tokens"]:
+        yield f"the end tokens were {brief(old['end_tokens'])} and are {brief(new['end_tokens'])}"
+    if any(part in new and new[part] != old[part] for part in ("frozen_weights", "first_weights")):
+        old_source, new_source = _source_of_weights(old_settings), _source_of_weights(new_settings)
+        yield f"the weights of {new_source} are not those that the run began from, in {old_source}"
 
 
-def _are_same_rewards(was: list[str] | None, now: list[str] | None) -> bool:
-    """A reward's file may move too, and a function of one name may come from a file or from Python."""
-
-    def is_same(a: str, b: str) -> bool:
-        if FROM_PYTHON in (a.partition(":")[0], b.partition(":")[0]):
-            return a.rpartition(":")[2] == b.rpartition(":")[2]
-        return Path(a).name == Path(b).name
-
-    return len(was or ()) == len(now or ()) and all(map(is_same, was or (), now or ()))
+def _source_of_weights(settings: Mapping[str, Any]) -> str:
+    return settings["init_from"] or settings["model_name"] or "a model"
 
 
-def _sets(inputs: Inputs) -> dict[str, Any]:
-    return {"train_data": inputs.train, **{f"eval_data {name}": each for name, each in inputs.evals.items()}}
+def _is_same_setting(name: str, old: Any, new: Any) -> bool:
+    if name != "reward":
+        return old == new
+    old_rewards, new_rewards = old or [], new or []
+    return len(old_rewards) == len(new_rewards) and all(map(_is_same_reward, old_rewards, new_rewards))
 
 
-def _block_rows(rows: int) -> int:
-    return max(1, -(-rows // _MOST_BLOCKS))
+def _is_same_reward(old: str, new: str) -> bool:
+    """A reward's file may move, and a function of one name may come from a file once and from Python once."""
+    if FROM_PYTHON in (old.partition(":")[0], new.partition(":")[0]):
+        return old.rpartition(":")[2] == new.rpartition(":")[2]
+    return Path(old).name == Path(new).name
 
 
-def _blocks(examples: Any) -> list[str]:
-    size, digests = _block_rows(len(examples)), examples.digests.astype("<i8")
-    starts = range(0, len(digests), size)
-    return [hashlib.sha256(digests[start : start + size].tobytes()).hexdigest()[:16] for start in starts]
+def _named_sets(inputs: Inputs) -> dict[str, Any]:
+    sets = {"train_data": inputs.train}
+    for name, examples in inputs.evals.items():
+        sets[f"eval_data {name}"] = examples
+    return sets
 
 
-def _data_differences(was: Mapping[str, Any], now: Mapping[str, Any], inputs: Inputs) -> Iterator[str]:
-    if was.keys() != now.keys():
-        yield f"the data sets were {', '.join(was)} and are {', '.join(now)} (they are known by their names)"
+def _rows_per_block(rows: int) -> int:
+    return max(1, math.ceil(rows / _MOST_BLOCKS))
+
+
+def _block_digests(examples: Any) -> list[str]:
+    size = _rows_per_block(len(examples))
+    row_digests = examples.digests.astype("<i8")
+    blocks = (row_digests[start : start + size] for start in range(0, len(row_digests), size))
+    return [hashlib.sha256(block.tobytes()).hexdigest()[:16] for block in blocks]
+
+
+def _data_differences(old: Mapping[str, Any], new: Mapping[str, Any], inputs: Inputs) -> Iterator[str]:
+    if old.keys() != new.keys():
+        yield f"the data sets were {', '.join(old)} and are {', '.join(new)} (they are known by their names)"
         return
-    for name, examples in _sets(inputs).items():
-        pairs = enumerate(zip(was[name]["blocks"], now[name]["blocks"], strict=False))
-        if was[name]["rows"] != len(examples):
-            yield f"{name} had {was[name]['rows']:,} rows and has {len(examples):,}"
-        elif (block := next((number for number, (a, b) in pairs if a != b), None)) is not None:
-            size = _block_rows(len(examples))
-            first = examples.source(block * size)
-            where = f"at {first}" if size == 1 else f"in the {size:,} rows from {first}"
-            yield f"{name} has other tokens or columns, first {where}"
+    for name, examples in _named_sets(inputs).items():
+        if old[name]["rows"] != len(examples):
+            yield f"{name} had {old[name]['rows']:,} rows and has {len(examples):,}"
+            continue
+        size = _rows_per_block(len(examples))
+        for block, (old_digest, new_digest) in enumerate(zip(old[name]["blocks"], new[name]["blocks"], strict=False)):
+            if old_digest != new_digest:
+                first_row = examples.source(block * size)
+                where = f"at {first_row}" if size == 1 else f"in the {size:,} rows from {first_row}"
+                yield f"{name} has other tokens or columns, first {where}"
+                break
 
 
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
+def _flattened(model_config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the values of a nested config under dotted keys, without those that do not describe the model."""
+    for key, value in model_config.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         elif key not in _NOT_OF_THE_MODEL:
@@ -125,6 +151,7 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
 
 
 def _checksum(weight: torch.Tensor) -> int:
-    """A sum of whole numbers is the same on every device and in any order, and needs no copy to the host."""
-    numbers = weight.data.reshape(-1).view({1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32))
-    return int(torch.stack([part.sum(dtype=torch.int64) for part in numbers.split(_NUMBERS_AT_ONCE)]).sum())
+    """Sum a weight's bits as integers. That is exact on every device, and needs no copy to the host."""
+    integers = weight.data.reshape(-1).view(_INTEGER_OF_SIZE.get(weight.element_size(), torch.int32))
+    sums = [part.sum(dtype=torch.int64) for part in integers.split(_NUMBERS_AT_ONCE)]
+    return int(torch.stack(sums).sum())

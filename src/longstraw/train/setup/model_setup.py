@@ -69,7 +69,7 @@ class LoadedModel:
             context = RunContext(self.model, tokenizer, in_one, QuietMonitor(world.note_progress), sizes, world)
             config.objective_spec.objective_class(context).dry_run(example, rows)
 
-        with closing(Optimizer(self.model, config, None, world.world_group)) as optimizer:
+        with closing(Optimizer(self.model, config.optimizer, None, world.world_group)) as optimizer:
             sizing = model_spec.probe(sizing, dry_run, workload, self.model.device, world)
             optimizer.clear_gradient()
         return config.updated({"batch_size": sizing.config.batch_size}), sizing

@@ -50,7 +50,9 @@ def follow(world: World, held: LoadedModel, stopper: Stopper) -> Any:
         _, (record,) = world.next_command()
         guard = Guard(monitor, sizing, held.model.device, earlier_peak)
         context = context_from_record(record, held.model, guard, world)
-        with closing(Optimizer(held.model, context.config, held.master_weights, world.world_group)) as optimizer:
+        with closing(
+            Optimizer(held.model, context.config.optimizer, held.master_weights, world.world_group)
+        ) as optimizer:
             learner = begin(context, optimizer, guard)
             learner.warnings = monitor.warnings
             evaluator = config.objective_spec.evaluator_class(context, guard, learner.objective)
