@@ -1,4 +1,4 @@
-"""Saving one model again and again, from another thread than the one that trains it."""
+"""Saves one model at each checkpoint, from another thread than the one that trains it."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -17,63 +17,79 @@ from longstraw.models.sharding.weights import unsharded_stand_ins
 
 
 class Resaver:
-    """PEFT takes longer to pick an adapter's weights than to write them, and asks the hub each time. So where its
+    """Saves a model and its tokenizer any number of times, with the weights that the model has then.
+
+    PEFT takes ten times as long to pick an adapter's weights as to write them, and asks the hub each time. So where its
     first file held just the live tensors, later ones are written directly, and its other files are copied.
     """
 
     def __init__(
         self, saver: SavesModel, model: Any, tokenizer: Any, state_of: Callable[[Any], dict[str, Tensor]]
     ) -> None:
-        self._saver, self._model, self._state_of = saver, _twin(model), state_of
-        self._adapter: dict[str, Tensor] | None = None
+        """`state_of` is given a clone of `model`, and returns the state dict to save."""
+        self._saver = saver
+        self._model = _clone_modules(model)
+        self._state_of = state_of
+        self._adapter: dict[str, Tensor] | None = None  # the live tensors, once they are known to be the whole file
         with TemporaryDirectory(prefix="longstraw-") as folder:  # two threads must not use one tokenizer
             if tokenizer is not None:
                 tokenizer.save_pretrained(Path(folder) / saver.tokenizer_folder)
-            self._files = _contents(Path(folder))
+            self._files = _read_files(Path(folder))  # those that are the same in every save
 
     def save(self, folder: Path) -> None:
+        """Write the model and its tokenizer to `folder`, which must not exist yet."""
         if self._adapter:
             folder.mkdir(parents=True)
             save_file(self._adapter, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         else:
-            self._save_in_full(folder)
+            self._save_pretrained(folder)
         for name, content in self._files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 
-    def _save_in_full(self, folder: Path) -> None:
-        model, state = self._model, self._state_of(self._model)
+    def _save_pretrained(self, folder: Path) -> None:
+        """Save through the model's own library, and find out whether later saves can be written directly."""
+        model = self._model
+        state = self._state_of(model)
         with unsharded_stand_ins(model):
             self._saver.save(folder, model, state)
-            if isinstance(model, PeftModel) and list(model.peft_config) == ["default"]:
-                adapter = get_peft_model_state_dict(model, state, save_embedding_layers=False)
-                if _is_live(adapter, state) and _names_in(folder / ADAPTER_WEIGHTS) == adapter.keys():
-                    self._files, self._adapter = _contents(folder) | self._files, adapter
+            if not isinstance(model, PeftModel) or list(model.peft_config) != ["default"]:
+                return
+            adapter = get_peft_model_state_dict(model, state, save_embedding_layers=False)
+        if _are_live(adapter, state) and _tensor_names(folder / ADAPTER_WEIGHTS) == adapter.keys():
+            self._files = _read_files(folder) | self._files
+            self._adapter = adapter
 
 
-def _is_live(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> bool:
-    """Whether each is another tensor of `state`, and not one that was made from it."""
-    places = {tensor.data_ptr() for tensor in tensors.values() if tensor.is_contiguous()}
-    return len(places) == len(tensors) and places <= {tensor.data_ptr() for tensor in state.values()}
+def _are_live(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> bool:
+    """Return whether each of `tensors` is a different tensor of `state`, and not a copy that would go stale."""
+    addresses = {tensor.data_ptr() for tensor in tensors.values() if tensor.is_contiguous()}
+    live_addresses = {tensor.data_ptr() for tensor in state.values()}
+    return len(addresses) == len(tensors) and addresses <= live_addresses
 
 
-def _names_in(path: Path) -> set[str]:
+def _tensor_names(path: Path) -> set[str]:
     with safe_open(path, "pt") as file:
         return set(file.keys())
 
 
-def _contents(folder: Path) -> dict[Path, bytes]:
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ADAPTER_WEIGHTS)
-    return {path.relative_to(folder): path.read_bytes() for path in paths}
+def _read_files(folder: Path) -> dict[Path, bytes]:
+    """Return the contents of each file under `folder` but the adapter's weights, by its relative path."""
+    contents = {}
+    for path in folder.rglob("*"):
+        if path.is_file() and path.name != ADAPTER_WEIGHTS:
+            contents[path.relative_to(folder)] = path.read_bytes()
+    return contents
 
 
-def _twin(model: nn.Module) -> Any:
+def _clone_modules(model: nn.Module) -> Any:
     """Return the same tensors in other modules, which another thread can save while the engine patches the model."""
     copies: dict[int, Any] = {}  # by the original's id, so that a shared module or config stays shared
 
     def clone(module: nn.Module) -> nn.Module:
         if id(module) not in copies:
-            attributes = vars(copies.setdefault(id(module), shallow_clone(module, clone)))
+            copies[id(module)] = shallow_clone(module, clone)
+            attributes = vars(copies[id(module)])
             for name in ("config", "peft_config"):
                 if name in attributes:
                     attributes[name] = copy.deepcopy(attributes[name], copies)

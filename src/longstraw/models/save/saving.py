@@ -1,4 +1,4 @@
-"""Saving trained weights so that stock transformers and PEFT load the model that was trained."""
+"""Saves trained weights so that stock transformers and PEFT load the model that was trained."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -23,37 +23,50 @@ from longstraw.models.load.source import ModelSource
 from longstraw.models.patching import replaced
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_TEXT_PREFIX, _MULTIMODAL_PREFIX = "base_model.model.model.", "base_model.model.model.language_model."
+# How the name of an adapter's weight begins in a checkpoint's text-only class, and in its multimodal class.
+_TEXT_PREFIX = "base_model.model.model."
+_MULTIMODAL_PREFIX = "base_model.model.model.language_model."
 
 
 class SavesModel(Protocol):
-    tokenizer_folder: ClassVar[str]  # inside the model's
+    """Writes one kind of model in the format that its own library loads."""
 
-    def save(self, folder: Path, model: Any, state: Mapping[str, Tensor]) -> None: ...
+    tokenizer_folder: ClassVar[str]  # relative to the model's folder
+
+    def save(self, folder: Path, model: Any, state: Mapping[str, Tensor]) -> None:
+        """Write `model` to `folder`, with the weights of the state dict `state`."""
+        ...
 
 
 @dataclass(frozen=True)
 class Saver:
-    """Knows how the model in memory differs from its checkpoint, which an adapter alone cannot say."""
+    """Saves a transformers or PEFT model.
+
+    Its fields record how the model in memory differs from its checkpoint, which an adapter alone cannot say.
+    """
 
     tokenizer_folder: ClassVar[str] = ""
-    extended_config: Any = None
-    has_two_classes: bool = False
-    has_embeddings: bool = False  # that came with the adapter
+    extended_config: Any = None  # the base model's config, if its context was extended
+    has_two_classes: bool = False  # the checkpoint loads as a multimodal model, and as its text part alone
+    has_embeddings: bool = False  # the adapter that was loaded brought embeddings of its own
 
     def after_loading(self, source: ModelSource) -> Self:
+        """Return a saver that also records what loading from `source` has changed."""
         came_extended = source.location is not None and source.location.config != source.location.base
         return type(self)(
-            source.config if source.is_extended or came_extended else self.extended_config,
-            self.has_two_classes or _has_two_classes(source),
-            self.has_embeddings or bool(source.adapter and adapter_vocabulary(source.adapter)),
+            extended_config=source.config if source.is_extended or came_extended else self.extended_config,
+            has_two_classes=self.has_two_classes or _has_two_classes(source),
+            has_embeddings=self.has_embeddings or bool(source.adapter and adapter_vocabulary(source.adapter)),
         )
 
     def save(self, folder: Path, model: Any, state: Mapping[str, Tensor]) -> None:
-        options = {"save_embedding_layers": True} if self.has_embeddings and isinstance(model, PeftModel) else {}
+        is_adapter = isinstance(model, PeftModel)
+        options = {}
+        if is_adapter and self.has_embeddings:
+            options["save_embedding_layers"] = True
         with without_progress_bars():
             model.save_pretrained(folder, state_dict=dict(state), **options)
-        if not isinstance(model, PeftModel):
+        if not is_adapter:
             _declare_float32(folder)
             return
         if self.extended_config:
@@ -65,20 +78,23 @@ class Saver:
 
 
 def save_base(folder: Path, model: PeftModel) -> None:
-    """The model under an adapter, for when no checkpoint that stock transformers loads is that model."""
+    """Save the model under an adapter, for when no checkpoint that stock transformers loads is that model."""
     lm = model.get_base_model()
     with without_progress_bars(), ExitStack() as undo:
         for parent in list(lm.modules()):
             for name, child in list(parent.named_children()):
-                if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
-                    own = child.get_base_layer() if isinstance(child, BaseTunerLayer) else child.original_module
-                    undo.enter_context(replaced(child_slots(parent), name, own))
+                if isinstance(child, BaseTunerLayer):
+                    undo.enter_context(replaced(child_slots(parent), name, child.get_base_layer()))
+                elif isinstance(child, AuxiliaryTrainingWrapper):
+                    undo.enter_context(replaced(child_slots(parent), name, child.original_module))
         save_whole(folder, lm)
 
 
 def save_whole(folder: Path, lm: Any) -> None:
-    """transformers loads a generation config with flags that it then ignores, but refuses to save one."""
-    was_packed = getattr(getattr(lm, "hf_quantizer", None), "pre_quantized", False)  # its unpacking has no inverse
+    """Save a model that has no adapter, with the weights as they are in memory."""
+    # Unpacking a quantized checkpoint has no inverse, so such a model cannot go back to its original format.
+    was_packed = getattr(getattr(lm, "hf_quantizer", None), "pre_quantized", False)
+    # transformers loads a generation config with flags that it then ignores, but refuses to save one.
     with replaced(vars(lm), "generation_config", GenerationConfig()):
         lm.save_pretrained(folder, save_original_format=not was_packed)
     if lm.can_generate():
@@ -86,7 +102,7 @@ def save_whole(folder: Path, lm: Any) -> None:
 
 
 def _has_two_classes(source: ModelSource) -> bool:
-    """Whether the checkpoint is multimodal, and its causal LM is its text part alone."""
+    """Return whether the checkpoint is multimodal, and its causal LM is its text part alone."""
     config = source.config
     if config.model_type.endswith("_text") and source.location:  # a model that was passed in may be such a part
         with suppress(UserError):
@@ -96,17 +112,21 @@ def _has_two_classes(source: ModelSource) -> bool:
 
 
 def _declare_float32(folder: Path) -> None:
-    """The trained weights are saved in fp32. Loaded in the type they were run in, small updates would round away."""
+    """Make the saved config say float32, in which the trained weights are saved.
+
+    If they were loaded in the dtype that they were run in, small updates would round away.
+    """
     config = AutoConfig.from_pretrained(folder)
     config.dtype = "float32"
     config.save_pretrained(folder)
 
 
 def _add_other_names(path: Path) -> None:
-    """Each of the checkpoint's two classes skips an adapter that has only the other's names."""
+    """Store each of an adapter's weights under its names in both classes, since each class skips the other's names."""
     weights = {}
     for name, weight in load_file(path).items():
         as_text = name.replace(_MULTIMODAL_PREFIX, _TEXT_PREFIX, 1)
-        for spelling in {name, as_text, as_text.replace(f"{_TEXT_PREFIX}layers.", f"{_MULTIMODAL_PREFIX}layers.", 1)}:
+        as_multimodal = as_text.replace(f"{_TEXT_PREFIX}layers.", f"{_MULTIMODAL_PREFIX}layers.", 1)
+        for spelling in {name, as_text, as_multimodal}:
             weights[spelling] = weight.clone()
     save_file(weights, path, metadata={"format": "pt"})

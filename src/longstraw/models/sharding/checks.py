@@ -1,6 +1,7 @@
-"""What rules out spreading a model's weights, which is known before any load."""
+"""Checks whether a model's weights can be sharded, before any of them is loaded."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from longstraw.config.runs import read_json
@@ -14,30 +15,44 @@ from longstraw.models.sharding.weights import routed_experts
 from longstraw.models.support import FAMILIES
 from longstraw.specs.parallel_layout import ParallelLayout
 
+# The options in an adapter's config that train more than LoRA's two matrices on linear layers.
+_LORA_EXTRAS = ("target_parameters", "modules_to_save", "use_dora", "trainable_token_indices")
+
 
 def require_shardable(config: LongStrawConfig, source: ModelSource, model: Any) -> None:
-    """`model` is the caller's own, or None."""
+    """Raise `UserError` if the settings shard weights that cannot be. `model` is one that was passed in, or None."""
     layout = ParallelLayout.of(config)
     if not layout.divides_weights:
         return
     lm = skeleton(source.config)
-    if obstacle := next(_obstacles(config, source, model, lm), None):
-        raise UserError(f"{'shard_weights' if layout.shards_weights else 'expert_parallel'} {obstacle}.")
-    counts = {module.num_experts for module in routed_experts(lm)}
-    if layout.expert_parallel and not counts:
-        raise UserError("expert_parallel is true, but this model has no routed experts to divide. Unset it.")
-    if layout.expert_parallel and (odd := next((count for count in counts if count % layout.ranks), None)):
-        raise UserError(
-            f"expert_parallel divides the experts among all ranks, and {layout.ranks} ranks do not divide this "
-            f"model's {odd}. Change num_gpus, or use shard_weights."
-        )
+    obstacle = next(_obstacles(config, source, model, lm), None)
+    if obstacle:
+        setting = "shard_weights" if layout.shards_weights else "expert_parallel"
+        raise UserError(f"{setting} {obstacle}.")
+    if layout.expert_parallel:
+        _require_divisible_experts(lm, layout.ranks)
 
 
 def can_shard_model(config: LongStrawConfig, source: ModelSource) -> bool:
-    return not next(_obstacles(config.updated({"shard_weights": True}), source, None, skeleton(source.config)), None)
+    """Return whether `shard_weights` would be accepted for this model and these other settings."""
+    sharded_config = config.updated({"shard_weights": True})
+    return not any(_obstacles(sharded_config, source, None, skeleton(source.config)))
+
+
+def _require_divisible_experts(lm: Any, ranks: int) -> None:
+    counts = {module.num_experts for module in routed_experts(lm)}
+    if not counts:
+        raise UserError("expert_parallel is true, but this model has no routed experts to divide. Unset it.")
+    for count in counts:
+        if count % ranks:
+            raise UserError(
+                f"expert_parallel divides the experts among all ranks, and {ranks} ranks do not divide this "
+                f"model's {count}. Change num_gpus, or use shard_weights."
+            )
 
 
 def _obstacles(config: LongStrawConfig, source: ModelSource, model: Any, lm: Any) -> Iterator[str]:
+    """Yield each reason against sharding, as the rest of a sentence that begins with the setting's name."""
     if model is not None:
         yield "loads each rank's part alone, but the model is loaded already. Give its model_name"
     if lm.config.model_type not in FAMILIES:
@@ -52,9 +67,13 @@ def _obstacles(config: LongStrawConfig, source: ModelSource, model: Any, lm: Any
         yield "cannot adapt routed experts. Unset lora_experts; lora_rank 0 trains them"
     if config.cuda_graphs or (config.shard_weights and config.merge_lora is True):
         yield "leaves no rank the whole weights that cuda_graphs and merge_lora need. Unset those"
-    if source.adapter:
-        own = read_json(source.adapter / ADAPTER_CONFIG)
-        is_plain = own.get("peft_type") == "LORA" and own.get("init_lora_weights", True) in (True, False, "gaussian")
-        extras = any(map(own.get, ("target_parameters", "modules_to_save", "use_dora", "trainable_token_indices")))
-        if not (is_plain and config.lora_rank) or extras or adapter_vocabulary(source.adapter):
-            yield "can only go on training a plain LoRA adapter. First merge it with `longstraw export --merge`"
+    if source.adapter and not (_is_plain_lora(source.adapter) and config.lora_rank):
+        yield "can only go on training a plain LoRA adapter. First merge it with `longstraw export --merge`"
+
+
+def _is_plain_lora(adapter: Path) -> bool:
+    """Return whether the adapter is LoRA alone, with an initialisation that does not depend on the base weights."""
+    options = read_json(adapter / ADAPTER_CONFIG)
+    if options.get("peft_type") != "LORA" or options.get("init_lora_weights", True) not in (True, False, "gaussian"):
+        return False
+    return not any(options.get(name) for name in _LORA_EXTRAS) and not adapter_vocabulary(adapter)

@@ -1,8 +1,8 @@
-"""Spreading a model's weights over the ranks: which ones, loading only a rank's own, and running with them."""
+"""Shards a model's weights over the ranks: chooses which ones, loads only this rank's shards, and runs with them."""
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,21 +19,23 @@ from longstraw.parallel.shards import as_shard, can_shard, is_shard, local_tenso
 from longstraw.parallel.world import World
 from longstraw.specs.parallel_layout import ParallelLayout
 
-_SPREAD = "_longstraw_sharding"
+_SHARDING = "_longstraw_sharding"  # the attribute under which a model holds its `ShardedWeights`
 
 
 class ShardedWeights:
-    """All ranks make one together, once the model has its adapter."""
+    """The FSDP units and the parallel experts of one model. All ranks make one together, once it has its adapter."""
 
     def __init__(self, lm: Any, world: World) -> None:
-        self._world, experts = world, routed_experts(lm) if world.layout.expert_parallel else []
+        self._world = world
+        experts = _parallel_experts(lm, world.layout)
         self._experts = [ParallelExperts(module, lm.config.get_text_config().hidden_size, world) for module in experts]
-        shards = {p for p in lm.parameters() if is_shard(p)} - {p for module in experts for p in module.parameters()}
-        self.units = FsdpUnits(fsdp_units(lm), shards, world)
-        vars(lm)[_SPREAD] = self
+        shards = {weight for weight in lm.parameters() if is_shard(weight)}
+        self.units = FsdpUnits(fsdp_units(lm), shards - _parameters_of(experts), world)
+        vars(lm)[_SHARDING] = self
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Inside the block, a forward pass gathers each unit's weights, and sends tokens to their experts' ranks."""
         with self.units.hooked(), ExitStack() as undo:
             for experts in self._experts:
                 undo.enter_context(replaced(vars(experts.module), "forward", experts.forward))
@@ -41,85 +43,123 @@ class ShardedWeights:
 
 
 def sharding_of(lm: nn.Module) -> ShardedWeights | None:
-    return vars(lm).get(_SPREAD)
+    """Return the model's `ShardedWeights`, or None if its weights are whole."""
+    return vars(lm).get(_SHARDING)
 
 
 def frozen_copy(lm: nn.Module) -> nn.Module:
-    spread = sharding_of(lm)
-    known: dict[int, Any] = {id(spread): None}
+    """Return a copy of `lm` that requires no gradient, and is sharded as `lm` is."""
+    sharding = sharding_of(lm)
+    if sharding is None:
+        return copy.deepcopy(lm).requires_grad_(False)
+    # deepcopy takes what is in its memo as already copied. Process groups cannot be copied, so these are made here.
+    memo: dict[int, Any] = {id(sharding): None}
     for shard in filter(is_shard, lm.parameters()):
-        assert spread is not None
-        known[id(shard)] = nn.Parameter(as_shard(local_tensor(shard).detach().clone(), spread._world.mesh, shard.shape))
-    twin = copy.deepcopy(lm, known).requires_grad_(False)
-    if spread:
-        ShardedWeights(twin, spread._world)
-    return twin
+        local_copy = local_tensor(shard).detach().clone()
+        memo[id(shard)] = nn.Parameter(as_shard(local_copy, sharding._world.mesh, shard.shape))
+    frozen = copy.deepcopy(lm, memo).requires_grad_(False)
+    ShardedWeights(frozen, sharding._world)  # it attaches itself to the copy
+    return frozen
 
 
 def routed_experts(lm: Any) -> list[Any]:
-    """The modules that hold a layer's experts in transformers' common form, with one row of each weight for each."""
-    return [
-        module for module in text_decoder(lm).modules() if {"num_experts", "is_concatenated"} <= vars(module).keys()
-    ]
+    """Return the modules that hold a layer's experts in transformers' common form: one row of each weight for each."""
+    attributes = {"num_experts", "is_concatenated"}
+    return [module for module in text_decoder(lm).modules() if attributes <= vars(module).keys()]
 
 
 def fsdp_units(lm: Any) -> list[Sequence[nn.Module]]:
-    """What is gathered together: each block, the embeddings and the LM head. Tied, those two are one."""
-    lists = (part for part in text_decoder(lm).modules() if isinstance(part, nn.ModuleList))
-    ends = lm.get_input_embeddings(), lm.get_output_embeddings()
-    are_tied = lm.config.get_text_config().tie_word_embeddings or ends[0].weight is ends[1].weight
-    return [*([block] for block in next(lists)), *([ends] if are_tied else [[end] for end in ends])]
+    """Return the groups of modules whose weights are gathered together.
+
+    Each decoder block is one, and so are the embeddings and the LM head. If those two are tied, they are one group.
+    """
+    blocks = next(module for module in text_decoder(lm).modules() if isinstance(module, nn.ModuleList))
+    units: list[Sequence[nn.Module]] = [[block] for block in blocks]
+    embeddings = lm.get_input_embeddings()
+    head = lm.get_output_embeddings()
+    if lm.config.get_text_config().tie_word_embeddings or embeddings.weight is head.weight:
+        return [*units, (embeddings, head)]
+    return [*units, [embeddings], [head]]
 
 
 def weights_to_shard(lm: Any, layout: ParallelLayout) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
-    """Of a model with no adapter: those that are sharded, and those of the experts that are divided."""
-    experts = {p for module in routed_experts(lm) for p in module.parameters()} if layout.expert_parallel else set()
-    in_units = (
-        (p for unit in fsdp_units(lm) for module in unit for p in module.parameters()) if layout.shards_weights else ()
-    )
-    # FSDP2 gathers weights of one type, and transformers keeps a few small ones, such as routers, in float32.
-    patterns = float32_patterns(lm)
-    wide = {p for name, p in lm.named_parameters() if any(re.search(own.replace("*", ".*"), name) for own in patterns)}
-    return {p for p in in_units if can_shard(p, layout.ranks)} - experts - wide, experts
+    """Return the weights that FSDP shards, and those that expert parallelism divides. `lm` has no adapter."""
+    expert_weights = _parameters_of(_parallel_experts(lm, layout))
+    fsdp_weights: set[nn.Parameter] = set()
+    if layout.shards_weights:
+        for unit in fsdp_units(lm):
+            fsdp_weights.update(weight for weight in _parameters_of(unit) if can_shard(weight, layout.ranks))
+    # FSDP2 gathers weights of one dtype, and transformers keeps a few small ones, such as routers, in float32.
+    return fsdp_weights - expert_weights - _float32_weights(lm), expert_weights
 
 
 @contextmanager
-def loading_shards(kind: Any, world: World) -> Iterator[None]:
-    """For `from_pretrained`, which reads only this rank's rows of a weight that it finds to be a DTensor."""
-    original, is_own = kind.post_init, "post_init" in vars(kind)
+def loading_shards(model_class: Any, world: World) -> Iterator[None]:
+    """Have `model_class.from_pretrained` load only this rank's shards inside the block.
+
+    It reads only this rank's rows of a weight that is a DTensor, so `post_init` turns the chosen weights into those.
+    """
+    original = model_class.post_init
+    is_inherited = "post_init" not in vars(model_class)
 
     def post_init(lm: Any) -> None:
         original(lm)
-        chosen = set.union(*weights_to_shard(lm, world.layout))
-        with torch.device("cpu"):  # of the mesh
-            _swap(lm, {weight: meta_shard(weight, world.mesh) for weight in chosen})
+        fsdp_weights, expert_weights = weights_to_shard(lm, world.layout)
+        with torch.device("cpu"):  # transformers builds on the meta device, where the mesh's own tensors must not be
+            _replace_weights(lm, {weight: meta_shard(weight, world.mesh) for weight in fsdp_weights | expert_weights})
 
-    kind.post_init = post_init
+    model_class.post_init = post_init
     try:
         yield
     finally:
-        del kind.post_init
-        if is_own:
-            kind.post_init = original
+        if is_inherited:
+            del model_class.post_init
+        else:
+            model_class.post_init = original
 
 
 @contextmanager
 def unsharded_stand_ins(lm: nn.Module) -> Iterator[None]:
-    """PEFT takes a DTensor for tensor parallelism. These stand-ins have each weight's shape, and take no memory."""
-    shards = [p for p in lm.parameters() if is_shard(p)]
-    stand_ins = {p: nn.Parameter(local_tensor(p).new_zeros(()).expand(p.shape), p.requires_grad) for p in shards}
-    _swap(lm, stand_ins)
+    """Inside the block, replace each shard by a plain weight of its whole shape, which takes no memory.
+
+    PEFT would take a DTensor for a sign of tensor parallelism. A weight that is frozen in the block stays frozen.
+    """
+    stand_ins = {}
+    for shard in filter(is_shard, lm.parameters()):
+        zeros = local_tensor(shard).new_zeros(()).expand(shard.shape)
+        stand_ins[shard] = nn.Parameter(zeros, shard.requires_grad)
+    _replace_weights(lm, stand_ins)
     try:
         yield
     finally:
         for shard, stand_in in stand_ins.items():
             if shard.requires_grad and not stand_in.requires_grad:
                 shard.requires_grad_(False)
-        _swap(lm, {stand_in: shard for shard, stand_in in stand_ins.items()})
+        _replace_weights(lm, {stand_in: shard for shard, stand_in in stand_ins.items()})
 
 
-def _swap(lm: nn.Module, replacements: dict[Any, Any]) -> None:
+def _parallel_experts(lm: Any, layout: ParallelLayout) -> list[Any]:
+    return routed_experts(lm) if layout.expert_parallel else []
+
+
+def _parameters_of(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
+    return {weight for module in modules for weight in module.parameters()}
+
+
+def _float32_weights(lm: Any) -> set[nn.Parameter]:
+    """Return the weights that transformers may load in float32 when the others have 16 bits."""
+    patterns = [pattern.replace("*", ".*") for pattern in float32_patterns(lm)]
+    weights = set()
+    for name, weight in lm.named_parameters():
+        if any(re.search(pattern, name) for pattern in patterns):
+            weights.add(weight)
+    return weights
+
+
+def _replace_weights(lm: nn.Module, replacements: dict[Any, Any]) -> None:
+    """Put each weight's replacement into every module that holds the weight, so that tied weights stay tied."""
     for module in lm.modules():
-        parameter_slots(module).update(
-            {name: replacements[p] for name, p in parameter_slots(module).items() if p in replacements}
-        )
+        slots = parameter_slots(module)
+        for name, weight in list(slots.items()):
+            if weight in replacements:
+                slots[name] = replacements[weight]
