@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from longstraw.records.status import run_status, stop_run
     from longstraw.report.page import write_report
     from longstraw.train.check.run import check_run
-    from longstraw.train.trainer import LongStrawTrainer, TrainResult
+    from longstraw.train.result import TrainResult
+    from longstraw.train.trainer import LongStrawTrainer
 
 __version__ = "0.1.0"
 
@@ -62,7 +63,7 @@ _HOMES = {
     "LongStrawTrainer": "train.trainer",
     "Plan": "plan.report",
     "Prompt": "engine.prompt",
-    "TrainResult": "train.trainer",
+    "TrainResult": "train.result",
     "check_run": "train.check.run",
     "evaluate_run": "evaluate.compare",
     "export_run": "evaluate.export.run",

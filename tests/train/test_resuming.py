@@ -85,7 +85,7 @@ def test_the_references_stored_documents_change_no_bit(train, tmp_path):
 def test_steps_since_the_checkpoint_are_redone_without_sampling_or_scoring(train, monkeypatch):
     train(noisy(), output_dir="whole", num_steps=5)
     with monkeypatch.context() as patch, pytest.raises(UserError):
-        patch.setattr(Loop, "_save_and_wait", lambda self: self.checkpoints.wait())
+        patch.setattr(Loop, "_save_last_step", lambda self: self.checkpoints.wait())
         train(noisy(fails_at=5), output_dir="cut", num_steps=5, save_steps=3)
     Path("cut/checkpoints/step-000004.partial").mkdir()
     for name in ("metrics.jsonl", "samples.jsonl", "journal/000005.jsonl", "ledger.jsonl"):

@@ -100,7 +100,7 @@ def memory_warnings(sizing: PlannedSizing) -> Iterator[str]:
 
 def present_machine(config: LongStrawConfig, device: torch.device, model: Any) -> Machine:
     """Measure one rank's share of this machine's memory. `model` is the caller's own, or None."""
-    ranks = local_ranks(config)
+    ranks = local_ranks(config.parallel)
     gauges.trim()
     used_bytes = gauges.used_bytes(device)
     model_bytes = 0

@@ -42,7 +42,7 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
     trained_count = sum(count for count, _ in trained)
     adapter = trained_count if is_adapted or config.lora_rank else 0
     in_layers, per_token = _matrices(lm, set(base.values()), source.plan.experts_per_token)
-    is_converted = is_quantized or bool(routed_experts(lm)) or ParallelLayout.of(config).divides_weights
+    is_converted = is_quantized or bool(routed_experts(lm)) or ParallelLayout.of(config.parallel).divides_weights
     can_shard_model = config.num_gpus > 1 and model is None and lm.config.model_type in FAMILIES
     return Weights(
         per_token=per_token,

@@ -21,10 +21,19 @@ SECONDS_BETWEEN_LOG_LINES = 30.0  # a phase writes its first line after a sixth 
 
 
 class Terminal:
-    """Shows a bar for each running phase. If stderr is not a terminal, a long phase writes a line now and then."""
+    """Shows a bar for each running phase. If stderr is not a terminal, a long phase writes a line now and then.
 
-    def __init__(self) -> None:
-        self.device = torch.device("cpu")
+    `on_message` gets a copy of each message. `on_progress` is called whenever a phase advances, and may raise.
+    """
+
+    def __init__(
+        self,
+        on_message: Callable[[str], None] = lambda message: None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_message = on_message
+        self._on_progress = on_progress
+        self.device = torch.device("cpu")  # timings wait for its work; set it once the model has loaded
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bars = Progress(
             TextColumn("{task.description:<9}"),
@@ -41,15 +50,6 @@ class Terminal:
         )
         self._seconds: dict[str, float] = defaultdict(float)
         self.warnings: list[str] = []  # each is shown once
-        self._backlog: list[str] = []  # the messages from before `copy_to`
-        self._copy: Callable[[str], None] = self._backlog.append
-        self.on_progress: list[Callable[[], None]] = []
-
-    def copy_to(self, write: Callable[[str], None]) -> None:
-        """Pass every message to `write` too, starting with those that were already shown."""
-        self._copy = write
-        while self._backlog:
-            write(self._backlog.pop(0))
 
     def present_phase(self) -> dict[str, Any]:
         """Return the name and the progress of the outermost running phase, if any. Any thread may call this."""
@@ -73,8 +73,7 @@ class Terminal:
             nonlocal last_line
             synchronize(self.device)  # or a GPU's bar would count work that is only queued
             self._bars.advance(task_id, done)
-            for listener in self.on_progress:
-                listener()
+            self._on_progress()
             if self._bars.disable and time.perf_counter() - last_line >= SECONDS_BETWEEN_LOG_LINES:
                 last_line = time.perf_counter()
                 self.say(_progress_line(task))
@@ -98,7 +97,7 @@ class Terminal:
 
     def say(self, message: str, style: str | None = None) -> None:
         """Show a message, in a `rich` style if one is given."""
-        self._copy(message)
+        self._on_message(message)
         self._console.print(printable(message), style=style)
 
     def warn(self, message: str) -> None:

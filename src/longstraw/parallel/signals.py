@@ -14,7 +14,7 @@ class SignalHandler(Protocol):
         """Note a signal that another rank received. Any thread may call this."""
 
     def pending(self) -> Stopped | None:
-        """Return the exception for a signal that has arrived, if one has."""
+        """Return the exception for a signal that has arrived, if one has. Any thread may call this."""
 
     def deferred(self) -> AbstractContextManager[None]:
         """Return a context in which a signal is only noted, and raises nothing."""

@@ -113,10 +113,6 @@ class Watchdog:
         self._progress += 1
         self.check()
 
-    def forward_signal(self, signal_number: int) -> None:
-        """Pass a signal that this rank received on to rank 0, which acts on it."""
-        self._outbox[_SIGNAL] = str(signal_number)
-
     def abort_at_ending(self, process_group: Any) -> None:
         """Abort this NCCL group when the job ends.
 
@@ -182,6 +178,8 @@ class Watchdog:
         """Write this rank's status and read everyone's, until the job ends or the store is gone."""
         keys = [*_status_keys(len(self._names)), _SIGNAL, _ENDING]
         while True:
+            if self._rank != 0 and (stopped := self._signals.pending()):  # rank 0 acts on a worker's signal
+                self._outbox[_SIGNAL] = str(stopped.signal_number)
             try:
                 for key, value in list(self._outbox.items()):
                     self._store.compare_set(key, _UNSET, value)

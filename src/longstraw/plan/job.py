@@ -98,7 +98,7 @@ class Job:
 
     @cached_property
     def layout(self) -> ParallelLayout:
-        return ParallelLayout.of(self.config)
+        return ParallelLayout.of(self.config.parallel)
 
     @property
     def cp_size(self) -> int:

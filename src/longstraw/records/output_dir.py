@@ -1,4 +1,4 @@
-"""Checking that a run may write to its `output_dir`."""
+"""The names in a run's `output_dir`, and checking that a run may write there."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,9 @@ from longstraw.errors import UserError
 from longstraw.records.claim import require_unclaimed
 
 IDENTITY = "identity.json"  # the first file that a run writes
+FINAL = "final"  # the folder of the weights after the last step
+IMAGES = "samples"  # the folder of the images that a run has drawn
+SET_ASIDE = "set-aside"  # the folder of the weights that a resumed run does not use
 
 _RUN_ENTRIES = (
     "run.json metrics.jsonl metrics.csv samples.jsonl evals.jsonl checkpoints final base best.json generations.jsonl "

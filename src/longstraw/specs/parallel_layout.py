@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from longstraw.config.settings import LongStrawConfig
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
+from longstraw.config.views import ParallelSettings
 from longstraw.errors import UserError
 
 LAYOUT_SETTINGS = settings_with(Trait.PARALLEL_LAYOUT)
@@ -25,17 +25,17 @@ class ParallelLayout:
     expert_parallel: bool = False
 
     @classmethod
-    def of(cls, config: LongStrawConfig) -> Self:
+    def of(cls, settings: ParallelSettings) -> Self:
         """Check the settings and return their layout. With one rank, no weights are divided whatever they say."""
-        ranks, dp_size = config.num_gpus, config.data_parallel_size
+        ranks, dp_size = settings.num_gpus, settings.data_parallel_size
         if ranks % dp_size:
             raise UserError(f"data_parallel_size {dp_size} does not divide num_gpus {ranks}. Choose one that does.")
-        if config.prompts_per_step < dp_size:
+        if settings.prompts_per_step < dp_size:
             raise UserError(
-                f"data_parallel_size is {dp_size}, but prompts_per_step is {config.prompts_per_step}, so some ranks "
+                f"data_parallel_size is {dp_size}, but prompts_per_step is {settings.prompts_per_step}, so some ranks "
                 f"would have no prompt. Set prompts_per_step to {dp_size} or more, or raise batch_size."
             )
-        return cls(ranks, dp_size, config.shard_weights and ranks > 1, config.expert_parallel and ranks > 1)
+        return cls(ranks, dp_size, settings.shard_weights and ranks > 1, settings.expert_parallel and ranks > 1)
 
     @property
     def cp_size(self) -> int:

@@ -1,13 +1,14 @@
-"""What all ranks do together in a run. Each method is one order, which the leader's call gives to the others."""
+"""The work that all ranks do together during a run: the backward pass, the update, and saving and loading state."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from longstraw.budget.guard import Guard
@@ -22,128 +23,166 @@ from longstraw.state.gauges import HOST, peak_bytes, used_bytes
 from longstraw.train.checkpoint.tensor_files import join_parts, load_tensors, part_folder, save_tensors
 from longstraw.train.optimizer import Optimizer
 
+_COUNTED_TOKENS = ("read", "kept", "swept", "reference")
+
 
 @dataclass(frozen=True)
-class Tally:
-    """What a step took."""
+class StepUsage:
+    """The work and the memory that a step took, over all ranks."""
 
     passes: list[Pass]
-    measures: dict[str, int]  # by metric. Memory is that of the rank with most; the others are sums.
+    metrics: dict[str, int]  # memory in use is that of the rank with the most, and the others are sums
 
 
-@dataclass
 class Learner:
-    context: RunContext
-    objective: Objective
-    optimizer: Optimizer
-    guard: Guard
-    warnings: list[str] = field(default_factory=list)  # of a rank with no terminal, until the leader has them
+    """One rank's objective and optimizer.
 
-    def __post_init__(self) -> None:
-        self._world, self._model = self.context.world, self.context.model
+    When rank 0 calls one of the methods in `handlers`, it sends the workers a command to call it too. A worker has no
+    terminal, so its warnings collect in `unsent_warnings` until `gather_usage` passes them to rank 0.
+    """
+
+    def __init__(
+        self, context: RunContext, objective: Objective, optimizer: Optimizer, guard: Guard, unsent_warnings: list[str]
+    ) -> None:
+        self.context = context
+        self.objective = objective
+        self.optimizer = optimizer
+        self.guard = guard
+        self._unsent_warnings = unsent_warnings
+        self._world = context.world
+        self._model = context.model
+        self.device = cast(torch.device, context.model.device)
 
     @property
-    def saves_together(self) -> bool:
-        """Or else the leader has all that is trained, and saves it whatever has become of the others."""
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        """Return the methods that a worker runs for rank 0's commands, by the command's name."""
+        return {
+            "backward": self.backward,
+            "update": self.update,
+            "use_average": self.use_average,
+            "gather_usage": self.gather_usage,
+            "full_state_dict": self.full_state_dict,
+            "save_state": self.save_state,
+            "load_state": self.load_state,
+        }
+
+    @property
+    def has_shards(self) -> bool:
+        """Return whether trained weights are sharded, so that a save needs all ranks.
+
+        Otherwise rank 0 has all of them, and can save whatever has become of the workers.
+        """
         return bool(self.optimizer.shards)
 
     @property
     def can_save(self) -> bool:
-        return self._world.is_in_sync or not self.saves_together
+        return self._world.is_in_sync or not self.has_shards
 
     def backward(self, step: int, examples: Sequence[Any] = ()) -> StepResult:
+        """Compute the gradient of `step`, again with smaller sizes if memory runs out. Only rank 0 has `examples`."""
         with self._world.command("backward", step):
             self.context.counts.restart()
             work = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
-            return self.guard.retry_on_oom(self.context, work, undo=self._undo)
+            return self.guard.retry_on_oom(self.context, work, undo=self._undo_backward)
 
     def update(self, learning_rate: float, gradient_factor: float, epoch: float) -> dict[str, float | None]:
+        """Take the optimizer's step, and return its metrics."""
         with self._world.command("update", learning_rate, gradient_factor, epoch):
             return self.optimizer.step(learning_rate, gradient_factor, epoch)
 
     @contextmanager
-    def as_judged(self) -> Iterator[None]:
-        """With `use_ema`, the model has the averaged weights meanwhile. No checkpoint may be on its way."""
-        if self.context.config.use_ema:
+    def evaluation_weights(self) -> Iterator[None]:
+        """With `use_ema`, put the averaged weights in the model during the block. No save may be under way."""
+        uses_average = self.context.config.use_ema
+        if uses_average:
             self.use_average(True)
         try:
             yield
-            if self.context.config.use_ema:
+            if uses_average:
                 self.use_average(False)
         finally:
-            self.optimizer.use_average(False)  # whatever has become of the other ranks
+            self.optimizer.use_average(False)  # rank 0 gets its weights back, whatever has become of the workers
 
     def use_average(self, is_used: bool) -> None:
         with self._world.command("use_average", is_used):
             self.optimizer.use_average(is_used)
 
-    def tally(self) -> Tally:
-        context, is_first = self.context, self._world.cp_group.rank == 0
-        own = {
-            "largest": {
-                **{f"memory/tier/{tier}_bytes": context.counts.usage.peak_bytes[tier] for tier in TIERS},
-                "memory/weight_bytes_per_rank": sum(local_tensor(weight).nbytes for weight in self._model.parameters()),
-                "memory/host_bytes": used_bytes(HOST),
-                "memory/peak_bytes": peak_bytes(next(self._model.parameters()).device),
-            },
-            "summed": {
-                "memory/moved_bytes": context.counts.usage.moved_bytes,
-                **{
-                    f"tokens/{work}": context.counts.tokens[work] * is_first
-                    for work in ("read", "kept", "swept", "reference")
-                },
-            },
-            "passes": [
-                [one.positions.start, one.positions.stop, *one[1:]] for one in context.counts.passes if is_first
-            ],
-            "warnings": self.warnings,
-        }
-        with self._world.command("tally"):
-            ranks, measures = self._world.world_group.all_gather_json(own), Counter[str]()
-        self.warnings.clear()
-        for rank, found in enumerate(ranks):
-            measures.update(found["summed"])
-            for warning in found["warnings"] if self._world.is_rank0 else ():
-                self.guard.warn(f"Rank {rank}: {warning}")
-        largest = {name: max(found["largest"][name] for found in ranks) for name in ranks[0]["largest"]}
-        passes = [Pass(range(start, stop), *rest) for found in ranks for start, stop, *rest in found["passes"]]
-        return Tally(passes, {**measures, **largest})
+    def gather_usage(self) -> StepUsage:
+        """Return what the last step took on all ranks, and show the workers' warnings on rank 0."""
+        local_usage = {**self._local_usage(), "warnings": self._unsent_warnings}
+        with self._world.command("gather_usage"):
+            by_rank = self._world.world_group.all_gather_json(local_usage)
+        self._unsent_warnings.clear()
 
-    def whole_state(self, is_averaged: bool, model: Any = None) -> dict[str, Tensor]:
-        """For saving `model`, which is this one or its twin."""
+        sums = Counter[str]()
+        passes = []
+        for rank, usage in enumerate(by_rank):
+            sums.update(usage["summed"])
+            passes += [Pass(range(start, stop), *rest) for start, stop, *rest in usage["passes"]]
+            if self._world.is_rank0:
+                for warning in usage["warnings"]:
+                    self.guard.warn(f"Rank {rank}: {warning}")
+        metrics = dict(sums)
+        for name in local_usage["maximized"]:
+            metrics[name] = max(usage["maximized"][name] for usage in by_rank)
+        return StepUsage(passes, metrics)
+
+    def full_state_dict(self, is_averaged: bool, model: Any = None) -> dict[str, Tensor]:
+        """Return the state dict to save, unsharded and in full precision. `model` may share the run's weights."""
         state = self.optimizer.full_precision_state(model or self._model, is_averaged)
-        if not self.saves_together:
+        if not self.has_shards:
             return state
-        with self._world.command("whole_state", is_averaged, is_timed=False):
-            self.optimizer.use_average(False)  # a signal may have come while it was in use
+        with self._world.command("full_state_dict", is_averaged, is_timed=False):
+            self.optimizer.use_average(False)  # a signal may have come while the average was in use
             return state | self.optimizer.gather_shards(self._model, is_averaged)
 
     def save_state(self, folder: str | Path, compresses: bool) -> None:
-        """A rank that cannot write stays in step, so that training can go on."""
-        if not self.saves_together:
+        """Save the optimizer's tensors. If any rank cannot write, rank 0 raises, and training can go on."""
+        if not self.has_shards:
             save_tensors(Path(folder), self.optimizer.tensors(), compresses)
             return
-        rank, fault = self._world.world_group.rank, None
+        world_group = self._world.world_group
         with self._world.command("save_state", str(folder), compresses, is_timed=False):
+            part = part_folder(Path(folder), world_group.rank)
+            failure = None
             try:
-                with writing(part := part_folder(Path(folder), rank)):
-                    save_tensors(part, self.optimizer.tensors(shards_only=rank > 0), compresses)
-            except UserError as error:
-                fault = str(error)
-            faults = list(filter(None, self._world.world_group.all_gather_json(fault)))
-        if faults and not rank:
-            raise UserError(faults[0])
-        if not rank:
-            join_parts(Path(folder), self._world.world_group.size)
+                with writing(part):
+                    save_tensors(part, self.optimizer.tensors(shards_only=not self._world.is_rank0), compresses)
+            except UserError as error:  # raising here would leave the ranks out of sync
+                failure = str(error)
+            failures = [text for text in world_group.all_gather_json(failure) if text]
+        if self._world.is_rank0:
+            if failures:
+                raise UserError(failures[0])
+            join_parts(Path(folder), world_group.size)
 
-    def restore(self, folder: str | Path, progress: dict[str, Any], examples: Sequence[Any] = ()) -> None:
-        is_rank0 = self._world.is_rank0
-        with self._world.command("restore", str(folder), progress, is_timed=False):
-            if is_rank0 or self.saves_together:
-                load_tensors(Path(folder), self.optimizer.tensors(shards_only=not is_rank0), are_all=is_rank0)
+    def load_state(self, folder: str | Path, progress: dict[str, Any], examples: Sequence[Any] = ()) -> None:
+        """Go on from a checkpoint. Workers read only their shards, and get the other tensors from rank 0."""
+        with self._world.command("load_state", str(folder), progress, is_timed=False):
+            if self._world.is_rank0:
+                load_tensors(Path(folder), self.optimizer.tensors())
+            elif self.has_shards:
+                load_tensors(Path(folder), self.optimizer.tensors(shards_only=True), are_all=False)
             self.optimizer.restore(progress["optimizer"])
             self.objective.restore(progress["step"], progress["objective"], examples)
 
-    def _undo(self) -> None:
+    def _undo_backward(self) -> None:
         self.optimizer.clear_gradient()
         self.objective.release()
+
+    def _local_usage(self) -> dict[str, Any]:
+        """Return this rank's part of `StepUsage`, as JSON."""
+        counts = self.context.counts
+        maximized = {f"memory/tier/{tier}_bytes": counts.usage.peak_bytes[tier] for tier in TIERS}
+        maximized["memory/weight_bytes_per_rank"] = sum(
+            local_tensor(weight).nbytes for weight in self._model.parameters()
+        )
+        maximized["memory/host_bytes"] = used_bytes(HOST)
+        maximized["memory/peak_bytes"] = peak_bytes(next(self._model.parameters()).device)
+
+        summed = {"memory/moved_bytes": counts.usage.moved_bytes}
+        passes = []
+        if self._world.cp_group.rank == 0:  # every rank of a context-parallel group counts the whole group's work
+            summed |= {f"tokens/{work}": counts.tokens[work] for work in _COUNTED_TOKENS}
+            passes = [[positions.start, positions.stop, *rest] for positions, *rest in counts.passes]
+        return {"maximized": maximized, "summed": summed, "passes": passes}

@@ -1,138 +1,163 @@
-"""The training loop."""
+"""The training loop, which runs on rank 0. The workers take part through the `Learner`'s commands."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 
+from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import Inputs
 from longstraw.train.batches import Batches
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import random_state, restore_random_state
 from longstraw.train.checkpoint.writer import Checkpoints, Progress
-from longstraw.train.held_out import HeldOut
+from longstraw.train.evaluation import Evaluation
 from longstraw.train.learner import Learner
 from longstraw.train.logging.diagnosis import profiling
 from longstraw.train.logging.recorder import Recorder
+from longstraw.train.run_folder import RunFolder
 from longstraw.train.schedule import learning_rate
 from longstraw.train.stopping import Stopper
 
 
-@dataclass
 class Loop:
-    learner: Learner
-    inputs: Inputs
-    batches: Batches
-    journal: StepJournal
-    checkpoints: Checkpoints
-    held_out: HeldOut
-    recorder: Recorder
-    stopper: Stopper
+    """Runs the training steps, and saves and evaluates between them."""
 
-    def __post_init__(self) -> None:
-        self.context, self.objective, self.optimizer = (
-            self.learner.context,
-            self.learner.objective,
-            self.learner.optimizer,
-        )
-        self._config, self._terminal, self._ledger = self.context.config, self.recorder.terminal, self.recorder.ledger
-        assert self._config.num_steps is not None
-        self._num_steps = self._config.num_steps
-        self._timetable = self.batches.timetable
-        self._progress: Progress | None = None  # while it describes the weights
+    def __init__(
+        self,
+        *,
+        learner: Learner,
+        inputs: Inputs,
+        batches: Batches,
+        journal: StepJournal,
+        checkpoints: Checkpoints,
+        evaluation: Evaluation,
+        recorder: Recorder,
+        folder: RunFolder,
+        terminal: Terminal,
+        stopper: Stopper,
+    ) -> None:
+        self.learner = learner
+        self.inputs = inputs
+        self.batches = batches
+        self.journal = journal
+        self.checkpoints = checkpoints
+        self.evaluation = evaluation
+        self.recorder = recorder
+        self.folder = folder
+        self.terminal = terminal
+        self.stopper = stopper
+        self.ledger = folder.record.ledger
+        self.config = learner.context.config
+        assert self.config.num_steps is not None
+        self.num_steps = self.config.num_steps
+        # This is what a checkpoint of the weights would hold. It is None while they belong to no finished step.
+        self._progress: Progress | None = None
 
     def run(self, progress: Progress | None) -> None:
-        """From the start, or from the checkpoint that has `progress`. However it ends, the last whole step is saved."""
-        self._reach(done := self._restore(progress))
-        if done == self._num_steps:
-            self.optimizer.require_progress()
+        """Train from the start, or from the checkpoint that has `progress`. However it ends, the last step is saved."""
+        steps_done = self._resume(progress)
+        if steps_done == self.num_steps:
+            self.learner.optimizer.require_progress()
         try:
-            self._between_steps(done)
-            for step in range(done + 1, self._num_steps + 1):
-                self._step(step)
-                self._between_steps(step)
-            self.checkpoints.prune(self.held_out.best)
+            self._save_and_evaluate(steps_done)
+            for step in range(steps_done + 1, self.num_steps + 1):
+                with self._profiling(step):
+                    self._train_step(step)
+                self.stopper.check()
+                self.learner.optimizer.require_progress()
+                self._save_and_evaluate(step)
+            self.checkpoints.prune(self.evaluation.best)
         finally:
             self.stopper.defer_from_now()
-            self._save_and_wait()
-            self.objective.release()
+            self._save_last_step()
+            self.learner.objective.release()
 
-    def _step(self, step: int) -> None:
-        traces = step in (self._config.profile or ())
-        tracing = profiling(self.recorder.folder.path, step, self._terminal)
-        with tracing if traces else nullcontext():
-            self.recorder.begin(step)
-            if not self.checkpoints.runs_beside_steps:
-                self._wait_for_save(step)
-            self.journal.begin(step)
-            with self._terminal.phase("data", 1, "batches"):
-                examples = self.batches.take(step)
-            result = self.learner.backward(step, examples)
+    def _train_step(self, step: int) -> None:
+        self.recorder.begin(step)
+        if not self.checkpoints.overlaps_steps:
             self._wait_for_save(step)
-            with self.stopper.deferred():
-                self._progress = None
-                with self._terminal.phase("update", 1, "updates"):
-                    rate, epoch = learning_rate(self._config.optimizer, step), self._timetable.epochs(step - 1)
-                    update = self.learner.update(rate, result.gradient_factor, epoch)
-                results = {**result.metrics, **update, "epoch": self._reach(step)}
-                metrics = self.recorder.record(step, results, result.samples)
-                self._note_progress(step)
-                self.recorder.announce(metrics, result.samples)
-        self.stopper.check()
-        self.optimizer.require_progress()
+        self.journal.begin(step)
 
-    def _between_steps(self, step: int) -> None:
-        """The weights are saved before they are scored, which may take long."""
-        examines, is_last = self.held_out.is_due(step), step == self._num_steps
-        is_due = is_last or self.held_out.scores(step) or self._timetable.completes(step, self._config.save_epochs)
-        if self._progress and (is_due or self.checkpoints.is_due(step, self.recorder.step_seconds)):
+        # Compute the gradient. The last step's checkpoint may be written meanwhile, as no weight changes yet.
+        with self.terminal.phase("data", 1, "batches"):
+            examples = self.batches.take(step)
+        result = self.learner.backward(step, examples)
+        self._wait_for_save(step)
+
+        # Update the weights and record the step. A signal waits until both are done.
+        with self.stopper.deferred():
+            self._progress = None
+            with self.terminal.phase("update", 1, "updates"):
+                rate = learning_rate(self.config.optimizer, step)
+                epoch_before = self.batches.timetable.epochs(step - 1)
+                update_metrics = self.learner.update(rate, result.gradient_factor, epoch_before)
+            epoch = self.batches.timetable.epochs(step)
+            self.inputs.note_progress(step, epoch, self.num_steps)
+            metrics = self.recorder.record(step, {**result.metrics, **update_metrics, "epoch": epoch}, result.samples)
+            self._progress = self._progress_after(step)
+            self.recorder.announce(metrics, result.samples)
+
+    def _save_and_evaluate(self, step: int) -> None:
+        """Do what is due after `step`. Saving comes first, because evaluation may take long."""
+        if self._progress and self._is_checkpoint_due(step):
             self.checkpoints.save(self._progress)
-        if is_last:
-            self._ledger.mark("saving")
+        if step == self.num_steps:
+            self.ledger.mark("saving")
             self.checkpoints.save_final()
             self.learner.guard.note_peak("while the weights were saved")
-        if examines:
-            if self._config.use_ema:  # the weights change places with their average
+        if self.evaluation.is_due(step):
+            if self.config.use_ema:  # the weights are about to change places with their average
                 self._wait_for_save(step)
-            self._ledger.mark("evaluating")
-            self.held_out.examine(step)
+            self.ledger.mark("evaluating")
+            self.evaluation.run(step)
             self.checkpoints.wait()
-            self.held_out.consider(step)
+            self.evaluation.update_best(step)
+
+    def _is_checkpoint_due(self, step: int) -> bool:
+        return (
+            step == self.num_steps
+            or self.evaluation.is_scoring_due(step)  # it may turn out to be the best
+            or self.batches.timetable.completes(step, self.config.save_epochs)
+            or self.checkpoints.is_due(step, self.recorder.step_seconds)
+        )
 
     def _wait_for_save(self, step: int) -> None:
         if self.checkpoints.is_writing:
-            self._ledger.mark("saving")
-            with self._terminal.phase("save", 1, "checkpoints"):
+            self.ledger.mark("saving")
+            with self.terminal.phase("save", 1, "checkpoints"):
                 self.checkpoints.wait()
-            self._ledger.mark("training", step=step)
-        self.checkpoints.wait()
+            self.ledger.mark("training", step=step)
+        self.checkpoints.wait()  # a save that has ended may have a failure to report
 
-    def _save_and_wait(self) -> None:
+    def _save_last_step(self) -> None:
         if self._progress and self._progress["step"] > self.checkpoints.saved_step and self.learner.can_save:
-            self._ledger.mark("saving")
-            with self._terminal.phase("save", 1, "checkpoints"):
+            self.ledger.mark("saving")
+            with self.terminal.phase("save", 1, "checkpoints"):
                 self.checkpoints.save(self._progress)
                 self.checkpoints.wait()
 
-    def _note_progress(self, step: int) -> None:
-        """The order of the rows and the schedule follow from the step."""
-        self._progress = {
+    def _progress_after(self, step: int) -> Progress:
+        """The position in the data and the learning rate follow from the step, so they need no entry."""
+        return {
             "step": step,
-            "optimizer": self.optimizer.state(),
-            "objective": self.objective.state(step),
-            "sizes": self.context.sizes.settings,
-            "best": self.held_out.best,
-            "random": random_state(self._terminal.device),
+            "optimizer": self.learner.optimizer.state(),
+            "objective": self.learner.objective.state(step),
+            "sizes": self.learner.context.sizes.settings,
+            "best": self.evaluation.best,
+            "random": random_state(self.learner.device),
         }
 
-    def _restore(self, progress: Progress | None) -> int:
-        self.held_out.name_best(progress["best"] if progress else None)
-        if progress is None:
-            return 0
-        self._progress, step = progress, progress["step"]
-        self.checkpoints.load(progress, self.batches.take(step))
-        restore_random_state(progress["random"], self._terminal.device)
-        return step
+    def _resume(self, progress: Progress | None) -> int:
+        """Load the checkpoint that has `progress`, if there is one, and return the number of steps that are done."""
+        steps_done = 0
+        self.evaluation.set_best(progress["best"] if progress else None)
+        if progress:
+            steps_done = progress["step"]
+            self._progress = progress
+            self.checkpoints.load(progress, self.batches.take(steps_done))
+            restore_random_state(progress["random"], self.learner.device)
+        self.inputs.note_progress(steps_done, self.batches.timetable.epochs(steps_done), self.num_steps)
+        return steps_done
 
-    def _reach(self, step: int) -> float:
-        """That step is done. Returns the epoch."""
-        self.inputs.note_progress(step, epoch := self._timetable.epochs(step), self._num_steps)
-        return epoch
+    def _profiling(self, step: int) -> AbstractContextManager[None]:
+        if step in (self.config.profile or ()):
+            return profiling(self.folder.path, step, self.terminal)
+        return nullcontext()

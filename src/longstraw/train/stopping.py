@@ -1,4 +1,4 @@
-"""Ending a run on a signal: at once, but never between an update and its record."""
+"""Stopping a run on a signal: at once, but never between an update and its record."""
 
 import os
 import signal
@@ -10,65 +10,79 @@ from typing import Self
 
 from longstraw.errors import STOP_SIGNALS, Stopped
 
-_SECONDS_OF_ONE_SIGNAL = 0.05  # a launcher may signal both a process and its group
+# Signals that are closer together count as one, because a launcher may signal both a process and its group.
+_SECONDS_OF_ONE_SIGNAL = 0.05
 
 
 class Stopper:
-    """The first signal raises `Stopped` wherever the main thread is. The second ends the process."""
+    """A context in which the first stop signal raises `Stopped` in the main thread, and the second ends the process.
 
-    def __init__(self) -> None:
-        self.before_exit: Callable[[BaseException], None] = lambda error: None  # of an exit that unwinds nothing
-        self.on_signal: Callable[[int], None] = lambda number: None
-        self._signal, self._asked, self._time, self._defers = 0, 0, 0.0, False
-        self._pid, self._undo = os.getpid(), ExitStack()
+    `before_exit` is called with the cause when the process is about to exit without unwinding its stack.
+    """
+
+    def __init__(self, before_exit: Callable[[BaseException], None] = lambda cause: None) -> None:
+        self.before_exit = before_exit
+        self._own_signal = 0  # the number of the first signal to this process
+        self._own_signal_time = 0.0
+        self._forwarded_signal = 0  # the number of a signal to another rank
+        self._defers = False
+        self._has_handlers = False
+        self._pid = os.getpid()
+        self._restore_handlers = ExitStack()
 
     def __enter__(self) -> Self:
-        self._is_listening = threading.current_thread() is threading.main_thread()
-        for number in STOP_SIGNALS if self._is_listening else ():
-            self._undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
+        self._has_handlers = threading.current_thread() is threading.main_thread()  # no other may set handlers
+        if self._has_handlers:
+            for number in STOP_SIGNALS:
+                previous_handler = signal.signal(number, self._handle) or signal.SIG_DFL
+                self._restore_handlers.callback(signal.signal, number, previous_handler)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._undo.close()
+        self._restore_handlers.close()
 
     def check(self) -> None:
-        """For a signal that was deferred, or whose exception some other code swallowed."""
+        """Raise `Stopped` for a signal that was deferred, or whose exception other code has swallowed."""
         if not self._defers and (stopped := self.pending()):
             raise stopped
 
     def pending(self) -> Stopped | None:
-        return Stopped(number) if (number := self._signal or self._asked) else None
+        """Return the exception for a signal that has arrived, if one has. Any thread may call this."""
+        number = self._own_signal or self._forwarded_signal
+        return Stopped(number) if number else None
 
     def ask(self, number: int) -> None:
-        """From any thread, for a signal that another rank was sent. This one may yet get its own."""
-        self._asked = number
+        """Note a signal that another rank received. It is not counted, as this rank may yet get the same one."""
+        self._forwarded_signal = number
 
     def interrupt(self) -> None:
-        """From another thread, for a main thread that is stuck."""
-        if self._is_listening and hasattr(signal, "pthread_kill"):
+        """From another thread, wake a main thread that is stuck."""
+        if self._has_handlers and hasattr(signal, "pthread_kill"):
             self._defers = False
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        before, self._defers = self._defers, True
+        """Only note a first signal during the block. The next `check` raises it."""
+        was_deferring = self._defers
+        self._defers = True
         try:
             yield
         finally:
-            self._defers = before
+            self._defers = was_deferring
 
     def defer_from_now(self) -> None:
+        """Only note a first signal from now on."""
         self._defers = True
 
     def _handle(self, number: int, _frame: object) -> None:
-        if os.getpid() != self._pid:  # a process that a reward forked
+        if os.getpid() != self._pid:  # this is a process that a reward function forked
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        elif not self._signal:
-            self._signal, self._time = number, time.monotonic()
-            self.on_signal(number)
+        elif not self._own_signal:
+            self._own_signal, self._own_signal_time = number, time.monotonic()
             self.check()
-        elif time.monotonic() - self._time > _SECONDS_OF_ONE_SIGNAL:
+        elif time.monotonic() - self._own_signal_time > _SECONDS_OF_ONE_SIGNAL:
             try:
                 self.before_exit(Stopped(number))
             finally:

@@ -21,7 +21,7 @@ _LORA_EXTRAS = ("target_parameters", "modules_to_save", "use_dora", "trainable_t
 
 def require_shardable(config: LongStrawConfig, source: ModelSource, model: Any) -> None:
     """Raise `UserError` if the settings shard weights that cannot be. `model` is one that was passed in, or None."""
-    layout = ParallelLayout.of(config)
+    layout = ParallelLayout.of(config.parallel)
     if not layout.divides_weights:
         return
     lm = skeleton(source.config)

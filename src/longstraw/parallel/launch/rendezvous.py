@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from longstraw.compat.distributed import abort_process_groups
-from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import parse_duration
+from longstraw.config.views import ParallelSettings
 from longstraw.errors import UserError, exit_code
 from longstraw.parallel.launch.handshake import host_session, join_session
 from longstraw.parallel.launch.local_workers import LocalWorkers, kill_hung_parent
@@ -35,8 +35,8 @@ class Rendezvous:
     `start_workers`. A worker that was started in that way passes rank 0's process id as `parent`.
     """
 
-    def __init__(self, config: LongStrawConfig, signals: SignalHandler, parent: int | None = None) -> None:
-        self._config = config
+    def __init__(self, settings: ParallelSettings, signals: SignalHandler, parent: int | None = None) -> None:
+        self._settings = settings
         self._signals = signals
         self._parent = parent
         self._launcher = Launcher.find()
@@ -48,31 +48,32 @@ class Rendezvous:
 
     def __enter__(self) -> Self:
         if self._launcher and self._launcher.ranks > 1:
-            require_devices(self._config)
-            if _is_on_gpu(self._config):
+            require_devices(self._settings)
+            if _is_on_gpu(self._settings):
                 torch.cuda.set_device(self._launcher.local_rank)
             try:
-                self._connect(self._config, _launchers_store(), self._launcher.rank, self._launcher.ranks)
+                self._connect(self._settings, _launchers_store(), self._launcher.rank, self._launcher.ranks)
             except BaseException as error:
                 self.__exit__(type(error), error, None)
                 raise
         return self
 
-    def start_workers(self, config: LongStrawConfig, module: str) -> bool:
-        """Start the workers that `config` needs and no launcher has started, and return whether there were any.
+    def start_workers(self, settings: ParallelSettings, module: str) -> bool:
+        """Start the workers that `settings` need and no launcher has started, and return whether there were any.
 
         Each runs `module` as a program, whose arguments are this process's id and the settings to connect with.
         """
-        if config.num_gpus == 1 or self.world.watchdog:
+        if settings.num_gpus == 1 or self.world.watchdog:
             return False
         if dist.is_initialized():
             raise UserError("torch.distributed is in use, so longstraw cannot start ranks. Launch all with torchrun.")
         self._default_to_loopback()
-        self._undo.enter_context(sharing_cores(config.num_gpus))
-        self._local_workers = LocalWorkers(config.num_gpus, config.master_port, _seconds_to_join(config))
-        settings = json.dumps({"device": config.device, "rank_timeout": config.rank_timeout})
-        self._local_workers.start(module, [str(os.getpid()), settings], torch.get_num_threads(), _is_on_gpu(config))
-        self._connect(config, self._local_workers.store, 0, config.num_gpus)
+        self._undo.enter_context(sharing_cores(settings.num_gpus))
+        self._local_workers = LocalWorkers(settings.num_gpus, settings.master_port, _seconds_to_join(settings))
+        connection = json.dumps({"device": settings.device, "rank_timeout": settings.rank_timeout})
+        arguments = [str(os.getpid()), connection]
+        self._local_workers.start(module, arguments, torch.get_num_threads(), _is_on_gpu(settings))
+        self._connect(settings, self._local_workers.store, 0, settings.num_gpus)
         return True
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -102,20 +103,20 @@ class Rendezvous:
                 os.environ[variable] = loopback
                 self._undo.callback(os.environ.pop, variable, None)
 
-    def _connect(self, config: LongStrawConfig, store: Any, rank: int, ranks: int) -> None:
+    def _connect(self, settings: ParallelSettings, store: Any, rank: int, ranks: int) -> None:
         """Do the handshake, start the watchdog, and create the process groups."""
         member = {"name": f"Rank {rank} (process {os.getpid()} on {platform.node()})", "launchers": self.launchers}
         if rank == 0:
-            session, members = host_session(store, member, ranks, _seconds_to_join(config), self._find_dead_rank)
+            session, members = host_session(store, member, ranks, _seconds_to_join(settings), self._find_dead_rank)
         else:
-            session, members = join_session(store, member, rank, _seconds_to_join(config))
+            session, members = join_session(store, member, rank, _seconds_to_join(settings))
         self.launchers = sorted(set().union(*(member["launchers"] for member in members)))
 
         watchdog = Watchdog(
             dist.PrefixStore(session, store.clone()),
             rank,
             names=[member["name"] for member in members],
-            timeout=parse_duration(config.rank_timeout),
+            timeout=parse_duration(settings.rank_timeout),
             signals=self._signals,
             find_dead_rank=self._find_dead_rank,
             on_silence=self._on_silence,
@@ -123,7 +124,7 @@ class Rendezvous:
         self._undo.callback(watchdog.close)
         watchdog.start()
 
-        on_gpu = _is_on_gpu(config)
+        on_gpu = _is_on_gpu(settings)
         if not dist.is_initialized():
             with watchdog.collective():
                 group_store = dist.PrefixStore(f"{session}/groups", store)
@@ -147,9 +148,9 @@ def _launchers_store() -> Any:
     return store
 
 
-def _is_on_gpu(config: LongStrawConfig) -> bool:
-    return config.device != "cpu" and torch.cuda.is_available()
+def _is_on_gpu(settings: ParallelSettings) -> bool:
+    return settings.device != "cpu" and torch.cuda.is_available()
 
 
-def _seconds_to_join(config: LongStrawConfig) -> float:
-    return max(_LEAST_SECONDS_TO_JOIN, parse_duration(config.rank_timeout))
+def _seconds_to_join(settings: ParallelSettings) -> float:
+    return max(_LEAST_SECONDS_TO_JOIN, parse_duration(settings.rank_timeout))

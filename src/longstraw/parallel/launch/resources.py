@@ -6,18 +6,18 @@ from contextlib import contextmanager
 
 import torch
 
-from longstraw.config.settings import LongStrawConfig
+from longstraw.config.views import ParallelSettings
 from longstraw.errors import UserError
 from longstraw.records.launcher import Launcher
 
 
-def require_devices(config: LongStrawConfig) -> None:
+def require_devices(settings: ParallelSettings) -> None:
     """Raise if this machine has too few GPUs for the ranks that would run on it."""
-    if config.device == "cpu":
+    if settings.device == "cpu":
         return
     launcher = Launcher.find()
     gpus = torch.cuda.device_count()
-    needed = config.num_gpus
+    needed = settings.num_gpus
     if launcher and launcher.ranks > 1:
         if not gpus:  # a launcher's ranks then run on the CPU
             return
@@ -25,19 +25,19 @@ def require_devices(config: LongStrawConfig) -> None:
     if needed > max(gpus, 1):
         available = "1 GPU" if gpus == 1 else f"{gpus or 'no'} GPUs"
         raise UserError(
-            f"num_gpus is {config.num_gpus}, but this machine has {available}. "
+            f"num_gpus is {settings.num_gpus}, but this machine has {available}. "
             "Ask for fewer, or set device to cpu for ranks that are CPU processes."
         )
 
 
-def local_ranks(config: LongStrawConfig) -> int:
+def local_ranks(settings: ParallelSettings) -> int:
     """Return how many ranks share this machine's memory."""
     launcher = Launcher.find()
     if launcher and launcher.ranks > 1:
         return launcher.local_ranks
-    if config.device != "cpu" and torch.cuda.device_count():
-        return min(config.num_gpus, torch.cuda.device_count())
-    return config.num_gpus
+    if settings.device != "cpu" and torch.cuda.device_count():
+        return min(settings.num_gpus, torch.cuda.device_count())
+    return settings.num_gpus
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Writing checkpoints in the background, when to, and which to keep."""
+"""Checkpoints: when to save one, writing it in the background, and which ones to keep."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 from peft import PeftModel
 
 from longstraw.config.units import parse_duration
+from longstraw.config.views import CheckpointSettings
 from longstraw.errors import UserError
 from longstraw.models.load.locating import BASE_CONFIG, EMA
 from longstraw.models.save.resaving import Resaver
@@ -18,19 +19,24 @@ from longstraw.monitor.terminal import Terminal
 from longstraw.plan.goodput.model import young_daly_interval
 from longstraw.records.manifest import STATE, checkpoint_name, saved_steps, seal
 from longstraw.records.output import remove, writing
+from longstraw.records.output_dir import FINAL
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.learner import Learner
-from longstraw.train.run_folder import FINAL, RunFolder
+from longstraw.train.run_folder import RunFolder
 from longstraw.train.stopping import Stopper
 
-Progress = dict[str, Any]  # all of a run's state after one step, but for its tensors
+Progress = dict[str, Any]  # all of a run's state after one step, except for its tensors
 
 
 class Checkpoints:
-    """The writer reads the live tensors, so it takes no second copy of them. Call `wait` before they change."""
+    """Saves, loads and prunes a run's checkpoints.
+
+    The writer thread reads the live tensors, so it needs no second copy of them. Call `wait` before they change.
+    """
 
     def __init__(
         self,
+        settings: CheckpointSettings,
         learner: Learner,
         saver: SavesModel,
         folder: RunFolder,
@@ -38,84 +44,125 @@ class Checkpoints:
         terminal: Terminal,
         stopper: Stopper,
     ) -> None:
-        self._learner, self._folder, self._journal, context = learner, folder, journal, learner.context
-        self._config, self._terminal, self._stopper = context.config, terminal, stopper
+        self._settings = settings
+        self._learner = learner
+        self._folder = folder
+        self._journal = journal
+        self._terminal = terminal
+        self._stopper = stopper
+
+        model, tokenizer = learner.context.model, learner.context.tokenizer
         # transformers copies a whole model's weights as it saves them, and a step may need all of the budget.
+        has_room = isinstance(model, PeftModel) or not settings.memory_budget
         # While a CUDA graph is recorded, no other thread may copy from the GPU.
-        has_room = isinstance(context.model, PeftModel) or not context.config.memory_budget
-        self.runs_beside_steps = has_room and not (context.config.cuda_graphs and context.sizes.on_gpu)
+        records_graphs = settings.cuda_graphs and learner.context.sizes.on_gpu
+        self.overlaps_steps = has_room and not records_graphs
+
         with writing(folder.path):
-            self._savers = {
-                name: Resaver(saver, context.model, context.tokenizer, partial(learner.whole_state, name == EMA))
-                for name in ("", EMA)[: 1 + bool(context.config.ema_decay)]
-            }
-        self._writer = ThreadPoolExecutor(1, "longstraw-checkpoint")
-        self._under_way: Future[None] | None = None
-        self._begun_step = self.saved_step = 0
-        self._begun_at = time.monotonic()
-        self.seconds: float | None = None  # that the last one took to write
+            self._weights_saver = Resaver(saver, model, tokenizer, partial(learner.full_state_dict, False))
+            self._average_saver: Resaver | None = None
+            if settings.ema_decay:
+                self._average_saver = Resaver(saver, model, tokenizer, partial(learner.full_state_dict, True))
+
+        self._writer_thread = ThreadPoolExecutor(1, "longstraw-checkpoint")
+        self._pending: Future[None] | None = None
+        self.saved_step = 0  # of the last complete checkpoint
+        self._last_begun_step = 0
+        self._last_begun_at = time.monotonic()
+        self._last_write_seconds = 0.0
 
     @property
     def is_writing(self) -> bool:
-        return self._under_way is not None and not self._under_way.done()
+        return self._pending is not None and not self._pending.done()
 
     def load(self, progress: Progress, examples: Sequence[Any]) -> None:
-        """`examples` are those of its step."""
-        self._learner.restore(self._folder.path / checkpoint_name(progress["step"]) / STATE, progress, examples)
-        self._begun_step = self.saved_step = progress["step"]
+        """Load the checkpoint that has this `progress` on all ranks. `examples` are those of its step."""
+        step = progress["step"]
+        self._learner.load_state(self._folder.path / checkpoint_name(step) / STATE, progress, examples)
+        self._last_begun_step = step
+        self.saved_step = step
 
     def is_due(self, step: int, step_seconds: float) -> bool:
-        """For `auto`, at the step that ends nearest to the Young-Daly interval. The first one measures the cost."""
-        if self._config.save_steps != "auto":
-            every = self._config.steps_of(self._config.save_steps)
-            return bool(every) and step % every == 0
-        interval = young_daly_interval(parse_duration(self._config.mtbf), self.seconds or 0.0)
-        return time.monotonic() - self._begun_at + step_seconds / 2 >= interval
+        """Return whether `save_steps` asks for a checkpoint after `step`.
+
+        If it is auto, the first step is saved, which measures the cost. After that, the step whose end is nearest to
+        the Young-Daly interval is.
+        """
+        every = self._settings.save_interval
+        if every is not None:
+            return every > 0 and step % every == 0
+        interval = young_daly_interval(parse_duration(self._settings.mtbf), self._last_write_seconds)
+        return time.monotonic() - self._last_begun_at + step_seconds / 2 >= interval
 
     def save(self, progress: Progress) -> None:
-        """Begin to, unless that step is saved."""
+        """Begin to save a checkpoint, unless its step is saved already."""
         self.wait()
-        if progress["step"] > self.saved_step:
-            self._begun_step, self._begun_at = progress["step"], time.monotonic()
-            with self._stopper.deferred():
-                submit = _at_once if self._learner.saves_together else self._writer.submit
-                self._under_way = submit(self._write, progress)
+        if progress["step"] <= self.saved_step:
+            return
+        self._last_begun_step = progress["step"]
+        self._last_begun_at = time.monotonic()
+        with self._stopper.deferred():
+            if self._learner.has_shards:  # only the main thread may send commands to the workers
+                self._pending = self._write_now(progress)
+            else:
+                self._pending = self._writer_thread.submit(self._write, progress)
 
     def wait(self) -> None:
-        """A save that fails is no reason to lose what is in memory too, so training goes on."""
+        """Wait for a save that is under way. If it fails, warn: that is no reason to lose what is in memory too."""
         try:
-            if self._under_way:
-                self._under_way.result()
+            if self._pending:
+                self._pending.result()
         except UserError as error:
             last = f"The last whole one is of step {self.saved_step}" if self.saved_step else "There is none yet"
-            self._terminal.warn(f"The checkpoint of step {self._begun_step} was not saved. {error}. {last}.")
+            self._terminal.warn(f"The checkpoint of step {self._last_begun_step} was not saved. {error}. {last}.")
         finally:
-            self._under_way = self._under_way if self.is_writing else None
+            if not self.is_writing:  # a signal may have interrupted the wait
+                self._pending = None
 
     def save_final(self) -> None:
+        """Save the weights alone in `final`, unless a previous run has."""
         self.wait()
-        if not (self._folder.path / FINAL).exists():
-            self._publish(FINAL, self._save_weights, "the final weights")
+        if (self._folder.path / FINAL).exists():
+            return
+        path = self._publish(FINAL, self._save_weights, "the final weights")
+        if (path / BASE_CONFIG).exists():
+            self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")
 
     def prune(self, best: dict[str, Any] | None) -> None:
-        steps, limit = saved_steps(self._folder.path), self._config.save_total_limit
-        for step in steps[:-limit] if limit else ():
-            if not (best and best["step"] == step):
+        """Remove all checkpoints but the last `save_total_limit` and the `best`."""
+        limit = self._settings.save_total_limit
+        if not limit:
+            return
+        best_step = best["step"] if best else None
+        for step in saved_steps(self._folder.path)[:-limit]:
+            if step != best_step:
                 remove(self._folder.path / checkpoint_name(step))
 
     def close(self) -> None:
-        self._writer.shutdown()
+        self._writer_thread.shutdown()
+
+    def _write_now(self, progress: Progress) -> Future[None]:
+        """Write in this thread, and return the outcome as the writer thread would."""
+        outcome = Future[None]()
+        try:
+            self._write(progress)
+            outcome.set_result(None)
+        except UserError as error:
+            outcome.set_exception(error)
+        return outcome
 
     def _write(self, progress: Progress) -> None:
         def write(folder: Path) -> None:
             self._save_weights(folder)
-            self._learner.save_state(folder / STATE, self._config.compress_checkpoints)
+            self._learner.save_state(folder / STATE, self._settings.compress_checkpoints)
             seal(folder, progress)
-            self._folder.sync_logs()  # a checkpoint must not outlast the lines of its steps
+            self._folder.sync_lines()  # a checkpoint must not survive a crash that the lines of its steps do not
 
-        started, step = time.monotonic(), progress["step"]
+        step = progress["step"]
+        started = time.monotonic()
         self._publish(checkpoint_name(step), write, f"step {step}")
-        self.saved_step, self.seconds = step, time.monotonic() - started
+        self.saved_step = step
+        self._last_write_seconds = time.monotonic() - started
         try:
             self._journal.forget_up_to(step)
             self.prune(progress["best"])
@@ -123,22 +170,11 @@ class Checkpoints:
             self._terminal.warn(f"Older checkpoints are left. {error}.")
 
     def _save_weights(self, folder: Path) -> None:
-        for name, saver in self._savers.items():
-            saver.save(folder / name)
+        self._weights_saver.save(folder)
+        if self._average_saver:
+            self._average_saver.save(folder / EMA)
 
-    def _publish(self, name: str, write: Callable[[Path], None], what: str) -> None:
+    def _publish(self, name: str, write: Callable[[Path], None], what: str) -> Path:
         path = self._folder.publish(name, write)
         self._terminal.say(f"saved {what} in {path}")
-        if name == FINAL and (path / BASE_CONFIG).exists():
-            self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")
-
-
-def _at_once(write: Callable[[Progress], None], progress: Progress) -> Future[None]:
-    """Only the thread that trains may give the other ranks orders."""
-    done = Future[None]()
-    try:
-        write(progress)
-        done.set_result(None)
-    except UserError as error:
-        done.set_exception(error)
-    return done
+        return path

@@ -1,4 +1,4 @@
-"""The settings `profile` and `debug`."""
+"""What the settings `debug` and `profile` turn on."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ _DEBUG_VARIABLES = {"CUDA_LAUNCH_BLOCKING": "1", "NCCL_DEBUG": "INFO", "TORCH_DI
 
 @contextmanager
 def debugging(warn: Callable[[str], None]) -> Iterator[None]:
-    """A variable that is set keeps its value."""
+    """Set the debugging variables of CUDA, NCCL and torch during the block. One that is set keeps its value."""
     if torch.cuda.is_initialized() and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
         warn("debug cannot make CUDA synchronous, as it is in use already. Start Python with CUDA_LAUNCH_BLOCKING=1.")
     with ExitStack() as undo:
@@ -27,7 +27,10 @@ def debugging(warn: Callable[[str], None]) -> Iterator[None]:
 
 @contextmanager
 def profiling(run: Path, step: int, terminal: Terminal) -> Iterator[None]:
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (terminal.device.type == "cuda")]
+    """Profile the block, and write its trace to the run's folder. A failure to write is only a warning."""
+    activities = [ProfilerActivity.CPU]
+    if terminal.device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
     with profile(activities=activities) as profiler:
         yield
     path = run / "profile" / f"step-{step:06d}.json"

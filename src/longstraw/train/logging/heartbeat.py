@@ -1,4 +1,4 @@
-"""`status.json`: what a live run is doing, written every few seconds by a thread of its own."""
+"""The heartbeat, `status.json`, which says what a live run is doing."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
-from typing import Self
+from typing import NamedTuple, Self
 
 from longstraw.errors import UserError
 from longstraw.monitor.terminal import Terminal
@@ -18,19 +18,35 @@ from longstraw.records.output import replace_json
 from longstraw.records.secrets import hiding_secrets
 from longstraw.state.gauges import peak_bytes, used_bytes
 
-_SECONDS_BETWEEN_BEATS, _STEPS_TO_AVERAGE, _WARNINGS_SHOWN = 2.0, 20, 3
+_SECONDS_BETWEEN_BEATS = 2.0
+_STEPS_TO_AVERAGE = 20
+_WARNINGS_SHOWN = 3
+
+
+class _Estimate(NamedTuple):
+    """How long the run still takes. It is replaced as a whole, because another thread reads it."""
+
+    end_of_this_step: float  # on the monotonic clock
+    seconds_of_later_steps: float
+
+    def seconds_left(self) -> float:
+        return max(0.0, self.end_of_this_step - time.monotonic()) + self.seconds_of_later_steps
 
 
 class Heartbeat:
+    """A context in which a thread rewrites `status.json` every few seconds."""
+
     def __init__(self, folder: Path, terminal: Terminal, budget_bytes: int, num_steps: int) -> None:
-        self._path, self._terminal, self.budget_bytes = folder / HEARTBEAT, terminal, budget_bytes
-        self._recent: deque[float] = deque(maxlen=_STEPS_TO_AVERAGE)
-        self._estimate: tuple[float, float] | None = None  # when this step should end, and the time for the rest
+        self._path = folder / HEARTBEAT
+        self._terminal = terminal
+        self._budget_bytes = budget_bytes
         self._num_steps = num_steps
-        for line in deque(read_lines(folder / "metrics.jsonl"), _STEPS_TO_AVERAGE):
+        self._recent_seconds: deque[float] = deque(maxlen=_STEPS_TO_AVERAGE)
+        self._estimate: _Estimate | None = None
+        for line in deque(read_lines(folder / "metrics.jsonl"), _STEPS_TO_AVERAGE):  # a resumed run's last steps
             self.note_step(line["step"], line["time/step"])
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._beat_on, name="longstraw-heartbeat", daemon=True)
+        self._thread = threading.Thread(target=self._beat_until_ended, name="longstraw-heartbeat", daemon=True)
 
     def __enter__(self) -> Self:
         self._beat()
@@ -42,11 +58,13 @@ class Heartbeat:
         self._thread.join()
 
     def note_step(self, step: int, seconds: float) -> None:
-        self._recent.append(seconds)
-        mean, steps_left = fmean(self._recent), self._num_steps - step
-        self._estimate = time.monotonic() + mean * min(1, steps_left), mean * max(0, steps_left - 1)
+        """Estimate the time that is left, now that `step` has taken `seconds`."""
+        self._recent_seconds.append(seconds)
+        mean = fmean(self._recent_seconds)
+        steps_left = self._num_steps - step
+        self._estimate = _Estimate(time.monotonic() + mean * min(1, steps_left), mean * max(0, steps_left - 1))
 
-    def _beat_on(self) -> None:
+    def _beat_until_ended(self) -> None:
         while not self._ended.wait(_SECONDS_BETWEEN_BEATS):
             self._beat()
 
@@ -57,10 +75,10 @@ class Heartbeat:
             "host": platform.node(),
             "pid": os.getpid(),
             **self._terminal.present_phase(),
-            "seconds_left": estimate and max(0.0, estimate[0] - time.monotonic()) + estimate[1],
+            "seconds_left": estimate.seconds_left() if estimate else None,
             "memory_bytes": used_bytes(device),
             "peak_bytes": peak_bytes(device),
-            "budget_bytes": self.budget_bytes,
+            "budget_bytes": self._budget_bytes,
             "warnings": [hiding_secrets(text, dict(os.environ)) for text in self._terminal.warnings[-_WARNINGS_SHOWN:]],
         }
         with suppress(UserError):  # a full disk is reported where it matters

@@ -1,4 +1,4 @@
-"""Measuring a step, and telling all who listen: the run folder, the ledger, the terminal and the trackers."""
+"""Measuring each step, and reporting it to the run folder, the ledger, the terminal and the trackers."""
 
 import time
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from longstraw.config.settings import LongStrawConfig
 from longstraw.models.rates import peak_flops
 from longstraw.monitor.terminal import Terminal
 from longstraw.plan.budget import Sizing
@@ -17,6 +18,8 @@ from longstraw.train.run_folder import RunFolder
 
 
 class Recorder:
+    """Reports the steps. For each one, call `begin`, then `record`, and then `announce`."""
+
     def __init__(
         self,
         learner: Learner,
@@ -26,45 +29,59 @@ class Recorder:
         tracking: Tracking,
         heartbeat: Heartbeat,
     ) -> None:
-        self._learner, self._sizing, self._tracking, self._heartbeat = learner, sizing, tracking, heartbeat
-        context = self._context = learner.context
-        self.folder, self.ledger, self.terminal = folder, folder.ledger, terminal
-        given, dtype = context.config.peak_tflops, getattr(torch, context.config.dtype)
-        self._peak_flops = context.config.num_gpus * (1e12 * given if given else peak_flops(terminal.device, dtype))
-        self._started = self.step_seconds = 0.0
+        self._learner = learner
+        self._sizing = sizing
+        self._folder = folder
+        self._ledger = folder.record.ledger
+        self._terminal = terminal
+        self._tracking = tracking
+        self._heartbeat = heartbeat
+        self._peak_flops = _peak_flops_of_all_ranks(learner.context.config, learner.device)
+        self._step_started = 0.0
+        self.step_seconds = 0.0  # of the last step
 
     def begin(self, step: int) -> None:
-        self.terminal.take_seconds()
-        self.ledger.mark("training", step=step)
-        self._started = time.perf_counter()
+        """Start timing `step`."""
+        self._terminal.take_seconds()  # phases between steps belong to none
+        self._ledger.mark("training", step=step)
+        self._step_started = time.perf_counter()
 
     def record(self, step: int, results: Mapping[str, Any], samples: Samples) -> dict[str, Any]:
-        """Write the lines that a checkpoint of this step needs, and return its metrics."""
-        context, guard, seconds = self._context, self._learner.guard, self.terminal.take_seconds()
-        self.step_seconds = time.perf_counter() - self._started
-        tally = self._learner.tally()
-        flops = self._sizing.flops(context.sizes, tally.passes)
-        measures = {
+        """Write the lines that must exist before `step` is saved, and return all of the step's metrics."""
+        phase_seconds = self._terminal.take_seconds()
+        self.step_seconds = time.perf_counter() - self._step_started
+        usage = self._learner.gather_usage()
+        sizes = self._learner.context.sizes
+        flops = self._sizing.flops(sizes, usage.passes)
+        phases = ("data", *self._learner.objective.phases, "save", "update")
+        values = {
+            **results,
             "time/step": self.step_seconds,
-            **{
-                f"time/{phase}": seconds.get(phase, 0.0)
-                for phase in ("data", *self._learner.objective.phases, "save", "update")
-            },
+            **{f"time/{phase}": phase_seconds.get(phase, 0.0) for phase in phases},
             "time/mfu": flops / self.step_seconds / self._peak_flops,
-            **tally.measures,
-            "memory/predicted_peak_bytes": guard.predicted_bytes,
-            "memory/budget_bytes": self._heartbeat.budget_bytes,
-            "memory/redone": guard.redone,
-            **context.sizes.settings,
+            **usage.metrics,
+            "memory/predicted_peak_bytes": self._learner.guard.predicted_bytes,
+            "memory/budget_bytes": self._sizing.budget_bytes,
+            "memory/redone": self._learner.guard.redone,
+            **sizes.settings,
         }
-        metrics = {"step": step, **dict(sorted({**results, **measures, "step": step}.items()))}
-        self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
-        self.folder.append("metrics.jsonl", [metrics])
-        self.ledger.mark("training", step=step, flops=flops, peak_flops_per_second=self._peak_flops)
+        values.pop("step", None)  # a reward function may log a metric of that name
+        metrics = {"step": step, **dict(sorted(values.items()))}
+
+        self._folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
+        self._folder.append("metrics.jsonl", [metrics])
+        self._ledger.mark("training", step=step, flops=flops, peak_flops_per_second=self._peak_flops)
         return metrics
 
     def announce(self, metrics: Mapping[str, Any], samples: Samples) -> None:
-        self.folder.csv.add(metrics)
+        """Show a recorded step wherever a resumed run does not depend on it."""
+        self._folder.csv.add(metrics)
         self._heartbeat.note_step(metrics["step"], self.step_seconds)
         self._tracking.add_step(metrics, samples)
-        self.terminal.show_step(metrics, self._context.config.num_steps or 0)
+        self._terminal.show_step(metrics, self._learner.context.config.num_steps or 0)
+
+
+def _peak_flops_of_all_ranks(config: LongStrawConfig, device: torch.device) -> float:
+    if config.peak_tflops:
+        return config.num_gpus * (1e12 * config.peak_tflops)
+    return config.num_gpus * peak_flops(device, getattr(torch, config.dtype))

@@ -18,5 +18,5 @@ def check_settings(config: LongStrawConfig) -> None:
         require_compression()
     require_clients(config)
     choose_device(config.device)
-    require_devices(config)
-    ParallelLayout.of(config)
+    require_devices(config.parallel)
+    ParallelLayout.of(config.parallel)

@@ -1,4 +1,4 @@
-"""The run that a folder already holds: its settings, its newest whole checkpoint, and whether this one continues it."""
+"""Resuming: finding the run that a folder holds, taking over its settings, and checking that nothing has changed."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,16 +8,19 @@ from longstraw.config.runs import read_json, read_record
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
+from longstraw.config.views import OptimizerSettings
 from longstraw.errors import UserError
 from longstraw.objectives.inputs import Inputs
+from longstraw.objectives.registry import OBJECTIVES
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import DamagedCheckpoint, checkpoint_name, saved_steps, verified
-from longstraw.records.output_dir import IDENTITY
+from longstraw.records.output_dir import FINAL, IDENTITY
 from longstraw.specs.sizes import DERIVED
+from longstraw.train.schedule import depends_on_num_steps
 from longstraw.train.setup.identity import Identity, differences
 
-# With these values they are derived, and so they take what the run derived.
-_LEFT_OPEN = {
+# These values ask for a setting to be derived, so a resumed run takes what the previous one derived.
+_TO_BE_DERIVED = {
     "batch_size": "auto",
     "dtype": "auto",
     "lora_alpha": None,
@@ -27,95 +30,138 @@ _LEFT_OPEN = {
 }
 _NOT_INHERITED = settings_with(Trait.NOT_RESUMED)
 _SET_DEFAULTS = settings_with(Trait.SETS_DEFAULTS)
-_MOST_DIFFERENCES = 5  # that are named
+_MOST_DIFFERENCES_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class PreviousRun:
+    """The run that a folder holds already."""
+
     folder: Path
-    record: dict[str, Any]  # its run.json
+    record: dict[str, Any]  # its `run.json`
     identity: Identity
-    progress: dict[str, Any] | None  # of its newest whole checkpoint
-    damaged: dict[int, str]  # what is wrong with each newer one
+    progress: dict[str, Any] | None  # of its newest intact checkpoint
+    damaged: dict[int, str]  # what is wrong with each newer checkpoint, by its step
     has_steps: bool
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
+        """Return the run in `folder`, or None if it has none."""
         if not (folder / "run.json").exists():
             return None
-        record, identity, progress, damaged = read_record(folder), read_json(folder / IDENTITY), None, {}
+        record = read_record(folder)
+        identity = read_json(folder / IDENTITY)
+        progress = None
+        damaged = {}
         for step in reversed(saved_steps(folder)):
             try:
                 progress = _progress_of(folder / checkpoint_name(step), step)
                 break
             except DamagedCheckpoint as error:
                 damaged[step] = str(error)
-        if progress is None and (folder / "final").exists():
-            raise UserError(
-                f"{folder} is finished, and has no whole checkpoint to go on from. {' '.join(damaged.values())}".strip()
-                + " To train its weights further, give it as model_name, with another output_dir."
-            )
+        if progress is None and (folder / FINAL).exists():
+            sentences = [
+                f"{folder} is finished, and has no whole checkpoint to go on from.",
+                *damaged.values(),
+                "To train its weights further, give it as model_name, with another output_dir.",
+            ]
+            raise UserError(" ".join(sentences))
         has_steps = bool(progress or damaged or next(read_lines(folder / "metrics.jsonl"), None))
         return cls(folder, record, identity, progress, damaged, has_steps)
 
     @property
     def step(self) -> int:
+        """Return the step after which the run goes on."""
         return self.progress["step"] if self.progress else 0
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.identity["settings"]
 
-    def completed(self, config: LongStrawConfig, has_reward_funcs: bool) -> LongStrawConfig:
-        """With the run's own value for each setting that is not given. One with no step yet may be told anew."""
+    def fill_in(self, config: LongStrawConfig, has_reward_funcs: bool) -> LongStrawConfig:
+        """Return `config` with this run's value for each setting that it leaves unset.
+
+        If this run has no step yet and `config` names its own data, then `config` describes a new run, and is kept.
+        """
         if config.train_data and not self.has_steps:
             return config
-        given = {name: getattr(config, name) for name in config.model_fields_set}
-        given = {name: value for name, value in given.items() if value != _LEFT_OPEN.get(name, ...)}
-        left_out = [*_NOT_INHERITED, *["reward"] * (has_reward_funcs or self.record.get("reward_was_unset", False))]
-        left_out += ["num_steps"] * bool(given.get("num_train_epochs")) + ["num_train_epochs"] * ("num_steps" in given)
-        defaults = LongStrawConfig(**{name: self.settings[name] for name in _SET_DEFAULTS}).model_dump(mode="json")
-        defaults |= {name: LongStrawConfig.model_fields[name].default for name in _SET_DEFAULTS}
-        defaults["prompts_per_step"] = 1 if self.settings["objective"] == "grpo" else None  # a batch_size may change
-        own = {name: v for name, v in self.settings.items() if name not in left_out and v != defaults.get(name, ...)}
-        return LongStrawConfig(**{**own, **given})
+        explicit = {}
+        for name in config.model_fields_set:
+            value = getattr(config, name)
+            if not (name in _TO_BE_DERIVED and value == _TO_BE_DERIVED[name]):
+                explicit[name] = value
 
-    def sizes(self, config: LongStrawConfig) -> dict[str, Any]:
-        """Those that it had last, in place of any that are auto or as it began with. Kept graphs change no bit."""
-        last = self.progress["sizes"] if self.progress else self.settings if self.has_steps else {}
-        names = (name for name in DERIVED if last.get(name, "auto") != "auto" and name != "kept_tokens")
-        return {name: last[name] for name in names if getattr(config, name) in ("auto", self.settings[name])}
+        not_inherited = set(_NOT_INHERITED)
+        if has_reward_funcs or self.record.get("reward_was_unset"):
+            not_inherited.add("reward")
+        # Either of these two settings replaces the other.
+        if explicit.get("num_train_epochs"):
+            not_inherited.add("num_steps")
+        if "num_steps" in explicit:
+            not_inherited.add("num_train_epochs")
+
+        inherited = {name: value for name, value in self._changed_settings().items() if name not in not_inherited}
+        return LongStrawConfig(**{**inherited, **explicit})
+
+    def last_sizes(self, config: LongStrawConfig) -> dict[str, Any]:
+        """Return this run's latest sizes, for those that `config` leaves as auto or sets as the run began."""
+        if not self.has_steps:
+            return {}
+        latest = self.progress["sizes"] if self.progress else self.settings
+        sizes = {}
+        for name in DERIVED:
+            if name == "kept_tokens":  # kept graphs change no bit of the result, so each run chooses its own number
+                continue
+            if latest.get(name, "auto") != "auto" and getattr(config, name) in ("auto", self.settings[name]):
+                sizes[name] = latest[name]
+        return sizes
 
     def first_sizes(self, config: LongStrawConfig) -> dict[str, Any]:
-        """What it began with, of those that `config` has taken over. The same command may give them again."""
-        last = self.progress["sizes"] if self.progress else {}
-        return {name: self.settings[name] for name in last if getattr(config, name) == last[name]}
+        """Return the sizes that this run began with, for those whose latest value `config` has taken over.
 
-    def is_continued_by(self, identity: Identity, inputs: Inputs, was_in_memory: bool = False) -> bool:
-        """If not, it is replaced where it has no step to lose, and else this raises.
-
-        A model that `was_in_memory` may have been trained by this very run, and the checkpoint replaces what that
-        changed. But with no adapter to switch off, its first weights are needed as the reference.
+        They stay in the run's identity, so that the command that began the run can resume it again.
         """
-        if was_in_memory and self.progress and (identity["has_adapter"] or not inputs.config.beta):
-            identity = {**identity, "first_weights": self.identity["first_weights"]}
-        found = list(differences(self.identity, identity, inputs))
-        if found and self.has_steps:
-            more = f"; and {len(found) - _MOST_DIFFERENCES} more" * (len(found) > _MOST_DIFFERENCES)
-            raise UserError(
-                f"Resuming {self.folder} would alter the run: {'; '.join(found[:_MOST_DIFFERENCES])}{more}. Change "
-                "that back, or start a new run from its weights: give it as model_name, with another output_dir."
-            )
-        if (steps := identity["settings"]["num_steps"] or 0) < self.step:
-            raise UserError(f"num_steps is {steps:,}, but {self.folder} has done {self.step:,} already.")
-        return not found
+        latest = self.progress["sizes"] if self.progress else {}
+        return {name: self.settings[name] for name in latest if getattr(config, name) == latest[name]}
 
-    def changes_schedule(self, config: LongStrawConfig) -> bool:
-        follows_length = not config.lr_scheduler_type.startswith("constant") or 0 < config.warmup_steps < 1
-        return follows_length and config.num_steps != self.settings["num_steps"]
+    def is_continued_by(self, identity: Identity, inputs: Inputs, model_was_loaded: bool = False) -> bool:
+        """Return whether a run with `identity` continues this one. If it does not and steps would be lost, raise."""
+        # A model that was in memory may have been trained by this very run, and the checkpoint replaces those weights.
+        # But with a KL term and no adapter to switch off, its first weights are needed as the reference.
+        if model_was_loaded and self.progress and (identity["has_adapter"] or not inputs.config.beta):
+            identity = {**identity, "first_weights": self.identity["first_weights"]}
+
+        changes = list(differences(self.identity, identity, inputs))
+        if changes and self.has_steps:
+            shown = changes[:_MOST_DIFFERENCES_SHOWN]
+            if len(changes) > len(shown):
+                shown.append(f"and {len(changes) - len(shown)} more")
+            raise UserError(
+                f"Resuming {self.folder} would alter the run: {'; '.join(shown)}. Change that back, or start a new "
+                "run from its weights: give it as model_name, with another output_dir."
+            )
+        num_steps = identity["settings"]["num_steps"] or 0
+        if num_steps < self.step:
+            raise UserError(f"num_steps is {num_steps:,}, but {self.folder} has done {self.step:,} already.")
+        return not changes
+
+    def changes_schedule(self, settings: OptimizerSettings) -> bool:
+        """Return whether `settings` make the learning rate follow another curve than it did in this run."""
+        return depends_on_num_steps(settings) and settings.num_steps != self.settings["num_steps"]
+
+    def _changed_settings(self) -> dict[str, Any]:
+        """Return this run's settings that differ from their defaults."""
+        # Some defaults follow from other settings, such as the objective.
+        defaults = LongStrawConfig(**{name: self.settings[name] for name in _SET_DEFAULTS}).model_dump(mode="json")
+        defaults |= {name: LongStrawConfig.model_fields[name].default for name in _SET_DEFAULTS}
+        # Where no responses are sampled, a resumed run may change `batch_size`, and the step's size must not follow it.
+        samples_responses = OBJECTIVES[self.settings["objective"]].samples_responses
+        defaults["prompts_per_step"] = 1 if samples_responses else None
+        return {name: value for name, value in self.settings.items() if name not in defaults or value != defaults[name]}
 
 
 def _progress_of(checkpoint: Path, step: int) -> dict[str, Any]:
+    """Return a checkpoint's progress, or raise if the checkpoint is damaged."""
     progress = verified(checkpoint)
     if progress["step"] != step:
         raise DamagedCheckpoint(checkpoint, f"it holds step {progress['step']}")

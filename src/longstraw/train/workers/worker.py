@@ -1,85 +1,85 @@
-"""Every rank but the leader: it does as it is told until the run ends. The leader starts this as a program."""
+"""A worker: a rank that runs rank 0's commands until the run ends.
+
+Under a launcher, `LongStrawTrainer.train` calls `run_worker`. Otherwise rank 0 starts this module as a program.
+"""
 
 import json
 import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from transformers import set_seed
-
-from longstraw.budget.guard import Guard
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import RankFailure, Stopped, UserError, exit_code
-from longstraw.models.devices import bound_kernel_caches, explaining_memory
+from longstraw.models.devices import explaining_memory
 from longstraw.monitor.interface import QuietMonitor
 from longstraw.objectives.model_specs.base import Workload, find_model_spec
 from longstraw.parallel.launch.local_workers import exit_with_parent
 from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.parallel.scheduler import Abandoned
 from longstraw.parallel.world import World
-from longstraw.state.gauges import HOST, peak_bytes
-from longstraw.train.optimizer import Optimizer
-from longstraw.train.setup.assembly import begin
-from longstraw.train.setup.model_setup import LESS_MEMORY, LoadedModel
+from longstraw.train.result import TrainResult, result_from_message
+from longstraw.train.setup.model_setup import LoadedModel
+from longstraw.train.setup.rank import OUT_OF_MEMORY_ADVICE, RankSetup
 from longstraw.train.stopping import Stopper
-from longstraw.train.workers.handover import context_from_record, import_model
+from longstraw.train.workers.handover import RunSpec, import_model
 
 
-def follow(world: World, held: LoadedModel, stopper: Stopper) -> Any:
-    """Returns what the leader says of the finished run. A signal is the leader's to act on."""
-    assert world.watchdog is not None
-    stopper.defer_from_now()
-    stopper.on_signal, earlier_peak, monitor = (
-        world.watchdog.forward_signal,
-        peak_bytes(HOST),
-        QuietMonitor(world.note_progress),
-    )
-    _, (settings, loan, asked) = world.next_command()
-    with explaining_memory(LESS_MEMORY):
+def run_worker(loaded: LoadedModel, rendezvous: Rendezvous, stopper: Stopper) -> TrainResult:
+    """Take part in one run, and return its result.
+
+    Rank 0 sends the commands "load" and "start", then any number of those that have handlers, and at last "finish".
+    """
+    world = rendezvous.world
+    stopper.defer_from_now()  # the watchdog passes a signal on to rank 0, which decides when to stop
+    monitor = QuietMonitor(world.note_progress)
+    setup = RankSetup(loaded, rendezvous, monitor, unsent_warnings=monitor.warnings)
+
+    with explaining_memory(OUT_OF_MEMORY_ADVICE):
+        _, (settings, exported_model, workload_fields) = world.next_command()
         with world.command("load", is_timed=False):
             config = LongStrawConfig(**settings)
-            set_seed(config.seed)
-            bound_kernel_caches()
-            held.model = import_model(loan) if loan else held.model
-            model_spec, workload = find_model_spec(config, held.model), Workload(**asked)
-            config, sizing, _ = held.ready(config, model_spec, model_spec.size(config, held.model, workload), world)
-            _, sizing = held.probe(config, model_spec, sizing, workload, world)
-        _, (record,) = world.next_command()
-        guard = Guard(monitor, sizing, held.model.device, earlier_peak)
-        context = context_from_record(record, held.model, guard, world)
-        with closing(
-            Optimizer(held.model, context.config.optimizer, held.master_weights, world.world_group)
-        ) as optimizer:
-            learner = begin(context, optimizer, guard)
-            learner.warnings = monitor.warnings
-            evaluator = config.objective_spec.evaluator_class(context, guard, learner.objective)
+            workload = Workload(**workload_fields)
+            setup.seed(config)
+            if exported_model:
+                loaded.model = import_model(exported_model)
+            model_spec = find_model_spec(config, loaded.model)
+            sizing = model_spec.size(config, loaded.model, workload)
+            sizing = setup.load_model(config, model_spec, sizing, workload).sizing
+
+        _, (spec_message,) = world.next_command()
+        spec = RunSpec.from_message(spec_message)
+        with closing(setup.create_optimizer(spec.config)) as optimizer:
+            learner, evaluator = setup.start(spec, sizing, optimizer)
             try:
-                return serve(world, learner, evaluator.handlers)
+                return serve(world, learner.handlers | evaluator.handlers)
             finally:
                 learner.objective.release()
 
 
-def serve(world: World, learner: Any, handlers: dict[str, Any]) -> Any:
+def serve(world: World, handlers: Mapping[str, Callable[..., Any]]) -> TrainResult:
+    """Call the handler of each command from rank 0, until it sends the run's result."""
     while True:
         name, arguments = world.next_command()
         if name == "finish":
-            return arguments
-        with suppress(Abandoned):
-            (handlers.get(name) or getattr(learner, name))(*arguments)
+            return result_from_message(*arguments)
+        with suppress(Abandoned):  # rank 0 gave up the command, but the ranks are in sync and it may still save
+            handlers[name](*arguments)
 
 
 def _main(parent: int, settings: dict[str, Any]) -> int:
-    """The leader reports what went wrong. Only the stack of a crash is this rank's to show."""
+    """Run as a worker of the process `parent`, and return the exit code."""
     exit_with_parent(parent)
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
-        with Stopper() as stopper, Rendezvous(LongStrawConfig(**settings), stopper, parent) as rendezvous:
+        with Stopper() as stopper, Rendezvous(LongStrawConfig(**settings).parallel, stopper, parent) as rendezvous:
             try:
-                follow(rendezvous.world, LoadedModel(None, {}), stopper)
+                run_worker(LoadedModel(), rendezvous, stopper)
             except Exception as error:
+                # Rank 0 reports what went wrong, but only this rank has the stack of a crash.
                 if not isinstance(error, UserError | RankFailure):
                     traceback.print_exc()
                 raise
