@@ -91,11 +91,11 @@ def test_the_adapter_of_a_multimodal_checkpoint_loads_onto_it_as_either_class(tr
 
 @pytest.mark.default_cases("text class")
 @under_both_names
-@pytest.mark.parametrize("order", [1, -1], ids=["text class", "multimodal class"])
-def test_so_does_that_of_either_class_passed_in(train, order):
+@pytest.mark.parametrize("direction", [1, -1], ids=["text class", "multimodal class"])
+def test_so_does_that_of_either_class_passed_in(train, direction):
     folder = saved(multimodal("qwen3_5"))
     trained, other = (
-        kind.from_pretrained(folder) for kind in (AutoModelForCausalLM, AutoModelForImageTextToText)[::order]
+        kind.from_pretrained(folder) for kind in (AutoModelForCausalLM, AutoModelForImageTextToText)[::direction]
     )
     trainer, result = train(model=trained, model_name=None)
     torch.testing.assert_close(

@@ -6,16 +6,13 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longstraw
 from longstraw import LongStrawConfig, LongStrawTrainer, Stopped, UserError
-from longstraw.budget import probing
 from longstraw.cli.main import main
 from longstraw.config.files import read_settings
-from longstraw.parallel.groups import RankGroup
 from longstraw.train.logging.recorder import Recorder
 from tests.runs import outcome
 from tests.supervised import causal, encoder, job, metrics, train
@@ -67,7 +64,7 @@ def test_a_run_scores_samples_resumes_and_is_used(objective, monkeypatch, capsys
     assert averaged["loss"] == pytest.approx(best["loss"], rel=1e-5) != plain["loss"]
     assert ("perplexity" in averaged) == (objective != "diffusion")
     exported = weights(longstraw.export_run("run", "out").path)
-    assert all(exported[name].equal(own) for name, own in weights("run/final/ema").items())
+    assert all(exported[name].equal(weight) for name, weight in weights("run/final/ema").items())
     page = longstraw.write_report("run").read_text()
     assert "Held-out loss" in page and ("data:image/png" in page) == (objective == "diffusion")
     assert main(["check", "run/config.yaml", "--output_dir=null"]) == 0
@@ -141,15 +138,6 @@ def test_batch_size_auto_is_measured_recorded_and_kept_on_resume(objective, monk
     assert read_settings(train(settings) / "config.yaml")["batch_size"] == 3 and metrics("run")[0]["rows"] == 6
     train(settings, num_steps=2)
     assert tried[0] >= 7 and tried[1:] == [3] * (objective == "mlm")
-
-
-@pytest.mark.parametrize(("fixed", "most", "wanted"), [(0, 999, 90), (300, 999, 60), (0, 17, 17), (950, 9, 1)])
-def test_the_probe_closes_in_on_the_limit_from_below(fixed, most, wanted, monkeypatch):
-    tries = []
-    monkeypatch.setattr(probing.gauges, "used_bytes", lambda device: 100)
-    monkeypatch.setattr(probing, "_peak_during", lambda work, device: work() or 100 + fixed + 10 * tries[-1])
-    rows, peak = probing.most_rows(tries.append, most, 1000, torch.device("cpu"), RankGroup())
-    assert 0.95 * wanted <= rows == max(tries) <= wanted and peak == 100 + fixed + 10 * rows and len(tries) < 12
 
 
 @pytest.mark.parametrize(

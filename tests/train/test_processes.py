@@ -73,7 +73,7 @@ def test_a_signal_in_the_middle_of_a_step_saves_the_last_one(train, number):
 
 def test_a_signal_during_an_update_waits_for_its_record(train, monkeypatch):
     update = Optimizer._update
-    monkeypatch.setattr(Optimizer, "_update", lambda *own: (signal.raise_signal(signal.SIGTERM), update(*own)))
+    monkeypatch.setattr(Optimizer, "_update", lambda *args: (signal.raise_signal(signal.SIGTERM), update(*args)))
     with pytest.raises(Stopped):
         train(output_dir="run", save_steps=0)
     assert saved_steps(Path("run")) == [1] and steps_done() == 1

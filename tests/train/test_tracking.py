@@ -112,8 +112,8 @@ def test_the_ledgers_flops_are_near_what_torch_counts(train, lora_rank):
         aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, p=0, causal=False, **_: attention(
             q, k, causal
         ),
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *own, **_: (
-            2.5 * attention(own[1], own[2], own[7])
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *args, **_: (
+            2.5 * attention(args[1], args[2], args[7])
         ),
     }
     with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:

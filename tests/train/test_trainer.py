@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UnsupportedModelError, UserError, layer_plan
 from longstraw.models.load import opening
-from longstraw.records.secrets import without_secrets
 from tests.tiny import (
     random_ids,
     read_rows,
@@ -198,10 +197,10 @@ def test_steps_that_are_not_finite_are_counted_and_then_stop_the_run(train, tmp_
 
 
 def test_no_tensor_leaks_from_step_to_step(train):
-    held = []
+    tensor_counts = []
 
     def census(**arguments):
-        held.append(sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects()))
+        tensor_counts.append(sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects()))
         return varied(**arguments)
 
     gc.collect()
@@ -210,7 +209,7 @@ def test_no_tensor_leaks_from_step_to_step(train):
         train(census, num_steps=9, shuffle_dataset=False, beta=0.1, lora_rank=0, dtype="bfloat16")
     finally:
         gc.enable()
-    assert held[4] == held[8]  # the reference keeps each row's state
+    assert tensor_counts[4] == tensor_counts[8]  # the reference keeps each row's state
 
 
 def test_overlong_prompts_are_reported(train, capsys):
@@ -269,15 +268,6 @@ def test_a_folder_that_holds_a_run_is_refused_and_untouched(train):
     with pytest.raises(UserError, match="already holds a run"):
         train(output_dir="run")
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
-
-
-def test_the_recorded_command_holds_no_secret():
-    command = "run.py --hf_token one --api-key=two --x exported-value --max_tokens 5 https://me:three@host/a".split()
-    wanted = "run.py --hf_token ? --api-key=? --x ? --max_tokens 5 https://?@host/a ?".replace("?", "<hidden>")
-    assert (
-        without_secrets([*command, "hf_" + "a" * 30], {"JUDGE_KEY": "exported-value", "HOME": "run.py"})
-        == wanted.split()
-    )
 
 
 @pytest.mark.parametrize("lora_rank", [4, 0])

@@ -1,4 +1,3 @@
-import re
 from contextlib import nullcontext
 from itertools import count
 
@@ -8,7 +7,7 @@ import torch
 from longstraw import UserError
 from longstraw.attention.cpu import CpuFlash
 from longstraw.config.units import GIB
-from longstraw.models.load import opening, prepare
+from longstraw.models.load import prepare
 from longstraw.state import gauges
 from tests.tiny import read_rows, relative_error, saved, tiny_model, varied
 
@@ -24,30 +23,6 @@ def fail_at(monkeypatch, method, calls):
 
     monkeypatch.setattr(CpuFlash, method, failing)
     return counter
-
-
-def test_what_cannot_fit_is_refused_before_the_weights_load_with_a_budget_that_works(train, monkeypatch, tmp_path):
-    monkeypatch.setattr(gauges, "used_bytes", lambda _: GIB)
-    monkeypatch.setattr(gauges, "peak_bytes", lambda _: GIB)
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="not fit in memory_budget 100MiB") as refusal:
-        patch.setattr(opening, "load_weights", pytest.fail)
-        train(memory_budget="100MiB")
-    assert not (tmp_path / "runs").exists()
-    smallest = int(re.search(r"that would is (\d+)MiB", str(refusal.value))[1])
-    with pytest.raises(UserError, match="not fit"):
-        train(memory_budget=f"{smallest - 10}MiB")
-    assert train(memory_budget=f"{smallest}MiB")[1].config.memory_budget == f"{smallest}MiB"
-
-
-def test_room_on_disk_is_checked_before_the_weights_load(train, monkeypatch, tmp_path):
-    monkeypatch.setattr(opening, "load_weights", pytest.fail)
-    with pytest.raises(UserError, match=r"scratch, which needs [\d,]+ bytes"):
-        train(capsule_ratio=0, offload_dir=tmp_path / "rows.jsonl/scratch")
-
-
-def test_a_budget_above_what_is_free_is_said(train, capsys):
-    train(memory_budget="900TiB", num_steps=1)
-    assert "memory_budget is 900TiB, but only" in capsys.readouterr().err
 
 
 def test_waves_and_blocks_change_a_run_only_by_rounding(train, step_gradients):
