@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -98,12 +99,14 @@ class _Writer(dcp.FileSystemWriter):
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         super().finish(metadata, results)
+        # torch 2.11 fills in `storage_data` on a copy of the metadata, so the locations come from the results.
+        locations = {result.index: result.storage_data for result in chain.from_iterable(results)}
         entries: dict[str, Any] = metadata.state_dict_metadata
         index = {}
         for name, entry in entries.items():
             chunks = []
             for chunk in entry.chunks:
-                stored = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+                stored = locations[MetadataIndex(name, chunk.offsets)]
                 location = {field.name: getattr(stored, field.name) for field in fields(_ChunkLocation)}
                 chunks.append({**vars(chunk), **location})
             index[name] = {"dtype": dtype_name(entry.properties.dtype), "size": entry.size, "chunks": chunks}
