@@ -42,9 +42,7 @@ def find_turns(
 
 
 def _without_tool_calls(message: dict[str, Any]) -> dict[str, Any]:
-    stripped = {**message, "content": message.get("content")}
-    stripped.pop("tool_calls", None)
-    return stripped
+    return {field: value for field, value in message.items() if field != "tool_calls"}
 
 
 def _is_trained(message: Mapping[str, Any]) -> bool:
