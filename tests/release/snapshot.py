@@ -35,16 +35,14 @@ LAYER_INTERFACE = {
     "longstraw.state.pages": ["Page"],
     "longstraw.plan.layers": ["LayerSpec", "Pairs"],
 }
-# The other paths that the docs mention. They describe no members, so only the names are held.
+# The other names that the docs give by their path. They describe no members, so only the names are held.
 MENTIONED = {
     "longstraw.attention.paged": ["paged_attention"],
     "longstraw.attention.sparse": ["sparse_attention"],
     "longstraw.config.settings": ["LongStrawConfig"],
-    "longstraw.config.uses": [],
     "longstraw.objectives.supervised.batched": ["Batched"],
     "longstraw.objectives.supervised.next_token": ["NextToken"],
     "longstraw.objectives.supervised.objective": ["Supervised"],
-    "longstraw.objectives.supervised.table": [],
 }
 # Members that no page of the docs offers and that only longstraw itself uses, by class.
 INTERNAL = {
