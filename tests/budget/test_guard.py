@@ -7,6 +7,7 @@ import torch
 from longstraw import UserError
 from longstraw.attention.cpu import CpuFlash
 from longstraw.config.units import GIB
+from longstraw.engine.verify import admission
 from longstraw.models.load import prepare
 from longstraw.state import gauges
 from tests.tiny import read_rows, relative_error, saved, tiny_model, varied
@@ -22,6 +23,7 @@ def fail_at(monkeypatch, method, calls):
         return original(kernel, *arguments)
 
     monkeypatch.setattr(CpuFlash, method, failing)
+    monkeypatch.setattr(admission, "require_agreement", lambda *_: None)  # its calls come before any step
     return counter
 
 
@@ -116,9 +118,11 @@ def test_the_guard_warns_at_one_threshold_and_acts_at_the_other(
 def test_a_peak_between_two_readings_is_seen(train, monkeypatch):
     model, peaks = tiny_model(), [GIB]
     model.lm_head.register_forward_hook(lambda *_: peaks.append(2 * GIB))
+    admission.attach(model)
+    del peaks[1:]  # those of the check on attaching
     monkeypatch.setattr(gauges, "used_bytes", lambda _: GIB)
     monkeypatch.setattr(gauges, "peak_bytes", lambda _: peaks[-1])
-    _, result = train(model=model, memory_budget="2GiB")
+    _, result = train(model=model, lora_rank=0, memory_budget="2GiB")
     assert read_rows(result.output_dir / "metrics.jsonl")[-1]["memory/redone"] == 1
 
 

@@ -6,6 +6,7 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from longstraw.cli.main import main
+from longstraw.engine.verify import admission
 from longstraw.models.stock import as_reference, in_float32
 from longstraw.state.store import PageStore
 from tests.tiny import random_ids, relative_error, saved, stock_gradient, tiny_config, tiny_model
@@ -46,6 +47,7 @@ def test_nf4_in_16_bits(verify):
 @pytest.mark.default_cases("float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_lost_gradient_fails(verify, monkeypatch, dtype):
+    monkeypatch.setattr(admission, "require_agreement", lambda *_: None)  # or attaching would refuse the model
     take = PageStore.take_gradients
     monkeypatch.setattr(PageStore, "take_gradients", lambda *given: {n: g for n, g in take(*given).items() if n == 1})
     code, printed = verify(saved(tiny_model("qwen3_5_text")), "--dtype", dtype)

@@ -5,7 +5,6 @@ import torch
 
 import longstraw
 from benchmarks.families import try_family
-from longstraw.engine.verify import admission
 from longstraw.models.layers import indexer
 from longstraw.models.support import FAMILIES
 from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_model
@@ -67,14 +66,15 @@ def leaking(model, forward=True):
 
 @pytest.mark.parametrize("forward", [True, False], ids=["values", "gradient alone"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_fault_smaller_than_16_bit_rounding_is_refused(dtype, forward):
-    longstraw.read(tiny_model("starcoder2").to(dtype), PROMPT)
-    with pytest.raises(longstraw.UnsupportedModelError, match="gradient is off by"):
-        longstraw.read(leaking(tiny_model("starcoder2").to(dtype), forward), PROMPT)
+@pytest.mark.parametrize("family", ["starcoder2", "llama"])
+def test_a_fault_smaller_than_16_bit_rounding_is_refused(family, dtype, forward):
+    model = tiny_model(family).to(dtype)
+    longstraw.read(model, PROMPT)
+    with pytest.raises(longstraw.UnsupportedModelError, match=r"gradient is off by .* hook on model\.layers\.1\.mlp "):
+        longstraw.read(leaking(model, forward), PROMPT)
 
 
 def test_a_wrong_selection_is_refused_though_index_topk_is_long(monkeypatch):
-    monkeypatch.setattr(admission, "FAMILIES", ())
     longstraw.read(tiny_model("glm_moe_dsa", index_topk=2048), PROMPT)
     select_keys = indexer.select_keys
     monkeypatch.setattr(indexer, "select_keys", lambda q, *rest, count: select_keys(-q, *rest, count))

@@ -103,9 +103,10 @@ def test_the_tiled_kernel_is_exact(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3"])
 def test_the_shifted_kernel_errs_no_more_than_the_stock_model_in_bfloat16(family, monkeypatch):
+    model = tiny_model(family, num_experts_per_tok=4).bfloat16()  # all experts, so that no tie can tip
+    longstraw.read(model, PROMPT)  # the check on attaching is in float32, which this kernel does not take
     monkeypatch.setattr(paged, "select_kernel", lambda *_: shifted.Shifted(None))
     monkeypatch.setattr(shifted, "_is_below", lambda *_: False)
-    model = tiny_model(family, num_experts_per_tok=4).bfloat16()  # all experts, so that no tie can tip
     wanted = stock_gradient(copy.deepcopy(model).float(), PROMPT, RESPONSES)
     found = engine_gradient(model, PROMPT, RESPONSES, chunk_size=8, page_size=16)
     assert relative_error(found, wanted) < 1.5 * relative_error(stock_gradient(model, PROMPT, RESPONSES), wanted) < 0.1

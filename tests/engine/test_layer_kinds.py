@@ -117,6 +117,7 @@ def test_these_tests_notice_a_dropped_state_gradient(family, dropped, monkeypatc
             found[layer] = tuple(g * (index != dropped) for index, g in enumerate(found[layer]))
         return found
 
+    assert error_of(shared_model(family, True)) < 1e-4  # it is attached before the fault, which the check would find
     monkeypatch.setattr(PageStore, "take_gradients", lossy)
     assert error_of(shared_model(family, True)) > 0.03
 
@@ -173,6 +174,8 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v3"])
 def test_latent_layers_keep_only_latents_and_build_nothing_that_grows(family):
     model = tiny_model(family, lora=True, vocab_size=8, num_hidden_layers=2, indexer_types=["full", "shared"])
+
+    longstraw.read(model, [1, 2])  # the check on attaching runs the stock model, which builds more
 
     def largest(length):
         with LargestTensor() as watch, longstraw.read(model, random_ids(length) % 8, 32, page_size=32) as prompt:

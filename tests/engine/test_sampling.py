@@ -140,6 +140,7 @@ def test_sample_takes_stop_strings():
 
 def test_logits_that_are_not_finite_stop_sampling():
     model = tiny_model()
+    sampled(model, 2, 3)  # the check on attaching would find it first
     model.lm_head.weight.data[5] = torch.nan
     with pytest.raises(longstraw.UserError, match="not finite"):
         sampled(model, 2, 3)

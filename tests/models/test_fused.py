@@ -1,9 +1,10 @@
-"""When the lean layers apply, and what they save. The exactness tests cover their gradients."""
+"""When the fused forwards apply, and what they save. The exactness tests cover their gradients."""
 
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from longstraw.models.fused.find import FusedForwards
 from longstraw.models.fused.gated import fused_mlp
 from longstraw.models.fused.lora import FusedLora
 from longstraw.models.fused.norm import fused_norm
@@ -12,10 +13,17 @@ from tests.tiny import engine_error, random_ids, read_rows, tiny_config, tiny_mo
 
 @pytest.mark.parametrize(
     ("family", "mlp", "norm"),
-    [("llama", True, True), ("qwen3", True, True), ("qwen3_5_text", True, False), ("gemma", False, False)],
+    [
+        ("llama", True, True),
+        ("qwen3", True, True),
+        ("qwen3_5_text", True, False),
+        ("gemma", False, False),  # its norm multiplies by 1 + weight
+        ("cohere", True, False),  # its norm subtracts the mean
+        ("olmo2", True, False),  # its norm has Llama's formula, but rounds once in 16 bits and not twice
+    ],
 )
-def test_only_unchanged_copies_are_recognised(family, mlp, norm):
-    modules = list(tiny_model(family).modules())
+def test_only_modules_with_the_same_arithmetic_are_fused(family, mlp, norm):
+    modules = FusedForwards().find(tiny_model(family).modules())
     assert (any(map(fused_mlp, modules)), any(map(fused_norm, modules))) == (mlp, norm)
 
 
@@ -24,7 +32,7 @@ def test_a_subclass_with_its_own_forward_is_left_alone():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    assert fused_mlp(Doubled(tiny_config())) is None
+    assert not FusedForwards().find([Doubled(tiny_config())])
 
 
 @pytest.mark.parametrize("lora", [True, False])
@@ -34,10 +42,10 @@ def test_the_mlps_graph_does_not_hold_its_product(lora):
         lambda _, x: products.append(torch.UntypedStorage._weak_ref(x[0].untyped_storage()))
     )
     x = torch.randn(2, 3, 32, requires_grad=True)
-    stock, lean = mlp(x), fused_mlp(mlp)(x)
+    stock, fused = mlp(x), fused_mlp(mlp)(x)
     assert [torch.UntypedStorage._expired(product) for product in products] == [False, True]
     leaves = [x, *(weight for weight in mlp.parameters() if weight.requires_grad)]
-    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaves) for out in (lean, stock)))
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaves) for out in (fused, stock)))
 
 
 def test_a_small_update_reaches_the_sampler_in_16_bits():

@@ -1,4 +1,4 @@
-"""Running a stock transformers model with the engine's memory, and leaving it as it was."""
+"""Running a stock transformers model with the engine's layers patched in, and leaving it as it was."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from longstraw.compat.registries import child_slots
 from longstraw.errors import StalePagesError
-from longstraw.models.fused.gated import fused_mlp
+from longstraw.models.fused.find import FusedForwards
 from longstraw.models.fused.lora import FusedLora
-from longstraw.models.fused.norm import fused_norm
 from longstraw.models.layers.attention import ATTEND, IMPLEMENTATION
 from longstraw.models.layers.find import find_layers, plan_of, text_decoder
 from longstraw.models.patching import repeatable, replaced
@@ -25,7 +24,7 @@ from longstraw.parallel.groups import RankGroup
 from longstraw.specs.placement import StateShape
 from longstraw.state.memory import Memory
 
-Memories = Callable[[int], Memory]  # by a layer's number: its place among the calls of one forward pass
+Memories = Callable[[int], Memory]  # by a layer's number, which counts the stateful calls of one forward pass
 
 
 class AttachedModel:
@@ -35,23 +34,25 @@ class AttachedModel:
     prompts can be open on it and its owner can call it.
     """
 
-    def __init__(self, model: nn.Module, num_states: int | None = None) -> None:
+    def __init__(self, model: nn.Module, fused: FusedForwards) -> None:
+        """Use `attach`, which checks the model first."""
+        self.outermost = model  # what its owner calls: `lm`, or PEFT's wrapper around it
         self.lm = causal_lm(model)
         require_real_weights(self.lm)
         self.config = self.lm.config.get_text_config()
         self.layers = find_layers(self.lm)
-        self.plan = plan_of(self.lm, self.layers)
+        self._modules = list(self.lm.modules())
+        self._fused_forwards = fused.find(self._modules)
+        self.plan = plan_of(self.lm, self.layers, self._fused_forwards)
         # How many layer calls keep state. Some models run a layer twice, so the first whole pass counts them.
-        self.num_states = num_states
+        self.num_states: int | None = None
         self.vocab_size: int = self.lm.get_input_embeddings().weight.size(0)
         self.device: torch.device = self.lm.device
-        self.cp_group, self._spread = RankGroup(), sharding_of(self.lm)
+        self.cp_group = RankGroup()
+        self._sharding = sharding_of(self.lm)
         self._decoder = text_decoder(self.lm)
-        self._trunk = next(name for name, part in self.lm.named_children() if self._decoder in set(part.modules()))
-        self._modules = list(self.lm.modules())
-        self._fused_forwards = [
-            (m, forward) for m in self._modules if (forward := FusedLora.of(m) or fused_mlp(m) or fused_norm(m))
-        ]
+        # The name of the child that holds the decoder. With an image encoder, it holds that too.
+        self._trunk = next(name for name, part in self.lm.named_children() if self._decoder in part.modules())
         self._version = WeightsVersion(self._modules)
         # The sweep must recompute what the read computed, whatever autocast says by then.
         self._autocast = torch.is_autocast_enabled(self.device.type)
@@ -61,6 +62,7 @@ class AttachedModel:
         self._calls = 0
 
     def require_same_weights(self) -> None:
+        """Raise `StalePagesError` if the weights or adapters have changed since the model was attached."""
         if not self._version.is_current():
             raise StalePagesError(
                 "The model's weights or adapters changed after this prompt was read. Call prompt.backward() "
@@ -68,23 +70,25 @@ class AttachedModel:
             )
 
     def state_shape(self, tokens: int, chunk_size: int, page_size: int, keeps_gradient: bool) -> StateShape:
+        """Return the sizes of the state that a span of so many tokens keeps."""
         item_bytes = self.lm.dtype.itemsize
         return StateShape(self.plan, item_bytes, tokens, chunk_size, page_size, keeps_gradient, self.cp_group.size)
 
     def note_roots(self, tensors: Iterable[Tensor]) -> None:
-        """From inside a layer: a backward pass may begin at these."""
-        if self._spread:
-            self._spread.units.note_roots(tensors)
+        """Say, from inside a layer, that a backward pass may begin at these, so that its weights are gathered then."""
+        if self._sharding:
+            self._sharding.units.note_roots(tensors)
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Patch the engine's layers and the fused forwards into the model. Nested uses change nothing more."""
         with ExitStack() as undo:
             if not self._running:
                 undo.enter_context(replaced(vars(self), "_running", True))
                 undo.enter_context(repeatable(self._modules, IMPLEMENTATION))
-                if self._spread:
-                    undo.enter_context(self._spread.running())
-                for module, forward in self._fused_forwards:
+                if self._sharding:
+                    undo.enter_context(self._sharding.running())
+                for module, forward in self._fused_forwards.items():
                     undo.enter_context(replaced(vars(module), "forward", forward))
                 for layer in self.layers:
                     for name, value in layer.patches(self._next_memory).items():
@@ -93,18 +97,18 @@ class AttachedModel:
 
     @contextmanager
     def decoding(self, merges_lora: bool) -> Iterator[None]:
-        """`running` for many small passes with no gradient. Merging takes a copy of the adapted weights."""
+        """Run the model for many small passes with no gradient. Merging LoRA takes a copy of the adapted weights."""
         with self.running(), ExitStack() as undo:
-            for module, forward in self._fused_forwards:
+            for module, forward in self._fused_forwards.items():
                 if isinstance(forward, FusedLora):
                     prepared = forward.for_decoding(merges_lora and not self._autocast)
                     undo.enter_context(replaced(vars(module), "forward", prepared))
             yield
 
     def hidden_states(self, ids: Tensor, start: int | Tensor, memories: Memories) -> Tensor:
-        """The input of the LM head for `ids`, `[batch, tokens]`, whose first column is at position `start`.
+        """Return the input of the LM head for `ids`, `[batch, tokens]`, whose first column is at position `start`.
 
-        A tensor gives each row its own, as `[batch, 1]`.
+        As a tensor of `[batch, 1]`, `start` gives each row its own position.
         """
         positions = (torch.arange(ids.size(1), device=self.device) + start).expand_as(ids)
         with self.remembering(memories):
@@ -112,12 +116,12 @@ class AttachedModel:
         return output.last_hidden_state
 
     def own_hidden_states(self, ids: Tensor, start: int, share: SequenceShard, memories: Memories) -> Tensor:
-        """The same for this rank's share of the tokens."""
+        """Return `hidden_states` for this rank's shard of the tokens."""
         return self.hidden_states(share.take(ids, 1), start + share.own(ids.size(1)).start, memories)
 
     @contextmanager
     def remembering(self, memories: Memories) -> Iterator[None]:
-        """For one pass through the layers that keep state."""
+        """Run the model for one pass, in which each layer that keeps state gets its memory from `memories`."""
         self._calls = 0
         with self.running(), self._precision(), replaced(vars(self), "_memories", memories):
             yield
@@ -127,25 +131,26 @@ class AttachedModel:
 
     @contextmanager
     def wrapping_layers(self, wrapper: Callable[..., Tensor]) -> Iterator[None]:
-        """Each call that uses a memory goes to `wrapper`, which gets the function and then its arguments."""
+        """Send each call that uses a memory to `wrapper`, which gets the function and then its arguments."""
         with self.running(), ExitStack() as undo:
-            for attributes in (vars(layer.module) for layer in self.layers):
+            for layer in self.layers:
+                attributes = vars(layer.module)
                 name = ATTEND if ATTEND in attributes else "forward"
                 undo.enter_context(replaced(attributes, name, partial(wrapper, attributes[name])))
             yield
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[tokens, width]` to `[tokens, vocabulary]`.
+        """Return the logits, `[tokens, vocabulary]`, for the LM head's input, `[tokens, width]`.
 
         Some families scale or cap their logits after the LM head. So this runs the model's own forward, with
         a stand-in for the layers that hands it `hidden`.
         """
-        stand_in = _StandIn(child_slots(self.lm)[self._trunk], _Output(hidden.unsqueeze(0)))
+        stand_in = _TrunkStandIn(child_slots(self.lm)[self._trunk], _TrunkOutput(hidden.unsqueeze(0)))
         with self.running(), self._precision(), replaced(child_slots(self.lm), self._trunk, stand_in):
             return self.lm(inputs_embeds=hidden.unsqueeze(0), use_cache=False, return_dict=True).logits.squeeze(0)
 
     def next_logits(self, ids: Tensor, starts: Tensor, memories: Memories) -> Tensor:
-        """`[batch, vocabulary]`, after one token a row."""
+        """Return the logits, `[batch, vocabulary]`, after one more token in each row."""
         return self.logits(self.hidden_states(ids, starts, memories).squeeze(1))
 
     def _next_memory(self) -> Memory:
@@ -158,11 +163,12 @@ class AttachedModel:
         return torch.autocast(self.device.type, self._autocast_dtype, self._autocast, cache_enabled=False)
 
 
-class _StandIn:
-    """Is the trunk in all but its result. Some heads call the trunk's `decoder` in place of the trunk."""
+class _TrunkStandIn:
+    """Has the trunk's attributes, but returns a given output. Some heads call its `decoder` in place of the trunk."""
 
     def __init__(self, trunk: nn.Module, output: Any) -> None:
-        self._trunk, self._output = trunk, output
+        self._trunk = trunk
+        self._output = output
 
     def __call__(self, *_args: Any, **_kwargs: Any) -> Any:
         return self._output
@@ -171,8 +177,8 @@ class _StandIn:
         return self if name == "decoder" else getattr(self._trunk, name)
 
 
-class _Output:
-    """A trunk's output, whatever fields its family has."""
+class _TrunkOutput:
+    """A trunk's output that holds only the hidden states. Any other field that its family has is None."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.last_hidden_state = hidden

@@ -19,6 +19,13 @@ def rope_settings(config: Any) -> dict[str | None, dict[str, Any]]:
     return by_type or ({None: parameters} if parameters.get("rope_theta") else {})
 
 
+def position_limit(config: Any) -> int | None:
+    """Return how many positions have a learned embedding, or None: rotary ones run on past the model's length."""
+    if rope_settings(config):
+        return None
+    return getattr(config, "max_position_embeddings", None)
+
+
 def check_rope(config: Any) -> None:
     for settings in rope_settings(config).values():
         kind = settings.get("rope_type", "default")

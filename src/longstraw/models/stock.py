@@ -1,7 +1,6 @@
 """Running the stock model as the reference that the engine is compared with."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,35 +10,48 @@ import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
+from longstraw.compat.dispatch import converting_operands
+from longstraw.compat.modules import attention_implementation_name
+from longstraw.models.code import attention_function, family_namespaces, is_custom
 from longstraw.models.layers.delta_net import GatedDeltaNet
 from longstraw.models.layers.indexer import Indexer
-from longstraw.models.patching import repeatable, replaced
+from longstraw.models.patching import repeatable, replaced, without_tf32
 
-_NARROW = (torch.bfloat16, torch.float16)
+_16_BIT_TYPES = (torch.bfloat16, torch.float16)
 # On a GPU transformers hands these to other packages, whose kernels do not compute in full fp32.
 _HANDED_TO_KERNELS = {"torch_chunk_gated_delta_rule", "causal_conv1d_fn"}
 
 
 @contextmanager
-def as_reference(lm: nn.Module) -> Iterator[None]:
-    """With eager attention, the only one that has soft-caps and sinks, and the engine's rule for tied keys."""
+def as_reference(lm: Any) -> Iterator[None]:
+    """Run the stock model deterministically, in plain torch, and with the engine's rule for tied keys."""
     modules = list(lm.modules())
-    with repeatable(modules, "eager"), ExitStack() as undo:
+    with repeatable(modules, _reference_attention(lm)), ExitStack() as undo:
         for indexer in filter(Indexer.matches, modules):
             undo.enter_context(replaced(vars(indexer), "forward", partial(_with_earliest_ties, indexer.forward)))
-        for family in {sys.modules[type(module).__module__] for module in modules if GatedDeltaNet.matches(module)}:
-            for name in _HANDED_TO_KERNELS & vars(family).keys():
-                undo.enter_context(replaced(vars(family), name, _in_torch(vars(family)[name])))
+        for delta_net in filter(GatedDeltaNet.matches, modules):
+            for namespace in family_namespaces(delta_net):
+                for name in _HANDED_TO_KERNELS & namespace.keys():
+                    undo.enter_context(replaced(namespace, name, _without_kernel(namespace[name])))
         yield
+
+
+def _reference_attention(lm: Any) -> str:
+    """Return "eager", the only stock attention that has soft-caps and sinks, unless the model uses a custom one."""
+    function = attention_function(lm)
+    if function is not None and is_custom(function):
+        return str(attention_implementation_name(lm.config.get_text_config()))
+    return "eager"
 
 
 @contextmanager
 def selecting_at_most(lm: nn.Module, keys: int) -> Iterator[int | None]:
-    """Lower `index_topk`, or a short prompt would select every key. Yields it if it was lowered."""
-    indexers = [module for module in lm.modules() if Indexer.matches(module) and vars(module)["index_topk"] > keys]
+    """Lower each indexer's `index_topk` to `keys`, since a short prompt would otherwise select every key.
+
+    Yields `keys` if any was lowered, or else None.
+    """
+    indexers = [module for module in filter(Indexer.matches, lm.modules()) if vars(module)["index_topk"] > keys]
     with ExitStack() as undo:
         for indexer in indexers:
             undo.enter_context(replaced(vars(indexer), "index_topk", keys))
@@ -49,43 +61,33 @@ def selecting_at_most(lm: nn.Module, keys: int) -> Iterator[int | None]:
 @contextmanager
 def in_float32(lm: nn.Module) -> Iterator[None]:
     """Compute in full fp32, with no second copy of the frozen weights: each is widened by the op that uses it."""
-    narrow = [p for p in lm.parameters() if p.dtype in _NARROW]
-    # PEFT insists that adapted experts keep their type, and bitsandbytes would widen a bias for good.
+    narrow = [weight for weight in lm.parameters() if weight.dtype in _16_BIT_TYPES]
     adapted_experts = {id(module.get_param()) for module in lm.modules() if isinstance(module, ParamWrapper)}
-    copied = [p for p in narrow if p.requires_grad or p.ndim < 2 or id(p) in adapted_experts]
-    backends: Any = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-    with ExitStack() as undo:
-        for backend in backends:  # either may be set to TF32
-            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
-        for parameter in copied:
-            undo.callback(setattr, parameter, "data", parameter.data)
-            parameter.data = parameter.data.float()
+    with without_tf32(), ExitStack() as undo:
+        for weight in narrow:
+            # PEFT insists that adapted experts keep their type, and bitsandbytes would widen a bias for good.
+            if weight.requires_grad or weight.ndim < 2 or id(weight) in adapted_experts:
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.float()
         if narrow:
-            undo.enter_context(_Widened())
+            undo.enter_context(converting_operands(_widen))
         yield
 
 
-class _Widened(TorchDispatchMode):
-    """Works below autograd, which therefore saves the 16-bit weights and not their copies."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if not op.is_view:
-            args, kwargs = tree_map(_widen, (args, kwargs))
-        return op(*args, **kwargs or {})
-
-
 def _widen(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in _NARROW else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
+    """Return the fp32 form of a 16-bit tensor or type, and any other value as it is."""
+    if isinstance(value, Tensor) and value.dtype in _16_BIT_TYPES:
+        return value.float()
+    if isinstance(value, torch.dtype) and value in _16_BIT_TYPES:
+        return torch.float32
+    return value
 
 
-def _in_torch(function: Any) -> Any:
-    """The function as it is written, without the wrappers that choose a kernel for it."""
+def _without_kernel(function: Any) -> Any:
+    """Return the function without the wrappers that choose a kernel for it, unless a user has wrapped it."""
     if isinstance(function, nn.Module):
         function = inspect.getclosurevars(function.forward).nonlocals.get("func", function)
-    return inspect.unwrap(function)
+    return function if is_custom(function) else inspect.unwrap(function)
 
 
 def _with_earliest_ties(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -94,8 +96,12 @@ def _with_earliest_ties(forward: Callable[..., Tensor], *args: Any, **kwargs: An
 
 
 class _StableTopK(TorchFunctionMode):
+    """Makes `topk` prefer the earliest of tied entries."""
+
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return (_stable_topk if function in (torch.topk, Tensor.topk) else function)(*args, **kwargs or {})
+        if function in (torch.topk, Tensor.topk):
+            function = _stable_topk
+        return function(*args, **kwargs or {})
 
 
 def _stable_topk(scores: Tensor, k: int, dim: int = -1, **_order: Any) -> Any:

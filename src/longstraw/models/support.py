@@ -10,7 +10,7 @@ from longstraw.models.load.quantization import stored_format
 from longstraw.models.refusal import refuse
 from longstraw.models.rope import check_rope
 
-# The tests compare each of these with plain autograd and stock `generate`. Any other is checked when it attaches.
+# The tests compare each of these families with plain autograd and stock `generate`, and only these can be sharded.
 FAMILIES = (
     "cohere",
     "deepseek_v3",
@@ -70,10 +70,13 @@ def causal_lm(model: nn.Module) -> PreTrainedModel:
 
 
 def require_real_weights(lm: nn.Module) -> None:
-    devices = {str(parameter.device) for parameter in lm.parameters()}
+    """Refuse a model whose weights the engine cannot compute a gradient with."""
+    weights = list(lm.parameters())
+    devices = {str(weight.device) for weight in weights}
     if len(devices) > 1 or "meta" in devices:
         refuse(f"its weights must all be on one real device, and are on {', '.join(sorted(devices))}")
-    if any(getattr(getattr(p, "quant_state", None), "packing_format_for_cpu", False) for p in lm.parameters()):
+    quantization_states = [getattr(weight, "quant_state", None) for weight in weights]
+    if any(getattr(state, "packing_format_for_cpu", False) for state in quantization_states):
         refuse(
             "bitsandbytes repacked its weights, for a kernel with no gradient, when it ran on this CPU in "
             "evaluation mode; load it again"

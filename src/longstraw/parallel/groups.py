@@ -53,6 +53,8 @@ class RankGroup:
         self, tensor: Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None
     ) -> Tensor:
         """Exchange rows of the first axis: one with each rank, or as many as the counts `sent` and `received` say."""
+        if self.size == 1:
+            return tensor.detach().clone()
         rows = len(tensor) if received is None else sum(received)
         output = tensor.new_empty(rows, *tensor.shape[1:])
         self._run(dist.all_to_all_single, output, tensor.detach().contiguous(), received, sent)

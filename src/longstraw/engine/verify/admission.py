@@ -1,105 +1,103 @@
-"""A model's first contact with the engine. A family that the tests do not cover must match plain autograd here."""
+"""Attaching the engine to a model, which must first be shown to give the same gradient with it as without it.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+A model is checked when it is first attached, and again whenever its code has changed. Each fused forward is compared
+with the module that it would replace, and is dropped if it differs (`models/fused/find.py`). Then the engine as a whole
+is compared with plain autograd, and the model is refused if they differ (`agreement.py`).
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from longstraw.engine.memory import LayerState, SpanMemory
-from longstraw.engine.span import Span
-from longstraw.engine.verify.comparison import (
-    ATTEMPTS,
-    FLOAT32_TOLERANCE,
-    Difference,
-    by_autograd,
-    by_engine,
-    draw_text,
-    float32_tolerance,
-)
+from longstraw.engine.verify.agreement import require_agreement
+from longstraw.engine.verify.first_pass import observe
+from longstraw.engine.verify.miniature import repeated_blocks
+from longstraw.errors import UnsupportedModelError
 from longstraw.models.attach import AttachedModel
+from longstraw.models.code import CodeIndex
+from longstraw.models.fused.find import FusedForwards
 from longstraw.models.refusal import refuse, refusing_failures
-from longstraw.models.stock import in_float32, selecting_at_most
-from longstraw.models.support import FAMILIES, causal_lm
-from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.models.support import causal_lm, require_real_weights
 from longstraw.parallel.groups import RankGroup
 from longstraw.specs.layers import LayerPlan
 
-_PROMPT_TOKENS, _CHUNK_SIZE, _RESPONSES, _RESPONSE_TOKENS, _SELECTED_KEYS = 40, 16, 2, 4, 12
 
-# The models that have been admitted, each with its count of layers and its plan. A model is read again and again.
-_admitted: WeakKeyDictionary[nn.Module, tuple[int, LayerPlan]] = WeakKeyDictionary()
+@dataclass
+class _Admission:
+    """What is known of a model that has passed the check."""
+
+    fingerprint: list[Hashable]  # of the code that was checked
+    fused: FusedForwards
+    plan: LayerPlan | None = None  # once a real pass has corrected it
+
+
+# A model is attached again for every prompt that it reads, and is checked only once.
+_admissions: WeakKeyDictionary[nn.Module, _Admission] = WeakKeyDictionary()
 
 
 def attach(model: nn.Module, cp_group: RankGroup | None = None) -> AttachedModel:
-    """Raises `UnsupportedModelError` unless the engine runs `model` exactly. The ranks of `team` share its spans."""
+    """Return `model` as the engine runs it, or raise `UnsupportedModelError` if it cannot do so exactly.
+
+    The ranks of `cp_group` share the model's spans.
+    """
     lm = causal_lm(model)
+    admission = _admit(model, lm)
     with refusing_failures("attaching to it"):
-        attached = AttachedModel(model)
-    layers, plan = _admitted.get(lm, (0, attached.plan))
-    if layers != len(attached.layers):
+        attached = AttachedModel(model, admission.fused)
+    admission.fused.warn_once(lm)
+    if admission.plan is None:
         with refusing_failures("running it in chunks"), torch.inference_mode(False):
-            plan = _observe(attached)
-            if lm.config.model_type not in FAMILIES:
-                with torch.autocast(attached.device.type, enabled=False):
-                    _require_agreement(AttachedModel(model, attached.num_states))  # one that knows no autocast
-        _admitted[lm] = len(attached.layers), plan
-    attached.plan, attached.num_states, attached.cp_group = plan, len(plan.layers), cp_group or attached.cp_group
+            admission.plan = observe(attached)
+    attached.plan = admission.plan
+    attached.num_states = len(admission.plan.layers)
+    if cp_group is not None:
+        attached.cp_group = cp_group
     return attached
 
 
-@torch.no_grad()
-def _observe(model: AttachedModel) -> LayerPlan:
-    """Run one token. Every layer sees its arguments, and is counted with what it keeps."""
-    ids = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    nothing = Span(model, ids[0, :0], 1, 1, keeps_gradient=False)
-    states: list[LayerState] = []
-    model.hidden_states(
-        ids, 0, lambda layer: SpanMemory(nothing, layer, 0, SequenceShard(model.cp_group), states.append)
-    )
-    paged = sum(tensor.numel() for state in states if state.paged for tensor in state.tensors)
-    return model.plan.as_observed(len(states), paged)
+def attach_on_all_ranks(model: nn.Module, world_group: RankGroup) -> AttachedModel:
+    """Attach for the first time, on all ranks together. Either all accept the model, or all refuse it.
 
-
-def _require_agreement(model: AttachedModel) -> None:
-    """In fp32 whatever the model's type, so that rounding cannot hide a fault."""
-    generator = torch.Generator().manual_seed(0)
-    tokens = _PROMPT_TOKENS + _RESPONSES * _RESPONSE_TOKENS
-    for _ in range(ATTEMPTS):
-        # From the middle of the vocabulary, where there are no tokens for padding or images.
-        ids = torch.randint(model.vocab_size // 4, model.vocab_size // 2, (tokens,), generator=generator, device="cpu")
-        text = draw_text(ids, _RESPONSES, _RESPONSE_TOKENS)
-        with (
-            _probing_embeddings(model, ids) as probe,
-            in_float32(model.lm),
-            selecting_at_most(model.lm, _SELECTED_KEYS),
-        ):
-            wanted = by_autograd(model, text, [probe])
-            gap = Difference.between(by_engine(model, text, [probe], _CHUNK_SIZE, exact=True), wanted)
-            if gap.is_within(FLOAT32_TOLERANCE) or gap.is_within(float32_tolerance(model, text, [probe], wanted)):
-                return
-    refuse(
-        "it mixes tokens or counts positions in a way that is not implemented: read in chunks, its gradient is "
-        f"off by {gap.relative_error:.2%}"
-    )
-
-
-@contextmanager
-def _probing_embeddings(model: AttachedModel, ids: Tensor) -> Iterator[Tensor]:
-    """Freeze the weights, and yield a leaf whose gradient is that of the embeddings of `ids`.
-
-    That gradient passes through every layer, takes little memory, and leaves the weights' own untouched.
+    Each rank checks its own copy alone, and the verdicts are exchanged before any pass that gathers sharded weights.
     """
-    embedding, distinct = model.lm.get_input_embeddings(), ids.unique().to(model.device)
-    probe = torch.zeros(len(distinct), embedding.weight.size(1), device=model.device, requires_grad=True)
+    if world_group.size == 1:
+        return attach(model)
+    refusal, changed = None, []
+    try:
+        lm = causal_lm(model)
+        changed = _admit(model, lm).fused.changed_modules(lm)
+    except UnsupportedModelError as error:
+        refusal = str(error)
+    for rank, their_refusal in enumerate(world_group.all_gather_json(refusal)):
+        if their_refusal:
+            raise UnsupportedModelError(f"{their_refusal} (Found on rank {rank}.)")
+    # A worker that longstraw starts does not import the user's script, and so lacks the patches that it makes.
+    changed_by_rank = world_group.all_gather_json(changed)
+    for rank, their_changed in enumerate(changed_by_rank):
+        if differing := sorted(set(their_changed) ^ set(changed_by_rank[0])):
+            refuse(
+                f"ranks 0 and {rank} run different code in {differing[0]}. Apply a patch on every rank, for instance "
+                "by starting your script with torchrun"
+            )
+    return attach(model)
 
-    def add_probe(_module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return output + probe[torch.searchsorted(distinct, inputs[0].contiguous()).clamp_(max=len(distinct) - 1)]
 
-    with embedding.register_forward_hook(add_probe), ExitStack() as undo:
-        for parameter in model.lm.parameters():
-            if parameter.requires_grad:
-                undo.callback(parameter.requires_grad_)
-                parameter.requires_grad_(False)
-        yield probe
+def _admit(model: nn.Module, lm: Any) -> _Admission:
+    """Check the model, unless it has passed with the code that it has now."""
+    with refusing_failures("attaching to it"):
+        index = CodeIndex()
+        fingerprint = index.fingerprint(model, lm)
+        admission = _admissions.get(lm)
+        if admission is not None and admission.fingerprint == fingerprint:
+            return admission
+        require_real_weights(lm)
+        fused = FusedForwards()
+        fused.find(lm.modules(), index)  # all of them, of which the miniature has only some
+    with refusing_failures("running it in chunks"):
+        require_agreement(model, lm, fused, repeated_blocks(lm, index))
+    admission = _admissions[lm] = _Admission(fingerprint, fused)
+    return admission

@@ -1,4 +1,4 @@
-"""One loss on one short text, by the engine and by plain autograd."""
+"""Computing one loss on one short text twice: with the engine, and with plain autograd on the stock model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ from longstraw.models.attach import AttachedModel
 from longstraw.models.stock import as_reference
 
 FLOAT32_TOLERANCE = 1e-4
-_MOST_TOLERATED = 1e-2
+_LARGEST_TOLERANCE = 1e-2
 # Rounding can tip a near tie between two experts or keys, in the stock model as in the engine. That spoils
 # a comparison on one text, whereas a fault spoils it on all.
 ATTEMPTS = 3
@@ -25,6 +25,8 @@ ATTEMPTS = 3
 
 @dataclass(frozen=True)
 class Text:
+    """A prompt and its responses, as token ids."""
+
     prompt: Tensor
     responses: Tensor  # [responses, tokens]
     weights: Tensor  # of each response token's log-probability in the loss
@@ -32,45 +34,56 @@ class Text:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The responses' log-probabilities, and the gradient of each leaf that was asked for, in host memory."""
+
     logprobs: Tensor
-    gradients: list[Tensor | None]  # in host memory
+    gradients: list[Tensor | None]
 
 
 @dataclass(frozen=True)
 class Difference:
-    relative_error: float  # of the gradient, as is the cosine
-    cosine: float
+    """How far one outcome is from another."""
+
+    relative_error: float  # of the gradient
+    cosine: float  # between the gradients
     logprob_error: float  # the mean over tokens
 
     def is_within(self, tolerance: float) -> bool:
         return self.relative_error <= tolerance and self.logprob_error <= tolerance
 
     @classmethod
-    def between(cls, found: Outcome, wanted: Outcome) -> Self:
+    def between(cls, found: Outcome, wanted: Outcome, leaves: slice = slice(None)) -> Self:
+        """Compare two outcomes. The gradients of the chosen `leaves` count as one vector."""
         sums = torch.zeros(4, dtype=torch.float64)
-        for pair in zip(found.gradients, wanted.gradients, strict=True):
-            a, b = (torch.zeros(()) if gradient is None else gradient.double() for gradient in pair)
+        for found_gradient, wanted_gradient in zip(found.gradients[leaves], wanted.gradients[leaves], strict=True):
+            a, b = _in_float64(found_gradient), _in_float64(wanted_gradient)
             sums += torch.stack([(a - b).square().sum(), (a * b).sum(), a.square().sum(), b.square().sum()])
-        error, product, found_square, wanted_square = sums
+        error_square, product, found_square, wanted_square = sums
+        relative_error = (error_square / wanted_square).sqrt().item() if error_square else 0.0
         cosine = product / (found_square * wanted_square).sqrt()
         logprob_error = (found.logprobs - wanted.logprobs).abs().mean()
-        return cls((error / wanted_square).sqrt().item(), cosine.item(), logprob_error.item())
+        return cls(relative_error, cosine.item(), logprob_error.item())
+
+
+def _in_float64(gradient: Tensor | None) -> Tensor:
+    return torch.zeros(()) if gradient is None else gradient.double()
 
 
 def draw_text(ids: Tensor, responses: int, response_tokens: int) -> Text:
-    """The end of `ids` is cut into the responses."""
+    """Cut the end of `ids` into responses, and draw the weight of each of their tokens."""
     prompt, rest = ids.tensor_split([len(ids) - responses * response_tokens])
     weights = torch.randn(responses, response_tokens, generator=torch.Generator().manual_seed(0), device="cpu")
     return Text(prompt, rest.view(responses, -1), weights / weights.numel() ** 0.5)
 
 
 def by_autograd(model: AttachedModel, text: Text, leaves: Sequence[Tensor]) -> Outcome:
-    """The stock forward over prompt plus response, one response at a time."""
+    """Run the model as its owner would, over the prompt plus one response at a time."""
     rows = []
     with _collecting(leaves) as gradients, as_reference(model.lm), GradientSums(model.lm) as sums:
         for response, weights in zip(text.responses.to(model.device), text.weights.to(model.device), strict=True):
             ids = torch.cat([text.prompt.to(model.device), response[:-1]]).unsqueeze(0)
-            logits = model.lm(input_ids=ids, use_cache=False, logits_to_keep=len(response)).logits[0, -len(response) :]
+            output = model.outermost(input_ids=ids, use_cache=False, logits_to_keep=len(response), return_dict=True)
+            logits = output.logits[0, -len(response) :]
             logprobs = log_softmax(logits, 1.0).gather(1, response.unsqueeze(1)).squeeze(1)
             (logprobs * weights).sum().backward()
             sums.collect()
@@ -79,9 +92,9 @@ def by_autograd(model: AttachedModel, text: Text, leaves: Sequence[Tensor]) -> O
 
 
 def float32_tolerance(model: AttachedModel, text: Text, leaves: Sequence[Tensor], wanted: Outcome) -> float:
-    """Some models magnify rounding past the usual tolerance. Measure that by moving the embeddings' last bit.
+    """Return a tolerance that allows for how much this model magnifies rounding.
 
-    The factor allows for rounding in every later op too.
+    That is measured by changing the last bit of the embeddings. The factor allows for rounding in every later op too.
     """
     generator = torch.Generator().manual_seed(0)
 
@@ -90,8 +103,8 @@ def float32_tolerance(model: AttachedModel, text: Text, leaves: Sequence[Tensor]
         return output * (1 + steps * torch.finfo(torch.float32).eps)
 
     with model.lm.get_input_embeddings().register_forward_hook(jitter):
-        own = Difference.between(by_autograd(model, text, leaves), wanted).relative_error
-    return max(FLOAT32_TOLERANCE, min(10 * own, _MOST_TOLERATED))
+        own_error = Difference.between(by_autograd(model, text, leaves), wanted).relative_error
+    return max(FLOAT32_TOLERANCE, min(10 * own_error, _LARGEST_TOLERANCE))
 
 
 def by_engine(
@@ -102,6 +115,7 @@ def by_engine(
     exact: bool,
     sweep_sampling: SweepSampling | None = None,
 ) -> Outcome:
+    """Read the prompt, replay the responses and sweep. Unless `exact`, the prompt's state is a constant."""
     with _collecting(leaves) as gradients:
         span = Span(model, text.prompt[:-1], chunk_size, 2 * chunk_size, keeps_gradient=exact)
         span.read(no_progress)
@@ -113,11 +127,12 @@ def by_engine(
 
 @contextmanager
 def _collecting(leaves: Sequence[Tensor]) -> Iterator[list[Any]]:
-    """Yields a list that gets the leaves' new gradients. The ones they had are put back."""
+    """Yield a list that gets the leaves' new gradients on exit. The gradients that they had are put back."""
     gradients: list[Any] = []
     with torch.enable_grad(), ExitStack() as undo:
         for leaf in leaves:
             undo.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
         yield gradients
-        gradients.extend(None if leaf.grad is None else leaf.grad.cpu() for leaf in leaves)
+        for leaf in leaves:
+            gradients.append(None if leaf.grad is None else leaf.grad.cpu())

@@ -1,6 +1,5 @@
-"""PEFT's plain LoRA layers, with dropout off."""
+"""A fused forward for PEFT's plain LoRA layers, with dropout off."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -11,34 +10,42 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from longstraw.models.fused.recognising import is_untouched
+from longstraw.compat.registries import parameter_slots
+from longstraw.models.fused.interface import Draw, Forward, Fusion, is_untouched
+
+_STAND_IN_INPUTS, _STAND_IN_OUTPUTS = 16, 24
 
 
 @dataclass(frozen=True)
 class FusedLora:
-    """PEFT scales and adds the update in two more passes over the output, and keeps an fp32 copy of a 16-bit
-    input for the backward pass. Here the update is accumulated by its own matrix product, in the input's type.
+    """A LoRA layer whose update is accumulated by its own matrix product, in the input's type.
+
+    PEFT scales and adds the update in two more passes over the output, and keeps an fp32 copy of a 16-bit input for
+    the backward pass.
     """
 
     base: Any
-    down: Tensor
-    up: Tensor
+    down: Tensor  # LoRA's A
+    up: Tensor  # LoRA's B
     scaling: float
 
     @classmethod
     def of(cls, module: Any) -> Self | None:
+        """Return the fused forward if the module is a linear layer with one plain, active adapter, or else None."""
         if type(module) is not lora.Linear or module.disable_adapters or module.merged:
             return None
-        active = [name for name in module.active_adapters if name in module.lora_A]
+        active = _active_adapters(module)
         if len(active) != 1 or active[0] in module.lora_variant:
             return None
-        base, down, up = parts = module.base_layer, module.lora_A[active[0]], module.lora_B[active[0]]
-        are_plain = all(type(part) in (nn.Linear, Conv1D) and is_untouched(part) for part in parts)
-        dropout = module.lora_dropout[active[0]]
-        are_plain &= type(dropout) in (nn.Dropout, nn.Identity) and is_untouched(dropout)
-        if "forward" in vars(module) or up.bias is not None or not are_plain:
+        name = active[0]
+        base, down, up = module.base_layer, module.lora_A[name], module.lora_B[name]
+        for part in (base, down, up):
+            if type(part) not in (nn.Linear, Conv1D) or not is_untouched(part):
+                return None
+        dropout = module.lora_dropout[name]
+        if type(dropout) not in (nn.Dropout, nn.Identity) or not is_untouched(dropout) or up.bias is not None:
             return None
-        return cls(base, down.weight, up.weight, module.scaling[active[0]])
+        return cls(base, down.weight, up.weight, module.scaling[name])
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
@@ -47,17 +54,45 @@ class FusedLora:
         return out.view(*x.shape[:-1], -1)
 
     @torch.no_grad()
-    def for_decoding(self, merges: bool) -> Callable[[Tensor], Tensor]:
-        """With no gradient. Merged into a 16-bit weight, a small update would round away, so only fp32 is merged."""
-        down, up = self.down.to(self._weight.dtype), self.up.to(self._weight.dtype)
+    def for_decoding(self, merges: bool) -> Forward:
+        """Return a forward with no gradient, in which the adapter is cast once, or merged into a copy of the weight.
+
+        Merged into a 16-bit weight, a small update would round away, so only fp32 is merged.
+        """
+        down = self.down.to(self._weight.dtype)
+        up = self.up.to(self._weight.dtype)
         if not merges or self._weight.element_size() < 4:
             return replace(self, down=down, up=up)
         # Stored as [inputs, outputs], a CPU multiplies a few rows by it a third faster.
-        merged = (
-            self._weight.t().clone(memory_format=torch.contiguous_format).addmm_(down.t(), up.t(), alpha=self.scaling)
-        )
+        merged = self._weight.t().clone(memory_format=torch.contiguous_format)
+        merged.addmm_(down.t(), up.t(), alpha=self.scaling)
         return partial(linear, weight=merged.t(), bias=self.base.bias)
 
     @property
     def _weight(self) -> Tensor:
+        """The base layer's weight, as `[outputs, inputs]`."""
         return self.base.weight.t() if type(self.base) is Conv1D else self.base.weight
+
+
+def _active_adapters(module: Any) -> list[str]:
+    return [name for name in module.active_adapters if name in module.lora_A]
+
+
+def _install_stand_ins(module: Any, draw: Draw) -> int:
+    """The stand-in for B is not zero, as a new adapter's is, so that a wrong formula for the update shows."""
+    (name,) = _active_adapters(module)
+    base, down, up = module.base_layer, module.lora_A[name], module.lora_B[name]
+    rank = down.weight.size(0)
+    parameter_slots(down)["weight"] = nn.Parameter(draw(rank, _STAND_IN_INPUTS))
+    parameter_slots(up)["weight"] = nn.Parameter(draw(_STAND_IN_OUTPUTS, rank) / rank)
+    weight = draw(_STAND_IN_OUTPUTS, _STAND_IN_INPUTS)
+    if type(base) is Conv1D:
+        weight, base.nf = weight.t(), _STAND_IN_OUTPUTS
+    parameter_slots(base)["weight"] = nn.Parameter(weight)
+    if base.bias is not None:
+        parameter_slots(base)["bias"] = nn.Parameter(draw(_STAND_IN_OUTPUTS))
+    return _STAND_IN_INPUTS
+
+
+# It computes the update in the input's type, where PEFT uses fp32, and so it rounds differently.
+LORA_FUSION = Fusion(FusedLora.of, _install_stand_ins, is_drop_in=False)

@@ -1,19 +1,24 @@
-"""Llama's RMS norm."""
+"""A fused forward for Llama's RMS norm, whose graph keeps the input in its own type and not in fp32."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from longstraw.models.fused.recognising import runs_the_code_of
+from longstraw.compat.registries import child_slots, parameter_slots
+from longstraw.models.fused.interface import Draw, Forward, Fusion
 
 
-def fused_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
-    return partial(_forward, module) if runs_the_code_of(module, LlamaRMSNorm) else None
+def fused_norm(module: Any) -> Forward | None:
+    """Return the fused forward if the module consists of a weight and an epsilon, or else None."""
+    if "variance_epsilon" not in vars(module) or child_slots(module):
+        return None
+    parameters = parameter_slots(module)
+    if parameters.keys() != {"weight"} or parameters["weight"] is None:
+        return None
+    return partial(_forward, module)
 
 
 def _forward(module: Any, hidden_states: Tensor) -> Tensor:
@@ -22,20 +27,21 @@ def _forward(module: Any, hidden_states: Tensor) -> Tensor:
         return type(module).forward(module, x)
     if torch.is_grad_enabled():
         return _Norm.apply(x, weight, module.variance_epsilon)
-    return _normed(x, weight, module.variance_epsilon)[0]
+    return _normalize(x, weight, module.variance_epsilon)[0]
 
 
-def _normed(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The result, rounded as the stock one is, and each token's factor."""
+def _normalize(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Return the norm's output, rounded as the stock one is, and each token's factor 1 / rms."""
     wide = x.float()
-    factor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(epsilon).rsqrt_()
+    mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.size(-1))
+    factor = mean_square.add_(epsilon).rsqrt_()
     return (wide * factor).to(x.dtype).mul_(weight), factor
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        out, factor = _normed(x, weight, epsilon)
+        out, factor = _normalize(x, weight, epsilon)
         ctx.save_for_backward(x, weight, factor)
         return out
 
@@ -45,7 +51,18 @@ class _Norm(torch.autograd.Function):
         """With r the factor and g the gradient times the weight, x has the gradient r g - r^3 x mean(g x)."""
         x, weight, factor = ctx.saved_tensors
         x, gradient = x.float(), gradient.float()
-        of_weight = (gradient * x).mul_(factor).sum_to_size(weight.shape) if ctx.needs_input_grad[1] else None
+        weight_gradient = None
+        if ctx.needs_input_grad[1]:
+            weight_gradient = (gradient * x).mul_(factor).sum_to_size(weight.shape)
         scaled = (gradient * weight.float()).mul_(factor)
         along_x = (scaled * x).mean(-1, keepdim=True).mul_(factor.square())
-        return scaled.addcmul_(x, along_x, value=-1), of_weight, None
+        return scaled.addcmul_(x, along_x, value=-1), weight_gradient, None
+
+
+def _install_stand_ins(module: Any, draw: Draw) -> int:
+    width = module.weight.size(-1)
+    parameter_slots(module)["weight"] = nn.Parameter(draw(width))
+    return width
+
+
+NORM_FUSION = Fusion(fused_norm, _install_stand_ins)

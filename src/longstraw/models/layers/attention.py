@@ -1,6 +1,5 @@
 """Softmax attention through transformers' attention interface: full or windowed, with a soft-cap or sinks."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,8 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from longstraw.attention.paged import Scoring, paged_attention
-from longstraw.models.layers.kind import Layer, has_parts, names_in_forward
+from longstraw.models.code import family_namespaces
+from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.layers.masks import describe_mask, window_of
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec, Pairs
@@ -27,20 +27,33 @@ _INERT = frozenset(
     "position_ids cache_position use_cache return_dict output_attentions output_hidden_states "
     "output_router_logits".split()
 )
-_NEUTRAL = {"dropout": 0.0, "is_causal": True}
+_NEUTRAL = {"dropout": 0.0, "is_causal": True}  # the values at which these arguments change nothing
 
 
 class Attention(Layer):
+    """Keeps pages of keys and values. The module's own forward runs, and only its attention function is replaced."""
+
     @staticmethod
     def matches(module: Any) -> bool:
-        return "ALL_ATTENTION_FUNCTIONS" in names_in_forward(module)
+        """Go by the attributes that transformers' attention interface expects, since the model may have no weights.
+
+        The forward passes that check a model on attaching confirm it. They refuse a module that calls the interface
+        and was not matched, and one that was matched and attends in some other way.
+        """
+        attributes = vars(module)
+        if "config" not in attributes:
+            return False
+        if "is_causal" in attributes and "scaling" in attributes:
+            return True
+        has_interface = any("ALL_ATTENTION_FUNCTIONS" in namespace for namespace in family_namespaces(module))
+        return has_interface and ("is_causal" in attributes or "scaling" in attributes)
 
     def spec(self) -> LayerSpec:
         queries, keys, values = self._widths()
-        window, config = self._window(), self.config
+        window = self._window()
         pairs = Pairs(4 * queries, window, head_width=getattr(self.module, "head_dim", None) or Pairs.head_width)
-        if getattr(config, "attn_logit_softcapping", None):
-            pairs = replace(pairs, unfused=config.num_attention_heads, tile=(UNFUSED_SCORES_PER_TILE,) * 2)
+        if getattr(self.config, "attn_logit_softcapping", None):
+            pairs = replace(pairs, unfused=self.config.num_attention_heads, tile=(UNFUSED_SCORES_PER_TILE,) * 2)
         normed = queries + keys if has_parts(self.module, "q_norm") else 0
         # A query projection of twice the width holds a gate: its sigmoid and the gated output are saved too.
         gate = 2 * queries if self._outputs_of("q_proj") == 2 * queries else 0
@@ -54,26 +67,36 @@ class Attention(Layer):
         )
 
     def _widths(self) -> tuple[int, int, int]:
-        """Of all heads together. Some families vary them by layer, so the module's own parts come first."""
+        """Return the widths of the queries, keys and values of all heads together.
+
+        Some families vary them by layer, so the module's own parts are asked before the config.
+        """
         config = getattr(self.module, "config", self.config)
         head = getattr(self.module, "head_dim", None) or config.hidden_size // config.num_attention_heads
         queries = getattr(getattr(self.module, "o_proj", None), "in_features", 0) or config.num_attention_heads * head
         if keys := self._outputs_of("k_proj"):
             return queries, keys, self._outputs_of("v_proj") or keys
-        groups = getattr(self.module, "num_key_value_groups", None)
-        keys = queries // groups if groups else (getattr(config, "num_key_value_heads", 0) or 0) * head or queries
+        if groups := getattr(self.module, "num_key_value_groups", None):
+            keys = queries // groups
+        elif key_heads := getattr(config, "num_key_value_heads", None):
+            keys = key_heads * head
+        else:
+            keys = queries
         return queries, keys, keys
 
     def _outputs_of(self, part: str) -> int:
+        """Return the output width of the projection of that name, or 0 if the module has none."""
         return getattr(getattr(self.module, part, None), "out_features", 0)
 
     def _window(self) -> int | None:
-        config, index = getattr(self.module, "config", self.config), getattr(self.module, "layer_idx", None)
+        """Return the sliding window that the config gives this layer. It is for planning; attention obeys the mask."""
+        config = getattr(self.module, "config", self.config)
+        index = getattr(self.module, "layer_idx", None)
         types = getattr(config, "layer_types", None)
         if types and index is not None and index < len(types):
             slides = types[index] == "sliding_attention"
         else:  # a config may have a window that its family never looks at
-            slides = hasattr(sys.modules[type(self.module).__module__], "create_sliding_window_causal_mask")
+            slides = any("create_sliding_window_causal_mask" in names for names in family_namespaces(self.module))
         return getattr(config, "sliding_window", None) if slides else None
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
@@ -83,8 +106,11 @@ class Attention(Layer):
 def require_plain(arguments: dict[str, Any]) -> None:
     """Refuse every argument that is left over and would change attention."""
     for name, value in arguments.items():
-        if value is not None and name not in _INERT and (name not in _NEUTRAL or value != _NEUTRAL[name]):
-            refuse("its attention is bidirectional" if name == "is_causal" else f"its attention takes '{name}'")
+        if value is None or name in _INERT or (name in _NEUTRAL and value == _NEUTRAL[name]):
+            continue
+        if name == "is_causal":
+            refuse("its attention is bidirectional")
+        refuse(f"its attention takes '{name}'")
 
 
 def _attend(
@@ -99,11 +125,13 @@ def _attend(
     s_aux: Tensor | None = None,
     **arguments: Any,
 ) -> Tensor:
+    """Keep the new keys and values, and attend over them and all earlier pages. `s_aux` holds the sinks."""
     require_plain(arguments)
     scoring = Scoring(scaling, window_of(mask, sliding_window), softcap)
     if k.size(2) != q.size(2):
         refuse("its attention has keys that are not those of its tokens")
-    value_width, width = v.size(3), max(k.size(3), v.size(3))
+    value_width = v.size(3)
+    width = max(k.size(3), value_width)
     if k.size(3) != value_width:  # fused kernels want one width, and zeros change no product
         q, k, v = (pad(tensor, (0, width - tensor.size(3))) for tensor in (q, k, v))
     memory = next_memory()
@@ -121,9 +149,12 @@ def _attention_function(
     scaling: float | None = None,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
+    """Hand a call of transformers' attention interface to the function that the module's layer kind patched in."""
     if ATTEND not in vars(module):
         refuse(f"{type(module).__name__} calls attention in a way that was not recognised")
-    attend = partial(vars(module)[ATTEND], scaling=query.size(-1) ** -0.5 if scaling is None else scaling, **arguments)
+    if scaling is None:
+        scaling = query.size(-1) ** -0.5
+    attend = partial(vars(module)[ATTEND], scaling=scaling, **arguments)
     device_type = query.device.type
     if not torch.is_autocast_enabled(device_type):
         return attend(query, key, value, attention_mask), None

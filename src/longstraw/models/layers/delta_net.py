@@ -1,6 +1,7 @@
 """Gated DeltaNet (Qwen3.5, Qwen3.6, Qwen3-Next): a short convolution, then the gated delta rule."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,26 +21,42 @@ from longstraw.state.pages import accumulation_dtype
 Projections = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def _joined(module: Any, x: Tensor) -> Projections:
+def _project_joined(module: Any, x: Tensor) -> Projections:
     return module.in_proj_qkv(x), module.in_proj_z(x), module.in_proj_b(x), module.in_proj_a(x)
 
 
-def _grouped_by_head(module: Any, x: Tensor) -> Projections:
+def _project_grouped_by_head(module: Any, x: Tensor) -> Projections:
     *qkv, gate, b, a = module.fix_query_key_value_ordering(module.in_proj_qkvz(x), module.in_proj_ba(x))
     return torch.cat([part.flatten(2) for part in qkv], dim=2), gate, b, a
 
 
-def _apart(module: Any, x: Tensor) -> Projections:
+def _project_apart(module: Any, x: Tensor) -> Projections:
     qkv = torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], dim=2)
     return qkv, module.g_proj(x), module.b_proj(x), module.a_proj(x)
 
 
-# How checkpoints lay the layer out: a part that marks the layout, its projections, and its last two parts.
+@dataclass(frozen=True)
+class _ProjectionLayout:
+    """One way in which checkpoints divide the layer into parts, by the parts' names."""
+
+    marker: str  # a part that only this layout has
+    project: Callable[[Any, Tensor], Projections]
+    norm: str
+    output: str
+
+
 _LAYOUTS = (
-    ("in_proj_qkv", _joined, "norm", "out_proj"),
-    ("in_proj_qkvz", _grouped_by_head, "norm", "out_proj"),
-    ("a_proj", _apart, "o_norm", "o_proj"),
+    _ProjectionLayout("in_proj_qkv", _project_joined, "norm", "out_proj"),
+    _ProjectionLayout("in_proj_qkvz", _project_grouped_by_head, "norm", "out_proj"),
+    _ProjectionLayout("a_proj", _project_apart, "o_norm", "o_proj"),
 )
+
+
+def _layout_of(module: Any) -> _ProjectionLayout:
+    matching = [layout for layout in _LAYOUTS if has_parts(module, layout.marker, layout.norm, layout.output)]
+    if not matching:
+        refuse(f"the projections of {type(module).__name__} are laid out in a way that is not implemented")
+    return matching[0]
 
 
 class GatedDeltaNet(Layer):
@@ -47,12 +64,9 @@ class GatedDeltaNet(Layer):
 
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
-        layout = next((row for row in _LAYOUTS if has_parts(module, row[0], *row[2:])), None)
-        if layout is None:
-            refuse(f"the projections of {type(module).__name__} are laid out in a way that is not implemented")
+        self._layout = _layout_of(module)
         if type(module.conv1d) is not nn.Conv1d:  # the stock layer would ignore it too
             refuse("it has an adapter on the convolution of a Gated DeltaNet layer")
-        _, self._project, self._norm, self._output = layout
         self._activation = ACT2FN[module.activation]
 
     @staticmethod
@@ -81,54 +95,69 @@ class GatedDeltaNet(Layer):
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"forward": partial(self._forward, next_memory)}
 
-    def _forward(self, next_memory: Callable[[], Memory], hidden_states: Tensor, *_cache: Any, **_named: Any) -> Tensor:
+    def _forward(self, next_memory: Callable[[], Memory], hidden_states: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
         module, memory = self.module, next_memory()
         batch, tokens, _ = hidden_states.shape
-        qkv, gate, b, a = self._project(module, hidden_states)
+        qkv, gate, b, a = self._layout.project(module, hidden_states)
         wide = accumulation_dtype(qkv.dtype)
-        beta = b.sigmoid() * 2 if getattr(module, "allow_neg_eigval", False) else b.sigmoid()
+        beta = b.sigmoid()
+        if getattr(module, "allow_neg_eigval", False):
+            beta = beta * 2
         g = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)
 
-        share, weight, bias = memory.share, module.conv1d.weight, module.conv1d.bias
-        if not share.is_alone:
+        share = memory.share
+        weight, bias = module.conv1d.weight, module.conv1d.bias
+        if not share.is_alone:  # exchange this rank's tokens of all heads for all tokens of its own heads
             channels = self._channels(qkv.device)
-            qkv, g, beta = share.by_head(qkv[:, :, channels]).flatten(2), share.by_head(g), share.by_head(beta)
-            own = share.own_heads(channels, 0).flatten()
-            weight, bias = weight[own], bias if bias is None else bias[own]
+            qkv = share.by_head(qkv[:, :, channels]).flatten(2)
+            g = share.by_head(g)
+            beta = share.by_head(beta)
+            own_channels = share.own_heads(channels, 0).flatten()
+            weight = weight[own_channels]
+            if bias is not None:
+                bias = bias[own_channels]
 
-        tail, state = memory.recall(qkv, beta, g, *module.conv1d.parameters()) or (
-            qkv.new_zeros(batch, weight.size(2) - 1, qkv.size(2)),
-            qkv.new_zeros(batch, g.size(2), module.head_k_dim, module.head_v_dim, dtype=wide),
-        )
-        qkv = torch.cat([tail, qkv], dim=1)
+        recalled = memory.recall(qkv, beta, g, *module.conv1d.parameters())
+        if recalled:
+            last_inputs, state = recalled
+        else:
+            last_inputs = qkv.new_zeros(batch, weight.size(2) - 1, qkv.size(2))
+            state = qkv.new_zeros(batch, g.size(2), module.head_k_dim, module.head_v_dim, dtype=wide)
+        qkv = torch.cat([last_inputs, qkv], dim=1)
         mixed = self._activation(_convolve(qkv, weight, bias)).to(qkv.dtype)
-        q, k, v = self._by_value_head(mixed) if share.is_alone else self._of_own_heads(mixed)
+        q, k, v = self._split_all_heads(mixed) if share.is_alone else self._split_own_heads(mixed)
         out, state = delta_rule(q, k, v, g, beta, state)
         memory.carry(qkv[:, g.size(1) :], state)
 
         out = share.by_token(out, module.num_v_heads)
-        out = getattr(module, self._norm)(out.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
-        return getattr(module, self._output)(out.view(batch, tokens, -1))
+        norm, output = getattr(module, self._layout.norm), getattr(module, self._layout.output)
+        out = norm(out.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
+        return output(out.view(batch, tokens, -1))
 
-    def _by_value_head(self, qkv: Tensor) -> Sequence[Tensor]:
+    def _split_all_heads(self, qkv: Tensor) -> Sequence[Tensor]:
+        """Split the stock order of channels into q, k and v, each `[batch, tokens, value heads, width]`."""
         module = self.module
         q, k, v = qkv.split([module.key_dim, module.key_dim, module.value_dim], dim=2)
-        q, k = (t.unflatten(2, (-1, module.head_k_dim)) for t in (q, k))
-        q, k = (t.repeat_interleave(module.num_v_heads // t.size(2), dim=2) for t in (q, k))
+        q = q.unflatten(2, (-1, module.head_k_dim))
+        k = k.unflatten(2, (-1, module.head_k_dim))
+        repeats = module.num_v_heads // k.size(2)
+        q = q.repeat_interleave(repeats, dim=2)
+        k = k.repeat_interleave(repeats, dim=2)
         return q, k, v.unflatten(2, (-1, module.head_v_dim))
 
     def _channels(self, device: torch.device) -> Tensor:
-        """`[value heads, width]`: where each one's query, key and value lie among the convolution's channels."""
+        """Return, as `[value heads, width]`, the convolution's channels that hold each head's query, key and value."""
         numbers = torch.arange(2 * self.module.key_dim + self.module.value_dim, device=device)
-        return torch.cat(list(self._by_value_head(numbers.view(1, 1, -1))), dim=3)[0, 0]
+        return torch.cat(list(self._split_all_heads(numbers.view(1, 1, -1))), dim=3)[0, 0]
 
-    def _of_own_heads(self, qkv: Tensor) -> Sequence[Tensor]:
+    def _split_own_heads(self, qkv: Tensor) -> Sequence[Tensor]:
+        """Split channels that are in the order of `_channels` into q, k and v."""
         widths = [self.module.head_k_dim, self.module.head_k_dim, self.module.head_v_dim]
         return qkv.unflatten(2, (-1, sum(widths))).split(widths, dim=3)
 
 
 def _convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Each channel alone and with no padding. As an image with channels last, `inputs` needs no copy."""
+    """Convolve each channel alone, with no padding. Seen as an image with channels last, `inputs` needs no copy."""
     image = inputs.unsqueeze(1).permute(0, 3, 1, 2)
     out = torch.conv2d(image, weight.unsqueeze(2), bias, groups=inputs.size(2))
     return out.squeeze(2).transpose(1, 2)

@@ -1,9 +1,11 @@
-"""Finding a model's layers that keep state, and the plan that they make."""
+"""Finding a model's layers that keep state, and describing their sizes as a `LayerPlan`."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
+from longstraw.models.fused.find import FusedForwards
 from longstraw.models.fused.gated import fused_mlp
 from longstraw.models.fused.norm import fused_norm
 from longstraw.models.layers.attention import Attention
@@ -24,45 +26,83 @@ _LAYER_TYPES = frozenset(
 
 
 def text_decoder(lm: Any) -> nn.Module:
-    """The model without its LM head and any encoders of images or sound."""
+    """Return the model without its LM head and without any encoders of images or sound."""
     decoder = lm.get_decoder()
-    return decoder if any(isinstance(part, nn.ModuleList) for part in decoder.modules()) else lm.base_model
+    has_blocks = any(isinstance(part, nn.ModuleList) for part in decoder.modules())
+    return decoder if has_blocks else lm.base_model
 
 
 def find_layers(lm: Any) -> list[Layer]:
-    """Refuses a model in which anything else can be seen to mix tokens."""
-    config, decoder = lm.config.get_text_config(), text_decoder(lm)
-    kinds = {module: next((kind for kind in KINDS if kind.matches(module)), None) for module in decoder.modules()}
+    """Return the layers that keep state. Refuse a model in which anything else can be seen to mix tokens."""
+    config = lm.config.get_text_config()
+    kinds = {module: kind_of(module) for module in text_decoder(lm).modules()}
     layers = [kind(module, config) for module, kind in kinds.items() if kind]
     for module, kind in kinds.items():
-        if kind is not GatedDeltaNet and any(isinstance(child, nn.Conv1d) for child in module.children()):
-            refuse(f"{type(module).__name__} is a convolution or state-space layer, which is not implemented")
-        if "dynamic" in str(getattr(module, "rope_type", "")):
-            refuse("its RoPE type, 'dynamic', changes with the length of the text, and so from chunk to chunk")
-        if kind is None and "Indexer" in type(module).__name__ and next(module.children(), None):
-            refuse(f"{type(module).__name__} selects keys in a way that is not implemented")
-    types = set(getattr(config, "layer_types", None) or ())
-    if unknown := types - (_LAYER_TYPES if GatedDeltaNet in kinds.values() else _LAYER_TYPES - {"linear_attention"}):
+        _refuse_unknown_mixing(module, kind)
+    known_types = _LAYER_TYPES
+    if GatedDeltaNet not in kinds.values():
+        known_types -= {"linear_attention"}
+    if unknown := set(getattr(config, "layer_types", None) or ()) - known_types:
         refuse(f"its {' and '.join(sorted(unknown))} layers are of a kind that is not implemented")
     if not layers:
         refuse("none of its layers is of a known kind or uses transformers' attention interface")
     return layers
 
 
-def plan_of(lm: Any, layers: list[Layer]) -> LayerPlan:
+def kind_of(module: nn.Module) -> type[Layer] | None:
+    """Return the module's layer kind, or None if it keeps no state."""
+    for kind in KINDS:
+        if kind.matches(module):
+            return kind
+    return None
+
+
+def _refuse_unknown_mixing(module: nn.Module, kind: type[Layer] | None) -> None:
+    name, children = type(module).__name__, list(module.children())
+    if kind is not GatedDeltaNet and any(isinstance(child, nn.Conv1d) for child in children):
+        refuse(f"{name} is a convolution or state-space layer, which is not implemented")
+    if "dynamic" in str(getattr(module, "rope_type", "")):
+        refuse("its RoPE type, 'dynamic', changes with the length of the text, and so from chunk to chunk")
+    if kind is None and "Indexer" in name and children:
+        refuse(f"{name} selects keys in a way that is not implemented")
+
+
+def plan_of(lm: Any, layers: list[Layer], fused: Collection[nn.Module] | None = None) -> LayerPlan:
+    """Return the sizes of the model's layers. `fused` are the modules with a fused forward, if they are known."""
     config = layers[0].config
+    if fused is None:
+        fused = FusedForwards().find(lm.modules())
+    hidden = _first_size(config, "hidden_size", "d_model")
+    experts_per_token = _first_size(config, "num_experts_per_tok", "moe_topk")
+    if not experts_per_token and any(map(fused_mlp, fused)):
+        mlp_tensors = 2
+    elif getattr(config, "activation_function", None) == "gelu_new":  # it is written out in small ops
+        mlp_tensors = 5
+    else:
+        mlp_tensors = 4
+    return LayerPlan(
+        layers=tuple(layer.spec() for layer in layers),
+        blocks=_first_size(config, "num_hidden_layers") or len(layers),
+        hidden=hidden,
+        mlp=_mlp_width(config, experts_per_token) or 4 * hidden,
+        vocabulary=_first_size(config, "vocab_size"),
+        experts_per_token=experts_per_token,
+        mlp_tensors=mlp_tensors,
+        has_fused_norms=any(map(fused_norm, fused)),
+    )
 
-    def width(*names: str) -> int:
-        found = next((value for name in names if (value := getattr(config, name, None))), 0)
-        return max(found) if isinstance(found, list | tuple) else found
 
-    hidden, dense = width("hidden_size", "d_model"), width("intermediate_size", "n_inner", "ffn_dim")
-    visited, expert = width("num_experts_per_tok", "moe_topk"), width("moe_intermediate_size") or dense
-    shared = width("shared_expert_intermediate_size") or width("n_shared_experts") * expert
-    mlp = visited * expert + shared or dense or 4 * hidden
-    specs = tuple(layer.spec() for layer in layers)
-    blocks = width("num_hidden_layers") or len(layers)
-    saved = 5 if getattr(config, "activation_function", None) == "gelu_new" else 4  # it is written out in small ops
-    saved = 2 if not visited and any(map(fused_mlp, lm.modules())) else saved
-    has_fused_norms = any(map(fused_norm, lm.modules()))
-    return LayerPlan(specs, blocks, hidden, mlp, width("vocab_size"), visited, saved, has_fused_norms)
+def _mlp_width(config: Any, experts_per_token: int) -> int:
+    """Return the summed width of the experts that a token visits, or the dense MLP's width, or 0 if neither is set."""
+    dense = _first_size(config, "intermediate_size", "n_inner", "ffn_dim")
+    expert = _first_size(config, "moe_intermediate_size") or dense
+    shared = _first_size(config, "shared_expert_intermediate_size") or _first_size(config, "n_shared_experts") * expert
+    return (experts_per_token * expert + shared) or dense
+
+
+def _first_size(config: Any, *names: str) -> int:
+    """Return the first of these settings that the config has, or 0. Of one that varies by layer, return the largest."""
+    for name in names:
+        if value := getattr(config, name, None):
+            return max(value) if isinstance(value, list | tuple) else value
+    return 0

@@ -1,7 +1,7 @@
 """The indexer of sparse attention (DSA, of DeepSeek-V3.2 and GLM), which picks each query's keys."""
 
-import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,22 +9,27 @@ import torch
 from torch import Tensor
 
 from longstraw.attention.topk import NO_KEY, select_keys
-from longstraw.models.layers.kind import Layer, has_parts, names_in_forward
+from longstraw.models.code import family_namespaces
+from longstraw.models.layers.kind import Layer, has_parts
+from longstraw.models.patching import replaced
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec, Pairs
 from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Memory, by_branch
 
-_SELECTION = "longstraw_selection"
+_SELECTION = "longstraw_selection"  # the attribute of the returned tensor that holds the selection
+
+
+class _RotationFound(Exception):
+    """Ends the stock forward at its call of the rotary function, which is the argument."""
 
 
 class Indexer(Layer):
+    """Keeps pages of index keys, which have no gradient, and selects each query's top-k among all of them."""
+
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
-        rotations = [name for name in names_in_forward(module) if name.startswith("apply_rotary_pos_emb")]
-        if len(rotations) != 1:
-            refuse(f"{type(module).__name__} rotates its keys in a way that was not recognised")
-        self._rotate = getattr(sys.modules[type(module).__module__], rotations[0])
+        self._rotate: Callable[..., Any] | None = None  # known after the first call
 
     @staticmethod
     def matches(module: Any) -> bool:
@@ -52,35 +57,62 @@ class Indexer(Layer):
         hidden_states: Tensor,
         q_resid: Tensor,
         position_embeddings: tuple[Tensor, Tensor],
-        *_mask_and_cache: Any,
-        **_named: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
-        """The model makes a dense mask of what this returns. So it is empty, and bears the real selection."""
+        """Return an empty tensor that carries the real selection, since the model makes a dense mask of the result."""
         module, rotary = self.module, self.module.qk_rope_head_dim
+        if self._rotate is None:
+            self._rotate = self._find_rotation(hidden_states, q_resid, position_embeddings, *args, **kwargs)
         q = module.wq_b(q_resid).unflatten(2, (-1, module.head_dim))
         k = module.k_norm(module.wk(hidden_states)).unsqueeze(2)
-        rotated = self._rotate(q[..., :rotary], k[..., :rotary], *position_embeddings, unsqueeze_dim=2)
-        q, k = (torch.cat([head, whole[..., rotary:]], dim=3) for head, whole in zip(rotated, (q, k), strict=True))
+        q_rotated, k_rotated = self._rotate(q[..., :rotary], k[..., :rotary], *position_embeddings, unsqueeze_dim=2)
+        q = torch.cat([q_rotated, q[..., rotary:]], dim=3)
+        k = torch.cat([k_rotated, k[..., rotary:]], dim=3)
         memory = next_memory()
         (keys,) = memory.keep(k.transpose(1, 2))
 
         selection = None  # while every key is selected
-        if max(past.start for _, past in memory.branches()) + memory.share.total(q.size(1)) > module.index_topk:
-            # The stock scores have two more constant factors, which change no order.
-            weight = module.weights_proj.weight
-            weights = module.weights_proj(
-                hidden_states.to(weight.dtype) if weight.is_floating_point() else hidden_states
-            )
-            with torch.autocast(q.device.type, enabled=False):
-                select = partial(select_keys, count=module.index_topk)
-                selection = by_branch(memory, select, q, weights, keys, filler=NO_KEY)
+        longest_past = max(past.start for _, past in memory.branches())
+        if longest_past + memory.share.total(q.size(1)) > module.index_topk:
+            selection = self._select(memory, hidden_states, q, keys)
         indices = torch.empty(1, 1, 0, dtype=torch.int32, device=q.device)
         setattr(indices, _SELECTION, selection)
         return indices
 
+    def _select(self, memory: Memory, hidden_states: Tensor, q: Tensor, keys: Tensor) -> Tensor:
+        """Return each query's selected positions. The stock scores have two more factors, which change no order."""
+        projection = self.module.weights_proj
+        if projection.weight.is_floating_point():  # or else it is quantized
+            hidden_states = hidden_states.to(projection.weight.dtype)
+        head_weights = projection(hidden_states)
+        with torch.autocast(q.device.type, enabled=False):
+            select = partial(select_keys, count=self.module.index_topk)
+            return by_branch(memory, select, q, head_weights, keys, filler=NO_KEY)
+
+    def _find_rotation(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        """Return the rotary function that the stock forward calls. Families differ, and some define several."""
+
+        def report(function: Callable[..., Any], *_args: Any, **_kwargs: Any) -> None:
+            raise _RotationFound(function)
+
+        rotation = None
+        with ExitStack() as undo:
+            for namespace in family_namespaces(self.module):
+                for name, function in list(namespace.items()):
+                    if name.startswith("apply_rotary_pos_emb"):
+                        undo.enter_context(replaced(namespace, name, partial(report, function)))
+            try:
+                type(self.module).forward(self.module, *args, **kwargs)
+            except _RotationFound as found:
+                (rotation,) = found.args
+        if rotation is None:
+            refuse(f"{type(self.module).__name__} rotates its keys in a way that was not recognised")
+        return rotation
+
 
 def selection_of(indices: Tensor) -> Tensor | None:
-    """The selection behind an attention call's `indices`; None if it is every key."""
+    """Return the selection that an attention call's `indices` carry, or None if every key is selected."""
     if not hasattr(indices, _SELECTION):
         refuse("it selects keys in a way that is not implemented")
     return getattr(indices, _SELECTION)

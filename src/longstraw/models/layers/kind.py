@@ -1,6 +1,5 @@
 """The interface of a layer kind."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -14,26 +13,26 @@ class Layer(ABC):
 
     def __init__(self, module: Any, config: Any) -> None:
         """Refuse here whatever the module does and this kind does not. Its weights may be on the meta device."""
-        self.module, self.config = module, config
+        self.module = module
+        self.config = config
 
     @staticmethod
     @abstractmethod
     def matches(module: Any) -> bool:
-        """Whether `module` is of this kind, going by its parts and not by its family."""
+        """Return whether `module` is of this kind, going by its parts and not by its family."""
 
     @abstractmethod
-    def spec(self) -> LayerSpec: ...
+    def spec(self) -> LayerSpec:
+        """Return the layer's sizes and FLOPs, for the memory budget and the planner."""
 
     @abstractmethod
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
-        """Attributes that the module has for the length of one phase. It calls `next_memory` once a forward."""
+        """Return the attributes, such as `forward`, that the module has while the engine runs it.
+
+        The patched module calls `next_memory` once in each forward pass.
+        """
 
 
 def has_parts(module: Any, *names: str) -> bool:
+    """Return whether the module has all of these attributes, and none of them is None."""
     return all(getattr(module, name, None) is not None for name in names)
-
-
-def names_in_forward(module: Any) -> tuple[str, ...]:
-    """The globals and attributes that the module's own `forward` mentions."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code.co_names if code else ()

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from longstraw.attention.paged import Scoring, paged_attention
 from longstraw.attention.sparse import sparse_attention
+from longstraw.compat.modules import forward_hook_slots
+from longstraw.compat.registries import parameter_slots
 from longstraw.models.layers.attention import ATTEND, Attention, require_plain
 from longstraw.models.layers.indexer import selection_of
 from longstraw.models.layers.kind import Layer, has_parts
@@ -25,12 +27,14 @@ from longstraw.state.memory import Memory, by_branch
 
 
 class LatentAttention(Layer):
+    """Keeps pages of latents and rotary keys, and never expands them."""
+
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
         for part in module.kv_b_proj.modules():
             variants = {type(variant).__name__ for variant in getattr(part, "lora_variant", {}).values()}
-            hooked = part._forward_hooks or part._forward_pre_hooks
-            if part._parameters.get("bias") is not None or variants - {"DoraLinearVariant"} or hooked:
+            has_bias = parameter_slots(part).get("bias") is not None
+            if has_bias or variants - {"DoraLinearVariant"} or any(forward_hook_slots(part)):
                 refuse("its kv_b_proj is not one matrix: it has a bias, a hook, or a variant of LoRA other than DoRA")
 
     @staticmethod
@@ -42,9 +46,8 @@ class LatentAttention(Layer):
         module = self.module
         width = module.kv_lora_rank + module.qk_rope_head_dim
         expanded = module.qk_nope_head_dim + module.v_head_dim
-        heads = (
-            next(part.out_features for part in module.kv_b_proj.modules() if isinstance(part, nn.Linear)) // expanded
-        )
+        projection = next(part for part in module.kv_b_proj.modules() if isinstance(part, nn.Linear))
+        heads = projection.out_features // expanded
         pairs = Pairs(4 * heads * width, head_width=width)
         if selected := getattr(self.config, "index_topk", None):
             tile = (GATHERED_PER_TILE[False], GATHERED_PER_TILE[True])
@@ -76,17 +79,23 @@ class LatentAttention(Layer):
         s_aux: Tensor | None = None,
         **arguments: Any,
     ) -> Tensor:
+        """Keep the new latents and attend over all of them. `constant_expansion` is `_expansion`, cached."""
         require_plain(arguments)
         rank, plain_width = self.module.kv_lora_rank, self.module.qk_nope_head_dim
-        selection = None if indices is None else selection_of(indices)
-        # Beside a selection, the mask only repeats it.
-        scoring = Scoring(scaling, window_of(mask if indices is None else None, sliding_window))
+        selection = None
+        if indices is not None:
+            selection = selection_of(indices)
+            mask = None  # it only repeats the selection
+        scoring = Scoring(scaling, window_of(mask, sliding_window))
         if indices is not None and s_aux is not None:
             refuse("its sparse attention has sinks")
         memory = next_memory()
         (latents,) = memory.keep(latents)
 
-        expansion = (self._expansion if torch.is_grad_enabled() else constant_expansion)(q.dtype, q.device)
+        if torch.is_grad_enabled():
+            expansion = self._expansion(q.dtype, q.device)
+        else:
+            expansion = constant_expansion(q.dtype, q.device)
         to_keys, to_values = expansion.unflatten(0, (q.size(1), -1)).tensor_split([plain_width], dim=1)
         absorbed = torch.einsum("bhtd,hdc->bhtc", q[..., :plain_width], to_keys)
         q = torch.cat([absorbed, q[..., plain_width:]], dim=3)
@@ -97,7 +106,7 @@ class LatentAttention(Layer):
         return torch.einsum("bthc,hdc->bthd", out[..., :rank], to_values).contiguous()
 
     def _expansion(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """`kv_b_proj` as one matrix. Its image of the identity includes any adapter and undoes any quantization."""
+        """Return `kv_b_proj` as one matrix. Its image of the identity includes any adapter and undoes quantization."""
         projection = self.module.kv_b_proj
         if type(projection) is nn.Linear:
             return projection.weight.to(dtype)
@@ -106,4 +115,5 @@ class LatentAttention(Layer):
 
 
 def _unexpanded(latents: Tensor, rotary_keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Stand in for `expand_kv`, so that the attention call gets the latents themselves as its keys and values."""
     return torch.cat([latents, rotary_keys], dim=3), latents

@@ -11,8 +11,8 @@ from transformers import masking_utils
 from longstraw.models.patching import replaced
 from longstraw.models.refusal import refuse
 
-_WINDOW = "longstraw_window"
-_FAR = 2**24 + 5  # past any context, and on no round border
+_WINDOW = "longstraw_window"  # the attribute of a stand-in mask that holds its window
+_FAR = 2**24 + 5  # a position past any context, and on no round border
 
 
 def describe_mask(
@@ -22,9 +22,9 @@ def describe_mask(
     device: Any = None,
     **_sizes: Any,
 ) -> Tensor | None:
-    """Stands in for transformers' mask builders. Some families state their window nowhere but in their mask.
+    """Stand in for transformers' mask builders. Some families state their window nowhere but in their mask.
 
-    The result is None or an empty tensor that bears the window, which it loses if the model computes with it.
+    The result is None or an empty tensor that carries the window, which it loses if the model computes with it.
     """
     is_known = local_size != 0 and _is_causal_window(mask_function, local_size or _FAR + 1)
     if is_known and local_size is None and allow_is_causal_skip:
@@ -36,12 +36,15 @@ def describe_mask(
 
 
 def never_packed() -> AbstractContextManager[None]:
-    """While a CUDA graph is recorded, transformers cannot look at the positions, and would mask for packed rows."""
+    """Tell transformers that no row packs several sequences.
+
+    While a CUDA graph is recorded it cannot look at the positions, and would build a mask for packed rows.
+    """
     return replaced(vars(masking_utils), "find_packed_sequence_indices", lambda _positions: None)
 
 
 def window_of(mask: Any, argument: int | None) -> int | None:
-    """The window of an attention call, from its mask and its argument `sliding_window`."""
+    """Return the window of an attention call, from its mask and its argument `sliding_window`."""
     if mask is not None and not hasattr(mask, _WINDOW):
         refuse("its attention has a mask or bias that is neither causal nor a causal sliding window")
     window = getattr(mask, _WINDOW, None)
@@ -51,6 +54,7 @@ def window_of(mask: Any, argument: int | None) -> int | None:
 
 
 def _is_causal_window(mask_function: Callable[..., Tensor], window: int) -> bool:
+    """Return whether a far query sees just the last `window` keys, by asking about those at the edges."""
     keys = torch.tensor([0, max(0, _FAR - window), _FAR - window + 1, _FAR - 1, _FAR, _FAR + 1], device="cpu")
     try:
         seen = mask_function(0, 0, torch.tensor(_FAR, device="cpu"), keys)

@@ -33,6 +33,12 @@ class ShardedWeights:
         self.units = FsdpUnits(fsdp_units(lm), shards - _parameters_of(experts), world)
         vars(lm)[_SHARDING] = self
 
+    def imitate_on_one_rank(self, lm: Any) -> None:
+        """Have `lm`, whose weights are whole stand-ins, run the same forwards as here, but with no collective."""
+        world = World()
+        world.set_layout(ParallelLayout(expert_parallel=self._world.layout.expert_parallel))
+        ShardedWeights(lm, world)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside the block, a forward pass gathers each unit's weights, and sends tokens to their experts' ranks."""

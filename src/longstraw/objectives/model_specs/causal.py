@@ -12,7 +12,7 @@ from longstraw.budget.fitting import fit_job, memory_warnings, refit, require_ro
 from longstraw.budget.probing import most_rows
 from longstraw.config.settings import LongStrawConfig
 from longstraw.engine.decode.sampling import end_tokens
-from longstraw.engine.verify.admission import attach
+from longstraw.engine.verify.admission import attach_on_all_ranks
 from longstraw.models.load.opening import Say, open_model
 from longstraw.models.load.prepare import load_master_weights, prepare_model
 from longstraw.models.load.source import ModelSource, find_source, skeleton
@@ -49,7 +49,7 @@ class CausalLMSpec:
         return load_master_weights(config, self.source, model, world)
 
     def resize(self, sizing: PlannedSizing, model: Any, world_group: RankGroup) -> PlannedSizing:
-        return refit(sizing, attach(model).plan, world_group)
+        return refit(sizing, attach_on_all_ranks(model, world_group).plan, world_group)
 
     def needs_probe(self, config: LongStrawConfig) -> bool:
         return config.finds_batch_size
