@@ -1,4 +1,5 @@
-# Scores GSM8K and a long-context set in one table, each with its layout's usual reward. `make demo` writes the second.
+# Scores GSM8K and a long-context set in one table, each with its layout's default reward.
+# `make demo` writes the second set.
 #   longstraw eval RUN_OR_MODEL examples/gsm8k-and-long-context.yaml
 eval_data:
   - openai/gsm8k:main@test

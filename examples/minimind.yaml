@@ -1,4 +1,4 @@
-# A model of MiniMind's size, 26M weights, from nothing. The tokenizer is trained on the same text.
+# Pretrains a model of MiniMind's size, 26M weights, from random weights. The tokenizer is trained on the same text.
 #   longstraw train examples/minimind.yaml --train_data TEXT
 objective: pretrain
 init: random

@@ -1,4 +1,4 @@
-# A spreadsheet with columns of its own, of which a tenth of the documents is held out.
+# Trains on a spreadsheet with its own column names, and holds out a tenth of its rows as whole documents.
 model_name: HuggingFaceTB/SmolLM2-135M-Instruct
 train_data: contracts.csv
 context_column: Contract
@@ -10,5 +10,6 @@ prompt_template: |-
 reward: [f1, format]
 reward_weights: [1, 0.2]
 format_pattern: '\s*".+"\s*'
+learning_rate: 2e-4
 eval_fraction: 0.1
 eval_steps: 25

@@ -54,13 +54,17 @@ def write_data(folder: Path) -> None:
         prompt = question.format(creature)
         facts.append({"prompt": prompt, "answer": answer, "statement": statement.format(creature, answer)})
     shown, asked, held_out = facts[:120], facts[120:224], facts[224:]
-    replies = ((fact, f" {fact['answer']}" if draw.random() < 0.45 else " I do not know.") for fact in shown * 8)
-    files = {
-        "guide": [{"text": " ".join(fact["statement"] for fact in draw.sample(facts, 3))} for _ in range(4000)],
-        "dialogues": [{"prompt": fact["prompt"], "completion": reply} for fact, reply in replies],
-        "questions": asked,
-        "held-out": held_out,
-    }
+
+    guide = []
+    for _ in range(4000):
+        statements = [fact["statement"] for fact in draw.sample(facts, 3)]
+        guide.append({"text": " ".join(statements)})
+    dialogues = []
+    for fact in shown * 8:
+        reply = f" {fact['answer']}" if draw.random() < 0.45 else " I do not know."
+        dialogues.append({"prompt": fact["prompt"], "completion": reply})
+
+    files = {"guide": guide, "dialogues": dialogues, "questions": asked, "held-out": held_out}
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -68,17 +72,36 @@ def write_data(folder: Path) -> None:
 
 def main(folder: Path) -> None:
     write_data(folder)
-    falling = {"lr_scheduler_type": "cosine", "warmup_steps": 0.05}
+    schedule = {"lr_scheduler_type": "cosine", "warmup_steps": 0.05}
     answers = {"reward": "exact_match", "max_completion_length": 8}
     stages = {
-        "pretrain": {"train_data": folder / "guide.jsonl", "init": "random", "config_overrides": MODEL, **falling}
-        | {"max_context_length": 64, "batch_size": 16, "num_steps": 200, "learning_rate": 5e-3},
-        "sft": {"train_data": folder / "dialogues.jsonl", **falling}
-        | {"batch_size": 16, "num_train_epochs": 4, "learning_rate": 2e-3},
-        "grpo": {"train_data": folder / "questions.jsonl", **answers}
-        | {"batch_size": 8, "num_steps": 20, "learning_rate": 1e-4},
+        "pretrain": {
+            "train_data": folder / "guide.jsonl",
+            "init": "random",
+            "config_overrides": MODEL,
+            "max_context_length": 64,
+            "batch_size": 16,
+            "num_steps": 200,
+            "learning_rate": 5e-3,
+            **schedule,
+        },
+        "sft": {
+            "train_data": folder / "dialogues.jsonl",
+            "batch_size": 16,
+            "num_train_epochs": 4,
+            "learning_rate": 2e-3,
+            **schedule,
+        },
+        "grpo": {
+            "train_data": folder / "questions.jsonl",
+            "batch_size": 8,
+            "num_steps": 20,
+            "learning_rate": 1e-4,
+            **answers,
+        },
     }
-    model, scores = None, {}
+    model = None  # each stage starts from the run folder of the one before
+    scores = {}
     for objective, settings in stages.items():
         config = LongStrawConfig(objective=objective, model_name=model, lora_rank=0, **settings)
         model = LongStrawTrainer(config).train(output_dir=folder / objective, resume=True).output_dir

@@ -1,9 +1,13 @@
-"""The manual points only at pages, headings and source files that exist."""
+"""The manual points only at pages, headings and source files that exist, and what it quotes is the code."""
 
+import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
+
+from longstraw.objectives.grpo.objective import Grpo
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/longstraw"
@@ -64,3 +68,13 @@ def test_every_page_that_the_code_names_exists():
             named.update(re.findall(r"\bdocs/[\w/-]+\.(?:md|png)", source.read_text()))
     assert named
     assert not [path for path in named if not (ROOT / path).exists()]
+
+
+def test_how_it_works_quotes_the_grpo_step():
+    source = textwrap.dedent(inspect.getsource(Grpo.step))
+    assert f"```python\n{source}```" in (ROOT / "docs/internals/how-it-works.md").read_text()
+
+
+def test_the_tutorial_shows_the_settings_that_it_runs():
+    _comment, settings = (ROOT / "examples/tutorial.yaml").read_text().split("\n", maxsplit=1)
+    assert f"```yaml\n{settings}```" in (ROOT / "docs/tutorial.md").read_text()
