@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from longstraw.compat.registries import child_slots, discarding_new_state_dict_hooks, parameter_slots, shallow_clone
+from longstraw.compat.registries import child_slots, discarding_new_state_dict_hooks, parameter_slots
 
 
 def test_writing_a_parameter_slot_changes_the_forward_pass_and_keeps_the_gradient():
@@ -17,22 +17,6 @@ def test_a_child_slot_takes_any_callable_and_keeps_its_order():
     model = nn.Sequential(nn.Identity(), nn.ReLU())
     child_slots(model)["0"] = torch.neg
     assert model(torch.tensor([-1.0, 2.0])).tolist() == [1, 0]
-
-
-def test_a_clone_shares_tensors_but_not_later_swaps():
-    def clone(module):
-        return shallow_clone(module, clone)
-
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
-    wanted, copy = model.state_dict(keep_vars=True), clone(model)
-    model[0].weight = nn.Parameter(torch.zeros(2, 2))
-    model[1].running_mean = torch.ones(2)
-    model[1] = nn.Identity()
-    model.eval()
-    found = copy.state_dict(keep_vars=True)
-    assert list(found) == list(wanted)
-    assert all(found[name] is wanted[name] for name in wanted)
-    assert copy[0].training
 
 
 def test_only_the_state_dict_hooks_from_inside_the_block_are_discarded():

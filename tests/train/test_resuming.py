@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UserError, evaluate_run, run_status
 from longstraw.engine.tree import PromptTree
@@ -284,25 +283,41 @@ def test_the_last_few_and_the_best_are_kept(train):
     assert json.loads(Path("run/best.json").read_text())["path"] == "checkpoints/step-000001"
 
 
-def test_a_slow_save_runs_beside_the_next_step_and_holds_its_own_weights(train, monkeypatch):
-    wanted = train(num_steps=1)[1].output_dir / "final/adapter_model.safetensors"
-    is_in_next_step, save = threading.Event(), writer.Resaver.save
+def test_the_next_step_waits_for_the_weights_and_runs_beside_the_rest_of_a_slow_save(train, monkeypatch):
+    wanted = train(num_steps=1, output_dir="short")[1].output_dir / "checkpoints/step-000001"
+    is_in_next_step, save_weights, save_state = threading.Event(), writer.Resaver.save, writer.Learner.save_state
+    events = []
 
-    def late(self, folder):
+    def slow_weights(self, folder):
+        is_in_next_step.wait(1)
+        save_weights(self, folder)
+        events.append("weights")
+
+    def late_state(self, *arguments):
         assert is_in_next_step.wait(60)
         threading.Event().wait(0.3)
-        save(self, folder)
+        save_state(self, *arguments)
+        events.append("state")
 
     def reward(completion_ids, trainer_state):
         if trainer_state.global_step:
+            events.append("next step")
             is_in_next_step.set()
         return varied(completion_ids)
 
-    monkeypatch.setattr(writer.Resaver, "save", late)
+    monkeypatch.setattr(writer.Resaver, "save", slow_weights)
+    monkeypatch.setattr(writer.Learner, "save_state", late_state)
     train(reward, output_dir="run", save_steps=1)
-    found = load_file("run/checkpoints/step-000001/adapter_model.safetensors")
-    assert all(torch.equal(found[name], weight) for name, weight in load_file(wanted).items())
+    assert events[:3] == ["weights", "next step", "state"]
+    for path in (wanted / "adapter_model.safetensors", *wanted.rglob("*.distcp")):
+        assert Path("run", path.relative_to(wanted.parent.parent)).read_bytes() == path.read_bytes()
     assert AutoPeftModelForCausalLM.from_pretrained("run/checkpoints/step-000001")
+
+
+def test_saving_leaves_the_callers_config_as_it_was(train):
+    model = tiny_model()
+    train(model=model, lora_rank=0, num_steps=1)
+    assert (model.config.dtype, model.config.architectures) == (tiny_model().config.dtype, None)
 
 
 @pytest.mark.parametrize(("mtbf", "steps"), [("1000y", [1, 4]), ("0.000001s", [1, 2, 3, 4])])

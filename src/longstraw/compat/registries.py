@@ -3,7 +3,7 @@
 Writing to them swaps a part without the checks and registration hooks of `setattr`, and keeps the order of the parts.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,17 +20,6 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
 def child_slots(module: nn.Module) -> dict[str, Any]:
     """Return the live dictionary of the module's direct children."""
     return module._modules
-
-
-def shallow_clone(module: nn.Module, clone_child: Callable[[nn.Module], nn.Module]) -> nn.Module:
-    """Return a module that shares the tensors of `module`, but whose parts and attributes are swapped separately."""
-    clone = object.__new__(type(module))
-    children = {}
-    for name, child in module._modules.items():
-        children[name] = None if child is None else clone_child(child)
-    vars(clone).update(vars(module))
-    vars(clone).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers), _modules=children)
-    return clone
 
 
 @contextmanager

@@ -95,9 +95,7 @@ class CheckpointSettings(SettingsView):
     save_total_limit: int | None
     compress_checkpoints: bool
     ema_decay: float | None  # the moving average is saved beside the weights
-    # These two decide whether a checkpoint can be written in the background.
-    memory_budget: str | None
-    cuda_graphs: bool
+    cuda_graphs: bool  # decides whether a checkpoint can be written in the background
 
     @property
     def save_interval(self) -> int | None:

@@ -127,9 +127,9 @@ class Learner:
             metrics[name] = max(usage["maximized"][name] for usage in by_rank)
         return StepUsage(passes, metrics)
 
-    def full_state_dict(self, is_averaged: bool, model: Any = None) -> dict[str, Tensor]:
-        """Return the state dict to save, unsharded and in full precision. `model` may share the run's weights."""
-        state = self.optimizer.full_precision_state(model or self._model, is_averaged)
+    def full_state_dict(self, is_averaged: bool) -> dict[str, Tensor]:
+        """Return the state dict to save, unsharded and in full precision."""
+        state = self.optimizer.full_precision_state(self._model, is_averaged)
         if not self.has_shards:
             return state
         with self._world.command("full_state_dict", is_averaged, is_timed=False):

@@ -98,6 +98,7 @@ class Loop:
     def _save_and_evaluate(self, step: int) -> None:
         """Do what is due after `step`. Saving comes first, because evaluation may take long."""
         if self._progress and self._is_checkpoint_due(step):
+            self.ledger.mark("saving")
             self.checkpoints.save(self._progress)
         if step == self.num_steps:
             self.ledger.mark("saving")

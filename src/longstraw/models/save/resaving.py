@@ -1,6 +1,5 @@
-"""Saves one model at each checkpoint, from another thread than the one that trains it."""
+"""Saves one model again at each checkpoint."""
 
-import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,9 +8,8 @@ from typing import Any
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from longstraw.compat.registries import shallow_clone
 from longstraw.models.save.saving import ADAPTER_WEIGHTS, SavesModel
 from longstraw.models.sharding.weights import unsharded_stand_ins
 
@@ -24,12 +22,12 @@ class Resaver:
     """
 
     def __init__(
-        self, saver: SavesModel, model: Any, tokenizer: Any, state_of: Callable[[Any], dict[str, Tensor]]
+        self, saver: SavesModel, model: Any, tokenizer: Any, state_dict: Callable[[], dict[str, Tensor]]
     ) -> None:
-        """`state_of` is given a clone of `model`, and returns the state dict to save."""
+        """`state_dict` returns the weights to save, which may be master weights or averages and not the model's own."""
         self._saver = saver
-        self._model = _clone_modules(model)
-        self._state_of = state_of
+        self._model = model
+        self._state_dict = state_dict
         self._adapter: dict[str, Tensor] | None = None  # the live tensors, once they are known to be the whole file
         with TemporaryDirectory(prefix="longstraw-") as folder:  # two threads must not use one tokenizer
             if tokenizer is not None:
@@ -37,7 +35,10 @@ class Resaver:
             self._files = _read_files(Path(folder))  # those that are the same in every save
 
     def save(self, folder: Path) -> None:
-        """Write the model and its tokenizer to `folder`, which must not exist yet."""
+        """Write the model and its tokenizer to `folder`, which must not exist yet.
+
+        Nothing may run the model meanwhile, since both the engine and a save swap some of its parts for a while.
+        """
         if self._adapter:
             folder.mkdir(parents=True)
             save_file(self._adapter, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
@@ -50,7 +51,7 @@ class Resaver:
     def _save_pretrained(self, folder: Path) -> None:
         """Save through the model's own library, and find out whether later saves can be written directly."""
         model = self._model
-        state = self._state_of(model)
+        state = self._state_dict()
         with unsharded_stand_ins(model):
             self._saver.save(folder, model, state)
             if not isinstance(model, PeftModel) or list(model.peft_config) != ["default"]:
@@ -80,19 +81,3 @@ def _read_files(folder: Path) -> dict[Path, bytes]:
         if path.is_file() and path.name != ADAPTER_WEIGHTS:
             contents[path.relative_to(folder)] = path.read_bytes()
     return contents
-
-
-def _clone_modules(model: nn.Module) -> Any:
-    """Return the same tensors in other modules, which another thread can save while the engine patches the model."""
-    copies: dict[int, Any] = {}  # by the original's id, so that a shared module or config stays shared
-
-    def clone(module: nn.Module) -> nn.Module:
-        if id(module) not in copies:
-            copies[id(module)] = shallow_clone(module, clone)
-            attributes = vars(copies[id(module)])
-            for name in ("config", "peft_config"):
-                if name in attributes:
-                    attributes[name] = copy.deepcopy(attributes[name], copies)
-        return copies[id(module)]
-
-    return clone(model)

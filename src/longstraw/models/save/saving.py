@@ -1,5 +1,6 @@
 """Saves trained weights so that stock transformers and PEFT load the model that was trained."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -60,15 +61,15 @@ class Saver:
         )
 
     def save(self, folder: Path, model: Any, state: Mapping[str, Tensor]) -> None:
-        is_adapter = isinstance(model, PeftModel)
-        options = {}
-        if is_adapter and self.has_embeddings:
-            options["save_embedding_layers"] = True
-        with without_progress_bars():
-            model.save_pretrained(folder, state_dict=dict(state), **options)
-        if not is_adapter:
+        if not isinstance(model, PeftModel):
+            # transformers writes to the config as it saves, and the model may be the caller's own.
+            with without_progress_bars(), replaced(vars(model), "config", copy.deepcopy(model.config)):
+                model.save_pretrained(folder, state_dict=dict(state))
             _declare_float32(folder)
             return
+        options = {"save_embedding_layers": True} if self.has_embeddings else {}
+        with without_progress_bars():
+            model.save_pretrained(folder, state_dict=dict(state), **options)
         if self.extended_config:
             self.extended_config.save_pretrained(folder / BASE_CONFIG)
         if is_4_bit(model):

@@ -1,13 +1,12 @@
 """Checkpoints: when to save one, writing it in the background, and which ones to keep."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from peft import PeftModel
 
 from longstraw.config.units import parse_duration
 from longstraw.config.views import CheckpointSettings
@@ -31,7 +30,8 @@ Progress = dict[str, Any]  # all of a run's state after one step, except for its
 class Checkpoints:
     """Saves, loads and prunes a run's checkpoints.
 
-    The writer thread reads the live tensors, so it needs no second copy of them. Call `wait` before they change.
+    `save` waits for the model's weights to be written. The optimizer's state and the checksums follow in the
+    background, from the live tensors, so that they need no second copy. Call `wait` before those change.
     """
 
     def __init__(
@@ -52,11 +52,9 @@ class Checkpoints:
         self._stopper = stopper
 
         model, tokenizer = learner.context.model, learner.context.tokenizer
-        # transformers copies a whole model's weights as it saves them, and a step may need all of the budget.
-        has_room = isinstance(model, PeftModel) or not settings.memory_budget
         # While a CUDA graph is recorded, no other thread may copy from the GPU.
         records_graphs = settings.cuda_graphs and learner.context.sizes.on_gpu
-        self.overlaps_steps = has_room and not records_graphs
+        self.overlaps_steps = not records_graphs
 
         with writing(folder.path):
             self._weights_saver = Resaver(saver, model, tokenizer, partial(learner.full_state_dict, False))
@@ -66,6 +64,7 @@ class Checkpoints:
 
         self._writer_thread = ThreadPoolExecutor(1, "longstraw-checkpoint")
         self._pending: Future[None] | None = None
+        self._model_is_free = threading.Event()  # the writer thread is done with the model's modules
         self.saved_step = 0  # of the last complete checkpoint
         self._last_begun_step = 0
         self._last_begun_at = time.monotonic()
@@ -105,7 +104,7 @@ class Checkpoints:
             if self._learner.has_shards:  # only the main thread may send commands to the workers
                 self._pending = self._write_now(progress)
             else:
-                self._pending = self._writer_thread.submit(self._write, progress)
+                self._write_in_background(progress)
 
     def wait(self) -> None:
         """Wait for a save that is under way. If it fails, warn: that is no reason to lose what is in memory too."""
@@ -151,9 +150,17 @@ class Checkpoints:
             outcome.set_exception(error)
         return outcome
 
+    def _write_in_background(self, progress: Progress) -> None:
+        """Start the writer thread, and return once the next step can run the model."""
+        model_is_free = self._model_is_free = threading.Event()
+        self._pending = self._writer_thread.submit(self._write, progress)
+        self._pending.add_done_callback(lambda _: model_is_free.set())  # the write may fail before it gets that far
+        model_is_free.wait()
+
     def _write(self, progress: Progress) -> None:
         def write(folder: Path) -> None:
             self._save_weights(folder)
+            self._model_is_free.set()
             self._learner.save_state(folder / STATE, self._settings.compress_checkpoints)
             seal(folder, progress)
             self._folder.sync_lines()  # a checkpoint must not survive a crash that the lines of its steps do not
