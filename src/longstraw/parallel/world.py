@@ -162,6 +162,7 @@ class World:
             process_group = dist.new_group(list(ranks), NO_TIMEOUT, "cpu:gloo,cuda:nccl" if on_gpu else "gloo")
         if dist.get_rank() not in ranks:
             return RankGroup()
+        assert isinstance(process_group, dist.ProcessGroup)  # only a rank outside the group gets a placeholder
         if on_gpu:
             # NCCL connects at its first use, which must not be in work that has no time limit.
             with self.watchdog.working(is_timed=True), self.watchdog.collective():
