@@ -70,11 +70,9 @@ def test_the_run_folder(train, settings_for_tiny, tmp_path):
     )
 
     record = json.loads((folder / "run.json").read_text())
-    assert (record["format_version"], record["status"], record["versions"]["torch"]) == (
-        1,
-        "finished",
-        torch.__version__,
-    )
+    assert (record["format_version"], record["status"]) == (1, "finished")
+    # A CUDA build has a suffix such as +cu130 in `__version__`, but not in its package's metadata.
+    assert record["versions"]["torch"] in (torch.__version__, torch.__version__.partition("+")[0])
     assert record["command"] and record["hardware"]["device"] and record["started"] <= record["ended"]
 
     metrics, samples = read_rows(folder / "metrics.jsonl"), read_rows(folder / "samples.jsonl")
