@@ -118,7 +118,7 @@ class CodeIndex:
         parts.extend(code.identity for code in self._classes.values())
         return parts
 
-    def _own_code(self, module: nn.Module) -> Hashable:
+    def _own_code(self, module: nn.Module) -> tuple[Any, ...]:
         overrides = self._overrides(module)
         return type(module), *overrides, *map(_identity, overrides.values())
 
@@ -153,7 +153,8 @@ def _settings(module: nn.Module) -> Hashable:
     return _comparable(vars(module))
 
 
-def _comparable(value: Any) -> Hashable:
+def _comparable(value: Any) -> Any:
+    """Return a hashable value that is equal for two attributes if they are the same setting."""
     if type(value) in _PLAIN_TYPES:
         return value
     if isinstance(value, dict):

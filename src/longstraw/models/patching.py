@@ -32,7 +32,7 @@ def restoring(modules: Iterable[nn.Module]) -> Iterator[None]:
 
     Writes into a tensor are not undone.
     """
-    snapshots = []
+    snapshots: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
     for module in modules:
         # torch registers a module's parts and hooks in dictionaries, which are among its attributes.
         registries = [value for value in vars(module).values() if isinstance(value, dict)]

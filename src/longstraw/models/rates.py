@@ -7,6 +7,7 @@ from functools import cache
 from itertools import cycle
 from math import prod
 from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,91 +21,152 @@ from longstraw.plan.work import FUSED_BACKWARD
 from longstraw.specs.layers import LayerPlan
 from longstraw.specs.sizes import LARGEST_CHUNK
 
-_ROUNDS, _SECONDS_PER_TRIAL = 15, 0.04  # trials take turns, so that a busy moment spoils only one of each
-_WIDEST = {False: 2048, True: 8192}  # by "on a GPU"
+_ROUNDS = 15  # trials take turns, so that a busy moment spoils only one round of each
+_SECONDS_PER_TRIAL = 0.04
+# Both are keyed by whether the device is a GPU.
+_WIDEST = {False: 2048, True: 8192}
 _SQUARE_SIDE = {False: 512, True: 4096}
 _STREAMED_BYTES = 128 * MIB  # more than a cache holds
-_DECODED_ROWS, _RANK = 8, 16
-# Among a model's other work, against a loop of one op. Fitted to steps of six small models on a CPU.
+_DECODED_ROWS = 8
+_LORA_RANK = 16
+# The share of its rate in a loop that an op reaches among a model's other work. They were fitted to steps of six small
+# models on a CPU.
 _REACHED_IN_A_MODEL = {"matmul_flops": 0.8, "attention_flops": 0.95, "activation_bytes": 0.75, "weight_bytes": 0.85}
 
-Trial = tuple[float, Callable[[], object]]  # an amount, and what does it
+
+class _Trial(NamedTuple):
+    amount: float  # the FLOPs, bytes or ops of one call
+    run: Callable[[], object]
 
 
 @torch.no_grad()
 def measure_rates(device: torch.device, dtype: torch.dtype, layers: LayerPlan, disk_is_cached: bool) -> Rates:
-    """`disk_is_cached` says that the state on disk would fit in the system's file cache."""
-    on_gpu = device.type == "cuda"
-    generator = torch.Generator(device).manual_seed(0)
-
-    def draw(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.rand(shape, generator=generator, device=device, dtype=dtype)
-
-    tokens, hidden, mlp = (min(n, _WIDEST[on_gpu]) for n in (LARGEST_CHUNK[on_gpu], layers.hidden, layers.mlp))
-    pool = draw(max(_STREAMED_BYTES // dtype.itemsize, 2 * mlp * max(hidden, tokens)))
-
-    def cold(*shape: int) -> Iterator[Tensor]:
-        """One tensor after another, none of them in the cache."""
-        return cycle(pool[: len(pool) // prod(shape) * prod(shape)].view(-1, *shape))
-
-    x, matrices, down, up = draw(tokens, hidden), cold(mlp, hidden), draw(_RANK, hidden), draw(_RANK, mlp)
-    blocks, gates = draw(tokens // 16, 64, 64, dtype=torch.float32), cold(tokens, max(mlp, 512))
-    weights, rows, row, scale = cold(1024, 1024), draw(_DECODED_ROWS, 1024), draw(_DECODED_ROWS, 64), draw(64, 64)
-    near = torch.empty_like(next(weights))
-    far = cycle([near.cpu().pin_memory()]) if on_gpu else weights
-    # Results go to tensors that exist. In a new process, a fresh one costs more in page faults than the op does.
-    product, gated, squares = draw(tokens, mlp), torch.empty_like(next(gates)), torch.empty_like(blocks)
-    trials: dict[str, Trial] = {
-        "matmul_flops": (
-            2 * tokens * (hidden * mlp + _RANK * (hidden + mlp)),
-            lambda: torch.mm(x, next(matrices).T, out=product).addmm_(linear(x, down), up),
-        ),
-        "fp32_flops": (2 * blocks.numel() * 64, lambda: torch.bmm(blocks, blocks.mT, out=squares)),
-        "attention_flops": _attention_trial(draw, tokens, layers),
-        "activation_bytes": (5 * gated.nbytes, lambda: silu(torch.mul(next(gates), next(gates), out=gated), True)),
-        "weight_bytes": (near.nbytes, lambda: linear(rows, next(weights))),
-        "operations": (2, lambda: linear(row, scale).float().square().mean(-1)),
-        "host_bytes": (near.nbytes, lambda: near.copy_(next(far))),
-    }
-    scheduler = [{name: _rate(trial, device) for name, trial in trials.items()} for _ in range(_ROUNDS)]
-    rates = {name: median(found[name] for found in scheduler) for name in trials}
-    for name, share in _REACHED_IN_A_MODEL.items():
-        rates[name] *= share
+    """Return the device's measured rates. `disk_is_cached` says that the state on disk would fit in the file cache."""
+    trials = _Trials(device, dtype, layers).by_name()
+    samples: dict[str, list[float]] = {name: [] for name in trials}
+    for _ in range(_ROUNDS):
+        for name, trial in trials.items():
+            samples[name].append(_rate(trial, device))
+    rates = {name: median(found) * _REACHED_IN_A_MODEL.get(name, 1) for name, found in samples.items()}
     # From the file cache, the kernel copies it, into memory that was just allocated.
     return Rates(**rates, disk_bytes=rates["host_bytes"] / 4 if disk_is_cached else ASSUMED_DISK_RATE)
 
 
-def _attention_trial(draw: Callable[..., Tensor], tokens: int, layers: LayerPlan) -> Trial:
-    """Two forward passes and a backward one, as in a read and a sweep."""
-    width = max((layer.pairs.head_width for layer in layers.layers if layer.pairs), default=64)
-    q, keys = draw(1, 2, tokens, width), draw(1, 2, 2 * tokens, width)
-    kernel = select_kernel(q.device, q.dtype, width, width)
+class _Trials:
+    """Builds one trial for each rate.
 
-    def run() -> None:
-        kernel.forward(q, keys, keys, False, 0.1)
-        kernel.backward(q, q, keys, keys, *kernel.forward(q, keys, keys, False, 0.1), False, 0.1)
+    Results go to tensors that exist. In a new process, a fresh one costs more in page faults than the op does.
+    """
 
-    return (2 + FUSED_BACKWARD) * 4 * q.numel() * keys.size(2), run
+    def __init__(self, device: torch.device, dtype: torch.dtype, layers: LayerPlan) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._layers = layers
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._on_gpu = device.type == "cuda"
+        widest = _WIDEST[self._on_gpu]
+        self._tokens = min(LARGEST_CHUNK[self._on_gpu], widest)
+        self._hidden = min(layers.hidden, widest)
+        self._mlp = min(layers.mlp, widest)
+        two_largest_tensors = 2 * self._mlp * max(self._hidden, self._tokens)
+        self._pool = self._draw(max(_STREAMED_BYTES // dtype.itemsize, two_largest_tensors))
+
+    def by_name(self) -> dict[str, _Trial]:
+        """Return the trials under the names of the fields of `Rates`."""
+        return {
+            "matmul_flops": self._projection_with_lora(),
+            "fp32_flops": self._small_fp32_products(),
+            "attention_flops": self._attention(),
+            "activation_bytes": self._gated_activation(),
+            "weight_bytes": self._decoding_projection(),
+            "operations": self._tiny_operations(),
+            "host_bytes": self._copy_from_host(),
+        }
+
+    def _projection_with_lora(self) -> _Trial:
+        tokens, hidden, mlp = self._tokens, self._hidden, self._mlp
+        x = self._draw(tokens, hidden)
+        matrices = self._uncached(mlp, hidden)
+        down = self._draw(_LORA_RANK, hidden)
+        up = self._draw(_LORA_RANK, mlp)
+        product = self._draw(tokens, mlp)
+        flops = 2 * tokens * (hidden * mlp + _LORA_RANK * (hidden + mlp))
+        return _Trial(flops, lambda: torch.mm(x, next(matrices).T, out=product).addmm_(linear(x, down), up))
+
+    def _small_fp32_products(self) -> _Trial:
+        blocks = self._draw(self._tokens // 16, 64, 64).float()
+        squares = torch.empty_like(blocks)
+        return _Trial(2 * blocks.numel() * 64, lambda: torch.bmm(blocks, blocks.mT, out=squares))
+
+    def _attention(self) -> _Trial:
+        """Return a trial of two forward passes and a backward one, as in a read and a sweep."""
+        width = max((layer.pairs.head_width for layer in self._layers.layers if layer.pairs), default=64)
+        q = self._draw(1, 2, self._tokens, width)
+        keys = self._draw(1, 2, 2 * self._tokens, width)
+        kernel = select_kernel(q.device, q.dtype, width, width)
+
+        def run() -> None:
+            kernel.forward(q, keys, keys, False, 0.1)
+            out, lse = kernel.forward(q, keys, keys, False, 0.1)
+            kernel.backward(q, q, keys, keys, out, lse, False, 0.1)
+
+        return _Trial((2 + FUSED_BACKWARD) * 4 * q.numel() * keys.size(2), run)
+
+    def _gated_activation(self) -> _Trial:
+        gates = self._uncached(self._tokens, max(self._mlp, 512))
+        gated = torch.empty_like(next(gates))
+        return _Trial(5 * gated.nbytes, lambda: silu(torch.mul(next(gates), next(gates), out=gated), inplace=True))
+
+    def _decoding_projection(self) -> _Trial:
+        weights = self._uncached(1024, 1024)
+        rows = self._draw(_DECODED_ROWS, 1024)
+        return _Trial(next(weights).nbytes, lambda: linear(rows, next(weights)))
+
+    def _tiny_operations(self) -> _Trial:
+        rows = self._draw(_DECODED_ROWS, 64)
+        weight = self._draw(64, 64)
+        return _Trial(2, lambda: linear(rows, weight).float().square().mean(-1))
+
+    def _copy_from_host(self) -> _Trial:
+        sources = self._uncached(1024, 1024)
+        target = torch.empty_like(next(sources))
+        if self._on_gpu:
+            sources = cycle([target.cpu().pin_memory()])
+        return _Trial(target.nbytes, lambda: target.copy_(next(sources)))
+
+    def _draw(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator, device=self._device, dtype=self._dtype)
+
+    def _uncached(self, *shape: int) -> Iterator[Tensor]:
+        """Return an endless series of tensors of that shape, none of which is in the cache when its turn comes."""
+        count = len(self._pool) // prod(shape)
+        return cycle(self._pool[: count * prod(shape)].view(count, *shape))
 
 
-def _rate(trial: Trial, device: torch.device) -> float:
-    amount, run = trial
-    run()
+def _rate(trial: _Trial, device: torch.device) -> float:
+    """Return the trial's amount per second, after one call to warm up."""
+    trial.run()
     synchronize(device)
-    started, count = time.perf_counter(), 0
+    started = time.perf_counter()
+    calls = 0
     while time.perf_counter() - started < _SECONDS_PER_TRIAL:
-        run()
-        count += 1
+        trial.run()
+        calls += 1
     synchronize(device)
-    return amount * count / (time.perf_counter() - started)
+    return trial.amount * calls / (time.perf_counter() - started)
 
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The maker's figure for a GPU that is known by name. Otherwise the best rate of a bare matrix product."""
-    words = re.split(r"[ -]", device_name(device).lower().replace("rtx ", "rtx"))
-    if device.type == "cuda" and (known := PRESETS.keys() & words) and not {"pcie", "nvl", "laptop"} & set(words):
-        return PRESETS[known.pop()].peak_flops(dtype_name(dtype))
-    side = _SQUARE_SIDE[device.type == "cuda"]
-    x, product = (torch.ones(side, side, device=device, dtype=dtype) for _ in range(2))
-    return max(_rate((2 * side**3, lambda: torch.mm(x, x.T, out=product)), device) for _ in range(3))
+    """Return the maker's figure for a GPU that is known by name, or else the best rate of a bare matrix product."""
+    on_gpu = device.type == "cuda"
+    words = set(re.split(r"[ -]", device_name(device).lower().replace("rtx ", "rtx")))
+    presets = PRESETS.keys() & words
+    is_other_variant = bool(words & {"pcie", "nvl", "laptop"})
+    if on_gpu and presets and not is_other_variant:
+        return PRESETS[presets.pop()].peak_flops(dtype_name(dtype))
+    side = _SQUARE_SIDE[on_gpu]
+    x = torch.ones(side, side, device=device, dtype=dtype)
+    product = torch.ones_like(x)
+    trial = _Trial(2 * side**3, lambda: torch.mm(x, x.T, out=product))
+    return max(_rate(trial, device) for _ in range(3))

@@ -1,4 +1,4 @@
-"""The frozen model that a KL term measures distance from."""
+"""The frozen reference model of the KL term."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,21 +10,22 @@ from longstraw.models.sharding.weights import frozen_copy
 
 
 class Reference:
-    """With an adapter, the same model with it switched off. Otherwise a copy of the weights as they are now."""
+    """The model with its adapter switched off or, if it has none, a copy of its weights as they are now."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model if isinstance(model, PeftModel) else frozen_copy(model)
 
     @contextmanager
     def model(self) -> Iterator[nn.Module]:
+        """Yield the reference model. With an adapter, the policy cannot be used inside the block."""
         if not isinstance(self._model, PeftModel):
             yield self._model
             return
         # Switching an adapter back on makes all of it trainable, even parts that its owner froze.
-        trainable = [(p, p.requires_grad) for p in self._model.parameters()]
+        trainable = [(weight, weight.requires_grad) for weight in self._model.parameters()]
         try:
             with self._model.disable_adapter():
                 yield self._model
         finally:
-            for parameter, requires_grad in trainable:
-                parameter.requires_grad_(requires_grad)
+            for weight, requires_grad in trainable:
+                weight.requires_grad_(requires_grad)

@@ -1,4 +1,4 @@
-"""How a model is refused."""
+"""Refusing a model that the engine cannot run exactly."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +11,13 @@ PREFIX = "longstraw cannot run this model exactly: "
 
 
 def refuse(cause: str) -> NoReturn:
+    """Raise `UnsupportedModelError`. `cause` is a clause with no full stop, such as "it has cross-attention"."""
     raise UnsupportedModelError(f"{PREFIX}{cause}.")
 
 
 @contextmanager
 def refusing_failures(what: str) -> Iterator[None]:
-    """For a first contact with a model's code, where any exception means that it is not what was expected."""
+    """Turn an unexpected exception into a refusal, where it shows that a model's code is not what was expected."""
     try:
         yield
     except Exception as error:

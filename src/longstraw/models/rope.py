@@ -1,6 +1,7 @@
-"""Rotary positions: which kinds are the same for every chunk, and extending them with YaRN (arXiv 2309.00071)."""
+"""Checking rotary positions, and extending them with YaRN (arXiv 2309.00071)."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 def rope_settings(config: Any) -> dict[str | None, dict[str, Any]]:
-    """By layer type, or under None where all layers share them. Empty for a model without rotary positions."""
+    """Return the RoPE settings by layer type, or under None if all layers share them. Without RoPE there are none."""
     parameters = getattr(config, "rope_parameters", None) or {}
     by_type: dict[str | None, Any] = {name: value for name, value in parameters.items() if isinstance(value, dict)}
-    return by_type or ({None: parameters} if parameters.get("rope_theta") else {})
+    if not by_type and parameters.get("rope_theta"):
+        return {None: parameters}
+    return by_type
 
 
 def position_limit(config: Any) -> int | None:
@@ -27,6 +30,7 @@ def position_limit(config: Any) -> int | None:
 
 
 def check_rope(config: Any) -> None:
+    """Refuse a kind of RoPE whose frequencies depend on the length of the text."""
     for settings in rope_settings(config).values():
         kind = settings.get("rope_type", "default")
         fixed_longrope = kind == "longrope" and settings["short_factor"] == settings["long_factor"]
@@ -37,33 +41,41 @@ def check_rope(config: Any) -> None:
 
 
 def with_longer_context(config: Any, length: int) -> Any:
-    """A copy of `config` for `length` positions. Sliding layers see no longer distances, and stay as they are."""
-    own = config.get_text_config()
+    """Return a copy of `config` for `length` positions."""
+    text = config.get_text_config()
     cause = "only rotary positions can be extended"
-    for extend in (_as_yarn, _as_longrope) if rope_settings(own) else ():
-        extended = copy.deepcopy(config)
-        text = extended.get_text_config()
-        try:
-            for layer_type, settings in rope_settings(text).items():
-                if layer_type != "sliding_attention":
-                    settings.clear()
-                    settings.update(extend(own, layer_type, length))
-                    if hasattr(text, "original_max_position_embeddings"):  # Phi-3's overrides the one in `settings`
-                        text.original_max_position_embeddings = settings["original_max_position_embeddings"]
-            text.max_position_embeddings = length
-            text.validate_rope()
-            return extended
-        except (ValueError, KeyError, TypeError) as error:
-            cause = f"its positions cannot be extended ({error})"
+    if rope_settings(text):
+        for extend in (_as_yarn, _as_longrope):
+            try:
+                return _extended(config, extend, length)
+            except (ValueError, KeyError, TypeError) as error:
+                cause = f"its positions cannot be extended ({error})"
     raise UserError(
-        f"max_context_length {length:,} is past this model's own {own.max_position_embeddings:,}, and {cause}. "
+        f"max_context_length {length:,} is past this model's own {text.max_position_embeddings:,}, and {cause}. "
         "Lower it."
     )
 
 
+def _extended(config: Any, extend: Callable[[Any, str | None, int], dict[str, Any]], length: int) -> Any:
+    """Return a copy of `config` with the RoPE settings that `extend` gives, if transformers accepts them."""
+    extended = copy.deepcopy(config)
+    text = extended.get_text_config()
+    for layer_type, settings in rope_settings(text).items():
+        if layer_type == "sliding_attention":  # such a layer sees no longer distances than before
+            continue
+        settings.clear()
+        settings.update(extend(config.get_text_config(), layer_type, length))
+        if hasattr(text, "original_max_position_embeddings"):  # Phi-3's overrides the one in `settings`
+            text.original_max_position_embeddings = settings["original_max_position_embeddings"]
+    text.max_position_embeddings = length
+    text.validate_rope()
+    return extended
+
+
 def extend_in_place(lm: Any, config: Any) -> None:
     """Give a loaded model the positions of `config`, as if it had been loaded with it."""
-    own, wanted = lm.config.get_text_config(), config.get_text_config()
+    own = lm.config.get_text_config()
+    wanted = config.get_text_config()
     for name in ("rope_parameters", "max_position_embeddings", "original_max_position_embeddings"):
         if hasattr(wanted, name):
             setattr(own, name, copy.deepcopy(getattr(wanted, name)))
@@ -78,10 +90,14 @@ def extend_in_place(lm: Any, config: Any) -> None:
 
 
 def _as_yarn(config: Any, layer_type: str | None, length: int) -> dict[str, Any]:
-    settings, own = rope_settings(config)[layer_type], config.max_position_embeddings
-    kind, common = settings.get("rope_type", "default"), {k: v for k, v in settings.items() if k != "type"}
+    """Return the RoPE settings of one layer type as YaRN for `length` positions, or raise `ValueError`."""
+    settings = rope_settings(config)[layer_type]
+    own_length = config.max_position_embeddings
+    kind = settings.get("rope_type", "default")
+    common = {name: value for name, value in settings.items() if name != "type"}
     if kind == "default":
-        return {**common, "rope_type": "yarn", "factor": length / own, "original_max_position_embeddings": own}
+        factor = length / own_length
+        return {**common, "rope_type": "yarn", "factor": factor, "original_max_position_embeddings": own_length}
     if kind == "yarn":
         factor = length / settings["original_max_position_embeddings"]
         return {**common, "factor": max(factor, settings.get("factor") or 1.0)}
@@ -89,11 +105,13 @@ def _as_yarn(config: Any, layer_type: str | None, length: int) -> dict[str, Any]
 
 
 def _as_longrope(config: Any, layer_type: str | None, length: int) -> dict[str, Any]:
-    """YaRN as a divisor for each frequency, the same at every length.
+    """Return YaRN for `length` positions as a divisor for each frequency, or raise `ValueError`.
 
-    Only so can transformers state YaRN on top of the scaling that a model was trained with, or for Phi-3 at all.
+    The divisors are the same at every length. Only in this form can transformers state YaRN on top of the scaling
+    that a model was trained with, or for Phi-3 at all.
     """
-    settings, own = rope_settings(config)[layer_type], config.max_position_embeddings
+    settings = rope_settings(config)[layer_type]
+    own_length = config.max_position_embeddings
     kind = settings.get("rope_type", "default")
     if kind not in ("default", "linear", "llama3"):
         raise ValueError(f"they are of the type '{kind}'")
@@ -107,14 +125,14 @@ def _as_longrope(config: Any, layer_type: str | None, length: int) -> dict[str, 
     plain, _ = frequencies({**base, "rope_type": "linear", "factor": 1.0})
     trained = plain if kind == "default" else frequencies(dict(settings))[0]
     # YaRN stretches the frequencies that turn less than once in the model's length, as they are after its scaling.
-    turning = {"original_max_position_embeddings": round(own / settings.get("factor", 1.0))}
-    stretched, temperature = frequencies({**base, **turning, "rope_type": "yarn", "factor": length / own})
+    turning = {"original_max_position_embeddings": round(own_length / settings.get("factor", 1.0))}
+    stretched, temperature = frequencies({**base, **turning, "rope_type": "yarn", "factor": length / own_length})
     divisors = (plain / trained * plain / stretched).tolist()
     return {
         **base,
         "rope_type": "longrope",
-        "factor": length / own,
-        "original_max_position_embeddings": own,
+        "factor": length / own_length,
+        "original_max_position_embeddings": own_length,
         "attention_factor": temperature,
         "short_factor": divisors,
         "long_factor": divisors,

@@ -1,4 +1,4 @@
-"""What can be ruled out from a model's config, class and adapters."""
+"""Refusing the models that their config, class or adapters rule out."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ def check_config(config: Any) -> None:
 
 
 def causal_lm(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside `model`, unless its class, config or adapters rule it out."""
+    """Return the transformers model inside `model`, unless its class, config or adapters rule it out."""
     lm: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     if not isinstance(lm, PreTrainedModel):
         refuse(f"{type(model).__name__} is not a transformers or PEFT model; pass the model that it wraps")
@@ -97,7 +97,9 @@ def _check_quantization(config: Any) -> None:
 
 def _check_adapters(model: nn.Module) -> None:
     for name, config in getattr(model, "peft_config", {}).items():
-        kind = "activated LoRA" if getattr(config, "alora_invocation_tokens", None) else config.peft_type.value
+        kind = config.peft_type.value
+        if getattr(config, "alora_invocation_tokens", None):
+            kind = "activated LoRA"
         if kind not in ADAPTER_TYPES:
             refuse(f"its adapter '{name}' is {kind}, which is not one of {', '.join(ADAPTER_TYPES)}")
         if getattr(config, "layer_replication", None):

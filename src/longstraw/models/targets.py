@@ -1,4 +1,4 @@
-"""Which of a model's weights get LoRA."""
+"""Choosing the weights that get LoRA, and adding it."""
 
 from collections import Counter
 from typing import Any
@@ -15,45 +15,56 @@ from longstraw.models.layers.indexer import Indexer
 _ROUTER_NAMES = frozenset({"gate", "router", "shared_expert_gate"})
 
 
-def choosers(lm: nn.Module) -> set[nn.Module]:
-    """The routers and indexers, with their parts. They make discrete choices, which have no gradient."""
-    found = set()
+def routers_and_indexers(lm: nn.Module) -> set[nn.Module]:
+    """Return the modules that make discrete choices, which have no gradient, with all of their parts."""
+    found: set[nn.Module] = set()
     for module in lm.modules():
         children = dict(module.named_children())
         if Indexer.matches(module):
-            found |= set(module.modules())
+            found.update(module.modules())
         elif "experts" in children:
-            found |= {part for name in _ROUTER_NAMES & set(children) for part in children[name].modules()}
+            for name in _ROUTER_NAMES & children.keys():
+                found.update(children[name].modules())
     return found
 
 
 def lora_targets(lm: Any, on_experts: bool) -> tuple[set[str], set[str]]:
-    """The names of the text decoder's linear layers, but for routers and indexers, and of its fused experts."""
-    candidates = set(text_decoder(lm).modules()) - choosers(lm) - {lm.get_output_embeddings()}
+    """Return the names of the linear layers that get LoRA, and those of the weights of fused experts that do.
+
+    They are all in the text decoder. Routers, indexers and the LM head get none.
+    """
+    candidates = set(text_decoder(lm).modules()) - routers_and_indexers(lm) - {lm.get_output_embeddings()}
     linear, fused = set(), set()
     for name, module in lm.named_modules():
-        if module not in candidates or ("experts" in name.split(".") and not on_experts):
+        if module not in candidates or (is_in_experts(name) and not on_experts):
             continue
         if isinstance(module, nn.Linear | Conv1D):
             linear.add(name)
-        elif "experts" in name.split("."):
-            fused |= {f"{name}.{own}" for own, weight in module.named_parameters(recurse=False) if weight.ndim == 3}
-    if on_experts and not any("experts" in name.split(".") for name in linear | fused):
+        elif is_in_experts(name):
+            for weight_name, weight in module.named_parameters(recurse=False):
+                if weight.ndim == 3:
+                    fused.add(f"{name}.{weight_name}")
+    if on_experts and not any(map(is_in_experts, linear | fused)):
         raise UserError("lora_experts is true, but this model has no routed experts. Leave it unset.")
     return linear, fused
 
 
+def is_in_experts(name: str) -> bool:
+    """Return whether the module or weight of that dotted name belongs to a layer's routed experts."""
+    return "experts" in name.split(".")
+
+
 def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool) -> Any:
-    """PEFT keeps the adapter in fp32."""
+    """Return a PEFT model with a new adapter on the `lora_targets`. PEFT keeps the adapter in fp32."""
     linear, fused = lora_targets(lm, on_experts)
     others = {name for name, _ in (*lm.named_modules(), *lm.named_parameters())} - linear - fused
     # PEFT takes a bare `gate_proj` to mean the fused experts too, so beside experts no name is bare.
-    shortest = 2 if any("experts" in name.split(".") for name in others | fused) else 1
+    least_parts = 2 if any(map(is_in_experts, others | fused)) else 1
     config = LoraConfig(
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
-        target_modules=_endings(linear, others, shortest),
-        target_parameters=_endings(fused, others, shortest) or None,
+        target_modules=_unique_suffixes(linear, others, least_parts),
+        target_parameters=_unique_suffixes(fused, others, least_parts) or None,
         fan_in_fan_out=any(isinstance(lm.get_submodule(name), Conv1D) for name in linear),
         task_type="CAUSAL_LM",
     )
@@ -61,22 +72,34 @@ def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool) -> Any:
 
 
 def adapted(model: nn.Module) -> dict[str, int]:
-    """How many layers of each name have an adapter."""
-    names = []
-    for name, module in model.named_modules():
-        if isinstance(module, BaseTunerLayer):
-            *_, parent, own = ["", *(part for part in name.split(".") if part != "base_layer")]
-            weight = getattr(module, "parameter_name", None)
-            names.append(f"{own}.{weight}" if weight else f"{parent}.{own}" if "expert" in parent else own)
-    return dict(Counter(names))
+    """Return how many layers of each short name, such as `q_proj`, have an adapter."""
+    counts: Counter[str] = Counter()
+    for path, module in model.named_modules():
+        if not isinstance(module, BaseTunerLayer):
+            continue
+        parts = [part for part in path.split(".") if part != "base_layer"]
+        *_, parent, name = ["", *parts]
+        if weight_name := getattr(module, "parameter_name", None):
+            name = f"{name}.{weight_name}"
+        elif "expert" in parent:
+            name = f"{parent}.{name}"
+        counts[name] += 1
+    return dict(counts)
 
 
-def _endings(names: set[str], others: set[str], shortest: int) -> list[str]:
-    """For each name, the shortest ending that none of `others` has. PEFT matches endings."""
+def _unique_suffixes(names: set[str], others: set[str], least_parts: int) -> list[str]:
+    """Return each name's shortest suffix that none of `others` has. PEFT matches its targets by suffix."""
+    taken = set(others)
+    for other in others:
+        taken.update(_suffixes(other, least_parts))
+    chosen = set()
+    for name in names:
+        free = [suffix for suffix in _suffixes(name, least_parts) if suffix not in taken]
+        chosen.add(free[0] if free else name)
+    return sorted(chosen)
 
-    def endings(name: str) -> list[str]:
-        parts = name.split(".")
-        return [".".join(parts[-count:]) for count in range(shortest, len(parts))]
 
-    taken = {ending for name in others for ending in (*endings(name), name)}
-    return sorted({next((ending for ending in endings(name) if ending not in taken), name) for name in names})
+def _suffixes(name: str, least_parts: int) -> list[str]:
+    """Return the proper suffixes of a dotted name that have at least so many parts, the shortest first."""
+    parts = name.split(".")
+    return [".".join(parts[-count:]) for count in range(least_parts, len(parts))]

@@ -12,85 +12,115 @@ from longstraw.errors import UserError
 from longstraw.models.load.weight_files import State, UnreadableWeights, read_state
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_PREFIX = re.compile(r"(?:module\.|model\.)*")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TABLE = re.compile(r"\.(?:embed_tokens|embed_in|embed_out|wte|lm_head)\.(?:base_layer\.|original_module\.)?weight$")
+_LOADABLE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
-class Foreign:
-    """Weights that `from_pretrained` would not find, or would not read right, in the model's folder."""
+class ForeignCheckpoint:
+    """Weights that `from_pretrained` would not find in the model's folder, or would not read correctly."""
 
     path: Path
     config: Any  # the model's, with the checkpoint's vocabulary, tying and type
-    prefix: str
-    grown: tuple[str, ...]  # tables that get more rows
+    prefix: str  # it is removed from each name
+    grown: tuple[str, ...]  # the embeddings and LM head, if they get more rows
     repeated: str | None  # the second name of a tied weight
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # clauses that tell the user how the checkpoint was fitted
 
     def state(self) -> State:
+        """Read the weights, under the model's names and with its number of tokens."""
         state = _renamed(read_state(self.path)[0], self.prefix)
-        for name in self.grown:  # a new token starts as the mean of the others
-            table = state[name]
-            more = table.float().mean(0).expand(self.config.get_text_config().vocab_size - len(table), *table.shape[1:])
-            state[name] = torch.cat([table, more.to(table.dtype)])
-        state = {name: tensor for name, tensor in state.items() if name != self.repeated}
+        for name in self.grown:
+            state[name] = _with_mean_rows(state[name], self.config.get_text_config().vocab_size)
+        if self.repeated:
+            del state[self.repeated]
         # transformers takes the tensors as they are, and two weights in one piece of memory would train as one.
-        firsts = {tensor.data_ptr(): name for name, tensor in reversed(state.items())}
-        return {name: tensor if firsts[tensor.data_ptr()] == name else tensor.clone() for name, tensor in state.items()}
+        addresses = set()
+        for name, tensor in state.items():
+            if tensor.data_ptr() in addresses:
+                state[name] = tensor.clone()
+            addresses.add(tensor.data_ptr())
+        return state
 
 
 def adapter_vocabulary(folder: Path) -> int | None:
-    """PEFT saves the embeddings with an adapter whose model was given more tokens."""
-    file = next((folder / name for name in _ADAPTER_FILES if (folder / name).is_file()), None)
+    """Return the number of rows of the embeddings that an adapter holds, or None if it holds none.
+
+    PEFT saves the embeddings with an adapter whose model was given more tokens.
+    """
+    files = [folder / name for name in _ADAPTER_FILES if (folder / name).is_file()]
+    if not files:
+        return None
     try:
-        state = read_state(file)[0] if file else {}
+        state, _ = read_state(files[0])
     except UnreadableWeights:
         return None  # PEFT will try, and say what is wrong
     return next((len(tensor) for name, tensor in state.items() if _TABLE.search(name)), None)
 
 
-def examine(path: Path, config: Any, skeleton: Any, may_grow: bool) -> Foreign:
-    raw, under = read_state(path)
-    if adapted := next((name for name in raw if "lora_" in name), None):
-        raise UserError(f"{path} holds LoRA weights, such as {adapted}. Save the adapter with PEFT's save_pretrained.")
+def fit_checkpoint(path: Path, config: Any, skeleton: Any, may_grow: bool) -> ForeignCheckpoint:
+    """Work out how to load the weights at `path` into the model that `config` and `skeleton` describe.
+
+    With `may_grow`, a checkpoint with fewer tokens than the model gets more rows. Otherwise the model takes its size.
+    """
+    raw, nested_under = read_state(path)
+    _require_whole_weights(path, raw)
     prefix = _best_prefix(raw, skeleton)
-    state, config = _renamed(raw, prefix), copy.deepcopy(config)
-    if hollow := next((name for name, tensor in raw.items() if name.endswith("weight") and _is_hollow(tensor)), None):
-        raise UserError(f"{path} holds no values for {hollow}. Gather the weights from all ranks before saving.")
-    notes = [f"under '{under}'"] if under else []
-    notes += [f"without the prefix '{prefix}'"] if prefix else []
-    notes += ["without its wrappers' names"] if any(map(_WRAPPERS.search, raw)) else []
+    state = _renamed(raw, prefix)
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    notes = []
+    if nested_under:
+        notes.append(f"under '{nested_under}'")
+    if prefix:
+        notes.append(f"without the prefix '{prefix}'")
+    if any(map(_WRAPPERS.search, raw)):
+        notes.append("without its wrappers' names")
 
-    embedding, head = (
-        _own_names(part, skeleton, state)
-        for part in (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
-    )
-    text, tables = config.get_text_config(), [*embedding, *head]
+    embedding = _names_in_checkpoint(skeleton.get_input_embeddings(), skeleton, state)
+    head = _names_in_checkpoint(skeleton.get_output_embeddings(), skeleton, state)
+    tables = (*embedding, *head)
+    model_rows = len(skeleton.get_input_embeddings().weight)
+    rows = len(state[tables[0]]) if tables else model_rows
     grown: tuple[str, ...] = ()
-    own = len(skeleton.get_input_embeddings().weight)
-    if tables and (rows := len(state[tables[0]])) != own:
-        if rows < own and may_grow:
-            grown = tuple(tables)
-            notes.append(f"with {own - rows:,} more tokens than its {rows:,}, each the mean of those")
-        else:
-            text.vocab_size = rows
-            if (getattr(text, "pad_token_id", None) or 0) >= rows:
-                text.pad_token_id = None
-            notes.append(f"with its own vocabulary of {rows:,} tokens, not {own:,}")
+    if rows < model_rows and may_grow:
+        grown = tables
+        notes.append(f"with {model_rows - rows:,} more tokens than its {rows:,}, each the mean of those")
+    elif rows != model_rows:
+        text.vocab_size = rows
+        if (getattr(text, "pad_token_id", None) or 0) >= rows:
+            text.pad_token_id = None
+        notes.append(f"with its own vocabulary of {rows:,} tokens, not {model_rows:,}")
+
+    repeated = None
     is_tied = skeleton.get_input_embeddings().weight is skeleton.get_output_embeddings().weight
-    repeated = head[0] if is_tied and embedding and head and head[0].endswith("weight") else None
-    if repeated and not state[embedding[0]].equal(state[repeated]):
-        repeated = None
-        config.tie_word_embeddings = text.tie_word_embeddings = False
-        notes.append("with its own LM head, which is not tied to the embeddings")
-    if raw and (stored := max(raw.values(), key=torch.numel).dtype) in (torch.float32, torch.bfloat16, torch.float16):
-        config.dtype = stored  # the plan counts the memory that converting from it takes
-    return Foreign(path, config, prefix, grown, repeated, tuple(notes))
+    if is_tied and embedding and head and head[0].endswith("weight"):
+        if state[embedding[0]].equal(state[head[0]]):
+            repeated = head[0]
+        else:
+            config.tie_word_embeddings = text.tie_word_embeddings = False
+            notes.append("with its own LM head, which is not tied to the embeddings")
+
+    if raw and (stored_type := max(raw.values(), key=torch.numel).dtype) in _LOADABLE_TYPES:
+        config.dtype = stored_type  # the plan counts the memory that converting from it takes
+    return ForeignCheckpoint(path, config, prefix, grown, repeated, tuple(notes))
 
 
-def _is_hollow(tensor: torch.Tensor) -> bool:
-    return tensor.is_meta or not tensor.numel()
+def _require_whole_weights(path: Path, state: State) -> None:
+    """Raise `UserError` for a checkpoint that holds an adapter, or only the placeholders of sharded weights."""
+    for name in state:
+        if "lora_" in name:
+            raise UserError(f"{path} holds LoRA weights, such as {name}. Save the adapter with PEFT's save_pretrained.")
+    for name, tensor in state.items():
+        if name.endswith("weight") and (tensor.is_meta or not tensor.numel()):
+            raise UserError(f"{path} holds no values for {name}. Gather the weights from all ranks before saving.")
+
+
+def _with_mean_rows(table: torch.Tensor, rows: int) -> torch.Tensor:
+    """Return the table with so many rows. A new token starts as the mean of the others."""
+    new_rows = table.float().mean(0).expand(rows - len(table), *table.shape[1:])
+    return torch.cat([table, new_rows.to(table.dtype)])
 
 
 def _renamed(state: State, prefix: str) -> State:
@@ -98,22 +128,42 @@ def _renamed(state: State, prefix: str) -> State:
 
 
 def _best_prefix(state: State, skeleton: Any) -> str:
-    """`model.` is a wrapper's name in some checkpoints and the model's own in others, so each length is tried."""
-    names, expected = list(_renamed(state, "")), set(skeleton.state_dict())
-    chains = {match[0] for name in names if (match := _PREFIX.match(name))}
-    prefixes = {chain[: dot.end()] for chain in chains for dot in re.finditer(r"^|\.", chain)} | {""}
+    """Return the prefix whose removal leaves the most names that the model has.
+
+    `model.` is a wrapper's name in some checkpoints and the model's own in others, so each length is tried.
+    """
+    names = list(_renamed(state, ""))
+    expected = set(skeleton.state_dict())
+    prefixes = {""}
+    for name in names:
+        prefix = ""
+        for part in name.split(".")[:-1]:
+            if part not in ("module", "model"):
+                break
+            prefix += f"{part}."
+            prefixes.add(prefix)
 
     def merit(prefix: str) -> tuple[int, int, int]:
-        rest = [name.removeprefix(prefix) for name in names]
-        # transformers itself adds the trunk's name where it is missing, and maps a multimodal checkpoint's names.
-        found = sum(2 * (name in expected) + (f"{skeleton.base_model_prefix}.{name}" in expected) for name in rest)
-        return found, prefix.count("module."), -len(prefix)
+        score = 0
+        for name in names:
+            rest = name.removeprefix(prefix)
+            if rest in expected:
+                score += 2
+            # transformers itself adds the trunk's name where it is missing, and maps a multimodal checkpoint's names.
+            if f"{skeleton.base_model_prefix}.{rest}" in expected:
+                score += 1
+        return score, prefix.count("module."), -len(prefix)
 
     return max(sorted(prefixes), key=merit)
 
 
-def _own_names(part: Any, skeleton: Any, state: State) -> list[str]:
-    """The checkpoint's names for the weight, and then the bias, of one of the skeleton's modules."""
-    module = next((name for name, each in skeleton.named_modules() if each is part), "")
-    spellings = dict.fromkeys([module, module.removeprefix(f"{skeleton.base_model_prefix}.")])
-    return [name for kind in ("weight", "bias") for spelling in spellings if (name := f"{spelling}.{kind}") in state]
+def _names_in_checkpoint(module: Any, skeleton: Any, state: State) -> list[str]:
+    """Return the checkpoint's names for the weight, and then the bias, of one of the skeleton's modules."""
+    path = next((name for name, part in skeleton.named_modules() if part is module), "")
+    spellings = dict.fromkeys([path, path.removeprefix(f"{skeleton.base_model_prefix}.")])
+    names = []
+    for kind in ("weight", "bias"):
+        for spelling in spellings:
+            if f"{spelling}.{kind}" in state:
+                names.append(f"{spelling}.{kind}")
+    return names

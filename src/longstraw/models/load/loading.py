@@ -19,25 +19,31 @@ from longstraw.models.load.weight_files import SUFFIXES
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadReport:
+    """A model that was just loaded, and the weights in which it and its checkpoint differ."""
+
     model: Any
     missing: list[str]  # the model's weights that the checkpoint lacks, or has in another shape
-    unexpected: list[str]
+    unexpected: list[str]  # the checkpoint's weights that the model lacks
 
     def __str__(self) -> str:
-        parts = [
-            f"{len(names):,} {kind} ({', '.join(names[:3])})" if names else f"none {kind}"
-            for kind, names in (("missing", self.missing), ("unexpected", self.unexpected))
-        ]
-        return ", ".join(parts)
+        return f"{_summary(self.missing, 'missing')}, {_summary(self.unexpected, 'unexpected')}"
+
+
+def _summary(names: list[str], kind: str) -> str:
+    if not names:
+        return f"none {kind}"
+    return f"{len(names):,} {kind} ({', '.join(names[:3])})"
 
 
 def load_config(name: str, trust_remote_code: bool) -> Any:
+    """Return the transformers config of a hub id or a folder."""
     with explained(f"Cannot find or read the model {name}. Check its name, the network, and HF_TOKEN if it is gated"):
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    """Return the tokenizer of a hub id or a folder."""
     with explained(f"Cannot load the tokenizer of {name}. tokenizer_name can name another"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # with no files, transformers makes an empty one
@@ -52,16 +58,23 @@ def load_weights(
     dtype: torch.dtype,
     options: dict[str, Any],
     kind: Any = AutoModelForCausalLM,
-) -> Loaded:
-    """Always as transformers' own class: remote model code is never one that the engine supports."""
+) -> LoadReport:
+    """Load the model of that name with the auto class `kind`. `options` go to `from_pretrained`.
+
+    The class is always transformers' own, since the engine supports no remote model code.
+    """
     options = {"trust_remote_code": False, "weights_only": True, **options}
-    is_bare = Path(name).is_absolute() and not any(path.suffix in SUFFIXES for path in Path(name).glob("*"))
-    with explained(f"Cannot load the weights of {name}" + ". For random ones, set init to random" * is_bare):
+    problem = f"Cannot load the weights of {name}"
+    if Path(name).is_absolute() and not any(path.suffix in SUFFIXES for path in Path(name).glob("*")):
+        problem += ". For random ones, set init to random"
+    with explained(problem):
         return _from_pretrained(kind, name, config, device, dtype, options)
 
 
-def load_state(skeleton: Any, base: str, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> Loaded:
-    """`options` has a `state_dict`. The model is `base` in all else."""
+def load_state(
+    skeleton: Any, base: str, device: torch.device, dtype: torch.dtype, options: dict[str, Any]
+) -> LoadReport:
+    """Load the `state_dict` in `options` into the skeleton's class, with the name and generation config of `base`."""
     with explained(f"Cannot load those weights into {base}"):
         loaded = _from_pretrained(type(skeleton), None, skeleton.config, device, dtype, options)
     with suppress(OSError):  # it may have none
@@ -70,22 +83,26 @@ def load_state(skeleton: Any, base: str, device: torch.device, dtype: torch.dtyp
     return loaded
 
 
-def load_adapter(lm: Any, folder: Path) -> Loaded:
+def load_adapter(lm: Any, folder: Path) -> LoadReport:
+    """Load the adapter in `folder` onto `lm`, ready to train."""
     with explained(f"Cannot load the adapter {folder}"), without_key_warnings():
         model = PeftModel.from_pretrained(lm, str(folder), is_trainable=True)
         report = model.load_adapter(str(folder), "default", is_trainable=True)  # only this call tells what it found
     model.active_peft_config.base_model_name_or_path = lm.name_or_path
     # An adapter for a multimodal checkpoint holds each weight under two names.
-    known = {name.replace(".language_model.", ".").replace(".default", "") for name, _ in model.named_parameters()}
-    unexpected = [
-        n for n in report.unexpected_keys if n.replace(".language_model.", ".").replace(".default", "") not in known
-    ]
-    return Loaded(model, sorted(report.missing_keys), sorted(unexpected))
+    known = {_plain_name(name) for name, _ in model.named_parameters()}
+    unexpected = [name for name in report.unexpected_keys if _plain_name(name) not in known]
+    return LoadReport(model, sorted(report.missing_keys), sorted(unexpected))
+
+
+def _plain_name(name: str) -> str:
+    """Return an adapter weight's name without the adapter's own, and as a text-only model would have it."""
+    return name.replace(".language_model.", ".").replace(".default", "")
 
 
 def _from_pretrained(
     kind: Any, name: str | None, config: Any, device: torch.device, dtype: torch.dtype, options: dict[str, Any]
-) -> Loaded:
+) -> LoadReport:
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()  # its own table of missing weights says that they are random
     try:
@@ -102,12 +119,12 @@ def _from_pretrained(
     finally:
         transformers_logging.set_verbosity(verbosity)
     misshapen = [entry[0] for entry in report["mismatched_keys"]]
-    return Loaded(model, sorted([*report["missing_keys"], *misshapen]), sorted(report["unexpected_keys"]))
+    return LoadReport(model, sorted([*report["missing_keys"], *misshapen]), sorted(report["unexpected_keys"]))
 
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """transformers' own bars would tear through ours."""
+    """Turn transformers' progress bars off, since they would tear through longstraw's."""
     enabled = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:
@@ -119,7 +136,10 @@ def without_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def without_key_warnings() -> Iterator[None]:
-    """PEFT lists every second name in an adapter for a multimodal checkpoint. Callers check the load themselves."""
+    """Silence PEFT's warnings about an adapter's names. The caller checks the load itself.
+
+    PEFT would list every second name in an adapter for a multimodal checkpoint.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")
         yield
@@ -127,11 +147,13 @@ def without_key_warnings() -> Iterator[None]:
 
 @contextmanager
 def explained(problem: str) -> Iterator[None]:
+    """Turn a library's exception into a `UserError` that states the `problem`, and then the cause in one line."""
     try:
         yield
     except Exception as error:  # the hub, tokenizers and safetensors each raise classes of their own
         if is_out_of_memory(error):
             raise
-        first, *rest = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        first, *rest = lines or [type(error).__name__]
         cause = f"{first} {rest[0]}" if first.endswith(":") and rest else first
         raise UserError(f"{problem}: {cause}") from error

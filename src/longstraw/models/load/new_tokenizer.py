@@ -1,4 +1,4 @@
-"""Training a tokenizer, for a model that starts from nothing."""
+"""Training a tokenizer, for a model that starts from random weights."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,16 +16,24 @@ _CHAT_TEMPLATE = (
 
 
 def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
-    """Byte-level BPE of at most `size` tokens, with each digit alone, and a chat template for later stages."""
-    alphabet, specials = pre_tokenizers.ByteLevel.alphabet(), [_PAD, _START, _END]
-    if size < (least := len(alphabet) + len(specials)):
+    """Train a byte-level BPE tokenizer of at most `size` tokens, and save it in `folder`.
+
+    Each digit is a token of its own. It gets a chat template, for later stages of training.
+    """
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    specials = [_PAD, _START, _END]
+    least = len(alphabet) + len(specials)
+    if size < least:
         raise UserError(f"vocab_size is {size}, and a new tokenizer needs {least}. Raise it in config_overrides.")
     core = Tokenizer(models.BPE())
     splitters = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(splitters), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.Sequence(splitters)
+    core.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
     core.train_from_iterator((line for text in texts for line in text.splitlines(keepends=True)), trainer)
-    whole = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_END, pad_token=_PAD, chat_template=_CHAT_TEMPLATE)
-    whole.save_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=_END, pad_token=_PAD, chat_template=_CHAT_TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""From settings to a model that is ready to train."""
+"""Making a causal LM ready to train: loading it, adding LoRA, and sharding it."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,7 +15,7 @@ from longstraw.models.load.source import ModelSource, skeleton
 from longstraw.models.rope import extend_in_place
 from longstraw.models.sharding.weights import ShardedWeights, loading_shards, unsharded_stand_ins
 from longstraw.models.support import causal_lm
-from longstraw.models.targets import add_lora
+from longstraw.models.targets import add_lora, is_in_experts
 from longstraw.parallel.shards import local_tensor
 from longstraw.parallel.world import World
 
@@ -23,10 +23,13 @@ from longstraw.parallel.world import World
 def prepare_model(
     config: LongStrawConfig, source: ModelSource, model: Any, say: Say = say_nothing, world: World | None = None
 ) -> tuple[Any, LongStrawConfig]:
-    """Load the model unless it is given, and add LoRA unless it has an adapter."""
+    """Load the model unless it is given, and add LoRA unless it has an adapter.
+
+    Returns the model, and the settings with the device, type and adapter that it really has.
+    """
     device = choose_device(config.device)
     if model is None:
-        with _own_part(source, world):
+        with _loading_own_shards(source, world):
             lm = open_base(config, source, say)
         with unsharded_stand_ins(lm):
             model = with_adapter(lm, config, source, say)
@@ -49,7 +52,7 @@ def prepare_model(
     else:
         lora = {}
         _require_valid_generation_config(model)
-    if not any(p.requires_grad for p in model.parameters()):
+    if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no weight to train. Load an adapter with is_trainable=True.")
     if world and world.layout.divides_weights:
         ShardedWeights(causal_lm(model), world)
@@ -57,19 +60,24 @@ def prepare_model(
 
 
 def load_master_weights(config: LongStrawConfig, source: ModelSource, model: Any, world: World) -> dict[str, Tensor]:
-    """The weights of a checkpoint that may be in fp32, and was loaded in 16 bits to train them all, in host memory."""
-    is_narrow = source.config.dtype != torch.float32 and not source.foreign and not source.adapter
-    if isinstance(model, PeftModel) or model.dtype.itemsize >= 4 or is_narrow or source.is_random:
+    """Return the checkpoint's weights in fp32 and in host memory, if all weights are trained in 16 bits.
+
+    The result is empty if the checkpoint cannot be more precise than the loaded model.
+    """
+    trains_16_bit_weights = not isinstance(model, PeftModel) and model.dtype.itemsize < 4
+    may_be_float32 = source.config.dtype == torch.float32 or source.foreign or source.adapter
+    if not trains_16_bit_weights or not may_be_float32 or source.is_random:
         return {}
     device = config.device if world.layout.divides_weights else "cpu"  # a shard must lie where its mesh does
-    with _own_part(source, world):
-        master_weights = open_model(config.updated({"device": device, "dtype": "float32"}), source)
+    with _loading_own_shards(source, world):
+        precise = open_model(config.updated({"device": device, "dtype": "float32"}), source)
     if source.adapter:
-        master_weights = merged(master_weights)
-    return {name: local_tensor(weight).detach().cpu() for name, weight in master_weights.named_parameters()}
+        precise = merged(precise)
+    return {name: local_tensor(weight).detach().cpu() for name, weight in precise.named_parameters()}
 
 
-def _own_part(source: ModelSource, world: World | None) -> AbstractContextManager[None]:
+def _loading_own_shards(source: ModelSource, world: World | None) -> AbstractContextManager[None]:
+    """Return a context in which this rank loads only its own shards, if the layout divides the weights."""
     if world and world.layout.divides_weights:
         return loading_shards(type(skeleton(source.config)), world)
     return nullcontext()
@@ -83,18 +91,21 @@ def _require_valid_generation_config(model: Any) -> None:
         raise UserError(f"transformers would refuse to save this model. Mend its generation_config: {detail}") from None
 
 
-def _require_dtype(config: LongStrawConfig, own: str) -> None:
-    if own not in ("float32", "bfloat16", "float16"):
-        raise UserError(f"The model is in {own}. Load it in float32, bfloat16 or float16.")
-    if config.dtype not in ("auto", own):
-        raise UserError(f"dtype is {config.dtype}, but the model is in {own}. Load it in that type.")
+def _require_dtype(config: LongStrawConfig, model_dtype: str) -> None:
+    if model_dtype not in ("float32", "bfloat16", "float16"):
+        raise UserError(f"The model is in {model_dtype}. Load it in float32, bfloat16 or float16.")
+    if config.dtype not in ("auto", model_dtype):
+        raise UserError(f"dtype is {config.dtype}, but the model is in {model_dtype}. Load it in that type.")
 
 
 def own_adapter_settings(config: LongStrawConfig, adapter: Any) -> dict[str, Any]:
-    own = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha} if adapter.peft_type == "LORA" else {}
-    targets = [*(getattr(adapter, "target_parameters", None) or ()), *(adapter.target_modules or ())]
-    own["lora_experts"] = any("experts" in target.split(".") for target in targets)
+    """Return the LoRA settings that a PEFT config implies. Raise `UserError` if the user has set others."""
+    settings = {}
+    if adapter.peft_type == "LORA":
+        settings = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha}
+    target_parameters = getattr(adapter, "target_parameters", None) or ()
+    settings["lora_experts"] = any(map(is_in_experts, [*target_parameters, *(adapter.target_modules or ())]))
     for name in {"lora_rank", "lora_alpha", "lora_experts"} & config.model_fields_set:
-        if getattr(config, name) not in (None, own.get(name)):
+        if getattr(config, name) not in (None, settings.get(name)):
             raise UserError(f"{name} is {getattr(config, name)}, but the model's own adapter differs. Leave it unset.")
-    return own
+    return settings

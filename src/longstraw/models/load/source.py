@@ -1,4 +1,4 @@
-"""All that is known of a causal LM before its weights load."""
+"""Finding out all that can be known of a causal LM before its weights load."""
 
 import copy
 import os
@@ -22,7 +22,7 @@ from longstraw.config.runs import read_json
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.layers.find import find_layers, plan_of
-from longstraw.models.load.foreign import Foreign, adapter_vocabulary, examine
+from longstraw.models.load.foreign import ForeignCheckpoint, adapter_vocabulary, fit_checkpoint
 from longstraw.models.load.loading import load_config, load_tokenizer
 from longstraw.models.load.locating import (
     ADAPTER_CONFIG,
@@ -31,9 +31,9 @@ from longstraw.models.load.locating import (
     find_location,
     has_tokenizer,
     locate,
-    pinned,
+    locate_model,
 )
-from longstraw.models.load.overrides import config_alone, overridden
+from longstraw.models.load.overrides import config_for_random_weights, with_overrides
 from longstraw.models.load.quantization import is_4_bit, is_widened, require_bitsandbytes, stored_format
 from longstraw.models.load.weight_files import STOCK_FILES, UnreadableWeights, find_weights
 from longstraw.models.refusal import refuse, refusing_failures
@@ -44,22 +44,26 @@ from longstraw.specs.layers import LayerPlan
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a causal LM comes from, and all that is known of it before its weights load."""
+
     name: str | None  # as the user named it: a hub id or an absolute path
     location: Location | None  # None for a model that was passed in with no name
-    foreign: Foreign | None
+    foreign: ForeignCheckpoint | None
     config: Any  # transformers' config, with its positions extended if need be, and an adapter's vocabulary
     plan: LayerPlan
-    own_length: int
+    own_length: int  # the model's context length before any extension
     context_length: int
-    own_vocabulary: int
+    own_vocabulary: int  # the base model's, which an adapter may enlarge
     is_random: bool = False
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The fields of the text model's config."""
         return self.config.get_text_config().to_dict()
 
     @property
     def description(self) -> dict[str, str]:
+        """The lines about the model that are printed before a run, by their labels."""
         return {
             "model_name": f"{self.name or 'none'} ({self.config.get_text_config().model_type})",
             "layers": str(self.plan),
@@ -71,8 +75,11 @@ class ModelSource:
 
     @property
     def lacks_tokenizer(self) -> bool:
-        place = Path(self.location.tokenizer) if self.location else None
-        return place is None or (place.is_absolute() and not has_tokenizer(place))
+        """Whether the model is known to come with no tokenizer. One on the hub is assumed to have one."""
+        if self.location is None:
+            return True
+        folder = Path(self.location.tokenizer)
+        return folder.is_absolute() and not has_tokenizer(folder)
 
     @property
     def is_extended(self) -> bool:
@@ -84,7 +91,7 @@ class ModelSource:
 
     @property
     def stored_config(self) -> Any:
-        """`config` for the weights under the adapter, as they are stored."""
+        """The config of the weights under the adapter, as they are stored."""
         return _with_vocabulary(self.config, self.own_vocabulary) if self.is_resized else self.config
 
     @property
@@ -92,24 +99,28 @@ class ModelSource:
         return self.location.adapter if self.location else None
 
     def settled(self, config: LongStrawConfig) -> LongStrawConfig:
-        """`config` with what this model decides. An adapter brings its rank, and the 4 bits that it was trained on."""
+        """Return `config` with the names resolved, and with the settings that this model decides.
+
+        An adapter brings its rank, and the quantization that it was trained with.
+        """
         found: dict[str, Any] = {"model_name": self.name, "max_context_length": self.context_length}
         if config.init_from:
-            found["init_from"] = pinned(config.init_from, "init_from") if config.model_name else None
+            found["init_from"] = locate_model(config.init_from, "init_from") if config.model_name else None
         if config.tokenizer_name:
             found["tokenizer_name"] = locate(config.tokenizer_name, "tokenizer_name")
         if self.adapter and (self.adapter / QUANTIZATION).is_file() and not stored_format(self.config):
             found["quantization"] = "nf4"
         if self.adapter and "lora_rank" not in config.model_fields_set:
-            rank = read_json(self.adapter / ADAPTER_CONFIG).get("r")
-            found |= {"lora_rank": rank} if read_json(self.adapter / ADAPTER_CONFIG).get("peft_type") == "LORA" else {}
+            adapter_config = read_json(self.adapter / ADAPTER_CONFIG)
+            if adapter_config.get("peft_type") == "LORA":
+                found["lora_rank"] = adapter_config.get("r")
         return config.updated(found)
 
     def load_tokenizer(self, config: LongStrawConfig) -> Any:
         return tokenizer_of(config, self.location)
 
     def prompt_limit(self, config: LongStrawConfig) -> int:
-        """The most tokens that a prompt may have. Raises if that is none."""
+        """Return the most tokens that a prompt may have, or raise `UserError` if there is no room for one."""
         if config.reserved_tokens >= self.context_length:
             raise UserError(
                 f"max_completion_length {config.max_completion_length:,} leaves no room for a prompt in "
@@ -119,6 +130,7 @@ class ModelSource:
 
 
 def tokenizer_of(config: LongStrawConfig, location: Location | None) -> Any:
+    """Load the tokenizer that `tokenizer_name` names, or else the model's own."""
     if config.tokenizer_name:
         return load_tokenizer(locate(config.tokenizer_name, "tokenizer_name"), config.trust_remote_code)
     if location is None:
@@ -127,8 +139,10 @@ def tokenizer_of(config: LongStrawConfig, location: Location | None) -> Any:
 
 
 def layer_plan(model: nn.Module | PreTrainedConfig | str | os.PathLike[str]) -> LayerPlan:
-    """The layers that keep state in a model, which may be on the meta device, or in the one that a config, a hub id
-    or a folder describes. No weights are loaded."""
+    """Return the layers that keep state in a model, without loading any weights.
+
+    `model` is a model, which may be on the meta device, or a config, a hub id or a folder.
+    """
     if isinstance(model, str | os.PathLike):
         model = load_config(find_location(os.fspath(model), None).config, trust_remote_code=False)
     with refusing_failures("reading its layers"):
@@ -137,12 +151,12 @@ def layer_plan(model: nn.Module | PreTrainedConfig | str | os.PathLike[str]) -> 
 
 
 def skeleton(model_config: Any) -> Any:
-    """The model on the meta device."""
+    """Build the causal LM on the meta device, unless its config rules it out."""
+    has_masked_lm = type(model_config) in MODEL_FOR_MASKED_LM_MAPPING
     if type(model_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        hint = "; for an encoder, set objective to mlm" * (type(model_config) in MODEL_FOR_MASKED_LM_MAPPING)
+        hint = "; for an encoder, set objective to mlm" if has_masked_lm else ""
         refuse(f"transformers has no causal LM of the family '{model_config.model_type}'{hint}")
-    is_encoder = not getattr(model_config, "is_decoder", True) and type(model_config) in MODEL_FOR_MASKED_LM_MAPPING
-    if is_encoder:
+    if has_masked_lm and not getattr(model_config, "is_decoder", True):
         refuse(f"it is a {model_config.model_type} encoder, whose attention is bidirectional; set objective to mlm")
     model_config = copy.deepcopy(model_config)
     if is_widened(model_config):
@@ -153,42 +167,51 @@ def skeleton(model_config: Any) -> Any:
 
 
 def find_source(config: LongStrawConfig, model: Any, with_weights: bool = True) -> ModelSource:
-    """`model` is the caller's own, or None. Local weights are looked at for their names and shapes, if asked."""
-    foreign, is_random = None, config.init == "random" and model is None
+    """Locate and describe the model that the settings name. `model` is the caller's own, or None.
+
+    With `with_weights`, the names and shapes of local weights are read too.
+    """
+    is_random = config.init == "random" and model is None
+    foreign = None
     if model is not None:
         lm = causal_lm(model)
         _require_savable(model)
-        name, model_config = config.model_name or lm.name_or_path or None, lm.config
+        name = config.model_name or lm.name_or_path or None
         location = Location(name) if name else None
+        model_config = lm.config
     elif is_random:
-        name, location, model_config = config_alone(config)
+        name, location, model_config = config_for_random_weights(config)
     else:
         location = find_location(config.model_name, config.init_from)
-        name = pinned(config.model_name or config.init_from or "")
-        model_config = overridden(_load_config(location, config.trust_remote_code), config)
-        foreign = _foreign_weights(location, model_config, config) if with_weights else None
-        model_config = foreign.config if foreign else model_config
-    vocabulary = getattr(model_config.get_text_config(), "vocab_size", 0)
+        name = locate_model(config.model_name or config.init_from or "")
+        model_config = with_overrides(_load_config(location, config.trust_remote_code), config)
+        if with_weights and (foreign := _foreign_checkpoint(location, model_config, config)):
+            model_config = foreign.config
+
+    own_vocabulary = getattr(model_config.get_text_config(), "vocab_size", 0)
     if with_weights and location and location.adapter and (rows := adapter_vocabulary(location.adapter)):
         stored = model_config if foreign else load_config(location.base, config.trust_remote_code)
-        vocabulary, model_config = stored.get_text_config().vocab_size, _with_vocabulary(model_config, rows)
+        own_vocabulary = stored.get_text_config().vocab_size
+        model_config = _with_vocabulary(model_config, rows)
     plan = layer_plan(model_config if model is None else model)
 
-    own = getattr(model_config.get_text_config(), "max_position_embeddings", None) or MAX_CONTEXT_LENGTH
-    length = config.max_context_length or min(own, MAX_CONTEXT_LENGTH)
-    model_config = with_longer_context(model_config, length) if length > own else model_config
-    source = ModelSource(name, location, foreign, model_config, plan, own, length, vocabulary, is_random)
+    own_length = getattr(model_config.get_text_config(), "max_position_embeddings", None) or MAX_CONTEXT_LENGTH
+    length = config.max_context_length or min(own_length, MAX_CONTEXT_LENGTH)
+    if length > own_length:
+        model_config = with_longer_context(model_config, length)
+    source = ModelSource(name, location, foreign, model_config, plan, own_length, length, own_vocabulary, is_random)
     _check_quantization(source.settled(config) if source.adapter else config, model_config, model)
     return source
 
 
 def _load_config(location: Location, trust_remote_code: bool) -> Any:
-    """An adapter's config for its base has the positions. Only the base's own says how its weights are stored."""
+    """Load the config. One that was saved with an adapter has the positions, but only the base's has its storage."""
     model_config = load_config(location.config, trust_remote_code)
     if location.config != location.base:
         vars(model_config).pop("quantization_config", None)
-        if stored_format(stored := load_config(location.base, trust_remote_code)):
-            model_config.quantization_config = stored.quantization_config
+        base_config = load_config(location.base, trust_remote_code)
+        if stored_format(base_config):
+            model_config.quantization_config = base_config.quantization_config
     return model_config
 
 
@@ -198,21 +221,23 @@ def _with_vocabulary(model_config: Any, size: int) -> Any:
     return model_config
 
 
-def _foreign_weights(location: Location, model_config: Any, config: LongStrawConfig) -> Foreign | None:
+def _foreign_checkpoint(location: Location, model_config: Any, config: LongStrawConfig) -> ForeignCheckpoint | None:
+    """Return how to fit the weights to the model, or None if `from_pretrained` can load them as they are."""
     if location.weights is None:
         if Path(location.base).is_absolute():
             find_weights(Path(location.base))  # if it holds several sets, this says so
         return None
-    folder, is_own = location.weights.parent, location.weights.parent == Path(location.base)
-    if stored_format(model_config) and is_own:  # its tensors are packed, and only transformers can read them
+    folder = location.weights.parent
+    is_in_base = folder == Path(location.base)
+    if stored_format(model_config) and is_in_base:  # its tensors are packed, and only transformers can read them
         return None
-    if not is_own and (folder / "config.json").is_file():
-        theirs = load_config(str(folder), config.trust_remote_code).get_text_config()
-        if rope_settings(theirs) != rope_settings(model_config.get_text_config()):
+    if not is_in_base and (folder / "config.json").is_file():
+        their_config = load_config(str(folder), config.trust_remote_code).get_text_config()
+        if rope_settings(their_config) != rope_settings(model_config.get_text_config()):
             raise UserError(f"{folder} has other RoPE settings than {location.base}. Give it as model_name instead.")
-    is_stock = is_own and location.weights.name in STOCK_FILES
+    is_stock = is_in_base and location.weights.name in STOCK_FILES
     try:
-        found = examine(location.weights, model_config, skeleton(model_config), may_grow=config.allow_partial_load)
+        found = fit_checkpoint(location.weights, model_config, skeleton(model_config), config.allow_partial_load)
     except UnreadableWeights:
         if not is_stock:
             raise

@@ -36,25 +36,30 @@ class UnreadableWeights(UserError):
 
 
 class _Ignored:
+    """Stands in, while a file is unpickled, for an object that is not needed."""
+
     def __init__(self, *_arguments: Any) -> None: ...
 
     def __setstate__(self, _state: Any) -> None: ...
 
 
 def is_training_state(path: Path) -> bool:
+    """Return whether the file's name says that it holds an optimizer's or a scheduler's state, or the like."""
     return bool(_TRAINING_STATE.search(path.name))
 
 
 def is_shard(path: Path) -> bool:
+    """Return whether the file holds only a part of a model's weights."""
     if re.search(r"\d-of-\d", path.name) or _OF_ONE_RANK.search(path.name):
         return True
     return any(path in _shards(index) for index in path.parent.glob("*.index.json"))
 
 
 def find_weights(folder: Path) -> Path | None:
-    """The one file, or index of shards, that holds a folder's weights."""
-    if stock := next((folder / name for name in STOCK_FILES if (folder / name).is_file()), None):
-        return stock
+    """Return the one file, or index of shards, that holds the folder's weights, or None if it has none."""
+    for name in STOCK_FILES:
+        if (folder / name).is_file():
+            return folder / name
     files = [file for file in sorted(folder.glob("*")) if file.suffix in SUFFIXES and not is_training_state(file)]
     found = sorted(folder.glob("*.index.json")) or files
     if sum(bool(_OF_ONE_RANK.search(file.name)) for file in found) > 1:
@@ -67,13 +72,19 @@ def find_weights(folder: Path) -> Path | None:
 
 
 def read_state(path: Path) -> tuple[State, str | None]:
-    """With the key that it was nested under, if any."""
-    parts = [_read_file(file) for file in (_shards(path) if path.name.endswith(".index.json") else [path])]
-    state = {name: tensor for part, _ in parts for name, tensor in part.items()}
-    return state, next((key for _, key in parts if key), None)
+    """Return the tensors of a file or an index, and the key that they were nested under, if any."""
+    files = _shards(path) if path.name.endswith(".index.json") else [path]
+    state: State = {}
+    nested_under = None
+    for file in files:
+        tensors, key = _read_file(file)
+        state.update(tensors)
+        nested_under = nested_under or key
+    return state, nested_under
 
 
 def _shards(index: Path) -> list[Path]:
+    """Return the files that an index names."""
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise UserError(f"{index} has no 'weight_map' from each weight's name to its file.")
@@ -92,21 +103,28 @@ def _read_file(path: Path) -> tuple[State, str | None]:
         raise UnreadableWeights(
             f"Cannot read the weights in {path}: {cause.strip()[:200] or 'it is cut short'}."
         ) from error
-    under = None
-    while isinstance(content, Mapping) and (key := _nesting(content)):
-        content, under = content[key], key
-    items = content.items() if isinstance(content, Mapping) else ()
-    if state := {name: value.detach() for name, value in items if isinstance(name, str) and isinstance(value, Tensor)}:
-        return state, under
-    found = f"the keys {brief(list(content))}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+    nested_under = None
+    while isinstance(content, Mapping) and (key := _nesting_key(content)):
+        content = content[key]
+        nested_under = key
+    found = f"a {type(content).__name__}"
+    if isinstance(content, Mapping):
+        state = {}
+        for name, value in content.items():
+            if isinstance(name, str) and isinstance(value, Tensor):
+                state[name] = value.detach()
+        if state:
+            return state, nested_under
+        found = f"the keys {brief(list(content))}"
     raise UserError(f"{path} holds {found}, and no weights: neither at its top nor under {', '.join(_NESTED_UNDER)}.")
 
 
-def _nesting(content: Mapping[Any, Any]) -> str | None:
+def _nesting_key(content: Mapping[Any, Any]) -> str | None:
     return next((key for key in _NESTED_UNDER if isinstance(content.get(key), Mapping)), None)
 
 
 def _unpickle(path: Path) -> Any:
+    """Load a file of `torch.save` without running any code from it."""
     is_zip = zipfile.is_zipfile(path)
     classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
     if unsafe := [name for name in classes if not _IGNORED_CLASSES.fullmatch(name)]:

@@ -1,4 +1,4 @@
-"""A BERT-like encoder with its masked-LM head: what is known before its weights load, and loading them."""
+"""Locating and loading a BERT-like encoder with its masked-LM head."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UnsupportedModelError, UserError
 from longstraw.models.load.loading import explained, load_adapter, load_config, load_weights
-from longstraw.models.load.locating import Location, find_location, locate, pinned
+from longstraw.models.load.locating import Location, find_location, locate, locate_model
 from longstraw.models.load.opening import Say, merged, require_undamaged, require_whole
-from longstraw.models.load.overrides import config_alone, overridden, seeded
+from longstraw.models.load.overrides import build_seeded, config_for_random_weights, with_overrides
 from longstraw.models.load.prepare import own_adapter_settings
 from longstraw.models.load.source import tokenizer_of
 from longstraw.models.save.saving import Saver
@@ -23,6 +23,8 @@ from longstraw.models.save.saving import Saver
 
 @dataclass(frozen=True)
 class EncoderSource:
+    """Where an encoder comes from, and all that is known of it before its weights load."""
+
     name: str | None
     location: Location | None
     config: Any
@@ -31,32 +33,37 @@ class EncoderSource:
 
     @classmethod
     def find(cls, config: LongStrawConfig, model: Any) -> Self:
-        """`model` is the caller's own, or None."""
+        """Locate and describe the encoder that the settings name. `model` is the caller's own, or None."""
         is_random = config.init == "random" and model is None
         if model is not None:
             lm = model.get_base_model() if isinstance(model, PeftModel) else model
             if type(lm) is not MODEL_FOR_MASKED_LM_MAPPING.get(type(getattr(lm, "config", None)), None):
                 raise UnsupportedModelError(f"mlm needs a model from AutoModelForMaskedLM, not {type(lm).__name__}.")
-            name, model_config = config.model_name or lm.name_or_path or None, lm.config
+            name = config.model_name or lm.name_or_path or None
             location = Location(name) if name else None
+            model_config = lm.config
         elif is_random:
-            name, location, model_config = config_alone(config)
+            name, location, model_config = config_for_random_weights(config)
         else:
-            location, name = find_location(config.model_name, None), pinned(config.model_name or "")
-            model_config = overridden(load_config(location.base, config.trust_remote_code), config)
+            location = find_location(config.model_name, None)
+            name = locate_model(config.model_name or "")
+            model_config = with_overrides(load_config(location.base, config.trust_remote_code), config)
         is_decoder = getattr(model_config, "is_decoder", False) or getattr(model_config, "is_encoder_decoder", False)
         if is_decoder or type(model_config) not in MODEL_FOR_MASKED_LM_MAPPING:
+            kind = "model with a decoder" if is_decoder else "model"
             raise UnsupportedModelError(
-                f"mlm needs a BERT-like encoder, and {name or 'this'} is a {model_config.model_type} model"
-                f"{' with a decoder' * is_decoder}. For a causal LM, set objective to pretrain."
+                f"mlm needs a BERT-like encoder, and {name or 'this'} is a {model_config.model_type} {kind}. "
+                "For a causal LM, set objective to pretrain."
             )
-        own = _positions(model_config)
-        if (length := config.max_context_length or own) > own:
-            raise UserError(f"max_context_length is {length:,}, but this encoder has {own:,} positions. Lower it.")
+        limit = _usable_positions(model_config)
+        length = config.max_context_length or limit
+        if length > limit:
+            raise UserError(f"max_context_length is {length:,}, but this encoder has {limit:,} positions. Lower it.")
         return cls(name, location, model_config, length, is_random)
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The fields of the model's config."""
         return self.config.to_dict()
 
     @property
@@ -73,9 +80,11 @@ class EncoderSource:
 
     @property
     def description(self) -> dict[str, str]:
+        """The lines about the model that are printed before a run, by their labels."""
         return {"model_name": f"{self.name or 'none'} ({self.config.model_type})"}
 
     def settled(self, config: LongStrawConfig) -> LongStrawConfig:
+        """Return `config` with the names resolved, and with the context length that this model decides."""
         tokenizer = config.tokenizer_name and locate(config.tokenizer_name, "tokenizer_name")
         found = {"model_name": self.name, "max_context_length": self.context_length, "tokenizer_name": tokenizer}
         return config.updated(found)
@@ -84,21 +93,24 @@ class EncoderSource:
         return tokenizer_of(config, self.location)
 
     def open(self, config: LongStrawConfig, device: torch.device, say: Say) -> Any:
+        """Load the encoder in fp32 with any adapter that it has, or build it with random weights."""
         if self.is_random:
-            return seeded(lambda: AutoModelForMaskedLM.from_config(deepcopy(self.config)), config).to(device)
+            return build_seeded(lambda: AutoModelForMaskedLM.from_config(deepcopy(self.config)), config).to(device)
         assert self.location is not None
-        base, adapter = self.location.base, self.location.adapter
+        base = self.location.base
+        adapter = self.location.adapter
         require_undamaged(adapter or Path(base))
         loaded = load_weights(base, self.config, device, torch.float32, {}, AutoModelForMaskedLM)
         require_whole(loaded, base, config, refuses_extra=False)
         if loaded.missing:
             say(f"loaded {base}: {loaded}; the missing ones are random")
         if adapter:
-            require_whole(loaded := load_adapter(loaded.model, adapter), str(adapter), config)
+            loaded = load_adapter(loaded.model, adapter)
+            require_whole(loaded, str(adapter), config)
         return loaded.model
 
     def adapted(self, model: Any, config: LongStrawConfig, say: Say) -> tuple[Any, dict[str, Any]]:
-        """Ready to train, with the settings that its adapter decides."""
+        """Return the model ready to train, and the settings that its adapter decides."""
         if isinstance(model, PeftModel) and (config.lora_rank or "lora_rank" not in config.model_fields_set):
             return model, own_adapter_settings(config, model.active_peft_config)
         if isinstance(model, PeftModel):
@@ -115,15 +127,18 @@ class EncoderSource:
         return get_peft_model(model, lora), {"lora_alpha": alpha}
 
     def probe(self, model: Any) -> Tensor:
-        """Its output for a fixed input."""
+        """Return the model's output for a fixed input."""
         ids = torch.arange(min(16, self.context_length)) % (self.vocabulary // 2) + self.vocabulary // 4
         return model.eval()(input_ids=ids[None]).logits
 
 
-def _positions(model_config: Any) -> int:
-    """RoBERTa and its kin count from after the padding token's id."""
+def _usable_positions(model_config: Any) -> int:
+    """Return the most tokens that a row may have. RoBERTa and its kin count positions from after the padding id."""
     with explained("Cannot build the model from its config"), torch.device("meta"):
         lm = AutoModelForMaskedLM.from_config(deepcopy(model_config))
-    tables = (part for name, part in lm.named_modules() if name.endswith("position_embeddings"))
-    offsets = [index + 1 for table in tables if (index := getattr(table, "padding_idx", None)) is not None]
-    return getattr(model_config, "max_position_embeddings", 512) - max(offsets, default=0)
+    offset = 0
+    for name, module in lm.named_modules():
+        padding_id = getattr(module, "padding_idx", None)
+        if name.endswith("position_embeddings") and padding_id is not None:
+            offset = max(offset, padding_id + 1)
+    return getattr(model_config, "max_position_embeddings", 512) - offset
