@@ -11,9 +11,9 @@ from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longstraw
-from benchmarks.command import english, gib, print_row, require_parts
-from benchmarks.models import random_model
-from benchmarks.steps import LORA_RANK, MODEL, RESPONSES
+from benchmarks.harness.command import english, gib, print_row, require_parts
+from benchmarks.harness.models import random_model
+from benchmarks.harness.steps import LORA_RANK, MODEL, RESPONSES
 from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import no_progress

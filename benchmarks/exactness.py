@@ -10,9 +10,9 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from transformers import AutoTokenizer
 
 import longstraw
-from benchmarks.command import english, print_row, require
-from benchmarks.models import random_model
-from benchmarks.steps import MODEL
+from benchmarks.harness.command import english, print_row, require
+from benchmarks.harness.models import random_model
+from benchmarks.harness.steps import MODEL
 from longstraw.models.targets import add_lora
 
 TOKENS, RESPONSES, RESPONSE_TOKENS = 262_144, 4, 8

@@ -21,7 +21,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import longstraw
-from benchmarks.small_configs import VOCABULARY, default_config, small_settings
+from benchmarks.harness.small_configs import VOCABULARY, default_config, small_settings
 from longstraw.models.refusal import PREFIX
 from longstraw.models.stock import as_reference
 from longstraw.models.support import FAMILIES

@@ -9,9 +9,9 @@ import time
 from statistics import median
 from typing import Any
 
-from benchmarks.command import GIB, Case, english, gib, print_row, require_parts
-from benchmarks.process import measure
-from benchmarks.steps import LORA_RANK, MODEL, RESPONSES, WORKS
+from benchmarks.harness.command import GIB, Case, english, gib, print_row, require_parts
+from benchmarks.harness.process import measure
+from benchmarks.harness.steps import LORA_RANK, MODEL, RESPONSES, WORKS
 
 WORK, REPEATS, BUDGET = WORKS["reference"], 3, 4 * GIB
 LEAST_SPEEDUP, LEAST_LENGTH_RATIO = 1.2, 8

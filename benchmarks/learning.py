@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.command import print_row
-from benchmarks.process import run_to_the_end
-from benchmarks.steps import MODEL
+from benchmarks.harness.command import print_row
+from benchmarks.harness.process import run_to_the_end
+from benchmarks.harness.steps import MODEL
 
 GRADIENTS = ("exact", "sampled", "detached")
 SETTINGS = {"learning_rate": 2e-4, "max_completion_length": 6, "replay_tokens": 512}
@@ -77,8 +77,12 @@ def main() -> None:
         cells = []
         for step in steps:
             rewards, seconds = zip(*(each[step] for each in found), strict=True)
-            spread = f" ({min(rewards):.2f} to {max(rewards):.2f})" * (task.seeds > 1 and step > 0)
-            cells.append(f"{fmean(rewards):.2f}{spread}" + f" at {fmean(seconds):.0f} s" * (step > 0))
+            cell = f"{fmean(rewards):.2f}"
+            if step > 0 and task.seeds > 1:
+                cell += f" ({min(rewards):.2f} to {max(rewards):.2f})"
+            if step > 0:
+                cell += f" at {fmean(seconds):.0f} s"
+            cells.append(cell)
         print_row(gradient, *cells)
 
 

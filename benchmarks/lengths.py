@@ -5,9 +5,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.command import GIB, Case, english, gib, model_name, print_row
-from benchmarks.process import measure
-from benchmarks.steps import trl_step
+from benchmarks.harness.command import GIB, Case, english, gib, model_name, print_row
+from benchmarks.harness.process import measure
+from benchmarks.harness.steps import trl_step
 
 MODEL, RESPONSE_TOKENS = "hybrid-4", 32
 OUR_LENGTHS = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.command import GIB, PHASES, Case, gib, print_row, require
+from benchmarks.harness.command import GIB, PHASES, Case, gib, print_row, require
 
 BUDGET = {"memory_budget": "2GiB"}
 CAPSULE = {**BUDGET, "capsule_ratio": 0.003, "dtype": "float32"}

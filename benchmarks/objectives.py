@@ -9,8 +9,8 @@ from statistics import fmean
 import numpy as np
 from PIL import Image
 
-from benchmarks import shapes
-from benchmarks.command import Run, print_row, read_lines, require_parts, train_on
+from benchmarks.harness import shapes
+from benchmarks.harness.command import Run, print_row, read_lines, require_parts, train_on
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MANUAL = [{"text": text} for text in topics.values()]  # Python's reference manual

@@ -1,6 +1,6 @@
 """What `longstraw plan` predicts, beside what `longstraw train` then takes."""
 
-from benchmarks.command import Case, gib, print_row, require
+from benchmarks.harness.command import Case, gib, print_row, require
 
 MOST_PEAK_ERROR, MOST_TIME_ERROR = 0.15, 0.3
 FP32 = {"dtype": "float32"}

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from benchmarks.command import PHASES, Case, gib, print_row, require_parts
+from benchmarks.harness.command import PHASES, Case, gib, print_row, require_parts
 
 LEAST_SPEEDUP, MOST_EXCESS = 1.5, 0.1
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import longstraw
-from benchmarks.command import print_row, require
 from benchmarks.estimates import RESPONSE_TOKENS, english_ids, smol
-from benchmarks.steps import LORA_RANK, RESPONSES
+from benchmarks.harness.command import print_row, require
+from benchmarks.harness.steps import LORA_RANK, RESPONSES
 from longstraw.attention.select import select_kernel
 from longstraw.budget.fitting import fit_job
 from longstraw.models.load.source import find_source

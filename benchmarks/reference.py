@@ -9,8 +9,8 @@ from importlib.metadata import version
 from statistics import median
 from typing import Any
 
-from benchmarks.process import measure
-from benchmarks.steps import TRAINERS
+from benchmarks.harness.process import measure
+from benchmarks.harness.steps import TRAINERS
 
 LEAST_SPEEDUP = {
     "reference": {"exact": 15, "exact-2GiB": 8, "detached": 25},
@@ -26,7 +26,7 @@ BASELINES = {
 
 
 def run_once(work: str, trainer: str, device: str, dtype: str) -> dict[str, Any]:
-    result = measure("benchmarks.steps", work, trainer, device, dtype)
+    result = measure("benchmarks.harness.steps", work, trainer, device, dtype)
     return {**result, "peak_bytes": result["gpu_bytes"] or result["peak_bytes"]}
 
 

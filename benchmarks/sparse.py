@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.models import SMALL_GLM, random_model
-from benchmarks.process import measure
-from benchmarks.steps import MODEL
+from benchmarks.harness.models import SMALL_GLM, random_model
+from benchmarks.harness.process import measure
+from benchmarks.harness.steps import MODEL
 
 BUDGET = 3 * 2**30
 PROMPT_TOKENS, RESPONSES, RESPONSE_TOKENS = 32_768, 8, 32

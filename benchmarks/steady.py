@@ -4,7 +4,7 @@ import argparse
 import random
 from statistics import median
 
-from benchmarks.command import GIB, Case, gib, print_row, require_parts
+from benchmarks.harness.command import GIB, Case, gib, print_row, require_parts
 
 MODEL = "SmolLM2-135M"
 BUDGET = {"memory_budget": "2GiB"}

@@ -3,9 +3,9 @@
 import argparse
 from statistics import median
 
-from benchmarks.command import GIB, english, gib, print_row, require_parts, train_on
-from benchmarks.process import measure
-from benchmarks.steps import MODEL
+from benchmarks.harness.command import GIB, english, gib, print_row, require_parts, train_on
+from benchmarks.harness.process import measure
+from benchmarks.harness.steps import MODEL
 
 REPEATS, LONG_TOKENS = 2, 16_384
 
@@ -13,7 +13,7 @@ REPEATS, LONG_TOKENS = 2, 16_384
 def _beside(objective: str, other: str) -> dict[str, bool]:
     print_row(objective, "Step, median (range)", "Peak memory", "First loss", header=True)
     turns = [
-        [measure("benchmarks.supervised_steps", name, objective) for name in ("longstraw", other)]
+        [measure("benchmarks.harness.supervised_steps", name, objective) for name in ("longstraw", other)]
         for _ in range(REPEATS)
     ]
     for name, runs in zip(("longstraw", other), zip(*turns, strict=True), strict=True):

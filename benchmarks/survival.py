@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from benchmarks.command import model_name, print_row, require_parts
-from benchmarks.process import run_to_the_end
+from benchmarks.harness.command import model_name, print_row, require_parts
+from benchmarks.harness.process import run_to_the_end
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import saved_steps
 from longstraw.records.status import run_status
@@ -26,7 +26,7 @@ def saving() -> dict[str, bool]:
 
     The count is a ceiling: all of the writer's processor time, as if no core were free for it, and every wait.
     """
-    from benchmarks.steps import MODEL, WORKS, place_in_group
+    from benchmarks.harness.steps import MODEL, WORKS, place_in_group
     from longstraw import LongStrawTrainer
     from longstraw.train.checkpoint.writer import Checkpoints
 

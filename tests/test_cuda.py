@@ -121,10 +121,10 @@ def test_each_objective_has_the_gradient_that_it_has_on_the_cpu(objective, dtype
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
-@pytest.mark.parametrize("spreads", [False, True])
-@pytest.mark.parametrize("teams", [1, 2])
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("dp_size", [1, 2])
 @pytest.mark.parametrize("model", ["qwen-moe", "glm"])
-def test_two_gpus_give_the_run_of_one(model, teams, spreads):
+def test_two_gpus_give_the_run_of_one(model, dp_size, sharded):
     settings = layouts.job(model, device="cuda", lora_rank=0)
-    layout = {"num_gpus": 2, "data_parallel_size": teams, "shard_weights": spreads, "expert_parallel": spreads}
+    layout = {"num_gpus": 2, "data_parallel_size": dp_size, "shard_weights": sharded, "expert_parallel": sharded}
     layouts.require_same_run(layouts.train(settings | layout), layouts.train(settings), 1e-3)

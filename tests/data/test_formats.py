@@ -170,7 +170,7 @@ def test_lists_in_cells_are_read_however_they_were_printed(tmp_path, written, na
 def test_rows_in_python_may_hold_arrays():
     chat = [{"role": "user", "content": "Q"}]
     (row,) = load([{"prompt": np.array(chat), "answer": np.int64(4), "responses": (np.array([1, 2]), [3])}])
-    assert (row.prompt, row.answer, row.rollouts.each[0].response) == (chat, 4, [1, 2])
+    assert (row.prompt, row.answer, row.supplied.each[0].response) == (chat, 4, [1, 2])
 
 
 @pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets has no such type")

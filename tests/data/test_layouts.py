@@ -154,7 +154,7 @@ def test_every_mask_of_a_supplied_response_counts():
     masks = {"completion_mask": [[1, 1, 0], [1]], "tool_mask": [[0, 1, 1], [1]]}
     supplied = {"prompt": "p", "completions": [[5, 6, 0], [7]], "rollout_log_probs": [[-1, -2, 0], [-3]], **masks}
     rows = load([supplied, {"prompt": "q", "completions": None}])
-    assert [(one.mask, one.logprobs) for one in rows[0].rollouts.each] == [([0, 1, 0], [-1, -2, 0]), ([1], [-3])]
+    assert [(one.mask, one.logprobs) for one in rows[0].supplied.each] == [([0, 1, 0], [-1, -2, 0]), ([1], [-3])]
     assert rows.columns == []
 
 

@@ -24,9 +24,9 @@ def test_the_mean_over_every_draw_of_a_sampled_sweep_is_the_exact_gradient(famil
     for outcome in range(16):
         chances = []
 
-        def forced(odds, chunk, size, outcome=outcome, chances=chances):
-            odds._random.random = lambda: 0.0
-            weight, is_swept = draw(odds, chunk, size), outcome >> chunk & 1
+        def forced(sampler, chunk, size, outcome=outcome, chances=chances):
+            sampler._random.random = lambda: 0.0
+            weight, is_swept = draw(sampler, chunk, size), outcome >> chunk & 1
             chances.append(1 / weight if is_swept else 1 - 1 / weight)
             return weight * is_swept
 
@@ -48,10 +48,10 @@ def test_the_mean_of_many_sampled_gradients_converges_on_the_exact_one():
 
 
 @given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=60), st.floats(0.05, 1))
-def test_odds_spend_the_share_follow_the_size_and_have_a_floor(sizes, share):
-    odds = ChunkSampler(SweepSampling(share, 0), sizes)
-    odds._random.random = lambda: 0.0
-    chances = [1 / odds.draw(chunk, sizes[chunk]) for chunk in reversed(range(len(sizes)))][::-1]
+def test_the_chances_spend_the_share_follow_the_size_and_have_a_floor(sizes, share):
+    sampler = ChunkSampler(SweepSampling(share, 0), sizes)
+    sampler._random.random = lambda: 0.0
+    chances = [1 / sampler.draw(chunk, sizes[chunk]) for chunk in reversed(range(len(sizes)))][::-1]
     assert sum(chances) == pytest.approx(max(1, share * len(sizes)), rel=1e-3)
     assert min(chances) >= share / 4 * 0.999
     by_size = [chance for _, chance in sorted(zip(sizes, chances, strict=True))]

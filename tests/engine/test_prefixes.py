@@ -19,7 +19,7 @@ def test_a_path_spells_its_prompt_and_a_segments_prompts_are_together(prompts, l
     paths = paths_of(prompts, least)
     assert sorted(paths) == list(range(len(prompts)))
     for number, path in paths.items():
-        assert [*np.concatenate([segment.ids for segment in path.segments]), path.head] == prompts[number]
+        assert path.ids.tolist() == prompts[number]
         assert all(len(segment.ids) >= least for segment in path.segments[:-1])
     for segment in {segment for path in paths.values() for segment in path.segments}:
         assert sum(key for key, _ in groupby(segment in path.segments for path in paths.values())) == 1

@@ -104,6 +104,6 @@ def test_rows_under_different_prompts_decode_as_each_would_alone(family, by_toke
     responses = sample(starts, Sampling(7, end_tokens=tuple(range(50))), len(starts), no_progress)
     assert len({len(response.ids) for response in responses}) > 2
     for start, response in zip(starts, responses, strict=True):
-        prompt = torch.cat([*(each.ids for each in start.parent.lineage), torch.tensor([start.head])])
+        prompt = torch.cat([*(each.ids for each in start.parent.lineage), torch.tensor([start.last_token])])
         wanted = stock_logprobs(model, prompt, torch.tensor(response.ids))
         assert response.logprobs == pytest.approx(wanted.tolist(), abs=2e-4)

@@ -8,7 +8,7 @@ from longstraw import LongStrawConfig
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span
 from longstraw.objectives.grpo import counts
-from longstraw.objectives.grpo.losses import Block, summed_loss
+from longstraw.objectives.grpo.losses import LossInputs, summed_loss
 from tests.tiny import EOS, read_rows, relative_error, stock_logprobs, take_gradient
 
 
@@ -104,6 +104,6 @@ def test_the_importance_correction_weights_each_token_up_to_its_cap(loss_type, d
     config = LongStrawConfig(loss_type=loss_type, importance_sampling_correction=True)
     logprobs = torch.tensor([[0.4, 0.4, 0.8]]).log().requires_grad_()
     sampler = torch.tensor([[0.8, 0.2, 0.1]]).log()
-    block = Block(logprobs, logprobs.detach(), sampler, None, torch.ones(1, 1), torch.ones(1, 3, dtype=torch.bool))
+    block = LossInputs(logprobs, logprobs.detach(), sampler, None, torch.ones(1, 1), torch.ones(1, 3, dtype=torch.bool))
     summed_loss(block, config.loss)[0].backward()
     assert (divisor * logprobs.grad[0]).tolist() == pytest.approx([-0.5, -2, -3])

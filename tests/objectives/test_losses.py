@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from longstraw import LongStrawConfig
-from longstraw.objectives.grpo.losses import LOSS_TYPES, Block, loss_divisor, summed_loss
+from longstraw.objectives.grpo.losses import LOSS_TYPES, LossInputs, loss_divisor, summed_loss
 
 # Each token's probability over its probability when it was sampled. For both signs of the advantage, tokens and whole
 # responses (by their geometric mean) lie below, within and above the clipping range. None is an untrained token.
@@ -86,7 +86,7 @@ def make_block(responses, settings):
     def padded(name):
         return pad_sequence([getattr(response, name) for response in responses], batch_first=True) * mask
 
-    return Block(
+    return LossInputs(
         logprobs=padded("policy"),
         old_logprobs=padded("old"),
         sampler_logprobs=padded("sampler") if settings.get("importance_sampling_correction") else None,

@@ -74,7 +74,7 @@ def test_a_model_rows_and_a_closure_from_python_train_on_ranks_that_it_starts(ot
 
 
 @pytest.mark.exhaustive
-def test_spread_weights_are_saved_on_a_signal_or_a_failing_reward_and_resume_on_other_ranks(others):
+def test_sharded_weights_are_saved_on_a_signal_or_a_failing_reward_and_resume_on_other_ranks(others):
     settings = job("glm", lora_rank=0, save_steps=0, num_steps=4, output_dir="run", resume=True)
     wanted = train({**settings, "output_dir": "alone", "save_steps": 1, "save_total_limit": None})
     with pytest.raises(Stopped, match="SIGUSR1"):
@@ -101,14 +101,14 @@ def test_a_dead_or_hung_rank_is_named_and_the_last_step_is_saved(others, harm, m
 
 
 @pytest.mark.exhaustive
-def test_no_rank_outlives_a_leader_that_is_killed(others):
+def test_no_rank_outlives_a_rank0_that_is_killed(others):
     write_job(job("llama"), num_gpus=2, output_dir="run")
     Path("sleep-1").touch()
-    leader = start("train", "job.yaml")
+    rank0 = start("train", "job.yaml")
     wait_until(Path("sleeping").exists)
     ranks = others()
-    leader.kill()
-    assert f"Rank 0 (process {leader.pid}) has died" in leader.communicate(timeout=20)[1]
+    rank0.kill()
+    assert f"Rank 0 (process {rank0.pid}) has died" in rank0.communicate(timeout=20)[1]
     wait_until(lambda: not any(map(is_alive, ranks)), 5)
     assert len(ranks) == 2
 

@@ -12,21 +12,21 @@ from tests.layouts import gradient, job, require_same_run, train, train_on_ranks
 from tests.tiny import read_rows, relative_error
 
 SHARDED, EXPERTS, FULL = {"shard_weights": True}, {"expert_parallel": True}, {"lora_rank": 0}
-TWO_TEAMS = {"data_parallel_size": 2}
+DATA_PARALLEL = {"data_parallel_size": 2}
 LONG_RESPONSES = {"chunk_size": 4, "max_completion_length": 6, "replay_tokens": 4, "prompts_per_step": 2}
 CASES = {
     2: [
         ("llama", {"capsule_ratio": 0.0, "beta": 0.1, "stop_strings": ["e"], "eval_data": "rows.jsonl"}),
-        ("llama", {**TWO_TEAMS, **SHARDED, **FULL, "beta": 0.1, "scale_rewards": "batch", "num_iterations": 2}),
+        ("llama", {**DATA_PARALLEL, **SHARDED, **FULL, "beta": 0.1, "scale_rewards": "batch", "num_iterations": 2}),
         ("qwen-moe", {**EXPERTS, "gradient": "sampled", "sweep_share": 0.5}),
-        ("glm", {**TWO_TEAMS, **EXPERTS, **SHARDED, "eval_data": "rows.jsonl", "max_extra_generations": 2}),
+        ("glm", {**DATA_PARALLEL, **EXPERTS, **SHARDED, "eval_data": "rows.jsonl", "max_extra_generations": 2}),
     ],
     3: [
         ("glm", {**SHARDED, **EXPERTS, **FULL}),
         ("qwen", {**FULL, "num_steps": 1}),
         ("gpt-oss", {**FULL, **LONG_RESPONSES, "num_steps": 1}),
     ],
-    4: [("qwen-moe", {**TWO_TEAMS, **SHARDED, **EXPERTS, **FULL, "num_steps": 2})],
+    4: [("qwen-moe", {**DATA_PARALLEL, **SHARDED, **EXPERTS, **FULL, "num_steps": 2})],
 }
 
 
@@ -63,8 +63,9 @@ def test_some_layouts_give_the_run_of_one_process(ranks):
 @pytest.mark.parametrize("model", ["llama", "qwen", "qwen-moe", "glm"])
 @pytest.mark.parametrize("ranks", CASES)
 def test_every_layout_gives_the_run_of_one_process(ranks, model):
-    teams = [{"data_parallel_size": count} for count in range(1, ranks + 1) if ranks % count == 0]
-    choices = product(teams, ({}, SHARDED), ({}, EXPERTS)[: 1 + (model in ("qwen-moe", "glm"))], ({}, FULL))
+    dp_sizes = [{"data_parallel_size": count} for count in range(1, ranks + 1) if ranks % count == 0]
+    experts = [{}, EXPERTS] if model in ("qwen-moe", "glm") else [{}]
+    choices = product(dp_sizes, ({}, SHARDED), experts, ({}, FULL))
     compare(ranks, [(model, a | b | c | d) for a, b, c, d in choices])
 
 
@@ -74,9 +75,9 @@ def test_every_objective_gives_the_run_of_one_process_on_two_ranks(objectives):
     balanced = {"model_name": supervised.causal("qwen3_moe"), "balancing_weight": 0.5, "lora_rank": 0, "chunk_size": 30}
     averaged = {"ema_decay": 0.5, "use_ema": True, "embedding_epochs": 0.5, "max_completion_length": 3}
     cases = [
-        ("sft", {**TWO_TEAMS, "batch_size": 3, "max_completion_length": 3}),
+        ("sft", {**DATA_PARALLEL, "batch_size": 3, "max_completion_length": 3}),
         ("sft", {**balanced, **SHARDED, **EXPERTS, **averaged}),
-        ("pretrain", {**TWO_TEAMS, **balanced, **SHARDED, **averaged}),
+        ("pretrain", {**DATA_PARALLEL, **balanced, **SHARDED, **averaged}),
         ("pretrain", {"init": "random", "batch_size": "auto", "prompts_per_step": 4, "max_completion_length": 3}),
         ("mlm", {}),
         ("diffusion", {"batch_size": 3}),

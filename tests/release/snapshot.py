@@ -27,7 +27,7 @@ from longstraw.cli.main import main
 from tests import supervised
 from tests.tiny import read_rows, saved, tiny_model, varied, write_rows
 
-# What docs/internals/layer-kinds.md offers by its path, and what the methods of those classes take and return.
+# What the docs offer by its path for adding a layer kind, and what the methods of those classes take and return.
 LAYER_INTERFACE = {
     "longstraw.models.layers.kind": ["Layer"],
     "longstraw.models.layers.find": ["KINDS"],

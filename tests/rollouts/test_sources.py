@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from longstraw.data.trajectory import Trajectory
-from longstraw.rollouts import registry
+from longstraw.rollouts import collector, registry
 from longstraw.rollouts.source import RolloutSource
 from tests.tiny import read_rows, relative_error, stock_logprobs, tiny_model, tiny_tokenizer, write_rows
 
@@ -17,9 +17,13 @@ def length(completion_ids):
     return [float(len(ids)) for ids in completion_ids]
 
 
-@pytest.mark.parametrize(("weights_version", "importance_weight"), [(0, 1.0), (None, torch.e**LOGPROB_GAP)])
+@pytest.mark.parametrize(
+    ("versions", "importance_weight"),
+    [([0, 0, 0, 0], 1.0), ([0, 0, None, 0], torch.e**LOGPROB_GAP)],
+    ids=["on-policy", "one-unknown"],
+)
 def test_a_new_source_is_scored_masked_and_corrected_if_its_weights_are_not_the_trainers(
-    train, step_gradients, tmp_path, monkeypatch, weights_version, importance_weight
+    train, step_gradients, tmp_path, monkeypatch, versions, importance_weight
 ):
     model = tiny_model()
     prompt = torch.tensor(tiny_tokenizer()("Go on").input_ids)
@@ -31,15 +35,16 @@ def test_a_new_source_is_scored_masked_and_corrected_if_its_weights_are_not_the_
 
         @staticmethod
         def accepts(config, example):
-            return True
+            return example.row.columns.get("agent") == "scripted"
 
         def begin(self, step, examples):
-            self.weights_version = weights_version
+            assert step == 1
 
         def generate(self, requests):
+            assert [request.spec.path.ids.tolist() for request in requests.values()] == [prompt.tolist()]
             group = []
-            for ids, mask, own in zip(RESPONSES, MASKS, logprobs, strict=True):
-                group.append(Trajectory(ids, (own - LOGPROB_GAP).tolist(), False, mask, self.weights_version))
+            for ids, mask, own, version in zip(RESPONSES, MASKS, logprobs, versions, strict=True):
+                group.append(Trajectory(ids, (own - LOGPROB_GAP).tolist(), mask=mask, weights_version=version))
             return dict.fromkeys(requests, group)
 
     rewards = torch.tensor(length(RESPONSES))
@@ -51,8 +56,17 @@ def test_a_new_source_is_scored_masked_and_corrected_if_its_weights_are_not_the_
     wanted = torch.cat([weight.grad.flatten().double() for weight in weights])
     model.zero_grad()
 
-    monkeypatch.setitem(registry.SOURCES, "local", Scripted)
-    rows = write_rows(tmp_path / "one.jsonl", [{"prompt": "Go on"}])
+    sources = {"scripted": Scripted, **registry.SOURCES}
+    monkeypatch.setattr(registry, "SOURCES", sources)
+    monkeypatch.setattr(collector, "SOURCES", sources)
+    rows = write_rows(tmp_path / "one.jsonl", [{"prompt": "Go on", "agent": "scripted"}])
     _, result = train(length, model, train_data=rows, lora_rank=0, num_steps=1, max_grad_norm=0)
     assert relative_error(step_gradients[0], wanted) < 1e-4
     assert [sample["completion_ids"] for sample in read_rows(result.output_dir / "samples.jsonl")] == RESPONSES
+
+
+def test_a_record_keeps_its_version_and_an_older_one_gets_the_default():
+    record = Trajectory([5, 6], [-1.0, -2.0], mask=[1, 0], weights_version=3).as_record()
+    assert Trajectory.from_record(record, default_version=7).weights_version == 3
+    del record["weights_version"]
+    assert Trajectory.from_record(record, default_version=7).weights_version == 7

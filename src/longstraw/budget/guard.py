@@ -16,7 +16,7 @@ from longstraw.plan.budget import Sizing
 from longstraw.specs.sizes import Sizes
 from longstraw.state import gauges
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 _ENGINE_PHASES = ("read", "sample", "reference", "replay", "batch", "sweep")  # the ones that smaller sizes would help
 _SECONDS_BETWEEN_LIMIT_UPDATES = 1.0  # other processes change how much memory is free
@@ -81,9 +81,7 @@ class Guard:
         self.predicted_bytes = sizing.predicted_bytes
         self.redone = 0  # how many times work has been retried
 
-    def retry_on_oom(
-        self, context: RunContext, work: Callable[[], Result], undo: Callable[[], None] = lambda: None
-    ) -> Result:
+    def retry_on_oom(self, context: RunContext, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
         """Run `work`. Each time that it runs out of memory, call `undo`, shrink `context.sizes` and run it again."""
         while True:
             try:

@@ -28,7 +28,7 @@ Texts = Annotated[list[Text], BeforeValidator(as_list)]
 Label = Annotated[Text, BeforeValidator(number_as_text), Field(max_length=10_000)]
 Duration = Annotated[str, BeforeValidator(as_duration_text)]
 Device = Literal["auto", "cpu", "cuda", "p4", "t4", "rtx4090", "a100", "h100", "h20", "h200"]
-LossType = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
+LossName = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
 
 
 class SettingsGroup(BaseModel):

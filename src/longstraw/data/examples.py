@@ -32,7 +32,7 @@ class Example:
 
     row: Row
     prompt_ids: Ids
-    rollouts: SuppliedResponses | None = None  # with every response as ids
+    supplied: SuppliedResponses | None = None  # with every response as ids
     opens_thought: bool = False  # the prompt ends inside a thinking block
 
 
@@ -69,10 +69,10 @@ class Examples(Selection[Example]):
             try:
                 inspect(row)
                 text, ids = self._encode(row)
-                rollouts = self._tokenize_rollouts(row)
+                supplied = self._tokenize_supplied(row)
                 length = self._measure(row, text, ids)
                 if length:
-                    digests.append(digest(row.index, ids.astype("<i4", copy=False), row.columns, rollouts))
+                    digests.append(digest(row.index, ids.astype("<i4", copy=False), row.columns, supplied))
                     indices.append(row.index)
                     lengths.append(length)
             except BadRow as error:
@@ -90,8 +90,8 @@ class Examples(Selection[Example]):
 
     def __str__(self) -> str:
         summary = f"{len(self):,} rows ({', '.join(self.rows.layouts)} layout), of up to {self.longest:,} tokens"
-        if self.rows.rollouts:
-            summary += f"; {self.rows.rollouts:,} bring their responses"
+        if self.rows.num_supplied:
+            summary += f"; {self.rows.num_supplied:,} bring their responses"
         return summary
 
     def require_room(self) -> None:
@@ -115,7 +115,7 @@ class Examples(Selection[Example]):
         if len(ids) > self._limit:
             ids = self._truncate_middle(row, text, ids)
         opens_thought = bool(_OPEN_THOUGHT.search(text[-100:]))
-        return Example(row, ids, self._tokenize_rollouts(row), opens_thought)
+        return Example(row, ids, self._tokenize_supplied(row), opens_thought)
 
     def _measure(self, row: Row, text: str, ids: Ids) -> int:
         """Update the statistics, and return the prompt's length as it will be used, or 0 if it is skipped."""
@@ -137,14 +137,14 @@ class Examples(Selection[Example]):
             return len(self._truncate_middle(row, text, ids))
         return 0 if self._config.overlong == "skip" else length
 
-    def _tokenize_rollouts(self, row: Row) -> SuppliedResponses | None:
-        if row.rollouts is None:
+    def _tokenize_supplied(self, row: Row) -> SuppliedResponses | None:
+        if row.supplied is None:
             return None
 
         def encode(text: str) -> list[int]:
             return tokenize(self._tokenizer, text, add_special_tokens=False).tolist()
 
-        each = [supplied.tokenized(encode, self._tokenizer.eos_token_id) for supplied in row.rollouts.each]
+        each = [response.tokenized(encode, self._tokenizer.eos_token_id) for response in row.supplied.each]
         longest = max(len(supplied.response) for supplied in each)
         limit = self._config.max_completion_length
         if longest > limit:
@@ -153,7 +153,7 @@ class Examples(Selection[Example]):
             largest = max(int(np.max(supplied.response)) for supplied in each)
             if largest >= self._vocabulary:
                 raise BadRow(f"a response has the token id {largest:,}, but the model has {self._vocabulary:,} tokens")
-        return replace(row.rollouts, each=each)
+        return replace(row.supplied, each=each)
 
     def _encode(self, row: Row) -> tuple[str, Ids]:
         """Return the prompt as text, and its ids before any cut."""

@@ -19,7 +19,7 @@ class Row:
     layout: str = "trl"
     answer: Any = None
     usual_reward: str | None = None  # the built-in reward that scores it if the user sets none
-    rollouts: SuppliedResponses | None = None
+    supplied: SuppliedResponses | None = None
 
     @property
     def texts(self) -> list[str]:
@@ -38,4 +38,4 @@ class Row:
     @property
     def brings_rewards(self) -> bool:
         """Whether the row supplies responses that are already scored, so that no reward function sees it."""
-        return self.rollouts is not None and self.rollouts.are_scored
+        return self.supplied is not None and self.supplied.are_scored

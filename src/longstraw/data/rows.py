@@ -67,7 +67,7 @@ class Rows:
         self.fingerprints = Fingerprints()
         self.layouts: Counter[str] = Counter()
         self.usual_rewards: Counter[str | None] = Counter()  # of the rows that bring no rewards
-        self.rollouts = 0  # how many rows bring responses
+        self.num_supplied = 0  # how many rows bring responses
         self._entries = array("q")  # a file can have millions of rows, so each takes a few numbers and no object
         self._table_starts: list[int] = []  # the index of each table's first row
         self._column_names: dict[str, None] = {}  # an ordered set
@@ -138,7 +138,7 @@ class Rows:
         self._column_names |= dict.fromkeys(row.columns)
         self.fingerprints.add(row)
         self.layouts[row.layout] += 1
-        if row.rollouts is not None:
-            self.rollouts += 1
+        if row.supplied is not None:
+            self.num_supplied += 1
         if not row.brings_rewards:
             self.usual_rewards[row.usual_reward] += 1

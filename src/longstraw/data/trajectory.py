@@ -11,20 +11,29 @@ class Trajectory:
 
     ids: list[int] = field(default_factory=list)  # including the end token, if one was drawn
     logprobs: list[float] = field(default_factory=list)  # the sampler's, one for each token; empty if unknown
-    truncated: bool = True  # it reached the length limit without ending
+    truncated: bool = False  # it reached the length limit without ending
     mask: list[int] | None = None  # 0 at each token that the model did not write; None if it wrote all
-    weights_version: int | None = None  # optimizer steps behind the weights that sampled it; None if unknown
+    # How many optimizer steps the sampler's weights had taken, or None if unknown. On-policy at step n, it is n - 1.
+    weights_version: int | None = None
     reward: float | None = None  # None until it is scored, or if no reward applies to it
 
     @classmethod
     def from_record(
-        cls, record: Mapping[str, Any], weights_version: int | None = None, reward: float | None = None
+        cls, record: Mapping[str, Any], default_version: int | None = None, reward: float | None = None
     ) -> Self:
+        """Read what `as_record` wrote. Records of version 0.1.0 have no `weights_version`, and get the default."""
+        weights_version = record.get("weights_version", default_version)
         return cls(record["ids"], record["logprobs"], record["truncated"], record["mask"], weights_version, reward)
 
     def as_record(self) -> dict[str, Any]:
-        """Return the JSON that journals and checkpoints store. They hold the reward and the step elsewhere."""
-        return {"ids": self.ids, "logprobs": self.logprobs, "truncated": self.truncated, "mask": self.mask}
+        """Return the JSON that journals and checkpoints store. They hold the reward elsewhere."""
+        return {
+            "ids": self.ids,
+            "logprobs": self.logprobs,
+            "truncated": self.truncated,
+            "mask": self.mask,
+            "weights_version": self.weights_version,
+        }
 
     @property
     def loss_mask(self) -> list[int]:

@@ -67,7 +67,7 @@ class PromptBatch:
                     self._spans[segment] = self._read_segment(segment, span)
                 span = self._spans[segment]
             assert span is not None
-            prompts[number] = Prompt(self._tree, span, path.head)
+            prompts[number] = Prompt(self._tree, span, path.last_token)
         return prompts
 
     def sweep(self, number: int) -> None:
@@ -99,7 +99,11 @@ class PromptBatch:
                 del self._spans[segment]
 
     def _can_join(self, wave: list[int], number: int) -> bool:
-        """A question may join wherever its state will lie. A longer prompt joins only if all fit on the device."""
+        """Return whether a prompt can be added to a wave.
+
+        A short question on an open document can, wherever its state will lie. A longer prompt can only if the whole
+        wave then fits on the device.
+        """
         in_wave: set[Segment] = set()
         for member in wave:
             in_wave.update(self._paths[member].segments)

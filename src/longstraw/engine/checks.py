@@ -11,7 +11,7 @@ from longstraw.errors import UserError, brief
 from longstraw.models.attach import AttachedModel
 from longstraw.models.rope import position_limit
 
-Ids = Sequence[int] | np.ndarray | Tensor
+IdsLike = Sequence[int] | np.ndarray | Tensor
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
@@ -20,7 +20,7 @@ def require_count(name: str, value: object, least: int = 1) -> None:
         raise UserError(f"{name} must be a whole number, at least {least}, not {brief(value)}.")
 
 
-def checked_ids(name: str, ids: Ids, model: AttachedModel) -> Tensor:
+def checked_ids(name: str, ids: IdsLike, model: AttachedModel) -> Tensor:
     """Validate token ids and return a copy in host memory, so that the sweep recomputes the tokens that were read."""
     is_scalar = getattr(ids, "ndim", None) == 0  # such a tensor has `__len__`, but raises when it is called
     if isinstance(ids, Sized) and not is_scalar and len(ids) > MAX_CONTEXT_LENGTH:

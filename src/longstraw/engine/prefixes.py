@@ -21,7 +21,12 @@ class PromptPath:
     """A prompt as its segments in order, and then its last token."""
 
     segments: tuple[Segment, ...]
-    head: int  # it starts every response, so that the first response token is scored like all the others
+    last_token: int  # it starts every response, so that the first response token is scored like all the others
+
+    @property
+    def ids(self) -> Ids:
+        """Return a copy of all of the prompt's tokens."""
+        return np.concatenate([*(segment.ids for segment in self.segments), [self.last_token]], dtype=np.int32)
 
     @property
     def tokens(self) -> int:
@@ -32,7 +37,7 @@ class PromptPath:
 class _Node:
     ids: Ids
     children: dict[bytes, "_Node"] = field(default_factory=dict)  # by their first tokens
-    heads: dict[int, int] = field(default_factory=dict)  # of the prompts that end here, by their number
+    last_tokens: dict[int, int] = field(default_factory=dict)  # of the prompts that end here, by their number
 
 
 class PrefixTrie:
@@ -59,7 +64,7 @@ class PrefixTrie:
                 self.tokens += len(rest)
             node = node.children[key]
             rest = rest[len(node.ids) :]
-        node.heads[self.prompts] = int(prompt[-1])
+        node.last_tokens[self.prompts] = int(prompt[-1])
         self.prompts += 1
 
     def paths(self) -> dict[int, PromptPath]:
@@ -73,8 +78,8 @@ class PrefixTrie:
             segments = above
             if len(ids) or not above:
                 segments = (*above, Segment(ids))
-            for number, head in node.heads.items():
-                paths[number] = PromptPath(segments, head)
+            for number, last_token in node.last_tokens.items():
+                paths[number] = PromptPath(segments, last_token)
             is_shared = len(ids) >= self._least_shared and len(above) < _MOST_LEVELS
             for child in reversed(node.children.values()):
                 if is_shared:

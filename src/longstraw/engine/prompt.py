@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from longstraw.data.trajectory import Trajectory
-from longstraw.engine.checks import Ids, checked_ids, require_count, require_positions
+from longstraw.engine.checks import IdsLike, checked_ids, require_count, require_positions
 from longstraw.engine.decode.sample import Start
 from longstraw.engine.decode.sampling import Sampling, end_tokens, noise_key
 from longstraw.engine.replay import Replay
@@ -28,7 +28,7 @@ from longstraw.state.tiers.base import Usage
 
 def read(
     model: nn.Module,
-    prompt_ids: Ids,
+    prompt_ids: IdsLike,
     chunk_size: int = 512,
     gradient: Literal["exact", "sampled", "detached"] = "exact",
     *,
@@ -86,17 +86,17 @@ def read(
     tree = PromptTree(attached, settings)
     # The last token starts every response, so the first response token is scored like all the others.
     span = tree.read(ids[:-1], keeps_gradient=gradient != "detached", kept_tokens=kept_tokens, progress=progress)
-    return Prompt(tree, span, head=int(ids[-1]))
+    return Prompt(tree, span, last_token=int(ids[-1]))
 
 
 class Prompt:
     """A prompt that has been read. It is valid until it is closed or the weights change."""
 
-    def __init__(self, tree: PromptTree, span: Span, head: int) -> None:
-        """`span` holds all of the prompt but its last token, `head`."""
+    def __init__(self, tree: PromptTree, span: Span, last_token: int) -> None:
+        """`span` holds all of the prompt but its last token, `last_token`."""
         self._tree = tree
         self._span = span
-        self._head = head
+        self._last_token = last_token
         self._model = tree.model
 
     def __enter__(self) -> Self:
@@ -128,7 +128,7 @@ class Prompt:
         """Whether the prompt holds gradient that `backward()` has yet to carry to the weights."""
         return self._span.needs_sweep
 
-    def read(self, more_ids: Ids, *, kept_tokens: int = 0, progress: Progress = no_progress) -> "Prompt":
+    def read(self, more_ids: IdsLike, *, kept_tokens: int = 0, progress: Progress = no_progress) -> "Prompt":
         """Return this prompt followed by more tokens, as a document by a question. Only the new tokens are read.
 
         The result's `backward()` carries its gradient as far as this prompt, whose own `backward()` comes after.
@@ -150,10 +150,10 @@ class Prompt:
         tokenizer: Any = None,
         seed: int | None = None,
         batch_size: int | None = None,
-        after: Ids | None = None,
+        after: IdsLike | None = None,
         progress: Progress = no_progress,
     ) -> list[Tensor]:
-        """Decode responses, in waves of `batch_size` if it is given. Each is a 1-D tensor with the id that ended it.
+        """Decode responses, `batch_size` at a time if it is given. Each is a 1-D tensor with the id that ended it.
 
         A response ends at an end token of the model's generation config or of `tokenizer`, or at a stop
         string, which needs `tokenizer`. Temperature 0 is greedy. Without `seed`, torch's generator picks one.
@@ -181,11 +181,11 @@ class Prompt:
             (responses,) = sample_together([(prompt, keys)], sampling, batch_size, progress)
         return [torch.tensor(response.ids, device=self._model.device) for response in responses]
 
-    def logprobs(self, response: Ids, temperature: float = 1.0) -> Tensor:
+    def logprobs(self, response: IdsLike, temperature: float = 1.0) -> Tensor:
         """Return the log-probability of each token of `response`, with a graph."""
         return self.replay([response], temperature).logprobs[0]
 
-    def replay(self, responses: Sequence[Ids], temperature: float = 1.0) -> Replay:
+    def replay(self, responses: Sequence[IdsLike], temperature: float = 1.0) -> Replay:
         """Return `logprobs` for several responses in one padded batch, with their entropy and mask."""
         if not 0 < temperature < torch.inf:
             raise UserError(f"temperature must be above 0 to take log-probabilities, not {temperature}.")
@@ -193,7 +193,7 @@ class Prompt:
         self._tree.require_fresh(self._span)
         checked = [checked_ids("response", response, self._model) for response in responses]
         require_positions(self._model, self._span.stop + max(map(len, checked)))
-        return self._tree.replay(self._span, self._head, checked, temperature)
+        return self._tree.replay(self._span, self._last_token, checked, temperature)
 
     def backward(self, progress: Progress = no_progress, *, seed: int | None = None) -> None:
         """Sweep: carry the gradient that has reached the prompt's state on to the weights.
@@ -211,16 +211,16 @@ class Prompt:
             raise
 
     def _followed_by(
-        self, name: str, tokens: Ids, keeps_gradient: bool, kept_tokens: int = 0, progress: Progress = no_progress
+        self, name: str, tokens: IdsLike, keeps_gradient: bool, kept_tokens: int = 0, progress: Progress = no_progress
     ) -> "Prompt":
         self._tree.require_fresh(self._span)
         ids = checked_ids(name, tokens, self._model)
         require_positions(self._model, self._span.stop + len(ids) + 1)
-        before_last = torch.cat([ids.new_tensor([self._head]), ids[:-1]])
+        before_last = torch.cat([ids.new_tensor([self._last_token]), ids[:-1]])
         span = self._tree.read(
             before_last, self._span, keeps_gradient=keeps_gradient, kept_tokens=kept_tokens, progress=progress
         )
-        return Prompt(self._tree, span, head=int(ids[-1]))
+        return Prompt(self._tree, span, last_token=int(ids[-1]))
 
 
 def sample_together(
@@ -232,7 +232,7 @@ def sample_together(
     """Sample from several prompts of one tree as one batch. Each request is a prompt and its responses' noise keys."""
     starts = []
     for prompt, keys in requests:
-        starts += [Start(prompt._span, prompt._head, key) for key in keys]
+        starts += [Start(prompt._span, prompt._last_token, key) for key in keys]
     tree = requests[0][0]._tree
     responses = iter(tree.sample(starts, sampling, batch_size, progress))
     return [list(islice(responses, len(keys))) for _, keys in requests]

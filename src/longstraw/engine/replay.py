@@ -31,13 +31,13 @@ class Replay:
 
 def replay(
     parent: Span,
-    head: int,
+    last_token: int,
     responses: Sequence[Tensor],
     temperature: float,
     longest: int,
     storage: Storage | None = None,
 ) -> Replay:
-    """Score responses in one padded batch. `head` follows `parent`, and its logits give each response's first token.
+    """Score responses in one padded batch. `last_token` follows `parent`, and predicts each response's first token.
 
     A response of more than `longest` tokens is too long for one graph. It becomes a span in `storage`.
     """
@@ -46,7 +46,7 @@ def replay(
     lengths = torch.tensor([len(response) for response in responses], device=model.device)
     mask = torch.arange(targets.size(1), device=model.device) < lengths.unsqueeze(1)
     # Padding comes last, so under causal attention no real token sees it.
-    inputs = torch.cat([torch.full_like(targets[:, :1], head), targets[:, :-1]], dim=1)
+    inputs = torch.cat([torch.full_like(targets[:, :1], last_token), targets[:, :-1]], dim=1)
     if inputs.size(1) <= longest:
         with model.running():
             hidden, shard = parent.forward_after(inputs)
@@ -157,6 +157,9 @@ class _SweepOnBackward(torch.autograd.Function):
         sweep = ctx.sweep
         ctx.sweep = None  # frees the response's pages, even if the caller holds on to the graph
         if sweep is None:
-            raise UserError("A response longer than chunk_size takes one backward pass. Add up its losses first.")
+            raise UserError(
+                "A response longer than chunk_size (in the trainer, replay_tokens) takes one backward pass. "
+                "Add up its losses first."
+            )
         sweep(gradient)
         return (None,) * len(ctx.needs_input_grad)

@@ -41,7 +41,11 @@ class _StateComplete(Exception):
 
 
 class Span:
-    """A run of tokens after `parent`, with their state. A `PromptTree` makes, reads and sweeps spans."""
+    """A run of tokens after `parent`, with their state.
+
+    A `PromptTree` makes, reads and sweeps spans. Its `replay` also holds a long response as a span, until that
+    response's backward pass.
+    """
 
     def __init__(
         self,

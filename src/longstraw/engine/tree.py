@@ -150,15 +150,15 @@ class PromptTree:
             responses = sample(starts, sampling, batch_size, advance, settings.merge_lora, settings.cuda_graphs)
         lengths: dict[tuple[Span, int], list[int]] = {}
         for start, response in zip(starts, responses, strict=True):
-            lengths.setdefault((start.parent, start.head), []).append(len(response.ids))
+            lengths.setdefault((start.parent, start.last_token), []).append(len(response.ids))
         for (parent, _), own in lengths.items():
             self.count_rows(parent, own, backward=False)
         return responses
 
-    def replay(self, parent: Span, head: int, responses: Sequence[Tensor], temperature: float) -> Replay:
-        """Return the log-probabilities of responses that follow `parent` and then the token `head`."""
+    def replay(self, parent: Span, last_token: int, responses: Sequence[Tensor], temperature: float) -> Replay:
+        """Return the log-probabilities of responses that follow `parent` and then the token `last_token`."""
         self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
-        return replay(parent, head, responses, temperature, self.settings.replay_tokens, self._free_storage())
+        return replay(parent, last_token, responses, temperature, self.settings.replay_tokens, self._free_storage())
 
     def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress) -> None:
         """Carry the gradient that has reached `span`, and that of its own loss, on to its parent and the weights.

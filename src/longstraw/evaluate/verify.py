@@ -9,13 +9,12 @@ from torch import Tensor
 from transformers import set_seed
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.engine.sweep_sampling import SweepSampling
 from longstraw.engine.verify.admission import attach
 from longstraw.engine.verify.comparison import (
     ATTEMPTS,
     FLOAT32_TOLERANCE,
+    CheckText,
     Difference,
-    Text,
     by_autograd,
     by_engine,
     draw_text,
@@ -85,21 +84,20 @@ def verify(config: LongStrawConfig, prompt_tokens: int) -> Verification:
 
 
 def _compare(
-    model: AttachedModel, text: Text, config: LongStrawConfig
+    model: AttachedModel, text: CheckText, config: LongStrawConfig
 ) -> tuple[Difference, Difference, Difference | None, Difference | None, float]:
     """Return the differences of the exact, detached, sampled and stock 16-bit gradients, and the tolerance."""
     trained = [parameter for parameter in model.lm.parameters() if parameter.requires_grad]
     with in_float32(model.lm):
         wanted = by_autograd(model, text, trained)
 
-    def error(exact: bool, sweep_sampling: SweepSampling | None = None) -> Difference:
-        return Difference.between(
-            by_engine(model, text, trained, int(config.chunk_size), exact, sweep_sampling), wanted
-        )
+    def error(exact: bool, sweep_share: float | None = None, seed: int = 0) -> Difference:
+        found = by_engine(model, text, trained, int(config.chunk_size), exact, sweep_share, seed)
+        return Difference.between(found, wanted)
 
     exact = error(exact=True)
     detached = error(exact=False)
-    sampled = error(True, SweepSampling(config.sweep_share, config.seed)) if config.gradient == "sampled" else None
+    sampled = error(True, config.sweep_share, config.seed) if config.gradient == "sampled" else None
     if model.lm.dtype.itemsize < 4:
         stock = Difference.between(by_autograd(model, text, trained), wanted)
         return exact, detached, sampled, stock, 2 * stock.relative_error

@@ -48,7 +48,7 @@ class ReferenceReader:
                 document = tree.read(ids[:document_tokens], keeps_gradient=False)
                 self._documents.append(document)
             question = tree.read(ids[document.stop :], document, keeps_gradient=False)
-            with Prompt(tree, question, path.head) as prompt:
+            with Prompt(tree, question, path.last_token) as prompt:
                 yield prompt
             # An adapter may train some of the base model's own weights, such as its biases.
             if any(weight.requires_grad for weight in model.parameters()):

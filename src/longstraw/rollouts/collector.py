@@ -95,11 +95,14 @@ class Collector:
         if not records:
             return
         for number, spec in self._specs.items():
-            weights_version = self._source_of(number).weights_version
-            self.groups[number] = Group.from_record(records[number], spec, weights_version, device)
+            self.groups[number] = Group.from_record(records[number], spec, self._default_version(number), device)
 
     def _source_of(self, number: int) -> RolloutSource:
         return self._sources[self._specs[number].source]
+
+    def _default_version(self, number: int) -> int | None:
+        """Return the weights' version for a record that has none: those were either sampled here or supplied."""
+        return self._step - 1 if self._source_of(number).needs_pages else None
 
     def _next_requests(
         self, source: RolloutSource, numbers: Sequence[int], prompts: Mapping[int, Prompt]
@@ -121,7 +124,8 @@ class Collector:
             if records is None:
                 missing[number] = request
             else:
-                generated[number] = [Trajectory.from_record(record, source.weights_version) for record in records]
+                version = self._default_version(number)
+                generated[number] = [Trajectory.from_record(record, version) for record in records]
         if missing:
             generated |= source.generate(missing)
         return generated

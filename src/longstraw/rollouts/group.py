@@ -20,7 +20,10 @@ _PER_TOKEN_FIELDS = ("reference_logprobs", "old_logprobs", "entropy")
 
 @dataclass
 class Group:
-    """The dicts of tensors are keyed by a trajectory's index, and hold one value for each of its tokens."""
+    """One prompt's scored trajectories.
+
+    The dicts of tensors are keyed by a trajectory's index, and hold one value for each of its tokens.
+    """
 
     spec: PromptSpec
     trajectories: list[Trajectory]
@@ -35,12 +38,12 @@ class Group:
 
     @classmethod
     def from_record(
-        cls, record: Mapping[str, Any], spec: PromptSpec, weights_version: int | None, device: torch.device
+        cls, record: Mapping[str, Any], spec: PromptSpec, default_version: int | None, device: torch.device
     ) -> Self:
         scores = Scores(**record["scores"])
         trajectories = []
         for response, reward in zip(record["responses"], scores.totals, strict=True):
-            trajectories.append(Trajectory.from_record(response, weights_version, reward))
+            trajectories.append(Trajectory.from_record(response, default_version, reward))
         group = cls(spec, trajectories, scores, record["trained"], record["first_drawn"], record["state_bytes"])
         for name in _PER_TOKEN_FIELDS:
             for index, values in record[name].items():

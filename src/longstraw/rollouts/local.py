@@ -11,7 +11,7 @@ from longstraw.rollouts.source import RolloutRequest, RolloutSource
 
 
 class LocalSampler(RolloutSource):
-    """A response's noise depends only on the seed, the step, the row and its place in the group."""
+    """Samples on-policy. A response's noise depends only on the seed, the step, the row and its place in the group."""
 
     needs_pages = True
     is_journalled = True
@@ -22,7 +22,6 @@ class LocalSampler(RolloutSource):
 
     def begin(self, step: int, examples: Mapping[int, Example]) -> None:
         self._step = step
-        self.weights_version = step - 1
 
     def generate(self, requests: Mapping[int, RolloutRequest]) -> dict[int, list[Trajectory]]:
         """Sample for all requests as one batch."""
@@ -36,7 +35,7 @@ class LocalSampler(RolloutSource):
         sampled = sample_together(prompts_and_keys, context.sampling(), context.sizes.sample_batch_size)
         for trajectories in sampled:
             for trajectory in trajectories:
-                trajectory.weights_version = self.weights_version
+                trajectory.weights_version = self._step - 1
         return dict(zip(requests, sampled, strict=True))
 
     def can_draw_more(self, drawn: int) -> bool:

@@ -31,7 +31,7 @@ def broadcast_specs(specs: PromptSpecs, world: World) -> PromptSpecs:
     records: list[dict[str, Any]] = []
     for number, spec in specs.items():
         path = [indices.setdefault(segment, len(indices)) for segment in spec.path.segments]
-        records.append({**vars(spec), "number": number, "path": path, "head": spec.path.head})
+        records.append({**vars(spec), "number": number, "path": path, "last_token": spec.path.last_token})
     lengths, records = world.world_group.broadcast_json([[len(segment.ids) for segment in indices], records])
 
     segments = list(indices)
@@ -43,7 +43,7 @@ def broadcast_specs(specs: PromptSpecs, world: World) -> PromptSpecs:
     for record in records:
         number = record.pop("number")
         own_segments = tuple(segments[index] for index in record.pop("path"))
-        received[number] = PromptSpec(PromptPath(own_segments, record.pop("head")), **record)
+        received[number] = PromptSpec(PromptPath(own_segments, record.pop("last_token")), **record)
     return received
 
 

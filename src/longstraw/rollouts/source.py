@@ -17,7 +17,7 @@ from longstraw.rollouts.prompt_specs import PromptSpec
 class RolloutRequest:
     """A request for one prompt's next trajectories."""
 
-    spec: PromptSpec
+    spec: PromptSpec  # `spec.path.ids` has the prompt's tokens
     prompt: Prompt | None  # it has been read, if the source `needs_pages`
     drawn: int  # how many trajectories the prompt has already
 
@@ -28,11 +28,8 @@ class RolloutSource(ABC):
     needs_pages: ClassVar[bool]  # it samples from the prompt's state in this process
     is_journalled: ClassVar[bool]  # its trajectories are costly or random, so a resumed step reuses them
 
-    # Optimizer steps behind the weights that it samples from, or None if that is unknown. Where this differs from the
-    # trainer's, the loss is corrected by importance weights.
-    weights_version: int | None = None
-
     def __init__(self, context: RunContext) -> None:
+        """Every run constructs every source, so leave anything costly to `begin`."""
         self.context = context
 
     @staticmethod
@@ -46,7 +43,10 @@ class RolloutSource(ABC):
 
     @abstractmethod
     def generate(self, requests: Mapping[int, RolloutRequest]) -> dict[int, list[Trajectory]]:
-        """Return new trajectories for each request. All ranks of one context-parallel group call it together."""
+        """Return new trajectories for each request.
+
+        All ranks of one context-parallel group call this together, and must return the same trajectories.
+        """
 
     def can_draw_more(self, drawn: int) -> bool:
         """Return whether a group of `drawn` trajectories with equal rewards may ask for more."""

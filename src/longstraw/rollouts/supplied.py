@@ -10,20 +10,22 @@ from longstraw.rollouts.source import RolloutRequest, RolloutSource
 
 
 class SuppliedRows(RolloutSource):
+    """Takes each group from its row of the data."""
+
     needs_pages = False
     is_journalled = False
 
     @staticmethod
     def accepts(config: LongStrawConfig, example: Example) -> bool:
-        return example.rollouts is not None
+        return example.supplied is not None
 
     def begin(self, step: int, examples: Mapping[int, Example]) -> None:
         """Send the rows' responses from rank 0 to all ranks."""
         rows = []
         for number, example in examples.items():
-            assert example.rollouts is not None
-            trajectories = [vars(_as_trajectory(response)) for response in example.rollouts.each]
-            rows.append([number, trajectories, example.rollouts.are_scored])
+            assert example.supplied is not None
+            trajectories = [vars(_as_trajectory(response)) for response in example.supplied.each]
+            rows.append([number, trajectories, example.supplied.are_scored])
 
         self._trajectories: dict[int, list[Trajectory]] = {}
         self._is_scored: dict[int, bool] = {}

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from longstraw.state.tiers.base import Rows, add_to_rows
+from longstraw.state.tiers.base import RowIndex, add_to_rows
 
 Tensors = tuple[Tensor, ...]
 
@@ -39,7 +39,7 @@ class Page(Protocol):
         """Fetch only the tokens at these distinct indices into the page."""
         ...
 
-    def add_gradient(self, tokens: Rows, *gradients: Tensor) -> None:
+    def add_gradient(self, tokens: RowIndex, *gradients: Tensor) -> None:
         """Add to the gradient of these tokens, one for each of `tensors`. A span that keeps no gradient drops it."""
         ...
 
@@ -63,7 +63,7 @@ class OwnPage:
     def gather(self, tokens: Tensor) -> Tensors:
         return tuple(tensor.index_select(2, tokens) for tensor in self.tensors)
 
-    def add_gradient(self, tokens: Rows, *gradients: Tensor) -> None:
+    def add_gradient(self, tokens: RowIndex, *gradients: Tensor) -> None:
         for total, gradient in zip(self.gradients, gradients, strict=True):
             add_to_rows(total.movedim(2, 0), tokens, gradient.movedim(2, 0))
 

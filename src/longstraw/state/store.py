@@ -12,10 +12,10 @@ from longstraw.compat.autograd import is_full_backward
 from longstraw.errors import StalePagesError, UserError
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors, accumulation_dtype
 from longstraw.state.partition import TokenPartition
-from longstraw.state.tiers.base import Fetch, Rows, Slab
+from longstraw.state.tiers.base import Fetch, RowIndex, Slab
 from longstraw.state.tiers.storage import Tiers
 
-_AddGradient = Callable[[Rows, Sequence[Tensor]], None]
+_AddGradient = Callable[[RowIndex, Sequence[Tensor]], None]
 
 _ALL = slice(None)
 _PARTIAL_BACKWARD = (
@@ -52,7 +52,7 @@ class _Entry:
         for slab, tensor in zip(self.slabs, tensors, strict=True):
             slab.write(rows, tensor)
 
-    def add_gradient(self, rows: Rows, gradients: Sequence[Tensor]) -> None:
+    def add_gradient(self, rows: RowIndex, gradients: Sequence[Tensor]) -> None:
         if not self.gradients:
             self.gradients = [
                 self._allocate(shape, accumulation_dtype(dtype), zeroed=True)
@@ -227,7 +227,7 @@ class PageStore:
         """Return the function that adds to the gradient of `entry`, or None if this span keeps no gradient."""
         return partial(self._add_gradient, entry) if self._keeps_gradient else None
 
-    def _add_gradient(self, entry: _Entry, rows: Rows, gradients: Sequence[Tensor]) -> None:
+    def _add_gradient(self, entry: _Entry, rows: RowIndex, gradients: Sequence[Tensor]) -> None:
         self.require_open()
         require_whole_backward()
         entry.add_gradient(rows, gradients)
@@ -255,18 +255,18 @@ class _StoredPage:
     def gather(self, tokens: Tensor) -> Tensors:
         return _read_by_head(self.entry.slabs, tokens)
 
-    def add_gradient(self, tokens: Rows, *gradients: Tensor) -> None:
+    def add_gradient(self, tokens: RowIndex, *gradients: Tensor) -> None:
         if self.add_to_entry:
             self.add_to_entry(tokens, [_by_token(gradient) for gradient in gradients])
 
 
-def _read(slabs: Sequence[Slab], rows: Rows) -> Tensors:
+def _read(slabs: Sequence[Slab], rows: RowIndex) -> Tensors:
     """Return the same rows of each slab. All reads are started before any is waited for."""
     fetches = [slab.read(rows) for slab in slabs]
     return tuple(fetch() for fetch in fetches)
 
 
-def _read_by_head(slabs: Sequence[Slab], tokens: Rows) -> Tensors:
+def _read_by_head(slabs: Sequence[Slab], tokens: RowIndex) -> Tensors:
     return tuple(_by_head(rows) for rows in _read(slabs, tokens))
 
 

@@ -19,7 +19,7 @@ from longstraw.train.logging.tracking import Tracking
 from longstraw.train.run_folder import RunFolder
 
 
-class Evaluation:
+class PeriodicEvaluation:
     """Runs the objective's evaluator when it is due. A resumed run does not repeat what its folder has already."""
 
     def __init__(

@@ -7,8 +7,8 @@ from longstraw.objectives.inputs import Inputs
 from longstraw.train.batches import Batches
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import random_state, restore_random_state
-from longstraw.train.checkpoint.writer import Checkpoints, Progress
-from longstraw.train.evaluation import Evaluation
+from longstraw.train.checkpoint.writer import Checkpoints, TrainingState
+from longstraw.train.evaluation import PeriodicEvaluation
 from longstraw.train.learner import Learner
 from longstraw.train.logging.diagnosis import profiling
 from longstraw.train.logging.recorder import Recorder
@@ -28,7 +28,7 @@ class Loop:
         batches: Batches,
         journal: StepJournal,
         checkpoints: Checkpoints,
-        evaluation: Evaluation,
+        evaluation: PeriodicEvaluation,
         recorder: Recorder,
         folder: RunFolder,
         terminal: Terminal,
@@ -49,9 +49,9 @@ class Loop:
         assert self.config.num_steps is not None
         self.num_steps = self.config.num_steps
         # This is what a checkpoint of the weights would hold. It is None while they belong to no finished step.
-        self._progress: Progress | None = None
+        self._progress: TrainingState | None = None
 
-    def run(self, progress: Progress | None) -> None:
+    def run(self, progress: TrainingState | None) -> None:
         """Train from the start, or from the checkpoint that has `progress`. However it ends, the last step is saved."""
         steps_done = self._resume(progress)
         if steps_done == self.num_steps:
@@ -135,8 +135,8 @@ class Loop:
                 self.checkpoints.save(self._progress)
                 self.checkpoints.wait()
 
-    def _progress_after(self, step: int) -> Progress:
-        """The position in the data and the learning rate follow from the step, so they need no entry."""
+    def _progress_after(self, step: int) -> TrainingState:
+        """Return what a checkpoint holds beside tensors. The data's position and learning rate follow from `step`."""
         return {
             "step": step,
             "optimizer": self.learner.optimizer.state(),
@@ -146,7 +146,7 @@ class Loop:
             "random": random_state(self.learner.device),
         }
 
-    def _resume(self, progress: Progress | None) -> int:
+    def _resume(self, progress: TrainingState | None) -> int:
         """Load the checkpoint that has `progress`, if there is one, and return the number of steps that are done."""
         steps_done = 0
         self.evaluation.set_best(progress["best"] if progress else None)

@@ -290,7 +290,7 @@ class Optimizer:
 
 
 def _create_adamw(weights: list[nn.Parameter], settings: OptimizerSettings) -> torch.optim.AdamW:
-    """Only matrices get weight decay, so biases and norms do not."""
+    """Return AdamW with weight decay on matrices only, and so not on biases and norms."""
     groups = [
         {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": settings.weight_decay},
         {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},

@@ -145,7 +145,7 @@ class LongStrawTrainer:
             inputs.require_room()
             identity = identity_of_inputs(inputs)
             if previous:
-                previous.is_continued_by(identity, inputs)  # this raises if the run would be altered
+                previous.check_changes(identity, inputs)
             sizing = choose_sizes(inputs, self.model, previous, terminal)
 
             # Load the model on all ranks.
@@ -158,11 +158,11 @@ class LongStrawTrainer:
             self._loaded.saver = model_spec.saver(self._loaded.saver)
             terminal.device = self.model.device
 
-            # Make the last checks. Up to here, a refusal leaves the folder as it was.
+            # Check what needed the weights. Up to here, a refusal leaves the folder as it was.
             end_tokens = model_spec.end_tokens(self.model, self.tokenizer)
             identity["settings"] = config.model_dump(mode="json")
             identity |= {"end_tokens": list(end_tokens), **load.weights_identity}
-            continues = previous is not None and previous.is_continued_by(identity, inputs, model_was_loaded)
+            continues = previous is not None and not previous.check_changes(identity, inputs, model_was_loaded)
             optimizer = stack.enter_context(closing(setup.create_optimizer(config)))
 
             # Open the folder, and say what is about to run.

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
 
-from longstraw.config.fields import MAX_COUNT, AnyCase, LossType, Number, SettingsGroup, Whole, setting
+from longstraw.config.fields import MAX_COUNT, AnyCase, LossName, Number, SettingsGroup, Whole, setting
 from longstraw.config.traits import Command
 
 
 class LossFields(SettingsGroup):
-    loss_type: Annotated[LossType, AnyCase] = setting("dapo", "The policy loss, by its name in TRL.", scope="rollouts")
+    loss_type: Annotated[LossName, AnyCase] = setting("dapo", "The policy loss, by its name in TRL.", scope="rollouts")
     scale_rewards: Annotated[Literal["group", "batch", "none"], AnyCase] = setting(
         "group",
         "Whether advantages are divided by the standard deviation of their group's rewards, of the batch's, or by "

@@ -26,7 +26,7 @@ from longstraw.data.tables.text import read_text
 from longstraw.errors import UserError
 
 _TEMPLATE_LAYOUT = Layout("template", (), lambda columns: [plain_question(columns)])
-_ROLLOUT_NAMES = frozenset().union(*ROLLOUT_COLUMNS.values())
+_SUPPLIED_NAMES = frozenset().union(*ROLLOUT_COLUMNS.values())
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ParsedRecord:
     layout: str
     questions: list[Question]
     columns: Values
-    rollouts: SuppliedResponses | None
+    supplied: SuppliedResponses | None
 
 
 class RowParser:
@@ -66,16 +66,16 @@ class RowParser:
         known = self._known_columns(values, folder)
         layout = self._layout(known, values)
         questions = layout.questions(known)
-        rollouts = find_supplied(known)
-        if rollouts and len(questions) > 1:
+        supplied = find_supplied(known)
+        if supplied and len(questions) > 1:
             raise BadRow("it has responses, but asks several questions")
         questions = [self._with_overrides(question, known) for question in questions]
         columns = {}
         for name, value in (values | known).items():
-            is_of_rollouts = plain_name(name) in _ROLLOUT_NAMES and (rollouts is not None or value is None)
-            if not is_of_rollouts:
+            is_of_responses = plain_name(name) in _SUPPLIED_NAMES and (supplied is not None or value is None)
+            if not is_of_responses:
                 columns[name] = value
-        return ParsedRecord(layout.name, questions, columns, rollouts)
+        return ParsedRecord(layout.name, questions, columns, supplied)
 
     def row(self, record: ParsedRecord, question_index: int, index: int, source: str) -> Row:
         """Build the row of one of a record's questions."""
@@ -102,7 +102,7 @@ class RowParser:
             layout=record.layout,
             answer=question.answer,
             usual_reward=question.usual_reward,
-            rollouts=record.rollouts,
+            supplied=record.supplied,
         )
 
     def _known_columns(self, values: Values, folder: Path | None) -> Values:

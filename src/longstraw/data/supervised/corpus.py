@@ -15,7 +15,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.parsing.columns import as_text
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.cache import cached
-from longstraw.data.supervised.records import Progress, Records, Schema
+from longstraw.data.supervised.records import Records, ReportFraction, Schema
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import PIECE_CHARACTERS, Ids, tokenize_each
@@ -43,13 +43,13 @@ class Frame:
         return np.concatenate(parts)
 
 
-class Texts(Records):
+class TextRecords(Records):
     """The records of a corpus: text files, or rows with a "text" column."""
 
     def __init__(self, data: Any, setting: str, config: LongStrawConfig) -> None:
         super().__init__(data, setting, config, _SCHEMA)
 
-    def documents(self, progress: Progress) -> Iterator[str]:
+    def documents(self, progress: ReportFraction) -> Iterator[str]:
         """Yield the text of each record."""
         return self.scan(_document_text, progress)
 
@@ -58,7 +58,13 @@ class Corpus(ArraySet):
     """Packed windows of `max_context_length` tokens, each an example with "ids". The tokens are cached on disk."""
 
     def __init__(
-        self, texts: Texts, config: LongStrawConfig, tokenizer: Any, document: Frame, window: Frame, progress: Progress
+        self,
+        texts: TextRecords,
+        config: LongStrawConfig,
+        tokenizer: Any,
+        document: Frame,
+        window: Frame,
+        progress: ReportFraction,
     ) -> None:
         """Each document enters the stream inside the frame `document`, and each window leaves it inside `window`."""
         assert config.max_context_length is not None
@@ -110,7 +116,9 @@ class Corpus(ArraySet):
         return f"{self.location}, token {index * self._width + 1:,}"
 
 
-def _write_stream(path: Path, texts: Texts, tokenizer: Any, frame: Frame, progress: Progress) -> dict[str, Any]:
+def _write_stream(
+    path: Path, texts: TextRecords, tokenizer: Any, frame: Frame, progress: ReportFraction
+) -> dict[str, Any]:
     """Tokenize every document into one file, and return the metadata of its cache entry."""
     total = 0
     largest_id = 0

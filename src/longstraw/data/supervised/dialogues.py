@@ -10,7 +10,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.digests import digest
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.dialogue_encoder import DialogueEncoder
-from longstraw.data.supervised.records import Progress, Records, Schema
+from longstraw.data.supervised.records import Records, ReportFraction, Schema
 from longstraw.data.tables.spool import Spool
 from longstraw.data.tables.table import Locator
 from longstraw.data.tokens import Ids
@@ -27,7 +27,9 @@ class Dialogues(ArraySet):
     Rows are tokenized once, into the spool. A trained token is stored as its bitwise complement, which is negative.
     """
 
-    def __init__(self, data: Any, setting: str, config: LongStrawConfig, tokenizer: Any, progress: Progress) -> None:
+    def __init__(
+        self, data: Any, setting: str, config: LongStrawConfig, tokenizer: Any, progress: ReportFraction
+    ) -> None:
         assert config.max_context_length is not None
         self.largest_id = 0
         self._records = Records(data, setting, config, _SCHEMA)

@@ -12,7 +12,7 @@ from longstraw.data.digests import digest
 from longstraw.data.parsing.columns import as_text
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.media import fit_image, load_array, load_image
-from longstraw.data.supervised.records import Progress, Records, Schema
+from longstraw.data.supervised.records import Records, ReportFraction, Schema
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import Ids, tokenize
@@ -42,7 +42,7 @@ class Pictures(ArraySet):
     largest_id = 0  # the text encoder brings its own tokenizer
 
     def __init__(
-        self, data: Any, setting: str, config: LongStrawConfig, tokenizer: Any, shapes: Shapes, progress: Progress
+        self, data: Any, setting: str, config: LongStrawConfig, tokenizer: Any, shapes: Shapes, progress: ReportFraction
     ) -> None:
         self._records = Records(data, setting, config, _SCHEMA)
         self._config = config

@@ -16,7 +16,7 @@ from longstraw.data.tables.table import BadRow, Locator, Record, Table, Values, 
 from longstraw.errors import UserError
 
 Converted = TypeVar("Converted")
-Progress = Callable[[float], None]  # called with the fraction of the data that has been read
+ReportFraction = Callable[[float], None]  # called with the fraction of the data that has been read
 
 _ENTRY_SIZE = 1 + len(Locator._fields)  # a record's entry is the number of its table, and its locator
 
@@ -60,7 +60,9 @@ class Records:
         self.layouts: dict[str, None] = {}  # those seen so far, as an ordered set
         self._entries = array("q")  # of the records that were kept
 
-    def scan(self, convert: Callable[[Values, Path | None], Converted], progress: Progress) -> Iterator[Converted]:
+    def scan(
+        self, convert: Callable[[Values, Path | None], Converted], progress: ReportFraction
+    ) -> Iterator[Converted]:
         """Yield each record as `convert` returns it.
 
         `convert` gets the layout's columns by their known names, and the folder against which file names in them are

@@ -19,7 +19,7 @@ class Start:
     """The place where a response begins."""
 
     parent: Span
-    head: int  # the token that follows `parent`
+    last_token: int  # the token that follows `parent`
     key: int  # seeds the response's noise
 
 
@@ -31,22 +31,24 @@ def sample(
     merges_lora: bool = False,
     captures: bool = False,
 ) -> list[Trajectory]:
-    """Decode one response for each of `starts`, in waves of `batch_size`. `captures` turns on CUDA graphs."""
+    """Decode one response for each of `starts`, at most `batch_size` at a time. `captures` turns on CUDA graphs."""
     responses = []
     with starts[0].parent.model.decoding(merges_lora):
         for first in range(0, len(starts), batch_size):
-            wave = starts[first : first + batch_size]
-            with closing(Decoder([start.parent for start in wave], captures)) as decoder:
-                responses += _sample_wave(decoder, wave, sampling, progress)
+            batch = starts[first : first + batch_size]
+            with closing(Decoder([start.parent for start in batch], captures)) as decoder:
+                responses += _sample_batch(decoder, batch, sampling, progress)
     return responses
 
 
 @torch.no_grad()
-def _sample_wave(decoder: Decoder, starts: Sequence[Start], sampling: Sampling, progress: Progress) -> list[Trajectory]:
+def _sample_batch(
+    decoder: Decoder, starts: Sequence[Start], sampling: Sampling, progress: Progress
+) -> list[Trajectory]:
     model = starts[0].parent.model
-    responses = [Trajectory() for _ in starts]
+    responses = [Trajectory(truncated=True) for _ in starts]
     live = list(range(len(starts)))  # the response that each row of the batch decodes
-    tokens = torch.tensor([start.head for start in starts], device=model.device)
+    tokens = torch.tensor([start.last_token for start in starts], device=model.device)
     for position in range(sampling.max_new_tokens):
         tokens, logprobs = sampling.draw(decoder.step(tokens), [starts[i].key for i in live], position)
         model.cp_group.broadcast([tokens, logprobs])  # or rounding could make the ranks draw different tokens

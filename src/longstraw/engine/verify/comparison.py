@@ -1,7 +1,7 @@
 """Computing one loss on one short text twice: with the engine, and with plain autograd on the stock model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,9 +10,7 @@ from torch import Tensor
 
 from longstraw.engine.decode.sampling import log_softmax
 from longstraw.engine.gradient_sums import GradientSums
-from longstraw.engine.replay import replay
-from longstraw.engine.span import Span, no_progress
-from longstraw.engine.sweep_sampling import SweepSampling
+from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.models.attach import AttachedModel
 from longstraw.models.stock import as_reference
 
@@ -24,7 +22,7 @@ ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
-class Text:
+class CheckText:
     """A prompt and its responses, as token ids."""
 
     prompt: Tensor
@@ -69,14 +67,14 @@ def _in_float64(gradient: Tensor | None) -> Tensor:
     return torch.zeros(()) if gradient is None else gradient.double()
 
 
-def draw_text(ids: Tensor, responses: int, response_tokens: int) -> Text:
+def draw_text(ids: Tensor, responses: int, response_tokens: int) -> CheckText:
     """Cut the end of `ids` into responses, and draw the weight of each of their tokens."""
     prompt, rest = ids.tensor_split([len(ids) - responses * response_tokens])
     weights = torch.randn(responses, response_tokens, generator=torch.Generator().manual_seed(0), device="cpu")
-    return Text(prompt, rest.view(responses, -1), weights / weights.numel() ** 0.5)
+    return CheckText(prompt, rest.view(responses, -1), weights / weights.numel() ** 0.5)
 
 
-def by_autograd(model: AttachedModel, text: Text, leaves: Sequence[Tensor]) -> Outcome:
+def by_autograd(model: AttachedModel, text: CheckText, leaves: Sequence[Tensor]) -> Outcome:
     """Run the model as its owner would, over the prompt plus one response at a time."""
     rows = []
     with _collecting(leaves) as gradients, as_reference(model.lm), GradientSums(model.lm) as sums:
@@ -91,7 +89,7 @@ def by_autograd(model: AttachedModel, text: Text, leaves: Sequence[Tensor]) -> O
     return Outcome(torch.stack(rows), gradients)
 
 
-def float32_tolerance(model: AttachedModel, text: Text, leaves: Sequence[Tensor], wanted: Outcome) -> float:
+def float32_tolerance(model: AttachedModel, text: CheckText, leaves: Sequence[Tensor], wanted: Outcome) -> float:
     """Return a tolerance that allows for how much this model magnifies rounding.
 
     That is measured by changing the last bit of the embeddings. The factor allows for rounding in every later op too.
@@ -109,19 +107,20 @@ def float32_tolerance(model: AttachedModel, text: Text, leaves: Sequence[Tensor]
 
 def by_engine(
     model: AttachedModel,
-    text: Text,
+    text: CheckText,
     leaves: Sequence[Tensor],
     chunk_size: int,
     exact: bool,
-    sweep_sampling: SweepSampling | None = None,
+    sweep_share: float | None = None,
+    seed: int = 0,
 ) -> Outcome:
     """Read the prompt, replay the responses and sweep. Unless `exact`, the prompt's state is a constant."""
-    with _collecting(leaves) as gradients:
-        span = Span(model, text.prompt[:-1], chunk_size, 2 * chunk_size, keeps_gradient=exact)
-        span.read(no_progress)
-        logprobs = replay(span, int(text.prompt[-1]), list(text.responses), 1.0, chunk_size).logprobs
+    settings = TreeSettings(chunk_size, page_size=2 * chunk_size, replay_tokens=chunk_size, sweep_share=sweep_share)
+    with _collecting(leaves) as gradients, closing(PromptTree(model, settings)) as tree:
+        span = tree.read(text.prompt[:-1], keeps_gradient=exact)
+        logprobs = tree.replay(span, int(text.prompt[-1]), list(text.responses), 1.0).logprobs
         (logprobs * text.weights.to(model.device)).sum().backward()
-        span.sweep(no_progress, sweep_sampling=sweep_sampling)
+        tree.sweep(span, seed)
     return Outcome(logprobs.detach().cpu(), gradients)
 
 

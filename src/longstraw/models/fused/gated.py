@@ -13,7 +13,7 @@ from transformers.activations import ACT2FN
 
 from longstraw.compat.autograd import edit_count
 from longstraw.compat.registries import child_slots, parameter_slots
-from longstraw.models.fused.interface import Draw, Forward, Fusion, is_untouched
+from longstraw.models.fused.interface import Forward, Fusion, RandomTensor, is_untouched
 
 _SILU_CLASSES = (nn.SiLU, type(ACT2FN["silu"]))
 _PARTS = frozenset({"gate_proj", "up_proj", "down_proj", "act_fn"})
@@ -83,7 +83,7 @@ class _StandInProjection(nn.Module):
         return (x.float() @ self.matrix.float()).to(x.dtype)
 
 
-def _install_stand_ins(module: Any, draw: Draw) -> int:
+def _install_stand_ins(module: Any, draw: RandomTensor) -> int:
     child_slots(module).update(
         gate_proj=_StandInProjection(draw(_STAND_IN_HIDDEN, _STAND_IN_INNER)),
         up_proj=_StandInProjection(draw(_STAND_IN_HIDDEN, _STAND_IN_INNER)),

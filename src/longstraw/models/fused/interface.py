@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from longstraw.compat.modules import hook_slots
 
 Forward = Callable[[Tensor], Tensor]
-Draw = Callable[..., Tensor]  # given a shape, it returns standard normal numbers in the type under test
+RandomTensor = Callable[..., Tensor]  # given a shape, it returns standard normal numbers in the type under test
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Fusion:
     build: Callable[[Any], Forward | None]
     # Gives the module small random parts in place of its own, and returns the width of its input. The caller restores
     # the module. The real weights may be sharded, quantized, zero or on the meta device, and are never read.
-    install_stand_ins: Callable[[Any, Draw], int]
+    install_stand_ins: Callable[[Any, RandomTensor], int]
     # Whether the fused forward must round in 16 bits where the module does. It must also take the same one argument.
     is_drop_in: bool = True
 

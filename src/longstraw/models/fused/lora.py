@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from longstraw.compat.registries import parameter_slots
-from longstraw.models.fused.interface import Draw, Forward, Fusion, is_untouched
+from longstraw.models.fused.interface import Forward, Fusion, RandomTensor, is_untouched
 
 _STAND_IN_INPUTS, _STAND_IN_OUTPUTS = 16, 24
 
@@ -78,7 +78,7 @@ def _active_adapters(module: Any) -> list[str]:
     return [name for name in module.active_adapters if name in module.lora_A]
 
 
-def _install_stand_ins(module: Any, draw: Draw) -> int:
+def _install_stand_ins(module: Any, draw: RandomTensor) -> int:
     """The stand-in for B is not zero, as a new adapter's is, so that a wrong formula for the update shows."""
     (name,) = _active_adapters(module)
     base, down, up = module.base_layer, module.lora_A[name], module.lora_B[name]

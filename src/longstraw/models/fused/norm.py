@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from longstraw.compat.registries import child_slots, parameter_slots
-from longstraw.models.fused.interface import Draw, Forward, Fusion
+from longstraw.models.fused.interface import Forward, Fusion, RandomTensor
 
 
 def fused_norm(module: Any) -> Forward | None:
@@ -59,7 +59,7 @@ class _Norm(torch.autograd.Function):
         return scaled.addcmul_(x, along_x, value=-1), weight_gradient, None
 
 
-def _install_stand_ins(module: Any, draw: Draw) -> int:
+def _install_stand_ins(module: Any, draw: RandomTensor) -> int:
     width = module.weight.size(-1)
     parameter_slots(module)["weight"] = nn.Parameter(draw(width))
     return width

@@ -62,6 +62,9 @@ def _layout_of(module: Any) -> _ProjectionLayout:
 class GatedDeltaNet(Layer):
     """Carries the convolution's last inputs and each head's state. Ranks divide the heads, each with all tokens."""
 
+    layer_types = ("linear_attention",)
+    has_convolution = True
+
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
         self._layout = _layout_of(module)

@@ -18,10 +18,9 @@ from longstraw.specs.layers import LayerPlan
 
 KINDS: tuple[type[Layer], ...] = (GatedDeltaNet, Indexer, LatentAttention, Attention)  # the first match is taken
 
-# Entries of a config's `layer_types` that these kinds can stand for, or that keep no state.
+# Entries of a config's `layer_types` that any model may have: the forms of attention, and layers that keep no state.
 _LAYER_TYPES = frozenset(
-    "attention full_attention sliding_attention linear_attention indexed_attention deepseek_sparse_attention "
-    "mlp moe".split()
+    "attention full_attention sliding_attention indexed_attention deepseek_sparse_attention mlp moe".split()
 )
 
 
@@ -39,9 +38,9 @@ def find_layers(lm: Any) -> list[Layer]:
     layers = [kind(module, config) for module, kind in kinds.items() if kind]
     for module, kind in kinds.items():
         _refuse_unknown_mixing(module, kind)
-    known_types = _LAYER_TYPES
-    if GatedDeltaNet not in kinds.values():
-        known_types -= {"linear_attention"}
+    known_types = set(_LAYER_TYPES)
+    for layer in layers:
+        known_types.update(layer.layer_types)
     if unknown := set(getattr(config, "layer_types", None) or ()) - known_types:
         refuse(f"its {' and '.join(sorted(unknown))} layers are of a kind that is not implemented")
     if not layers:
@@ -59,7 +58,8 @@ def kind_of(module: nn.Module) -> type[Layer] | None:
 
 def _refuse_unknown_mixing(module: nn.Module, kind: type[Layer] | None) -> None:
     name, children = type(module).__name__, list(module.children())
-    if kind is not GatedDeltaNet and any(isinstance(child, nn.Conv1d) for child in children):
+    has_convolution = any(isinstance(child, nn.Conv1d) for child in children)
+    if has_convolution and not (kind and kind.has_convolution):
         refuse(f"{name} is a convolution or state-space layer, which is not implemented")
     if "dynamic" in str(getattr(module, "rope_type", "")):
         refuse("its RoPE type, 'dynamic', changes with the length of the text, and so from chunk to chunk")

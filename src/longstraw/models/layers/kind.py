@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from longstraw.specs.layers import LayerSpec
 from longstraw.state.memory import Memory
@@ -10,6 +10,9 @@ from longstraw.state.memory import Memory
 
 class Layer(ABC):
     """A stock module that mixes tokens, and how to make it take the earlier ones from a `Memory`."""
+
+    layer_types: ClassVar[tuple[str, ...]] = ()  # the entries of a config's `layer_types` that need this kind
+    has_convolution: ClassVar[bool] = False  # a Conv1d in a module of any other kind gets the model refused
 
     def __init__(self, module: Any, config: Any) -> None:
         """Refuse here whatever the module does and this kind does not. Its weights may be on the meta device."""
@@ -29,7 +32,8 @@ class Layer(ABC):
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         """Return the attributes, such as `forward`, that the module has while the engine runs it.
 
-        The patched module calls `next_memory` once in each forward pass.
+        They include either `forward` or the attention function (`ATTEND` in `attention.py`), and that one calls
+        `next_memory` once in each forward pass.
         """
 
 

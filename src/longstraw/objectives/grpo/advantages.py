@@ -44,7 +44,7 @@ class Normalizer(Protocol):
         """Return what this group's summed loss is divided by."""
         ...
 
-    def correction(self, batch: Sequence[Group]) -> float:
+    def gradient_factor(self, batch: Sequence[Group]) -> float:
         """Return the factor that makes the step's gradient exact, now that all groups are known."""
         ...
 
@@ -63,7 +63,7 @@ class ExactNormalizer:
     def divisor(self, group: Group) -> int:
         return self._divisor
 
-    def correction(self, batch: Sequence[Group]) -> float:
+    def gradient_factor(self, batch: Sequence[Group]) -> float:
         return 1.0
 
 
@@ -93,7 +93,7 @@ class DeferredNormalizer:
             self._estimate = _batch_divisor(self._settings, [group] * self._num_prompts)
         return self._estimate
 
-    def correction(self, batch: Sequence[Group]) -> float:
+    def gradient_factor(self, batch: Sequence[Group]) -> float:
         factor = self._estimate / _batch_divisor(self._settings, batch)
         if self._defers_std:
             factor /= _advantage_divisor(self._settings, batch[0], batch)

@@ -188,7 +188,7 @@ def _warnings(data: RewardData) -> Iterator[str]:
                 f"{count:,} of {len(rows):,} rows of {rows.location} have a prompt or a document that is in "
                 "train_data, so the score on them is not held out."
             )
-    all_bring_rewards = data.train.rollouts and not data.train.usual_rewards
+    all_bring_rewards = data.train.num_supplied and not data.train.usual_rewards
     if all_bring_rewards and not data.reward_was_unset and not data.evals:
         yield f"Every row of {data.train.location} brings its own rewards, so the reward that is set is not used."
 

@@ -36,7 +36,7 @@ def describe_rows(rows: Rows, unusable: int) -> dict[str, Any]:
         "documents": len(np.unique(rows.fingerprints.documents())),
         "duplicates": rows.fingerprints.repeats(),
         "bad_rows": rows.bad.count + unusable,
-        "with_responses": rows.rollouts,
+        "with_responses": rows.num_supplied,
     }
 
 

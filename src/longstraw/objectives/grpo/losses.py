@@ -1,6 +1,8 @@
 """The table of GRPO's loss types. Each is a loss for a token and a divisor for the step.
 
-To add one, write its token loss, add a row to `LOSS_TYPES`, and add its name to the choices of the setting `loss_type`.
+To add one, write its token loss, add a row to `LOSS_TYPES`, and add its name to `LossName` in `config/fields.py`.
+A token loss must scale with the advantages: with `scale_rewards: batch`, the gradient is divided by the batch's
+standard deviation only after the backward pass.
 """
 
 import math
@@ -17,7 +19,7 @@ Statistics = dict[str, Tensor]  # by metric name; each [responses, tokens], or [
 
 
 @dataclass(frozen=True)
-class Block:
+class LossInputs:
     """The inputs of the loss, for responses that were replayed together.
 
     Tensors are `[responses, tokens]` and 0 wherever `mask` is false.
@@ -37,7 +39,7 @@ class Block:
             log_ratio = log_ratio.sum(1, keepdim=True) / self.mask.sum(1, keepdim=True)
         return log_ratio.exp()
 
-    def correction(self, settings: LossSettings) -> Tensor | float:
+    def sampler_weights(self, settings: LossSettings) -> Tensor | float:
         """Return the truncated importance weights for the gap between the sampler and the trainer."""
         if self.sampler_logprobs is None:
             return 1.0
@@ -52,10 +54,10 @@ def _epsilon_high(settings: LossSettings) -> float:
     return settings.epsilon
 
 
-def _clipped(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+def _clipped(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistics]:
     """Return PPO's surrogate loss, from the less favourable of the plain and the clipped ratio."""
-    ratio = block.ratio(settings)
-    advantages = block.advantages
+    ratio = inputs.ratio(settings)
+    advantages = inputs.advantages
     floor = 1 - settings.epsilon
     ceiling = 1 + _epsilon_high(settings)
     capped = ratio if settings.delta is None else ratio.clamp(max=settings.delta)
@@ -67,41 +69,41 @@ def _clipped(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
         "clip_ratio/high_mean": high,
         "clip_ratio/region_mean": low | high,
     }
-    return -gain * block.correction(settings), statistics
+    return -gain * inputs.sampler_weights(settings), statistics
 
 
-def _cispo(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+def _cispo(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistics]:
     """Return CISPO's loss. The capped ratio is a constant weight, so a capped token still has a gradient."""
-    ratio = block.ratio(settings).detach()
+    ratio = inputs.ratio(settings).detach()
     cap = _epsilon_high(settings)
-    gain = ratio.clamp(max=cap) * block.advantages * block.logprobs
-    return -gain * block.correction(settings), {"cispo_clip_ratio": (ratio > cap) & (block.advantages > 0)}
+    gain = ratio.clamp(max=cap) * inputs.advantages * inputs.logprobs
+    return -gain * inputs.sampler_weights(settings), {"cispo_clip_ratio": (ratio > cap) & (inputs.advantages > 0)}
 
 
-def _sapo(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+def _sapo(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistics]:
     """Return SAPO's loss, with a sigmoid in place of the clip. The factor 4 / tau makes its slope 1 at the ratio 1."""
-    tau = torch.where(block.advantages > 0, settings.sapo_temperature_pos, settings.sapo_temperature_neg)
-    gate = 4 / tau * torch.sigmoid(tau * (block.ratio(settings) - 1))
-    return -gate * block.advantages * block.correction(settings), {}
+    tau = torch.where(inputs.advantages > 0, settings.sapo_temperature_pos, settings.sapo_temperature_neg)
+    gate = 4 / tau * torch.sigmoid(tau * (inputs.ratio(settings) - 1))
+    return -gate * inputs.advantages * inputs.sampler_weights(settings), {}
 
 
-def _vespo(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+def _vespo(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistics]:
     """Return VESPO's loss. A response with the ratio w has the constant weight w^k e^(lambda (1 - w))."""
     least, most = math.log(1e-8), 20.0  # TRL's bounds
-    log_correction = torch.as_tensor(block.correction(settings)).log().clamp(least, most)
-    log_ratios = (block.logprobs.detach() - block.old_logprobs).clamp(-most, most) + log_correction
-    log_w = (log_ratios * block.mask).sum(1, keepdim=True).clamp(least, most)
-    power = torch.where(block.advantages >= 0, settings.vespo_k_pos, settings.vespo_k_neg)
-    decay = torch.where(block.advantages >= 0, settings.vespo_lambda_pos, settings.vespo_lambda_neg).clamp(min=1e-4)
+    log_sampler_weights = torch.as_tensor(inputs.sampler_weights(settings)).log().clamp(least, most)
+    log_ratios = (inputs.logprobs.detach() - inputs.old_logprobs).clamp(-most, most) + log_sampler_weights
+    log_w = (log_ratios * inputs.mask).sum(1, keepdim=True).clamp(least, most)
+    power = torch.where(inputs.advantages >= 0, settings.vespo_k_pos, settings.vespo_k_neg)
+    decay = torch.where(inputs.advantages >= 0, settings.vespo_lambda_pos, settings.vespo_lambda_neg).clamp(min=1e-4)
     weight = (power * log_w + decay * (1 - log_w.exp())).exp()
-    return -weight * block.advantages * block.logprobs, {"vespo/phi_seq_mean": weight}
+    return -weight * inputs.advantages * inputs.logprobs, {"vespo/phi_seq_mean": weight}
 
 
 @dataclass(frozen=True)
 class LossType:
     """One row of the loss table."""
 
-    token_loss: Callable[[Block, LossSettings], tuple[Tensor, Statistics]]
+    token_loss: Callable[[LossInputs, LossSettings], tuple[Tensor, Statistics]]
     # What the step's sum is divided by: its trained tokens, its responses, or the tokens they could have had.
     divisor: Literal["tokens", "responses", "token_limit"]
     averages_each_response: bool = False
@@ -119,20 +121,20 @@ LOSS_TYPES = {
 }
 
 
-def summed_loss(block: Block, settings: LossSettings) -> tuple[Tensor, Statistics]:
+def summed_loss(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistics]:
     """Return the block's part of the step's loss, before `loss_divisor`."""
     loss_type = LOSS_TYPES[settings.loss_type]
-    loss, statistics = loss_type.token_loss(block, settings)
-    if block.reference_logprobs is not None:
-        gap = block.reference_logprobs - block.logprobs
+    loss, statistics = loss_type.token_loss(inputs, settings)
+    if inputs.reference_logprobs is not None:
+        gap = inputs.reference_logprobs - inputs.logprobs
         kl = gap.expm1() - gap  # the k3 estimator
         if settings.use_bias_correction_kl:
-            kl = kl * (block.logprobs - block.old_logprobs).exp()
+            kl = kl * (inputs.logprobs - inputs.old_logprobs).exp()
         loss = loss + settings.beta * kl
         statistics["kl"] = kl.detach()
-    by_response = (loss * block.mask).sum(1)
+    by_response = (loss * inputs.mask).sum(1)
     if loss_type.averages_each_response:
-        by_response = by_response / block.mask.sum(1)
+        by_response = by_response / inputs.mask.sum(1)
     return by_response.sum(), statistics
 
 

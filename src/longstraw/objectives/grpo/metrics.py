@@ -50,8 +50,8 @@ class ReplayTotals:
             for name, by_response in sums.items():
                 self._sums[name] += by_response
 
-    def metrics(self, correction: float) -> Metrics:
-        """Return the means. `correction` is the factor that the loss still lacks."""
+    def metrics(self, gradient_factor: float) -> Metrics:
+        """Return the means. `gradient_factor` is the factor that the loss still lacks."""
         metrics: Metrics = {"entropy": None}
         for name, by_response in self._sums.items():
             totals, counts = zip(*by_response, strict=True)
@@ -59,7 +59,7 @@ class ReplayTotals:
             if name in _EXTREMES:
                 extreme_name, extreme = _EXTREMES[name]
                 metrics[extreme_name] = extreme(total / count for total, count in by_response)
-        metrics["loss"] = self._scaled_loss / self.loss_scale * correction
+        metrics["loss"] = self._scaled_loss / self.loss_scale * gradient_factor
         return metrics
 
 

@@ -35,7 +35,7 @@ class Grpo(Objective):
         reward_stage = None
         if inputs and inputs.scorer and journal:
             reward_stage = RewardStage(context, inputs.scorer, journal)
-        self._rollouts = Collector(context, reward_stage)
+        self._collector = Collector(context, reward_stage)
         self._reference = ReferenceReader(context) if self.config.beta else None
         self._settings = self.config.loss
         self._counts = RunCounts()
@@ -47,11 +47,11 @@ class Grpo(Objective):
     def step(self, batch: PromptBatch, normalizer: Normalizer, totals: ReplayTotals) -> None:
         """Add the gradient of the batch's policy loss to the weights."""
         temperature = self.config.temperature
-        for wave in batch.waves(self._rollouts.samples_per_prompt):
+        for wave in batch.waves(self._collector.samples_per_prompt):
             # Read the prompts in chunks, keeping their state. What they share is read once.
             prompts = batch.read(wave)
             # Collect scored trajectories from each prompt's rollout source.
-            groups = self._rollouts.collect(wave, prompts)
+            groups = self._collector.collect(wave, prompts)
             for number, group in groups.items():
                 self._add_reference_logprobs(group)
                 # Replay them with a graph. Gradient reaches the weights and the prompt's state.
@@ -66,7 +66,7 @@ class Grpo(Objective):
         if is_new_batch:
             self._begin_batch(step, examples)
         # A standard deviation over the batch scales the policy term and not the KL term, so no one factor
-        # can put it in afterwards. That case alone collects every group first, and reads twice.
+        # can put it in afterwards. That case alone collects every group first, and so reads twice in one step.
         collects_first = self._settings.beta > 0 and spans_groups(self._settings, len(self._specs))
         if is_new_batch and collects_first:
             self._collect_batch(step)
@@ -78,17 +78,17 @@ class Grpo(Objective):
         with closing(self.context.training_batch(self._paths, step, skipped=skipped)) as batch:
             self.step(batch, normalizer, totals)
         if collects_in_step:
-            self._rollouts.finish()
-        self._rollouts.all_gather(list(self._paths))
+            self._collector.finish()
+        self._collector.all_gather(list(self._paths))
         totals.all_gather(self.world)
 
         groups = self._groups()
-        correction = normalizer.correction(groups)
-        metrics = batch_metrics(groups, self._settings) | totals.metrics(correction)
+        gradient_factor = normalizer.gradient_factor(groups)
+        metrics = batch_metrics(groups, self._settings) | totals.metrics(gradient_factor)
         if is_new_batch:
-            self._counts.add(self._rollouts.groups.values(), self.context.monitor)
+            self._counts.add(self._collector.groups.values(), self.context.monitor)
         metrics["num_tokens"] = self._counts.tokens_seen
-        return StepResult(metrics, samples(groups, self._settings) if is_new_batch else [], correction)
+        return StepResult(metrics, samples(groups, self._settings) if is_new_batch else [], gradient_factor)
 
     def state(self, step: int) -> dict[str, Any]:
         """Between the iterations on one batch, the state includes its groups."""
@@ -100,7 +100,7 @@ class Grpo(Objective):
     def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Example]) -> None:
         self._begin_batch(step - (step - 1) % self._settings.num_iterations, examples)
         self._counts = RunCounts(state["tokens_seen"], state["flat_groups"])
-        self._rollouts.restore(dict(enumerate(state["groups"])))
+        self._collector.restore(dict(enumerate(state["groups"])))
 
     def release(self) -> None:
         if self._reference:
@@ -117,20 +117,20 @@ class Grpo(Objective):
         self._first_step = first_step
         self._specs = broadcast_specs(specs, self.world)
         self._paths = local_paths(self._specs, self.world)
-        self._rollouts.begin(first_step, self._specs, examples)
+        self._collector.begin(first_step, self._specs, examples)
 
     def _collect_batch(self, step: int) -> None:
         """Collect every group, without training on any."""
         with closing(self.context.training_batch(self._paths, step, keeps_gradient=False)) as batch:
-            for wave in batch.waves(self._rollouts.samples_per_prompt):
-                prompts = batch.read(filter(self._rollouts.needs_pages, wave))
-                for number in self._rollouts.collect(wave, prompts):
+            for wave in batch.waves(self._collector.samples_per_prompt):
+                prompts = batch.read(filter(self._collector.needs_pages, wave))
+                for number in self._collector.collect(wave, prompts):
                     batch.discard(number)
-        self._rollouts.finish()
-        self._rollouts.all_gather(list(self._paths))
+        self._collector.finish()
+        self._collector.all_gather(list(self._paths))
 
     def _groups(self) -> list[Group]:
-        return [self._rollouts.groups[number] for number in sorted(self._rollouts.groups)]
+        return [self._collector.groups[number] for number in sorted(self._collector.groups)]
 
     def _normalizer(self, collects_in_step: bool) -> Normalizer:
         if collects_in_step:
@@ -145,7 +145,7 @@ class Grpo(Objective):
         """Return the prompts that need no read: their groups have no gradient, and a record gives their metrics."""
         skipped = set()
         for number in self._paths:
-            group = self._rollouts.groups.get(number)
+            group = self._collector.groups.get(number)
             if group is None or self._has_gradient(group) or len(group.old_logprobs) < len(group.trained):
                 continue
             skipped.add(number)
@@ -167,12 +167,11 @@ class Grpo(Objective):
 
     def _corrects_sampler(self, group: Group) -> bool:
         """By default, importance weights correct for any sampler other than these weights with full attention."""
-        first = group.trajectories[0]
-        if not first.logprobs:
+        if not group.trajectories[0].logprobs:
             return False
         if self._settings.importance_sampling_correction is not None:
             return self._settings.importance_sampling_correction
-        is_on_policy = first.weights_version == self._first_step - 1
+        is_on_policy = all(trajectory.weights_version == self._first_step - 1 for trajectory in group.trajectories)
         return not is_on_policy or self.config.sparse_sampling_tokens is not None
 
     def _add_reference_logprobs(self, group: Group) -> None:

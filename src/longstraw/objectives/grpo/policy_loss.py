@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from longstraw.config.views import LossSettings
 from longstraw.engine.replay import Replay
 from longstraw.engine.span import Progress
-from longstraw.objectives.grpo.losses import Block, summed_loss
+from longstraw.objectives.grpo.losses import LossInputs, summed_loss
 from longstraw.objectives.grpo.metrics import ReplayTotals
 from longstraw.rollouts.group import Group
 
@@ -38,7 +38,7 @@ class PolicyLoss:
         self.totals.add(loss.item() * self.weight, {**statistics, "entropy": replay.entropy}, inputs.mask)
         self.progress(int(replay.mask.sum()))
 
-    def _loss_inputs(self, block: list[int], replay: Replay) -> Block:
+    def _loss_inputs(self, block: list[int], replay: Replay) -> LossInputs:
         group = self.group
         tensor = replay.logprobs.new_tensor
         mask = _pad({index: tensor(group.trajectories[index].loss_mask) for index in block}, block).bool()
@@ -50,7 +50,7 @@ class PolicyLoss:
         reference_logprobs = None
         if group.reference_logprobs:
             reference_logprobs = _pad(group.reference_logprobs, block).where(mask, 0)
-        return Block(
+        return LossInputs(
             logprobs=replay.logprobs.where(mask, 0),
             old_logprobs=_pad(group.old_logprobs, block).where(mask, 0),
             sampler_logprobs=sampler_logprobs,

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays, ArraySet
-from longstraw.data.supervised.corpus import Corpus, Frame, Texts
+from longstraw.data.supervised.corpus import Corpus, Frame, TextRecords
 from longstraw.data.tokens import special_tokens, tokenize
 from longstraw.errors import UserError
 from longstraw.objectives.inputs import Inputs
@@ -45,7 +45,7 @@ class Mlm(Batched):
             raise UserError("mlm needs a tokenizer with a mask token. Give tokenizer_name.")
         window = Frame(*special_tokens(tokenizer))
         document = Frame((), window.after[:1])
-        return Corpus(Texts(data, setting, config), config, tokenizer, document, window, reading.progress)
+        return Corpus(TextRecords(data, setting, config), config, tokenizer, document, window, reading.progress)
 
     def masked(self, example: Arrays) -> tuple[Tensor, Tensor]:
         """Return the row as the model sees it, and which of its tokens to predict. At least one is chosen."""

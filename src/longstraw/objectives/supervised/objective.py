@@ -12,7 +12,7 @@ import torch
 from longstraw.config.settings import LongStrawConfig
 from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays, ArraySet
-from longstraw.data.supervised.records import Progress
+from longstraw.data.supervised.records import ReportFraction
 from longstraw.engine.decode.sampling import noise_key
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.interface import Objective, StepResult
@@ -30,7 +30,7 @@ class ReadingContext:
     config: LongStrawConfig
     source: Any  # of the model
     tokenizer: Any
-    progress: Progress
+    progress: ReportFraction
 
 
 class Supervised(Objective):

@@ -6,7 +6,7 @@ from typing import Any
 
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.cache import cached
-from longstraw.data.supervised.corpus import Corpus, Frame, Texts
+from longstraw.data.supervised.corpus import Corpus, Frame, TextRecords
 from longstraw.data.tokens import has_bos, special_tokens, tokenize
 from longstraw.errors import UserError
 from longstraw.models.load.loading import load_tokenizer
@@ -24,7 +24,7 @@ class Pretrain(NextToken):
         if tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no end token to put after each document. Give tokenizer_name.")
         document = Frame(special_tokens(tokenizer)[0], [tokenizer.eos_token_id])
-        texts = Texts(data, setting, reading.config)
+        texts = TextRecords(data, setting, reading.config)
         return Corpus(texts, reading.config, tokenizer, document, Frame(), reading.progress)
 
     @staticmethod
@@ -32,7 +32,7 @@ class Pretrain(NextToken):
         """Train a tokenizer for a random model that has none. It is cached."""
         if not (reading.source.is_random and reading.source.lacks_tokenizer):
             return None
-        texts = Texts(data, "train_data", reading.config)
+        texts = TextRecords(data, "train_data", reading.config)
         size = reading.source.vocabulary
 
         def write(folder: Path) -> dict[str, Any]:

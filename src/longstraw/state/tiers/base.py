@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-Rows = slice | Tensor  # along the first axis; a tensor holds distinct indices
+RowIndex = slice | Tensor  # along the first axis; a tensor holds distinct indices
 Fetch = Callable[[], Tensor]  # waits for a read that is under way
 
 
@@ -52,9 +52,9 @@ class Slab(Protocol):
 
     def write(self, rows: slice, tensor: Tensor) -> None: ...
 
-    def add(self, rows: Rows, tensor: Tensor) -> None: ...
+    def add(self, rows: RowIndex, tensor: Tensor) -> None: ...
 
-    def read(self, rows: Rows) -> Fetch:
+    def read(self, rows: RowIndex) -> Fetch:
         """Start reading `rows`, and return the function that waits for them."""
         ...
 
@@ -90,7 +90,7 @@ class DeviceTier:
         """Do nothing, since the slabs are plain tensors."""
 
 
-def add_to_rows(total: Tensor, rows: Rows, tensor: Tensor) -> None:
+def add_to_rows(total: Tensor, rows: RowIndex, tensor: Tensor) -> None:
     """Add `tensor` to those `rows` of `total`, in place."""
     if isinstance(rows, slice):
         total[rows].add_(tensor)
@@ -105,9 +105,9 @@ class _DeviceSlab:
     def write(self, rows: slice, tensor: Tensor) -> None:
         self.tensor[rows] = tensor
 
-    def add(self, rows: Rows, tensor: Tensor) -> None:
+    def add(self, rows: RowIndex, tensor: Tensor) -> None:
         add_to_rows(self.tensor, rows, tensor)
 
-    def read(self, rows: Rows) -> Fetch:
+    def read(self, rows: RowIndex) -> Fetch:
         found = self.tensor[rows]
         return lambda: found

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from longstraw.errors import UserError
-from longstraw.state.tiers.base import Fetch, Rows, Slab, Usage
+from longstraw.state.tiers.base import Fetch, RowIndex, Slab, Usage
 from longstraw.state.tiers.host import pinned
 
 _MOST_QUEUED_WRITES = 4  # each holds its tensor
@@ -136,7 +136,7 @@ class _DiskSlab:
         array = _bytes_of(self._to_host(tensor))
         self._tier.write_later(lambda: self._tier.write_bytes(self._file_offset(rows), array))
 
-    def add(self, rows: Rows, tensor: Tensor) -> None:
+    def add(self, rows: RowIndex, tensor: Tensor) -> None:
         values = self._to_host(tensor).flatten(1).numpy()  # sums are kept in types that numpy has
         indices = _for_numpy(rows)
 
@@ -151,7 +151,7 @@ class _DiskSlab:
 
         self._tier.write_later(job)
 
-    def read(self, rows: Rows) -> Fetch:
+    def read(self, rows: RowIndex) -> Fetch:
         indices = _for_numpy(rows)
         count = len(self._row_range(indices)) if isinstance(indices, slice) else len(indices)
         shape = (count, *self._shape[1:])
@@ -192,7 +192,7 @@ class _DiskSlab:
         return tensor.detach().to("cpu", self._dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _for_numpy(rows: Rows) -> slice | np.ndarray:
+def _for_numpy(rows: RowIndex) -> slice | np.ndarray:
     return rows if isinstance(rows, slice) else rows.cpu().numpy()
 
 

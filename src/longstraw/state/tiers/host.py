@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from longstraw.state.tiers.base import Fetch, Rows, Slab, Usage, add_to_rows
+from longstraw.state.tiers.base import Fetch, RowIndex, Slab, Usage, add_to_rows
 
 _MOST_PENDING = 4  # each holds a tensor on the device
 
@@ -67,7 +67,7 @@ class _HostSlab:
             self.tensor[rows].copy_(tensor, non_blocking=True)
         self.tier.usage.moved_bytes += tensor.nbytes
 
-    def add(self, rows: Rows, tensor: Tensor) -> None:
+    def add(self, rows: RowIndex, tensor: Tensor) -> None:
         if not isinstance(rows, slice):  # the host adds a few scattered rows itself
             self.tier.stream.synchronize()
             add_to_rows(self.tensor, rows.cpu(), tensor.cpu())
@@ -79,7 +79,7 @@ class _HostSlab:
             self.tensor[rows].copy_(total, non_blocking=True)
         self.tier.usage.moved_bytes += 2 * total.nbytes
 
-    def read(self, rows: Rows) -> Fetch:
+    def read(self, rows: RowIndex) -> Fetch:
         if not isinstance(rows, slice):
             self.tier.stream.synchronize()
             rows = rows.cpu()

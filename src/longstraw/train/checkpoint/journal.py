@@ -65,7 +65,7 @@ class StepJournal:
         self._entries |= entries
 
     def _append(self, text: str) -> None:
-        """A failure is only a warning, as the disk may be full just while a checkpoint is being written."""
+        """Add to the step's file. A failure only warns, as the disk may be full just while a checkpoint is written."""
         if not self._is_writing:
             return
         path = _step_path(self._folder, self._step)

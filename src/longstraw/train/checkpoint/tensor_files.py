@@ -25,10 +25,10 @@ from longstraw.models.devices import dtype_name
 
 _INDEX = "index.json"
 
-Tensors = Mapping[str, Mapping[str, Tensor]]  # by kind, and then by name
+TensorsByKind = Mapping[str, Mapping[str, Tensor]]  # by kind, and then by name
 
 
-def save_tensors(folder: Path, tensors: Tensors, compresses: bool) -> None:
+def save_tensors(folder: Path, tensors: TensorsByKind, compresses: bool) -> None:
     """Save this process's tensors, with no collective."""
     options = compressing_writer_options() if compresses else {}
     writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0, **options)  # one tensor at a time
@@ -53,7 +53,7 @@ def join_parts(folder: Path, ranks: int) -> None:
 
 
 @torch.no_grad()
-def load_tensors(folder: Path, tensors: Tensors, are_all: bool = True) -> None:
+def load_tensors(folder: Path, tensors: TensorsByKind, are_all: bool = True) -> None:
     """Load saved values into `tensors`. A DTensor gets this rank's rows, however the saved ones were sharded.
 
     If `are_all` is true, the folder must hold no other tensors.

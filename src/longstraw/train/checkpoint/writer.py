@@ -24,7 +24,7 @@ from longstraw.train.learner import Learner
 from longstraw.train.run_folder import RunFolder
 from longstraw.train.stopping import Stopper
 
-Progress = dict[str, Any]  # all of a run's state after one step, except for its tensors
+TrainingState = dict[str, Any]  # all of a run's state after one step, except for its tensors
 
 
 class Checkpoints:
@@ -74,7 +74,7 @@ class Checkpoints:
     def is_writing(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
-    def load(self, progress: Progress, examples: Sequence[Any]) -> None:
+    def load(self, progress: TrainingState, examples: Sequence[Any]) -> None:
         """Load the checkpoint that has this `progress` on all ranks. `examples` are those of its step."""
         step = progress["step"]
         self._learner.load_state(self._folder.path / checkpoint_name(step) / STATE, progress, examples)
@@ -93,7 +93,7 @@ class Checkpoints:
         interval = young_daly_interval(parse_duration(self._settings.mtbf), self._last_write_seconds)
         return time.monotonic() - self._last_begun_at + step_seconds / 2 >= interval
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: TrainingState) -> None:
         """Begin to save a checkpoint, unless its step is saved already."""
         self.wait()
         if progress["step"] <= self.saved_step:
@@ -140,7 +140,7 @@ class Checkpoints:
     def close(self) -> None:
         self._writer_thread.shutdown()
 
-    def _write_now(self, progress: Progress) -> Future[None]:
+    def _write_now(self, progress: TrainingState) -> Future[None]:
         """Write in this thread, and return the outcome as the writer thread would."""
         outcome = Future[None]()
         try:
@@ -150,14 +150,14 @@ class Checkpoints:
             outcome.set_exception(error)
         return outcome
 
-    def _write_in_background(self, progress: Progress) -> None:
+    def _write_in_background(self, progress: TrainingState) -> None:
         """Start the writer thread, and return once the next step can run the model."""
         model_is_free = self._model_is_free = threading.Event()
         self._pending = self._writer_thread.submit(self._write, progress)
         self._pending.add_done_callback(lambda _: model_is_free.set())  # the write may fail before it gets that far
         model_is_free.wait()
 
-    def _write(self, progress: Progress) -> None:
+    def _write(self, progress: TrainingState) -> None:
         def write(folder: Path) -> None:
             self._save_weights(folder)
             self._model_is_free.set()

@@ -10,7 +10,7 @@ from longstraw.train.batches import Batches
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import keeping_random_state
 from longstraw.train.checkpoint.writer import Checkpoints
-from longstraw.train.evaluation import Evaluation
+from longstraw.train.evaluation import PeriodicEvaluation
 from longstraw.train.logging.heartbeat import Heartbeat
 from longstraw.train.logging.recorder import Recorder
 from longstraw.train.logging.tracking import Tracking
@@ -49,7 +49,7 @@ def build_loop(
 
         checkpoints = Checkpoints(config.checkpoint, learner, saver, folder, journal, terminal, stopper)
         stack.callback(checkpoints.close)
-        evaluation = Evaluation(learner, evaluator, inputs, folder, terminal, tracking)
+        evaluation = PeriodicEvaluation(learner, evaluator, inputs, folder, terminal, tracking)
         recorder = Recorder(learner, sizing, folder, terminal, tracking, heartbeat)
         batches = stack.enter_context(closing(Batches(config, inputs.train)))
         yield Loop(

@@ -124,8 +124,8 @@ class PreviousRun:
         latest = self.progress["sizes"] if self.progress else {}
         return {name: self.settings[name] for name in latest if getattr(config, name) == latest[name]}
 
-    def is_continued_by(self, identity: Identity, inputs: Inputs, model_was_loaded: bool = False) -> bool:
-        """Return whether a run with `identity` continues this one. If it does not and steps would be lost, raise."""
+    def check_changes(self, identity: Identity, inputs: Inputs, model_was_loaded: bool = False) -> list[str]:
+        """Return how a run with `identity` differs from this one. If it does and steps would be lost, raise."""
         # A model that was in memory may have been trained by this very run, and the checkpoint replaces those weights.
         # But with a KL term and no adapter to switch off, its first weights are needed as the reference.
         if model_was_loaded and self.progress and (identity["has_adapter"] or not inputs.config.beta):
@@ -143,7 +143,7 @@ class PreviousRun:
         num_steps = identity["settings"]["num_steps"] or 0
         if num_steps < self.step:
             raise UserError(f"num_steps is {num_steps:,}, but {self.folder} has done {self.step:,} already.")
-        return not changes
+        return changes
 
     def changes_schedule(self, settings: OptimizerSettings) -> bool:
         """Return whether `settings` make the learning rate follow another curve than it did in this run."""

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from benchmarks.steps import MODEL
+from benchmarks.harness.steps import MODEL
 
 SMALL_HYBRID = {
     "vocab_size": 49152,

@@ -13,9 +13,9 @@ from typing import Any
 
 import yaml
 
-from benchmarks.steps import LORA_RANK, MODEL, trained_weights
+from benchmarks.harness.steps import LORA_RANK, MODEL, trained_weights
 
-RECIPE = Path(__file__).parents[1] / "examples/minimind.yaml"
+RECIPE = Path(__file__).parents[2] / "examples/minimind.yaml"
 STEPS, BATCH_SIZE = 5, 8  # the first step is not timed
 
 

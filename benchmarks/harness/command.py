@@ -9,8 +9,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from benchmarks.models import TRAINED_MODELS
-from benchmarks.process import measure, run_to_the_end
+from benchmarks.harness.models import TRAINED_MODELS
+from benchmarks.harness.process import measure, run_to_the_end
 
 GIB = 2**30
 PHASES = ("read", "sample", "replay", "sweep")
@@ -35,7 +35,7 @@ def model_name(name: str) -> str:
     if name in TRAINED_MODELS:
         return TRAINED_MODELS[name]
     folder = tempfile.mkdtemp(dir=_scratch.name)
-    run_to_the_end("benchmarks.models", name, folder)
+    run_to_the_end("benchmarks.harness.models", name, folder)
     return folder
 
 
