@@ -6,7 +6,7 @@ from torch import Tensor
 
 from longstraw.state.pages import accumulation_dtype
 
-Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, key and value
+Gradients = tuple[Tensor, Tensor, Tensor]  # the gradients of the query, key and value
 
 
 class Kernel(Protocol):

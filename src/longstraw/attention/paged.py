@@ -220,7 +220,7 @@ def _region_forward(
     kernel: Kernel, shape: Shape, scale: float, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the LSE of one region, from one call of the kernel."""
-    if shape == "upper":  # with its tokens in reverse order, it is causal
+    if shape == "upper":  # the region is causal once its tokens are reversed
         q, k, v = _reversed(q.size(0), q, k, v)
         out, lse = kernel.forward(q, k, v, True, scale)
         return out.flip(2), lse.flip(2)

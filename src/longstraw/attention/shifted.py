@@ -17,8 +17,8 @@ from longstraw.attention.kernel import Gradients, Kernel, repeat_heads, sum_head
 from longstraw.attention.merge import merge_lse
 from longstraw.specs.tiles import UNFUSED_SCORES_PER_TILE
 
-_SCORES_PER_THREAD = 2**20  # in one tile
-_KEYS_PER_TILE = {False: 1024, True: 256}  # by `causal`; narrow tiles follow the triangle more closely
+_SCORES_PER_THREAD = 2**20  # a tile holds this many scores for each thread
+_KEYS_PER_TILE = {False: 1024, True: 256}  # indexed by `causal`; narrow tiles follow the triangle more closely
 _LEAST_KEYS_PER_TILE = 128
 # The numbers of queries and of scores below which one call of the fused kernel is faster.
 _LEAST_FORWARD = (64, 2**18)

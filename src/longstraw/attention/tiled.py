@@ -41,7 +41,7 @@ class Tiled:
         expected = (grad * out).sum(-1, keepdim=True)
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for rows, scores in self._tiles(q, k, causal, scale):
-            slope: Tensor | float = scale  # of a score, in q . k
+            slope: Tensor | float = scale  # the derivative of a score with respect to q . k
             if self._softcap:
                 # The cap's slope is 1 - tanh^2. The clamp keeps it finite at masked scores, whose weight is 0.
                 slope = (1 - (scores / self._softcap).square_()).clamp_(min=0).mul_(scale)

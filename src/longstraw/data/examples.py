@@ -22,7 +22,8 @@ from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import PIECE_CHARACTERS, Ids, has_bos, tokenize
 from longstraw.errors import UserError
 
-_MIN_KEPT_TOKENS = 4  # at each end of a cut document: slack for a token that spans the document's edge
+# A cut document keeps at least this many tokens at each end, as slack for a token that spans its edge.
+_MIN_KEPT_TOKENS = 4
 _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 
 
@@ -32,7 +33,7 @@ class Example:
 
     row: Row
     prompt_ids: Ids
-    supplied: SuppliedResponses | None = None  # with every response as ids
+    supplied: SuppliedResponses | None = None  # every response is held as token ids
     opens_thought: bool = False  # the prompt ends inside a thinking block
 
 
@@ -187,7 +188,7 @@ class Examples(Selection[Example]):
         before, document, after = text.partition(row.document.strip() or "\0")
         head = len(self._tokenize_prompt(row, before))
         tail = len(tokenize(self._tokenizer, after, add_special_tokens=False))
-        room = self._limit - head - tail  # for the document
+        room = self._limit - head - tail  # the tokens left for the document
         problem = f"cannot cut the prompt to {self._limit:,} tokens"
         if not document:
             raise BadRow(f"{problem}: its document was not found")

@@ -17,7 +17,7 @@ KEYS = (
     "dragon island ladder mirror engine pepper bridge rabbit anchor basket desert falcon hammer jacket lemon "
     "marble needle ocean piano queen saddle temple valley wagon zebra"
 ).split()
-_HELD_OUT_FRACTION = 0.2  # of the sentences
+_HELD_OUT_FRACTION = 0.2  # the share of the sentences that is held out
 _SLACK_TOKENS = 16  # how much shorter than asked a prompt may be
 _TRIES_TO_FILL = 8  # after which any prompt that is not too long will do
 _INTRODUCTION = "Secret codes are hidden in the text below."

@@ -66,7 +66,8 @@ class Rows:
         self.bad = BadRows(config.bad_rows == "skip")
         self.fingerprints = Fingerprints()
         self.layouts: Counter[str] = Counter()
-        self.usual_rewards: Counter[str | None] = Counter()  # of the rows that bring no rewards
+        # Counts each usual reward, over the rows that bring no rewards of their own.
+        self.usual_rewards: Counter[str | None] = Counter()
         self.num_supplied = 0  # how many rows bring responses
         self._entries = array("q")  # a file can have millions of rows, so each takes a few numbers and no object
         self._table_starts: list[int] = []  # the index of each table's first row

@@ -16,7 +16,7 @@ _MOST_OFFLOADED_PROMPTS = 64  # open at once, as each may have a file and a thre
 
 
 class PromptBatch:
-    """Prompts, by their number in the batch. Close it when done."""
+    """The prompts of one batch in one tree, each known by its number in the batch. Close it when done."""
 
     def __init__(
         self,

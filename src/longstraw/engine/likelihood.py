@@ -45,7 +45,7 @@ def summed_nll(
         for tile, logprobs in logprob_tiles(logits.detach(), 1.0):
             wanted = local_targets[block[tile], None]
             total -= logprobs.gather(1, wanted).sum(dtype=total.dtype)
-            if logits_gradient is not None:  # that of -log p_t is p, less 1 at t
+            if logits_gradient is not None:  # the gradient of -log p_t is p, less 1 at t
                 minus_one = -torch.ones_like(logprobs[:, :1])
                 logits_gradient[tile] = logprobs.exp_().scatter_add_(1, wanted, minus_one).mul_(weight)
         if logits_gradient is not None:

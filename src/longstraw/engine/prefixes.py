@@ -6,7 +6,7 @@ import numpy as np
 
 from longstraw.data.tokens import Ids
 
-_MOST_LEVELS = 8  # of shared segments above one prompt
+_MOST_LEVELS = 8  # the most shared segments above one prompt
 
 
 @dataclass(eq=False)
@@ -36,8 +36,9 @@ class PromptPath:
 @dataclass(eq=False)
 class _Node:
     ids: Ids
-    children: dict[bytes, "_Node"] = field(default_factory=dict)  # by their first tokens
-    last_tokens: dict[int, int] = field(default_factory=dict)  # of the prompts that end here, by their number
+    children: dict[bytes, "_Node"] = field(default_factory=dict)  # keyed by their first tokens
+    # The last token of each prompt that ends here, keyed by the prompt's number.
+    last_tokens: dict[int, int] = field(default_factory=dict)
 
 
 class PrefixTrie:
@@ -47,7 +48,7 @@ class PrefixTrie:
         self._least_shared = least_shared
         self._root = _Node(np.empty(0, np.int32))
         self.prompts = 0
-        self.tokens = 0  # that it holds
+        self.tokens = 0  # how many tokens the trie holds
 
     def add(self, prompt: Ids) -> None:
         """Add a prompt. Prompts are numbered from 0, in the order they are added."""

@@ -25,7 +25,7 @@ class Replay:
     """The result of a replay. Each tensor is `[responses, longest]`, padded on the right with zeros."""
 
     logprobs: Tensor
-    entropy: Tensor  # of the whole next-token distribution; no gradient
+    entropy: Tensor  # the entropy of the whole next-token distribution, with no gradient
     mask: Tensor  # true at a response's own tokens
 
 

@@ -85,7 +85,7 @@ class Span:
         self.store = PageStore(self._partition, self.page_size, keeps_gradient, tiers)
 
         self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # kept from the read, by chunk
-        self._bounds: dict[int, KeyBounds] = {}  # by layer
+        self._bounds: dict[int, KeyBounds] = {}  # keyed by layer
         self._children: WeakSet[Span] = WeakSet()
         if parent:
             parent._children.add(self)

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_FLOOR = 0.25  # of the mean probability. No chunk's weight can pass its inverse.
+# A chunk's least probability, as a share of the mean. No chunk's weight can exceed the inverse of this.
+_FLOOR = 0.25
 _BISECTIONS = 50
 
 
 @dataclass(frozen=True)
 class SweepSampling:
-    share: float  # of the chunks, on average; a span gets at least one visit
+    share: float  # the share of the chunks that is visited, on average; a span gets at least one visit
     seed: int
 
 

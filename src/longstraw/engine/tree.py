@@ -36,10 +36,11 @@ class TreeSettings:
     chunk_size: int
     page_size: int
     replay_tokens: int  # a longer response is itself read and swept in chunks
-    tier_budget: TierBudget = field(default_factory=TierBudget)  # for all open spans together
+    tier_budget: TierBudget = field(default_factory=TierBudget)  # all open spans share this budget
     offload_dir: str | os.PathLike[str] | None = None
-    sweep_share: float | None = None  # of the chunks that a sweep visits, on average; None is the exact sweep
-    visible_tokens: int | None = None  # of each span, while sampling; None is all
+    # The share of the chunks that a sweep visits, on average. None is the exact sweep.
+    sweep_share: float | None = None
+    visible_tokens: int | None = None  # how many of each span's tokens sampling attends to; None is all
     merge_lora: bool = False  # while sampling
     cuda_graphs: bool = False  # while sampling
     read_phase: str = "read"  # the name under which reads are timed and counted
@@ -53,7 +54,8 @@ class WorkCounts:
     """The work that trees have done since the last `restart`."""
 
     usage: Usage = field(default_factory=Usage)
-    tokens: Counter[str] = field(default_factory=Counter)  # of prompts: read, kept, swept and reference
+    # Counts of prompt tokens, under the keys "read", "kept", "swept" and "reference".
+    tokens: Counter[str] = field(default_factory=Counter)
     passes: list[Pass] = field(default_factory=list)  # without the forward passes that a sweep repeats
 
     def restart(self) -> None:
@@ -67,7 +69,7 @@ class SpanLoss:
     """A loss on a span's own tokens."""
 
     of_chunk: ChunkOutput
-    trained_share: float  # of the tokens; only these go through the LM head
+    trained_share: float  # the share of the tokens that has a loss; only these go through the LM head
 
 
 class PromptTree:

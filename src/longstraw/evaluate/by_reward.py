@@ -32,7 +32,10 @@ class RewardEvaluator(Evaluator):
         return {"answer": self._generator.answer}
 
     def score(self, examples: Examples, record: RecordGenerations) -> RowScores:
-        """One response to a row is greedy, so that the score depends on the weights alone. Several are sampled."""
+        """Answer each example, and return the rewards of its responses.
+
+        One response to a row is greedy, so that the score depends on the weights alone. Several are sampled.
+        """
         assert self.scorer is not None
         documents = examples.rows.fingerprints.documents()
         count = self.context.config.eval_responses

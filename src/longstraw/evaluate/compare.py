@@ -116,7 +116,7 @@ class _Comparison:
         self._terminal = terminal
         self._parent = parent
         self._data_has_worked = False
-        self._base_scores: dict[str, Any] = {}  # by the set's name
+        self._base_scores: dict[str, Any] = {}  # keyed by the data set's name
 
     @cached_property
     def folder(self) -> Path:

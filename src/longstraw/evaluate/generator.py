@@ -16,7 +16,8 @@ from longstraw.engine.prompt import sample_together
 from longstraw.objectives.interface import Objective
 from longstraw.rollouts.prompt_specs import PromptSpec, PromptSpecs, broadcast_specs, local_paths
 
-_TOKENS_AT_ONCE = 2**17  # on each data-parallel rank; past this, no further document joins a batch
+# No further document joins a batch once it has this many tokens for each data-parallel rank.
+_TOKENS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)

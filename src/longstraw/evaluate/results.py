@@ -21,7 +21,7 @@ _SUMMARY_START = b"checkpoint,step,data,examples,reward,"
 class Evaluation:
     """What `evaluate_run` found. `docs/guides/evaluation.md` describes a result."""
 
-    results: list[Result]  # for each checkpoint and data set
+    results: list[Result]  # one for each checkpoint and data set
     base: list[Result]
     output_dir: Path
 

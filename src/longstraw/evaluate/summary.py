@@ -13,13 +13,13 @@ from longstraw.evaluate.statistics import Estimate, estimate, estimate_score, pa
 class RowScore:
     """One row's result. Of a base model's, only the rewards are used."""
 
-    rewards: list[float]  # of the responses that a reward applied to
+    rewards: list[float]  # one for each response that a reward applied to
     document: int = 0
     prompt_tokens: int = 0
     truncated: float = 0.0  # the share of its responses
 
 
-RowScores = dict[int, RowScore]  # by the row's index
+RowScores = dict[int, RowScore]  # keyed by the row's index
 
 
 def summarize_rewards(scores: RowScores, pass_threshold: float, base: RowScores | None = None) -> dict[str, Any]:

@@ -47,12 +47,12 @@ class Target:
 
     config: LongStrawConfig
     candidates: list[Candidate]
-    folder: Path | None  # if it is a run, or holds checkpoints
+    folder: Path | None  # None unless the target is a run or a folder of checkpoints
     trained_with: Mapping[str, Any]  # a run's own settings, or none
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], checkpoint: str | int | None, settings: Mapping[str, Any]) -> Self:
-        """`settings` override those that a run was trained with."""
+        """Find the run or model that `name` names. `settings` override those that a run was trained with."""
         if checkpoint is not None:
             checkpoint = str(checkpoint)
         location = locate(os.fspath(name), "The run or model")

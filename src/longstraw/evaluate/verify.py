@@ -35,17 +35,17 @@ _ADAPTER_NOISE = 0.002
 class Verification:
     """The result of `verify`. Each difference is from the stock model in fp32."""
 
-    config: LongStrawConfig  # as resolved
+    config: LongStrawConfig  # the resolved settings
     layers: str
     text: str  # what the tokens are
     prompt_tokens: int
-    index_topk: int | None  # if it was lowered
+    index_topk: int | None  # the lowered value, or None if it was not lowered
     attempt: int  # from 1
     exact: Difference
     detached: Difference
     sampled: Difference | None  # one draw, if that gradient is set
     stock: Difference | None  # the stock model's own, in a 16-bit type
-    tolerance: float  # of the gradient's relative error
+    tolerance: float  # the largest relative error that the exact gradient may have
 
     @property
     def passed(self) -> bool:

@@ -24,7 +24,8 @@ from longstraw.parallel.groups import RankGroup
 from longstraw.specs.placement import StateShape
 from longstraw.state.memory import Memory
 
-Memories = Callable[[int], Memory]  # by a layer's number, which counts the stateful calls of one forward pass
+# Returns the memory for a layer's number, which counts the stateful calls of one forward pass.
+Memories = Callable[[int], Memory]
 
 
 class AttachedModel:
@@ -164,7 +165,7 @@ class AttachedModel:
 
 
 class _TrunkStandIn:
-    """Has the trunk's attributes, but returns a given output. Some heads call its `decoder` in place of the trunk."""
+    """Stands in for the trunk, with its attributes and a given output. Some heads call its `decoder` instead."""
 
     def __init__(self, trunk: nn.Module, output: Any) -> None:
         self._trunk = trunk

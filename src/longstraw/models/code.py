@@ -67,7 +67,7 @@ def attention_function(lm: Any) -> Any:
 @dataclass(frozen=True)
 class _ClassCode:
     method_names: frozenset[str]
-    identity: Hashable  # of its methods, and of the functions in its family's file, which those methods call
+    identity: Hashable  # identifies its methods, and the functions in its family's file, which those methods call
     is_custom: bool
 
 
@@ -125,7 +125,7 @@ class CodeIndex:
     def _overrides(self, module: nn.Module) -> dict[str, Any]:
         """Return the attributes of the instance that hide methods of its class."""
         attributes, method_names = vars(module), self._class_code(module).method_names
-        if method_names.isdisjoint(attributes):  # as for nearly every module, and this test is fast
+        if method_names.isdisjoint(attributes):  # a fast test, which is true of nearly every module
             return {}
         return {name: value for name, value in attributes.items() if name in method_names}
 

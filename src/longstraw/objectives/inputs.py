@@ -65,7 +65,7 @@ class EvalData(ABC):
 class Inputs(ABC):
     """A run's inputs. Only rank 0 has them. Call `require_room` before training, and `close` after it."""
 
-    config: LongStrawConfig  # with all that these inputs decide filled in
+    config: LongStrawConfig  # the settings, including those that these inputs decide
     model_spec: ModelSpec
     tokenizer: Any
     train: Any  # the examples; None only where data is checked and not trained on

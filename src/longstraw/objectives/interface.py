@@ -25,7 +25,7 @@ class Objective(ABC):
     All ranks make the same calls. Only rank 0 is given the examples, and only its result is used.
     """
 
-    phases: ClassVar[tuple[str, ...]]  # that a step is timed in
+    phases: ClassVar[tuple[str, ...]]  # the phases in which a step is timed
 
     def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
         """Only rank 0 of a training run has the `inputs` and the `journal`."""

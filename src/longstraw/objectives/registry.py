@@ -66,7 +66,7 @@ class ObjectiveSpec:
     evaluator: str  # an `Evaluator`, which scores held-out data
     planning: str | None  # an `ObjectivePlanning`, or None if memory is measured and not planned
     model: ModelKind
-    scopes: frozenset[str]  # of the settings that it uses, beside those that all objectives use
+    scopes: frozenset[str]  # the scopes of the settings that it uses, beside those that all objectives use
     samples_responses: bool = False  # its rows are prompts, so the context must leave room for a response
     trains_all_weights: bool = False  # unless `lora_rank` is set
 

@@ -49,7 +49,8 @@ class _Unit:
 
     def __init__(self, modules: Sequence[nn.Module], shards: Collection[Tensor], world: World) -> None:
         self.modules = modules
-        self.is_in_use = False  # by this rank. It also gathers for other ranks' sake, and then keeps nothing.
+        # Whether this rank uses the unit. It also gathers for other ranks' sake, and then keeps nothing.
+        self.is_in_use = False
         self._world_group = world.world_group
 
         container = _Container(modules)
@@ -57,7 +58,7 @@ class _Unit:
         slots = _slots_of_shards(submodules, shards)
         self._fsdp = _wrap_in_fsdp(container, slots, shards, world)
 
-        self._gathered_by_shard: dict[Tensor, Tensor] = {}  # of the trained weights
+        self._gathered_by_shard: dict[Tensor, Tensor] = {}  # holds only the trained weights
         # FSDP2's hook would free the weights in use when another thread takes a state dict.
         with discarding_new_state_dict_hooks(submodules):
             self._fsdp.unshard()
@@ -103,7 +104,7 @@ def _wrap_in_fsdp(container: nn.Module, slots: Sequence[_Slot], shards: Collecti
     It wants to shard whole weights itself, but accepts any that are loaded afterwards. So it is given placeholders.
     """
     replicated = {weight for weight in container.parameters() if weight not in shards}
-    placeholders = {}  # by shard, so that tied weights stay tied
+    placeholders = {}  # keyed by shard, so that tied weights stay tied
     for parameters, name, shard in slots:
         if shard not in placeholders:
             empty = torch.empty(shard.shape, dtype=shard.dtype, device="meta")

@@ -36,8 +36,8 @@ class _Status(NamedTuple):
     heartbeats: int
     collectives: int  # how many it has begun
     progress: int
-    is_computing: bool  # in timed work, and not waiting for another rank
-    is_waiting: bool  # in timed work, and waiting for another rank
+    is_computing: bool  # it is in timed work, and not waiting for another rank
+    is_waiting: bool  # it is in timed work, and waiting for another rank
 
 
 class _StaleClock:
@@ -88,8 +88,8 @@ class Watchdog:
         self._in_timed_work = False
         self._in_collective = False
         self._connection_broke = False
-        self._main_thread_knows = False  # that the job ends
-        self._statuses: list[_Status] = []  # of all ranks, at the last poll
+        self._main_thread_knows = False  # whether the main thread knows that the job is ending
+        self._statuses: list[_Status] = []  # every rank's status at the last poll
         self._outbox: dict[str, str] = {}  # what the next poll writes to the store
         self._nccl_groups: list[Any] = []
         self._closed = threading.Event()

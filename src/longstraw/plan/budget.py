@@ -17,7 +17,8 @@ from longstraw.plan.size_search import SizeSearch
 from longstraw.specs.passes import Pass
 from longstraw.specs.sizes import DERIVED, Sizes
 
-PLANNED_SHARE = 0.9  # of the critical threshold. The rest is a margin for the prediction's error.
+# The share of the critical threshold that a plan may fill. The rest is a margin for the prediction's error.
+PLANNED_SHARE = 0.9
 
 
 class Sizing(Protocol):

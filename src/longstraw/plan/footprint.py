@@ -170,7 +170,7 @@ def _gathered_bytes(job: Job) -> int:
     if not layout.shards_weights:
         return 0
     unit_parameters = shardable.largest_dense_unit if layout.expert_parallel else shardable.largest_unit
-    copies = 2  # as it arrives, and as it is used
+    copies = 2  # one copy as the unit arrives, and one as it is used
     if layout.dp_size > 1:
         copies += 1  # and another context-parallel group's unit beside it
     bytes_per_parameter = copies * job.item_bytes

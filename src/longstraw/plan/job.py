@@ -35,12 +35,12 @@ class Shardable:
 class Weights:
     """The size of a whole model with its adapter. Fields count parameters, unless their names say bytes."""
 
-    per_token: int  # in the layers' matrices that one token is multiplied by, without the adapter
+    per_token: int  # the parameters of the layers' matrices that one token is multiplied by, without the adapter
     in_layers: int  # the same, but with all experts
     adapter: int  # 0 if the model's own weights are trained
     trained: int
-    largest_trained: int  # in the largest trained tensor
-    held_bytes: int  # of the loaded model
+    largest_trained: int  # the parameters in the largest trained tensor
+    held_bytes: int  # the size of the loaded model
     optimizer_bytes: int
     loading_bytes: int  # held in host memory beside the weights, while they load
     graph_bytes: int  # copies of weights that one autograd graph saves
@@ -55,10 +55,10 @@ class Job:
     config: LongStrawConfig
     layers: LayerPlan
     weights: Weights
-    item_bytes: int  # of one element in the model's dtype
-    prompt_tokens: int  # of the longest prompt, or of the longest supervised row
+    item_bytes: int  # the size of one element in the model's dtype
+    prompt_tokens: int  # the length of the longest prompt, or of the longest supervised row
     trains: bool = True  # if False, the job only reads and samples
-    recurring_tokens: int = 0  # of the documents that the run reads more than once
+    recurring_tokens: int = 0  # the tokens in the documents that the run reads more than once
 
     # The step
 

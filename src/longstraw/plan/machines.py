@@ -12,21 +12,21 @@ class Machine:
     name: str
     on_gpu: bool
     device_bytes: int
-    host_bytes: int  # of free host memory
-    disk_bytes: int | None  # of free space for offloaded state, or None if that is not known
-    taken_bytes: int = 0  # of the device's memory, held by this process before the run
-    ranks: int = 1  # that run on this machine
+    host_bytes: int  # the free host memory
+    disk_bytes: int | None  # the free space for offloaded state, or None if that is not known
+    taken_bytes: int = 0  # the device memory that this process held before the run
+    ranks: int = 1  # how many ranks run on this machine
 
 
 @dataclass(frozen=True)
 class Rates:
     """The throughput that one rank achieves. Each field is an amount per second."""
 
-    matmul_flops: float  # in the model's dtype
+    matmul_flops: float  # matrix products in the model's dtype
     fp32_flops: float
     attention_flops: float
     activation_bytes: float  # read or written by ops on a chunk's tensors
-    weight_bytes: float  # of weights streamed to multiply a few rows
+    weight_bytes: float  # weights that are streamed to multiply a few rows
     operations: float  # ops launched
     host_bytes: float  # between the device and host memory
     disk_bytes: float  # between the device and the disk
@@ -41,7 +41,7 @@ class Rates:
 GPUS_PER_MACHINE = 8
 ASSUMED_DISK_RATE = 2e9  # bytes per second, for a local NVMe drive
 
-_ASSUMED_HOST_BYTES = 128 * GIB  # for each GPU
+_ASSUMED_HOST_BYTES = 128 * GIB  # the host memory for each GPU
 _CUDA_CONTEXT_BYTES = 768 * MIB
 _ASSUMED_LAUNCH_RATE = 1e5  # ops per second
 _ASSUMED_NETWORK_RATE = 50e9  # bytes per second, for a 400 Gbit/s adapter on each GPU
@@ -62,8 +62,8 @@ class Preset:
     tflops: float  # dense, in that dtype
     fp32_tflops: float
     memory_gb_per_second: float
-    link_gb_per_second: float  # to the host
-    nvlink_gb_per_second: float = 0  # in one direction
+    link_gb_per_second: float  # the speed of the link to the host
+    nvlink_gb_per_second: float = 0  # the speed in one direction
 
     def machine(self, disk_bytes: int | None, ranks: int = 1) -> Machine:
         """Return the memory that one rank is assumed to have, in a job of so many `ranks`."""

@@ -20,7 +20,7 @@ _OPERATIONS_PER_PAGE = 20
 
 # Bytes of device memory that a forward pass reads and writes.
 _TRAFFIC_PER_GRAPH_BYTE = 12  # for each byte that autograd would save
-_TRAFFIC_PER_UNFUSED_ELEMENT = {False: 24, True: 96}  # by whether the keys are gathered
+_TRAFFIC_PER_UNFUSED_ELEMENT = {False: 24, True: 96}  # indexed by whether the keys are gathered
 _TRAFFIC_PER_SCORED_LOGIT = 40
 _TRAFFIC_PER_SAMPLED_LOGIT = 200
 _TRAFFIC_PER_RECURRENT_BYTE = 6  # for each byte of recurrent state, in each decoding step

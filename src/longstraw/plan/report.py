@@ -17,11 +17,11 @@ from longstraw.specs.arithmetic import ceil_div
 class Phase:
     """The predicted work and time of one phase of a step."""
 
-    flops: float  # of all ranks together
+    flops: float  # summed over all ranks
     moved_bytes: float  # between the device and the other tiers, on all ranks together
     transfer_seconds: float  # the time that those moves take
     seconds: float  # the phase's whole time, with the transfers and the traffic
-    traffic_bytes: float  # that each rank sends to others
+    traffic_bytes: float  # the bytes that each rank sends to others
     traffic_seconds: float
 
 

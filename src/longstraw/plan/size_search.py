@@ -13,7 +13,8 @@ from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.placement import TierBudget, pinnable_bytes
 from longstraw.specs.sizes import DERIVED, LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
 
-_SPEEDUP_SHARE_WITHOUT_BUDGET = 0.5  # of the spare memory, the most that is spent on speed if memory_budget is unset
+# The largest share of the spare memory that is spent on speed if `memory_budget` is unset.
+_SPEEDUP_SHARE_WITHOUT_BUDGET = 0.5
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from longstraw.plan.job import Job
 from longstraw.specs.sizes import Sizes
 
 _RESPONSE_TOKENS_WORTH_MERGING = 16
-_SHARE_WORTH_KEEPING = 1 / 16  # of a prompt's graphs. Less would save under 2% of a step.
+# The least share of a prompt's graphs that is worth keeping. Less would save under 2% of a step.
+_SHARE_WORTH_KEEPING = 1 / 16
 
 
 def _sample_batch_size_choices(job: Job, sizes: Sizes) -> Sequence[int]:

@@ -11,7 +11,7 @@ from longstraw.specs.parallel_layout import ParallelLayout
 from longstraw.specs.sizes import Sizes
 
 FUSED_BACKWARD = 2.5  # the cost of attention's backward pass, as a multiple of its forward pass
-_UPDATE_BYTES_PER_PARAMETER = 60  # that an optimizer step reads and writes for each trained parameter
+_UPDATE_BYTES_PER_PARAMETER = 60  # the bytes that an optimizer step reads and writes for each trained parameter
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,9 @@ class Ledger:
 class Totals:
     """The sums of a ledger."""
 
-    seconds: dict[str, float]  # by use
+    seconds: dict[str, float]  # keyed by what the time was used for
     restarts: int
-    flops: float  # of the steps that count
+    flops: float  # the FLOPs of the steps that count
     peak_flops: float  # what the device could have done in the time of those steps
 
     @classmethod

@@ -54,7 +54,7 @@ def logging_the_end(log: Log) -> Iterator[None]:
     """
     is_only_writer = not has_supervisor()
     with ExitStack() as cleanup:
-        if not faulthandler.is_enabled():  # for a crash in native code
+        if not faulthandler.is_enabled():  # it records a crash in native code
             with writing(log.path.parent):
                 faulthandler.enable(cleanup.enter_context(log.path.open("a")))
             cleanup.callback(faulthandler.disable)

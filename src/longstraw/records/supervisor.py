@@ -24,7 +24,7 @@ from longstraw.records.output import replace_json, writing
 
 SECONDS_TO_START = 120.0  # after which a run that is alive but still loading is left to itself
 _SECONDS_TO_DRAIN_OUTPUT = 2.0  # a process that the run started may hold its output open
-_ERROR_PREFIX = "longstraw: "  # of the line in which the command reports a `UserError`
+_ERROR_PREFIX = "longstraw: "  # the start of the line in which the command reports a `UserError`
 
 
 def detach(folder: Path, arguments: Sequence[str]) -> int | None:
@@ -38,7 +38,7 @@ def detach(folder: Path, arguments: Sequence[str]) -> int | None:
         log_path.touch()
     log_start = log_path.stat().st_size
     command = [*_python(), "-m", __name__, str(folder), *arguments]
-    with log_path.open("ab") as log_file:  # for the supervisor's own errors
+    with log_path.open("ab") as log_file:  # the supervisor's own errors go to the log too
         supervisor = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log_file, start_new_session=True
         )
@@ -129,8 +129,8 @@ def _record_death(record_path: Path, pid: int, code: int) -> None:
 def _copy_to_log(lines: Iterable[bytes], log: Log) -> None:
     for line in lines:
         text = line.decode(errors="replace").rstrip("\r\n")
-        log.write(text.rpartition("\r")[2])  # of a progress bar that redraws its line, only the last state
+        log.write(text.rpartition("\r")[2])  # keep only the last state of a progress bar that redraws its line
 
 
 if __name__ == "__main__":
-    os._exit(_supervise(Path(sys.argv[1]), sys.argv[2:]))  # at once, since the copier may still be reading
+    os._exit(_supervise(Path(sys.argv[1]), sys.argv[2:]))  # exit at once: the copier may still be reading

@@ -41,7 +41,7 @@ class LegendEntry:
     """The label of one line style in a chart."""
 
     label: str
-    style: str  # as CSS names it
+    style: str  # the line's CSS border style
 
 
 @dataclass(frozen=True)

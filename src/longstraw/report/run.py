@@ -17,7 +17,7 @@ from longstraw.errors import UserError
 from longstraw.records.lines import Line, read_lines
 from longstraw.records.status import RunStatus, run_status
 
-SAMPLES_SHOWN = 4  # of the best, of the worst, and of the image grids
+SAMPLES_SHOWN = 4  # the most that are shown of the best responses, of the worst, and of the image grids
 _MEASURES = ("reward", "loss", "perplexity")
 _MOST_IMAGE_BYTES = 2**25
 
@@ -32,7 +32,7 @@ class RunHistory:
     description: str | None
     settings: dict[str, Any]
     metrics: dict[str, Series]
-    evals: dict[str, dict[str, Series]]  # by measure, and then by data set
+    evals: dict[str, dict[str, Series]]  # keyed by measure, and then by data set
     best: list[Line]  # the responses with the highest rewards
     worst: list[Line]
     previews: list[Line]  # samples of `sample_prompts`: the latest texts, or image grids with their "png" in base64

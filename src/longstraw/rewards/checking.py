@@ -81,7 +81,7 @@ class AnswerCheck:
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self._rewards = rewards
-        self._unscorable: Counter[str] = Counter()  # by reward
+        self._unscorable: Counter[str] = Counter()  # keyed by reward
         self._first_cause: dict[str, str] = {}
 
     def __call__(self, row: Row) -> None:

@@ -49,7 +49,7 @@ class RewardCall:
     """One group of responses, as one reward is to see it."""
 
     row: Row
-    texts: list[str]  # with or without their thinking, as `strip_thinking` says for this reward
+    texts: list[str]  # the responses, with or without their thinking, as `strip_thinking` says for this reward
     completion_ids: Sequence[Sequence[int]]
     state: TrainerState
     scores: Scores  # receives what the reward logs
@@ -59,8 +59,8 @@ class RewardCall:
 class Reward(ABC):
     """One entry of the `reward` setting, behind an interface that hides its calling convention."""
 
-    name: str  # in metrics and messages
-    setting: str  # as `config.yaml` records it
+    name: str  # what metrics and messages call the reward
+    setting: str  # the entry as `config.yaml` records it
 
     @abstractmethod
     def __call__(self, call: RewardCall) -> Any:

@@ -12,7 +12,7 @@ def without_thinking(ids: Sequence[int], tokenizer: Any, opens_thought: bool) ->
 
     `opens_thought` says that the prompt ended inside a thinking block.
     """
-    text = tokenizer.decode(ids)  # with special tokens, since the tags are such in some tokenizers
+    text = tokenizer.decode(ids)  # special tokens are kept, since some tokenizers count the tags among them
     if not (opens_thought or _OPEN_TAG in text or _CLOSE_TAG in text):
         return tokenizer.decode(ids, skip_special_tokens=True)
     if opens_thought and _CLOSE_TAG not in text:

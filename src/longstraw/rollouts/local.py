@@ -42,6 +42,9 @@ class LocalSampler(RolloutSource):
         return bool(self._next_indices(drawn))
 
     def _next_indices(self, drawn: int) -> range:
-        """A group grows by `num_generations` at a time, until it has `max_extra_generations` more than at first."""
+        """Return the indices in the group of the next responses to sample.
+
+        A group grows by `num_generations` at a time, until it has `max_extra_generations` more than at first.
+        """
         config = self.context.config
         return range(drawn, config.num_generations + min(drawn, config.max_extra_generations))

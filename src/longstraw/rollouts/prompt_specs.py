@@ -20,7 +20,8 @@ class PromptSpec:
     document_tokens: int = 0  # whose state the reference model keeps for later questions
 
 
-PromptSpecs = dict[int, PromptSpec]  # by the prompt's number; those that share a segment are next to each other
+# Keyed by the prompt's number. Prompts that share a segment are next to each other.
+PromptSpecs = dict[int, PromptSpec]
 
 
 def broadcast_specs(specs: PromptSpecs, world: World) -> PromptSpecs:

@@ -14,10 +14,10 @@ from longstraw.rollouts.journal import Journal, responses_key, scores_key
 class Draw(TypedDict):
     """The new trajectories of one prompt, as the JSON that is sent to rank 0."""
 
-    number: int  # of the prompt
+    number: int  # the prompt's number
     drawn: int  # how many trajectories it had before
     trajectories: list[dict[str, Any]]
-    rewards: list[float | None] | None  # if the source gave them
+    rewards: list[float | None] | None  # None unless the source gave rewards
     is_journalled: bool
 
 

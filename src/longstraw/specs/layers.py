@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from math import ceil
 from typing import Self
 
-WIDE_BYTES = 4  # of one fp32 element
+WIDE_BYTES = 4  # the size of one fp32 element
 
 
 @dataclass(frozen=True)

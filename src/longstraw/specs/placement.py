@@ -18,7 +18,7 @@ class StateShape:
     """All that decides the size of one span's state. Methods return one rank's share, in bytes."""
 
     plan: LayerPlan
-    item_bytes: int  # of one element in the model's dtype
+    item_bytes: int  # the size of one element in the model's dtype
     tokens: int
     chunk_size: int
     page_size: int  # a whole number of chunks
@@ -112,8 +112,8 @@ class TierBudget:
     """How much state the device and the host may hold. The rest goes to disk. None means no limit."""
 
     capsule_ratio: float | None = None  # the most of a span's state that may be on the device
-    capsule_bytes: int | None = None  # of state and gradient together, on the device
-    host_bytes: int = 0  # of state and gradient together, in host memory
+    capsule_bytes: int | None = None  # the limit on state and gradient together, on the device
+    host_bytes: int = 0  # the limit on state and gradient together, in host memory
 
     def assign_tiers(self, shape: StateShape) -> Placement:
         """Give the device as many of the span's last pages as it may hold, and the host as many before those."""

@@ -13,10 +13,11 @@ from longstraw.specs.placement import TierBudget, whole_chunks
 # A GPU needs thousands of tokens to hide the launch of each kernel.
 LARGEST_CHUNK = {False: 512, True: 8192}
 PAGE_SIZE = {False: 4096, True: 32768}
-BATCH_TOKENS = {False: 2048, True: 65536}  # of short rows in one graph. A larger one is no faster.
+# The tokens of short rows that go in one graph. A larger graph is no faster.
+BATCH_TOKENS = {False: 2048, True: 65536}
 LEAST_SHARED_TOKENS = {False: 64, True: 512}  # a shorter prefix is cheaper to read again than to share
 QUESTION_TOKENS = 256  # assumed for each prompt of a wave after the first
-SMALLEST_CHUNK = 64  # that the planner chooses
+SMALLEST_CHUNK = 64  # the smallest that the planner chooses
 _SMALLEST_SHRUNK_CHUNK = 8  # after running out of memory
 
 _MOST_CHUNKS_PER_PAGE = 16  # so that the pages in transit shrink with the chunk
@@ -35,8 +36,8 @@ class Sizes:
     replay_tokens: int
     kept_tokens: int
     merge_lora: bool
-    tier_budget: TierBudget  # for the policy's state
-    reference_tier_budget: TierBudget  # for the reference model's state
+    tier_budget: TierBudget  # the budget for the policy's state
+    reference_tier_budget: TierBudget
     on_gpu: bool
     cp_size: int = 1  # the ranks that share each chunk and each page
     open_bytes: int = 0  # planned for the state and gradient of the prompts that are open at once

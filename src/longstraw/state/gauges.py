@@ -26,7 +26,7 @@ class _CgroupFiles:
     mount: str  # under `_CONTROL_GROUPS`
     limit: str
     usage: str
-    stat_prefix: str  # of the file cache's lines in memory.stat
+    stat_prefix: str  # the prefix of the file cache's lines in memory.stat
 
 
 _CGROUP_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")

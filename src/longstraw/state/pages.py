@@ -48,7 +48,8 @@ class Page(Protocol):
 class OwnPage:
     """A `Page` around tensors that are already on the device, such as the new tokens' own. It may have several rows."""
 
-    start: int  # of both `local_range` and `runs`, so only the one that the caller counts in is meaningful
+    # Both `local_range` and `runs` begin here, so only the one that the caller counts in is meaningful.
+    start: int
     tensors: Tensors
     gradients: Tensors = ()
 

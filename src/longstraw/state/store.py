@@ -76,8 +76,8 @@ class PageStore:
         self._page_size = page_size
         self._keeps_gradient = keeps_gradient
         self._tiers = tiers
-        self._pages: dict[tuple[int, int], _Entry] = {}  # by layer, and the position at which the page starts
-        self._boundaries: dict[tuple[int, int], _Entry] = {}  # by layer and position
+        self._pages: dict[tuple[int, int], _Entry] = {}  # keyed by layer and the page's first position
+        self._boundaries: dict[tuple[int, int], _Entry] = {}  # keyed by layer and position
         self._layers: set[int] = set()
         self._closed = False
 
@@ -110,7 +110,7 @@ class PageStore:
         if since >= before:
             return
         first_page_start, _ = self._locate(since)
-        prefetched: dict[int, list[Fetch]] = {}  # by the position at which the page starts
+        prefetched: dict[int, list[Fetch]] = {}  # keyed by the page's first position
 
         def local_range(page_start: int) -> range:
             if page_start >= before:
@@ -238,7 +238,7 @@ class _StoredPage:
     """A `Page` in a tier. Nothing is fetched until `tensors` or `gather` asks for it."""
 
     local_range: range
-    positions: range  # of its tokens on all ranks
+    positions: range  # the positions of the page's tokens on all ranks
     partition: TokenPartition
     entry: _Entry
     load: Callable[[], Tensors]

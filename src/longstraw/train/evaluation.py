@@ -52,7 +52,10 @@ class PeriodicEvaluation:
         return self.is_scoring_due(step) or self._is_sampling_due(step)
 
     def is_scoring_due(self, step: int) -> bool:
-        """The sets are scored before the first step, after the last, and as `eval_steps` and `eval_epochs` say."""
+        """Return whether the held-out sets are to be scored after `step`.
+
+        The sets are scored before the first step, after the last, and as `eval_steps` and `eval_epochs` say.
+        """
         if not self._sets:
             return False
         return (

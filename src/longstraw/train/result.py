@@ -14,7 +14,7 @@ class TrainResult:
     """A finished run. Each score is the mean over the held-out sets, or None if the run did not measure it."""
 
     output_dir: Path
-    config: LongStrawConfig  # with every setting resolved
+    config: LongStrawConfig  # the settings, all resolved
     reward_before: float | None
     reward_after: float | None
     loss_before: float | None = None

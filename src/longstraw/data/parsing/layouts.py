@@ -18,17 +18,17 @@ _ASK_FOR_LETTERS = "\n\nAnswer with the letters of all right choices."
 _ASK_FOR_NUMBER = '\n\nWork it out, and end with "####" and the final number.'
 _ENDS_IN_NUMBER = re.compile(r"####\s*-?\$?[\d.,]+\s*$")
 _LONGBENCH_SUMMARY_SETS = ("gov_report", "qmsum", "multi_news", "samsum", "vcsum", "dureader")
-_LONGBENCH_INSTRUCTIONS = {  # for the sets whose `input` does not say what to do
+_LONGBENCH_INSTRUCTIONS = {  # instructions for the sets whose `input` does not say what to do
     "passage_count": "How many different paragraphs are there above, not counting repeats? Answer with the number.",
     "passage_retrieval_en": '\n\nWhich paragraph does this describe? Answer with "Paragraph" and its number.',
     "passage_retrieval_zh": "\n\nWhich paragraph does this describe? Answer with its label.",
 }
-_VERL_REWARDS = {  # by a pattern of `data_source`
+_VERL_REWARDS = {  # each key is a pattern for the column `data_source`
     "gsm8k": "gsm8k",
     "math|numina|olympiad|(?<![a-z])(aime|amc)": "math_verify",
     "^searchr1_": "exact_match",
 }
-_LEVAL_ANSWER_FORMS = {  # by the reward that scores such answers
+_LEVAL_ANSWER_FORMS = {  # each key is the reward that scores answers of that form
     "choice": r"\(?[A-J]([.):].*)?",
     "choices": "[A-J]+",
     "number": r"(.*answer is )?-?[\d.,]+",

@@ -35,7 +35,7 @@ class Dialogues(ArraySet):
         self._records = Records(data, setting, config, _SCHEMA)
         self._encoder = DialogueEncoder(tokenizer, config)
         self._spool = Spool()
-        self._record_indices = array("q")  # of each example
+        self._record_indices = array("q")  # the record that each example came from
         self._offsets = array("q", [0])  # example i is the bytes from offset i to offset i + 1
         self._prompt_digests = array("q")
         digests = array("q")

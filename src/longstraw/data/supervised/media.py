@@ -14,8 +14,9 @@ from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError, brief
 
 MOST_PIXELS = 2**27
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")  # for others, Pillow may run outside programs
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's mode for each number of channels
+# Only these formats are opened, since Pillow may run outside programs for others.
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 
 
 def load_image(value: Any, folder: Path | None) -> Image.Image:

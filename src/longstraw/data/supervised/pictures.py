@@ -49,7 +49,7 @@ class Pictures(ArraySet):
         self._tokenizer = tokenizer
         self._shapes = shapes
         self._first_form: dict[str, str] = {}
-        self._record_indices: list[int] = []  # of each example
+        self._record_indices: list[int] = []  # the record that each example came from
         self._all_digests: list[int] = []  # unlike `digests`, a subset keeps them all
         change_counts: Counter[str] = Counter()
         for index, (arrays, changes) in enumerate(self._records.scan(self._convert, progress)):

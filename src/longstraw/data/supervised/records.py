@@ -58,7 +58,7 @@ class Records:
         self.location = self.table_set.location
         self.bad = BadRows(config.bad_rows == "skip")
         self.layouts: dict[str, None] = {}  # those seen so far, as an ordered set
-        self._entries = array("q")  # of the records that were kept
+        self._entries = array("q")  # the table's number and the locator of each record that was kept
 
     def scan(
         self, convert: Callable[[Values, Path | None], Converted], progress: ReportFraction

@@ -106,7 +106,7 @@ def _closing_length(following: str, closing: str, special_tokens: Collection[str
             matches.append(range(start, start + len(token)))
     if not matches:
         return _common_prefix_length(following, closing)
-    first = min(matches, key=lambda match: (match.start, -len(match)))  # of two that start together, the longer
+    first = min(matches, key=lambda match: (match.start, -len(match)))  # the earliest, and then the longest
     return first.stop
 
 

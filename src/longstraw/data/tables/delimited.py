@@ -70,7 +70,7 @@ class Delimited:
             first_line = next(lines, "").lstrip(BYTE_ORDER_MARK)
             header, lookahead = self._find_header(chain([first_line], lines))
             reader = csv.reader(chain(lookahead, lines), **header.dialect)
-            line = header.line + 1  # on which the next row starts
+            line = header.line + 1  # the line on which the next row starts
             try:
                 for cells in reader:
                     if any(cell.strip() for cell in cells) and cells != header.cells:
@@ -182,7 +182,7 @@ def _cell_value(name: str, cell: str, opening: str | None) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if len(cell) <= _MAX_LITERAL_CHARACTERS:
                 literal = ast.literal_eval(_with_commas(cell.strip()))
-                return json.loads(json.dumps(literal))  # as it will come back from the spool
+                return json.loads(json.dumps(literal))  # the value as it will come back from the spool
         if _MESSAGES_OPENING.match(cell):
             raise BadRow(f"{brief(name)} starts as a list of messages, but is not a whole one. Write it as JSON")
     return cell or None

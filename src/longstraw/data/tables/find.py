@@ -21,7 +21,7 @@ from longstraw.errors import UserError
 FROM_PYTHON = "<python>"  # what the settings record as the location of rows that were given in Python
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[\w.-]+))?")
-_UNSUPPORTED_FORMATS = {  # by their first four bytes
+_UNSUPPORTED_FORMATS = {  # each key is a file's first four bytes
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\x28\xb5\x2f\xfd": "Zstandard",
     b"BZh9": "bzip2",

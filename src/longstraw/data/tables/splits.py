@@ -12,7 +12,7 @@ TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 UNDIVIDED = ""  # the name of the only split of a folder that has none
 
 _DEFAULT_SPLITS = {"train_data": ("train",), "eval_data": ("validation", "valid", "val", "dev", "eval", "test")}
-_SPLIT_OF_WORD = {  # for the words in a file's name
+_SPLIT_OF_WORD = {  # the split that a word in a file's name stands for
     **{name: name for name in _DEFAULT_SPLITS["train_data"] + _DEFAULT_SPLITS["eval_data"]},
     **dict.fromkeys(("training", "trainset"), "train"),
     **dict.fromkeys(("testing", "testset", "heldout", "holdout"), "test"),

@@ -17,8 +17,8 @@ class BadRow(ValueError):
 class Locator(NamedTuple):
     """Where to find a record again. Records may have millions of tokens, so they are not kept in memory."""
 
-    number: int  # of its line or row, from 1
-    offset: int = 0  # in bytes, in the file or in the spool
+    number: int  # the number of the record's line or row, from 1
+    offset: int = 0  # the position in bytes, in the file or in the spool
     size: int = 0
     checksum: int = 0
 
@@ -28,13 +28,13 @@ class Record(NamedTuple):
 
     locator: Locator
     values: Values | BadRow
-    fraction_done: float  # of the table
+    fraction_done: float  # the share of the table that has been scanned
 
 
 class Table(Protocol):
     """The records of one file, or of one object in Python."""
 
-    name: str  # for messages
+    name: str  # what messages call the table
     unit: str  # what a locator's number counts: "line", "row", or "" if there is only one record
 
     @property

@@ -21,7 +21,10 @@ from longstraw.state.pages import Page, Tensors
 
 class Decoder:
     def __init__(self, parents: Sequence[Span], captures: bool = False) -> None:
-        """`parents` has one span for each row. A span's pages are visited once for each run of rows under it."""
+        """Prepare to decode a batch of rows.
+
+        `parents` has one span for each row. A span's pages are visited once for each run of rows under it.
+        """
         self._model = parents[0].model
         self._rows = _DecodeRows(parents)
         self._memories: dict[int, _DecodeMemory] = {}
@@ -57,7 +60,7 @@ class _DecodeRows:
     """Which rows follow which spans."""
 
     def __init__(self, parents: Sequence[Span]) -> None:
-        self.length = 0  # of each row's own tokens
+        self.length = 0  # how many tokens of its own each row has
         self.arrange(parents)
 
     def arrange(self, parents: Sequence[Span]) -> None:

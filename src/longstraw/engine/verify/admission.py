@@ -30,7 +30,7 @@ from longstraw.specs.layers import LayerPlan
 class _Admission:
     """What is known of a model that has passed the check."""
 
-    fingerprint: list[Hashable]  # of the code that was checked
+    fingerprint: list[Hashable]  # identifies the code that was checked
     fused: FusedForwards
     plan: LayerPlan | None = None  # once a real pass has corrected it
 

@@ -27,7 +27,7 @@ class CheckText:
 
     prompt: Tensor
     responses: Tensor  # [responses, tokens]
-    weights: Tensor  # of each response token's log-probability in the loss
+    weights: Tensor  # the weight of each response token's log-probability in the loss
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Outcome:
 class Difference:
     """How far one outcome is from another."""
 
-    relative_error: float  # of the gradient
+    relative_error: float  # the norm of the gradients' difference, over that of the wanted gradient
     cosine: float  # between the gradients
     logprob_error: float  # the mean over tokens
 

@@ -22,7 +22,7 @@ class Export:
 
     path: Path
     is_adapter: bool
-    logit_error: float  # of the reloaded model's logits, relative to the trained model's in float32
+    logit_error: float  # the error of the reloaded model's logits, relative to the trained model's in float32
 
     def __str__(self) -> str:
         kind = "the adapter" if self.is_adapter else "the whole model"

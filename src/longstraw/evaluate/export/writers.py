@@ -27,7 +27,8 @@ from longstraw.records.output import writing
 from longstraw.state.gauges import HOST, release
 
 _PROBE_TOKENS = 48
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.05}  # of the logits' relative error
+# The largest relative error that a reloaded model's logits may have, for each dtype.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.05}
 _PROBE_TEXT = "Is this the same text, with 42 numbers and naïve words?"
 
 # Takes the settings, the model's source, the folder to write, the folder that it will be moved to, whether to write

@@ -79,7 +79,10 @@ def _active_adapters(module: Any) -> list[str]:
 
 
 def _install_stand_ins(module: Any, draw: RandomTensor) -> int:
-    """The stand-in for B is not zero, as a new adapter's is, so that a wrong formula for the update shows."""
+    """Give the layer small random weights, and return the width of its input.
+
+    The stand-in for B is not zero, as a new adapter's is, so that a wrong formula for the update shows.
+    """
     (name,) = _active_adapters(module)
     base, down, up = module.base_layer, module.lora_A[name], module.lora_B[name]
     rank = down.weight.size(0)

@@ -48,7 +48,10 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        """With r the factor and g the gradient times the weight, x has the gradient r g - r^3 x mean(g x)."""
+        """Return the gradients of the input and the weight.
+
+        With r the factor and g the gradient times the weight, x has the gradient r g - r^3 x mean(g x).
+        """
         x, weight, factor = ctx.saved_tensors
         x, gradient = x.float(), gradient.float()
         weight_gradient = None

@@ -31,11 +31,16 @@ _NEUTRAL = {"dropout": 0.0, "is_causal": True}  # the values at which these argu
 
 
 class Attention(Layer):
-    """Keeps pages of keys and values. The module's own forward runs, and only its attention function is replaced."""
+    """The layer kind of softmax attention.
+
+    Keeps pages of keys and values. The module's own forward runs, and only its attention function is replaced.
+    """
 
     @staticmethod
     def matches(module: Any) -> bool:
-        """Go by the attributes that transformers' attention interface expects, since the model may have no weights.
+        """Return whether the module is a layer of softmax attention.
+
+        Go by the attributes that transformers' attention interface expects, since the model may have no weights.
 
         The forward passes that check a model on attaching confirm it. They refuse a module that calls the interface
         and was not matched, and one that was matched and attends in some other way.

@@ -60,7 +60,10 @@ def _layout_of(module: Any) -> _ProjectionLayout:
 
 
 class GatedDeltaNet(Layer):
-    """Carries the convolution's last inputs and each head's state. Ranks divide the heads, each with all tokens."""
+    """The layer kind of Gated DeltaNet.
+
+    Carries the convolution's last inputs and each head's state. Ranks divide the heads, each with all tokens.
+    """
 
     layer_types = ("linear_attention",)
     has_convolution = True

@@ -25,7 +25,10 @@ class _RotationFound(Exception):
 
 
 class Indexer(Layer):
-    """Keeps pages of index keys, which have no gradient, and selects each query's top-k among all of them."""
+    """The layer kind of sparse attention's indexer.
+
+    Keeps pages of index keys, which have no gradient, and selects each query's top-k among all of them.
+    """
 
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)

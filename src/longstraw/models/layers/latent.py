@@ -27,7 +27,7 @@ from longstraw.state.memory import Memory, by_branch
 
 
 class LatentAttention(Layer):
-    """Keeps pages of latents and rotary keys, and never expands them."""
+    """The layer kind of latent attention. Keeps pages of latents and rotary keys, and never expands them."""
 
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)

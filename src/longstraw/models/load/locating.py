@@ -14,10 +14,11 @@ from longstraw.models.load.weight_files import SUFFIXES, find_weights
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_CONFIG = "base_config"  # a folder: a config.json beside the adapter would make it look like a whole model
-KEPT_BASE = "base"  # in a run or an export: the model under its adapter, if no other folder holds that
+# The subfolder of a run or an export that holds the model under its adapter, if no other folder holds that.
+KEPT_BASE = "base"
 QUANTIZATION = "quantization.json"
 PIPELINE_INDEX = "model_index.json"
-EMA = "ema"  # in a checkpoint: the same model with the averaged weights
+EMA = "ema"  # the subfolder of a checkpoint that holds the same model with the averaged weights
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 

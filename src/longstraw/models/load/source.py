@@ -46,7 +46,7 @@ from longstraw.specs.layers import LayerPlan
 class ModelSource:
     """Where a causal LM comes from, and all that is known of it before its weights load."""
 
-    name: str | None  # as the user named it: a hub id or an absolute path
+    name: str | None  # the hub id or absolute path that the user named
     location: Location | None  # None for a model that was passed in with no name
     foreign: ForeignCheckpoint | None
     config: Any  # transformers' config, with its positions extended if need be, and an adapter's vocabulary
@@ -225,7 +225,7 @@ def _foreign_checkpoint(location: Location, model_config: Any, config: LongStraw
     """Return how to fit the weights to the model, or None if `from_pretrained` can load them as they are."""
     if location.weights is None:
         if Path(location.base).is_absolute():
-            find_weights(Path(location.base))  # if it holds several sets, this says so
+            find_weights(Path(location.base))  # raises if the folder holds several sets of weights
         return None
     folder = location.weights.parent
     is_in_base = folder == Path(location.base)

@@ -42,7 +42,7 @@ class DenoiserSource:
     """Where a denoiser's parts come from, and all that is known of them before their weights load."""
 
     name: str | None
-    folder: Path | None  # of the pipeline
+    folder: Path | None  # the pipeline's folder
     unet: dict[str, Any]  # its config, as are the next two
     vae: dict[str, Any] | None
     scheduler: dict[str, Any]

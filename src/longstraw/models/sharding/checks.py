@@ -56,7 +56,7 @@ def _obstacles(config: LongStrawConfig, source: ModelSource, model: Any, lm: Any
     if model is not None:
         yield "loads each rank's part alone, but the model is loaded already. Give its model_name"
     if lm.config.model_type not in FAMILIES:
-        yield f"is for the families {', '.join(FAMILIES)}. Any other is checked with whole weights"
+        yield f"is for the families {', '.join(FAMILIES)}, which are tested. Train any other with whole weights"
     if config.quantization or stored_format(lm.config):
         yield "cannot divide 4-bit weights. Use 16-bit ones"
     if source.is_random:

@@ -26,11 +26,11 @@ from longstraw.rewards.trials import Trial, try_rewards
 class RewardData:
     """The rows and the reward functions, before any tokenizer is known."""
 
-    config: LongStrawConfig  # with the data's locations and the rewards resolved
+    config: LongStrawConfig  # the settings, with the data's locations and the rewards resolved
     scorer: Scorer
     reward_was_unset: bool
     train: Rows | None
-    evals: dict[str, Rows]  # by a short name
+    evals: dict[str, Rows]  # keyed by each set's short name
 
     @property
     def sets(self) -> list[Rows]:

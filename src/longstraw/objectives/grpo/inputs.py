@@ -53,7 +53,7 @@ class RewardInputs(Inputs):
 
     @classmethod
     def inspect(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Inspection:
-        """Without a model, the rows and the rewards are still checked."""
+        """Return what `longstraw check` reports. Without a model, the rows and the rewards are still checked."""
         inputs = None
         sets = {}
         if config.model_name or config.init_from or config.init == "random":
@@ -101,7 +101,10 @@ class RewardInputs(Inputs):
 
     @property
     def workload(self) -> Workload:
-        """A document recurs if several rows ask about it, or if the run comes back to it."""
+        """What the training data asks of the model.
+
+        A document recurs if several rows ask about it, or if the run comes back to it.
+        """
         examples = self.train
         if not examples:
             return super().workload

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from longstraw.config.views import LossSettings
 
-Statistics = dict[str, Tensor]  # by metric name; each [responses, tokens], or [responses, 1]
+Statistics = dict[str, Tensor]  # keyed by metric name; each is [responses, tokens] or [responses, 1]
 
 
 @dataclass(frozen=True)

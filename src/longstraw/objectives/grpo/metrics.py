@@ -100,7 +100,10 @@ def samples(batch: Sequence[Group], settings: LossSettings) -> list[dict[str, An
 
 
 def _reward_metrics(batch: Sequence[Group], settings: LossSettings) -> Metrics:
-    """Extra responses are left out of the rewards' means, or groups that drew them would count for more."""
+    """Return the metrics of a batch's rewards.
+
+    Extra responses are left out of the rewards' means, or groups that drew them would count for more.
+    """
     totals = []
     by_function: dict[str, list[float | None]] = defaultdict(list)
     for group in batch:

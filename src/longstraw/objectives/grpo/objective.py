@@ -26,7 +26,10 @@ from longstraw.rollouts.scoring import RewardStage
 
 
 class Grpo(Objective):
-    """A batch of prompts is collected in one step, and trained on in that step and `num_iterations - 1` more."""
+    """The GRPO objective.
+
+    A batch of prompts is collected in one step, and trained on in that step and `num_iterations - 1` more.
+    """
 
     phases = ("read", "sample", "reward", "reference", "replay", "sweep")
 
@@ -42,7 +45,7 @@ class Grpo(Objective):
         # These describe the current batch. A prompt's number is its example's place in it.
         self._first_step = 0
         self._specs: PromptSpecs = {}
-        self._paths: dict[int, PromptPath] = {}  # of this data-parallel rank's prompts
+        self._paths: dict[int, PromptPath] = {}  # only the prompts of this data-parallel rank
 
     def step(self, batch: PromptBatch, normalizer: Normalizer, totals: ReplayTotals) -> None:
         """Add the gradient of the batch's policy loss to the weights."""
@@ -91,7 +94,7 @@ class Grpo(Objective):
         return StepResult(metrics, samples(groups, self._settings) if is_new_batch else [], gradient_factor)
 
     def state(self, step: int) -> dict[str, Any]:
-        """Between the iterations on one batch, the state includes its groups."""
+        """Return the state to save in a checkpoint. Between the iterations on one batch, it includes the groups."""
         records = []
         if step % self._settings.num_iterations:
             records = [group.as_record() for group in self._groups()]
@@ -166,7 +169,10 @@ class Grpo(Objective):
             yield PolicyLoss(self._settings, group, advantages, weight, self._corrects_sampler(group), totals, progress)
 
     def _corrects_sampler(self, group: Group) -> bool:
-        """By default, importance weights correct for any sampler other than these weights with full attention."""
+        """Return whether the group's loss gets importance weights.
+
+        By default, importance weights correct for any sampler other than these weights with full attention.
+        """
         if not group.trajectories[0].logprobs:
             return False
         if self._settings.importance_sampling_correction is not None:

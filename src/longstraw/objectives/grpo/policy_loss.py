@@ -20,8 +20,8 @@ class PolicyLoss:
     settings: LossSettings
     group: Group
     advantages: list[float]
-    weight: float  # of the group's summed loss in the step's scaled loss
-    corrects_sampler: bool  # by importance weights
+    weight: float  # the factor on the group's summed loss in the step's scaled loss
+    corrects_sampler: bool  # whether importance weights correct for the sampler
     totals: ReplayTotals
     progress: Progress
 

@@ -24,7 +24,7 @@ class Workload:
     """What the data asks of the model."""
 
     longest: int  # tokens in a row
-    recurring_tokens: int = 0  # in the documents that the run meets more than once
+    recurring_tokens: int = 0  # the tokens in the documents that the run reads more than once
     rows: int = 1
     trains: bool = True
 

@@ -63,7 +63,7 @@ class CausalLMSpec:
         def planned_with(config: LongStrawConfig) -> PlannedSizing:
             return PlannedSizing(replace(sizing.job, config=config), sizing.machine)
 
-        rows = 1  # for a row that needs more than one graph
+        rows = 1  # a row that needs more than one graph runs alone
         if workload.longest <= planned_with(sizing.config.updated({"chunk_size": "auto"})).sizes.replay_tokens:
             most = most_rows_per_rank(sizing.config, workload, world)
             rows, _ = most_rows(run_in_one_graph, most, sizing.usable_bytes, device, world.world_group)

@@ -15,7 +15,9 @@ from longstraw.models.support import causal_lm
 
 
 class Balancing:
-    """The loss is E sum(f P), with f an expert's share of the choices and P its mean probability, over all layers.
+    """Computes the balancing loss of a model's routers.
+
+    The loss is E sum(f P), with f an expert's share of the choices and P its mean probability, over all layers.
 
     f has no gradient, but belongs to the whole step. So a pass with no graph counts it first, and then each graph adds
     its own part of P.
@@ -27,9 +29,10 @@ class Balancing:
         self._output = output
         self._chosen = chosen
         self._weight = weight
-        self._logits: dict[nn.Module, Tensor] = {}  # of the last pass
+        self._logits: dict[nn.Module, Tensor] = {}  # each router's logits in the last pass
         self._sums = torch.zeros(())
-        self._slope = torch.zeros(())  # of the weighted loss, in each expert's summed probability
+        # The derivative of the weighted loss with respect to each expert's summed probability.
+        self._slope = torch.zeros(())
         self.is_watching = False
 
     @classmethod

@@ -16,7 +16,7 @@ from longstraw.objectives.supervised.objective import ReadingContext, supervised
 
 @dataclass(frozen=True)
 class SupervisedData:
-    config: LongStrawConfig  # with the data's locations resolved
+    config: LongStrawConfig  # the settings, with the data's locations resolved
     train: ArraySet | None
     evals: dict[str, ArraySet]
 
@@ -24,7 +24,10 @@ class SupervisedData:
     def read(
         cls, config: LongStrawConfig, source: Any, tokenizer: Any, monitor: Monitor, given: Mapping[str, Any], seed: int
     ) -> Self:
-        """`given` has any data that was passed in Python, by its setting's name. `seed` chooses the rows to score."""
+        """Read and check the data sets.
+
+        `given` has any data that was passed in Python, by its setting's name. `seed` chooses the rows to score.
+        """
 
         def read_set(location: str, setting: str) -> ArraySet:
             with percent_progress(monitor) as progress:

@@ -30,7 +30,7 @@ from longstraw.objectives.supervised.balancing import balancing_weight
 from longstraw.objectives.supervised.data import SupervisedData
 from longstraw.objectives.supervised.objective import ReadingContext, supervised_class
 
-_SHOWN_STRETCHES = 8  # of trained and untrained tokens
+_SHOWN_STRETCHES = 8  # the most stretches of trained or untrained tokens that are shown
 
 
 @dataclass(frozen=True)

@@ -28,13 +28,13 @@ from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.rollouts.journal import Journal
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS
 
-_SHOWN_TOKENS = 1024  # at the end of a prompt
+_SHOWN_TOKENS = 1024  # a sample shows this many of its prompt's last tokens
 
 TokensAndTargets = tuple[Ids, Ids]
 
 
 class NextToken(Supervised):
-    """An example has "ids", and says which of them are "trained" unless all are."""
+    """The base of the next-token objectives. An example has "ids", and a mask "trained" unless all are trained."""
 
     phases = ("read", "batch", "sweep")
 
@@ -57,7 +57,7 @@ class NextToken(Supervised):
         return metrics
 
     def dry_run(self, example: Arrays, rows: int) -> None:
-        super().dry_run({"ids": example["ids"]}, rows)  # with every token trained, which takes the most memory
+        super().dry_run({"ids": example["ids"]}, rows)  # every token is trained, which takes the most memory
 
     def summed_loss(self, examples: Sequence[Arrays], weight: float) -> float:
         sizes = self.context.sizes

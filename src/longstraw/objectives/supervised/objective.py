@@ -19,8 +19,8 @@ from longstraw.objectives.interface import Objective, StepResult
 from longstraw.parallel.data_parallel import assign_by_load, broadcast_arrays
 from longstraw.rollouts.journal import Journal
 
-SAMPLED_ROWS = 4  # that give the prompts for samples, where `sample_prompts` is unset
-_LARGEST_EXPONENT = 700  # that a float64 can take
+SAMPLED_ROWS = 4  # how many rows give the prompts for samples, where `sample_prompts` is unset
+_LARGEST_EXPONENT = 700  # keeps `math.exp` from overflowing a float64
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,19 @@ class ReadingContext:
     """What it takes to turn rows into examples."""
 
     config: LongStrawConfig
-    source: Any  # of the model
+    source: Any  # where the model comes from
     tokenizer: Any
     progress: ReportFraction
 
 
 class Supervised(Objective):
-    """Its random draws are keyed by the seed, the step and the example, and so need no state."""
+    """The base of the supervised objectives.
+
+    Its random draws are keyed by the seed, the step and the example, and so need no state.
+    """
 
     phases: ClassVar[tuple[str, ...]] = ("batch",)
-    unit: ClassVar[str] = "tokens"  # that the loss is a mean over
+    unit: ClassVar[str] = "tokens"  # what the loss is a mean over
     samples_by_default: ClassVar[bool] = False
 
     def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:

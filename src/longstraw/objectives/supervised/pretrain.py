@@ -14,7 +14,7 @@ from longstraw.models.load.new_tokenizer import train_tokenizer
 from longstraw.objectives.supervised.next_token import NextToken
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, ReadingContext
 
-_PROMPT_TOKENS = 16  # of a row, to sample from
+_PROMPT_TOKENS = 16  # a sample's prompt is at most this many of a row's first tokens
 
 
 class Pretrain(NextToken):

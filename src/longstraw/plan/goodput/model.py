@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MOST_FAILURES = 10**7  # in one simulated run
+MOST_FAILURES = 10**7  # the most failures in one simulated run
 _FAILURES_WANTED = 200_000  # over all trials
 _MOST_TRIALS = 2000
 

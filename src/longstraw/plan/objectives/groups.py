@@ -10,7 +10,10 @@ from longstraw.specs.sizes import Sizes
 
 
 class GroupPlanning(ObjectivePlanning):
-    """A step reads each prompt, samples its group, replays the responses, and sweeps back over the prompt."""
+    """Plans a step that samples groups.
+
+    A step reads each prompt, samples its group, replays the responses, and sweeps back over the prompt.
+    """
 
     @property
     def batch_sequences(self) -> int:

@@ -12,7 +12,10 @@ from longstraw.specs.sizes import BATCH_TOKENS, Sizes
 
 
 class RowPlanning(ObjectivePlanning):
-    """A step runs rows of up to `replay_tokens` in one graph. It reads a longer row, and then sweeps back over it."""
+    """Plans a supervised step.
+
+    A step runs rows of up to `replay_tokens` in one graph. It reads a longer row, and then sweeps back over it.
+    """
 
     @property
     def batch_sequences(self) -> int:
@@ -57,7 +60,7 @@ class RowPlanning(ObjectivePlanning):
 
 
 class SftPlanning(RowPlanning):
-    """A long row is assumed to have its loss on only a few tokens at its end."""
+    """Plans an `sft` step. A long row is assumed to have its loss on only a few tokens at its end."""
 
     def gains_from_kept_graphs(self, sizes: Sizes) -> bool:
         return not self._fits_one_graph(sizes)
@@ -67,7 +70,10 @@ class SftPlanning(RowPlanning):
 
 
 class PretrainPlanning(RowPlanning):
-    """Every token has a loss, so the sweep runs every chunk forward again, through the LM head."""
+    """Plans a `pretrain` step.
+
+    Every token has a loss, so the sweep runs every chunk forward again, through the LM head.
+    """
 
     def gains_from_kept_graphs(self, sizes: Sizes) -> bool:
         return False

@@ -16,8 +16,8 @@ Fetch = Callable[[], Tensor]  # waits for a read that is under way
 class Usage:
     """Counts the bytes that prompts' state and its gradient take in each tier, and the bytes that are moved."""
 
-    peak_bytes: Counter[str] = field(default_factory=Counter)  # by tier
-    moved_bytes: int = 0  # to and from the device
+    peak_bytes: Counter[str] = field(default_factory=Counter)  # keyed by tier
+    moved_bytes: int = 0  # the bytes moved to and from the device
     _held: Counter[str] = field(default_factory=Counter, repr=False)
     _given_back: deque[tuple[str, int]] = field(default_factory=deque, repr=False)  # not yet taken off `_held`
 

@@ -57,7 +57,7 @@ class DiskTier:
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="longstraw-disk")
         self._writes: deque[Future[None]] = deque()
         self._error: Exception | None = None
-        self._end = 0  # of the part of the file that has been allocated
+        self._end = 0  # where the allocated part of the file ends
         self._vacant: dict[int, list[int]] = defaultdict(list)  # the offsets of freed slabs, by their size
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool) -> Slab:

@@ -25,11 +25,12 @@ class StepJournal:
         self._device = device
         self._warn = warn
         self._step = 0
-        self._saved_step = 0  # of the last checkpoint
+        self._saved_step = 0  # the step of the last checkpoint
         self._failed_step = 0  # the last one whose file could not be written
         self._is_writing = True
         self._entries: dict[str, Any] = {}
-        self._random_states: dict[str, Any] = {}  # of the entries that were read from the file, by their key
+        # The random state of each entry that was read from the file, under the entry's key.
+        self._random_states: dict[str, Any] = {}
 
     def forget_up_to(self, step: int) -> None:
         """Remove the files that a checkpoint of `step` has made needless."""

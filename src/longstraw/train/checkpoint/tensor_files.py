@@ -25,7 +25,7 @@ from longstraw.models.devices import dtype_name
 
 _INDEX = "index.json"
 
-TensorsByKind = Mapping[str, Mapping[str, Tensor]]  # by kind, and then by name
+TensorsByKind = Mapping[str, Mapping[str, Tensor]]  # keyed by kind, and then by name
 
 
 def save_tensors(folder: Path, tensors: TensorsByKind, compresses: bool) -> None:
@@ -79,7 +79,7 @@ def _in_one_process() -> Iterator[None]:
         yield
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
-        while isinstance(cause, RuntimeError) and cause.__context__:  # as `torch.save` reports a full disk
+        while isinstance(cause, RuntimeError) and cause.__context__:  # `torch.save` wraps a full disk's error
             cause = cause.__context__
         raise cause from None
 

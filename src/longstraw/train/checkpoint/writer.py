@@ -65,7 +65,7 @@ class Checkpoints:
         self._writer_thread = ThreadPoolExecutor(1, "longstraw-checkpoint")
         self._pending: Future[None] | None = None
         self._model_is_free = threading.Event()  # the writer thread is done with the model's modules
-        self.saved_step = 0  # of the last complete checkpoint
+        self.saved_step = 0  # the step of the last complete checkpoint
         self._last_begun_step = 0
         self._last_begun_at = time.monotonic()
         self._last_write_seconds = 0.0

@@ -26,7 +26,7 @@ _WARNINGS_SHOWN = 3
 class _Estimate(NamedTuple):
     """How long the run still takes. It is replaced as a whole, because another thread reads it."""
 
-    end_of_this_step: float  # on the monotonic clock
+    end_of_this_step: float  # a time on the monotonic clock
     seconds_of_later_steps: float
 
     def seconds_left(self) -> float:

@@ -38,7 +38,7 @@ class Recorder:
         self._heartbeat = heartbeat
         self._peak_flops = _peak_flops_of_all_ranks(learner.context.config, learner.device)
         self._step_started = 0.0
-        self.step_seconds = 0.0  # of the last step
+        self.step_seconds = 0.0  # how long the last step took
 
     def begin(self, step: int) -> None:
         """Start timing `step`."""

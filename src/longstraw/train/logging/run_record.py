@@ -28,7 +28,7 @@ class RunRecord:
     def __init__(self) -> None:
         self._started = time.time()
         self._folder = Path()
-        self._fields: dict[str, Any] = {}  # of `run.json`
+        self._fields: dict[str, Any] = {}  # the contents of `run.json`
         self._log: Log | None = None
         self._early_messages: list[str] = []
         self._logs_messages = not has_supervisor()  # a supervisor copies all output to the log itself

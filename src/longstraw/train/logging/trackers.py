@@ -20,7 +20,7 @@ class TrackedRun:
 
     config: LongStrawConfig
     id: str  # the same through every restart
-    first_step: int  # that this process will report
+    first_step: int  # the first step that this process will report
 
     @property
     def folder(self) -> Path:

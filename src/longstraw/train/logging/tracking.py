@@ -18,7 +18,7 @@ from longstraw.errors import UserError, brief, exit_code, printable
 from longstraw.train.logging.trackers import CLIENTS, PROJECT_NAMES, SAMPLE_COLUMNS, Client, Samples, TrackedRun
 
 SECONDS_TO_START = 20.0  # after that, training begins and the tracker's messages wait in its queue
-SECONDS_TO_CLOSE = {False: 60.0, True: 5.0}  # by whether a signal ends the run
+SECONDS_TO_CLOSE = {False: 60.0, True: 5.0}  # indexed by whether a signal ends the run
 _MOST_FAILURES_IN_A_ROW = 5
 _NOT_AVERAGED = ("step", "epoch", "num_tokens", "skipped_steps", "learning_rate", "loss_scale", "memory/")
 

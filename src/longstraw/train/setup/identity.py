@@ -100,7 +100,10 @@ def _is_same_setting(name: str, old: Any, new: Any) -> bool:
 
 
 def _is_same_reward(old: str, new: str) -> bool:
-    """A reward's file may move, and a function of one name may come from a file once and from Python once."""
+    """Return whether two entries of `reward` name the same reward.
+
+    A reward's file may move, and a function of one name may come from a file once and from Python once.
+    """
     if FROM_PYTHON in (old.partition(":")[0], new.partition(":")[0]):
         return old.rpartition(":")[2] == new.rpartition(":")[2]
     return Path(old).name == Path(new).name

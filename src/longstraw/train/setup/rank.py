@@ -41,7 +41,7 @@ OUT_OF_MEMORY_ADVICE = "Use LoRA, or set quantization to nf4."
 class LoadResult:
     """What is known once the model has loaded."""
 
-    config: LongStrawConfig  # with all that the model decides filled in
+    config: LongStrawConfig  # the settings, including those that the model decides
     sizing: Sizing
     weights_identity: Identity
 
@@ -152,7 +152,10 @@ class RankSetup:
         return sizing
 
     def _require_same_model_on_all_ranks(self, identity: Identity) -> None:
-        """Trained weights need only the same shapes, since they are broadcast from rank 0."""
+        """Raise `UserError` if any rank's model differs from rank 0's.
+
+        Trained weights need only the same shapes, since they are broadcast from rank 0.
+        """
         parameters = self.loaded.model.named_parameters()
         trained_shapes = [[name, list(weight.shape)] for name, weight in parameters if weight.requires_grad]
         by_rank = self.world.world_group.all_gather_json([identity["frozen_weights"], trained_shapes])

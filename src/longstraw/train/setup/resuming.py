@@ -40,7 +40,7 @@ class PreviousRun:
     folder: Path
     record: dict[str, Any]  # its `run.json`
     identity: Identity
-    progress: dict[str, Any] | None  # of its newest intact checkpoint
+    progress: dict[str, Any] | None  # the progress that its newest intact checkpoint records
     damaged: dict[int, str]  # what is wrong with each newer checkpoint, by its step
     has_steps: bool
 
