@@ -7,10 +7,11 @@ import torch
 from longstraw import UserError
 from longstraw.attention.cpu import CpuFlash
 from longstraw.config.units import GIB
+from longstraw.engine.batch import PromptBatch
 from longstraw.engine.verify import admission
 from longstraw.models.load import prepare
 from longstraw.state import gauges
-from tests.tiny import read_rows, relative_error, saved, tiny_model, varied
+from tests.tiny import read_rows, relative_error, saved, tiny_model, varied, write_rows
 
 
 def fail_at(monkeypatch, method, calls):
@@ -80,6 +81,24 @@ def test_a_16_bit_gradient_is_not_counted_twice(train, step_gradients, monkeypat
     fail_at(monkeypatch, "backward", {next(counter) - 1})
     train(**settings)
     assert relative_error(*step_gradients[1:]) < 0.02
+
+
+def test_a_redone_float16_step_with_an_untrained_group_does_not_overflow(train, monkeypatch, tmp_path):
+    responses = {"responses": [[5, 6, 7, 8] * 30, [7, 8, 9, 9] * 30] * 4, "rewards": [1, 0] * 4}
+    rows = [{"prompt": f"{letter} " * 60, **responses, "truncated": [letter == "b"] * 8} for letter in "abcd"]
+    settings = {"train_data": write_rows(tmp_path / "given.jsonl", rows), "shuffle_dataset": False, "lora_rank": 0}
+    settings |= {"dtype": "float16", "chunk_size": 128, "max_completion_length": 128, "prompts_per_step": 4}
+    sweep, calls = PromptBatch.sweep, count()
+
+    def failing(batch, number):
+        if next(calls) == 3:
+            raise MemoryError
+        sweep(batch, number)
+
+    monkeypatch.setattr(PromptBatch, "sweep", failing)
+    _, result = train(None, num_steps=1, mask_truncated_completions=True, **settings)
+    (step,) = read_rows(result.output_dir / "metrics.jsonl")
+    assert (step["memory/redone"], step["skipped_steps"]) == (1, 0)
 
 
 def test_when_nothing_can_shrink_the_weights_are_unchanged(train, monkeypatch):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longstraw
 from longstraw.cli.main import main
+from longstraw.evaluate.by_reward import RewardEvaluator
 from longstraw.evaluate.export import writers
 from longstraw.models import rates
 from longstraw.models.load import opening
@@ -20,7 +21,7 @@ REWARD = "def low(completion_ids, **_):\n    return [float(ids[0] % 2) for ids i
 @pytest.fixture
 def run(train, tmp_path, settings_for_tiny):
     (tmp_path / "odd.py").write_text(REWARD)
-    write_rows(tmp_path / "=held.jsonl", [{"prompt": f"{'LoadedModel ' * i}{i}", "answer": "x"} for i in range(8)])
+    write_rows(tmp_path / "=held.jsonl", [{"prompt": f"{'Held ' * i}{i}", "answer": "x"} for i in range(8)])
     settings = {"reward": "odd.py:low", "eval_data": "=held.jsonl", "eval_steps": 2, "num_steps": 5}
     return train(None, learning_rate=0.05, **settings)[1].output_dir
 
@@ -46,6 +47,13 @@ def test_eval_repeats_the_runs_scores_and_goes_on_past_a_broken_checkpoint(run, 
     broken, _, final = csv.DictReader((run / "metrics_summary.csv").read_text().splitlines())
     assert "is damaged" in broken["error"] and (float(final["reward"]), final["data"]) == (logged[5], "'=held.jsonl")
     assert len(read_rows(run / found["output_dir"] / "generations.jsonl")) == 3 * 8
+
+
+def test_eval_finds_an_unwritable_folder_before_it_scores(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(RewardEvaluator, "score", lambda *_: pytest.fail("It began to score."))
+    (tmp_path / "file").write_text("")
+    with pytest.raises(longstraw.UserError, match="file"):
+        longstraw.evaluate_run(run, output_dir="file/scores")
 
 
 def test_several_sets_each_get_their_usual_reward_in_one_table(model_folder, tmp_path, capsys):

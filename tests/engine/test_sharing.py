@@ -107,3 +107,10 @@ def test_rows_under_different_prompts_decode_as_each_would_alone(family, by_toke
         prompt = torch.cat([*(each.ids for each in start.parent.lineage), torch.tensor([start.last_token])])
         wanted = stock_logprobs(model, prompt, torch.tensor(response.ids))
         assert response.logprobs == pytest.approx(wanted.tolist(), abs=2e-4)
+
+
+def test_each_open_question_may_use_all_of_the_capsule_that_its_document_leaves():
+    with longstraw.read(tiny_model(lora=True), random_ids(50), 16, capsule_bytes=120_000, page_size=16) as document:
+        questions = [document.read(random_ids(64, seed)) for seed in range(4)]
+        assert document.usage.peak_bytes == {"device": document.state_bytes + 4 * 64 * 384}
+        assert {question.state_bytes for question in questions} == {document.state_bytes + 64 * 384}

@@ -79,6 +79,7 @@ def read(
         page_size=page_size,
         replay_tokens=chunk_size,
         tier_budget=TierBudget(capsule_ratio, capsule_bytes, host_bytes),
+        siblings_share_budget=False,
         offload_dir=offload_dir,
         sweep_share=sweep_share if gradient == "sampled" and sweep_share < 1 else None,
         visible_tokens=sparse_sampling_tokens,

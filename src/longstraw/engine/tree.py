@@ -36,7 +36,8 @@ class TreeSettings:
     chunk_size: int
     page_size: int
     replay_tokens: int  # a longer response is itself read and swept in chunks
-    tier_budget: TierBudget = field(default_factory=TierBudget)  # all open spans share this budget
+    tier_budget: TierBudget = field(default_factory=TierBudget)
+    siblings_share_budget: bool = True  # or else each span may take all that its ancestors leave of `tier_budget`
     offload_dir: str | os.PathLike[str] | None = None
     # The share of the chunks that a sweep visits, on average. None is the exact sweep.
     sweep_share: float | None = None
@@ -124,7 +125,7 @@ class PromptTree:
             settings.page_size,
             keeps_gradient,
             parent,
-            self._free_storage(),
+            self._free_storage(parent),
             settings.visible_tokens,
         )
         self._pending_losses[span] = None
@@ -160,7 +161,9 @@ class PromptTree:
     def replay(self, parent: Span, last_token: int, responses: Sequence[Tensor], temperature: float) -> Replay:
         """Return the log-probabilities of responses that follow `parent` and then the token `last_token`."""
         self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
-        return replay(parent, last_token, responses, temperature, self.settings.replay_tokens, self._free_storage())
+        return replay(
+            parent, last_token, responses, temperature, self.settings.replay_tokens, self._free_storage(parent)
+        )
 
     def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress) -> None:
         """Carry the gradient that has reached `span`, and that of its own loss, on to its parent and the weights.
@@ -205,8 +208,10 @@ class PromptTree:
     def _open_spans(self) -> list[Span]:
         return [span for span in self._pending_losses if not span.is_closed]
 
-    def _free_storage(self) -> Storage:
-        """Return the storage for a new span: the budget, less what the open spans may take."""
+    def _free_storage(self, parent: Span | None) -> Storage:
+        """Return the storage for a new span after `parent`: the budget, less what the open spans may take."""
+        if parent and not self.settings.siblings_share_budget:
+            return parent.storage
         taken = [span.placement.bytes_with_gradient for span in self._open_spans()]
         return Storage(self.settings.tier_budget.remaining_after(*taken), self.settings.offload_dir, self.counts.usage)
 

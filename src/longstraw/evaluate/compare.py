@@ -142,9 +142,12 @@ class _Comparison:
     def _score(self, candidate: Candidate, is_base: bool) -> list[Result]:
         self._terminal.say(f"scoring {candidate.name}")
         evaluator, sets = self._load(candidate, is_base)
+        generations = self.folder / "generations.jsonl"  # a folder that cannot be made fails before any scoring
         results = []
         for name, examples in sets.items():
-            scores = evaluator.score(examples, partial(self._record, {"checkpoint": candidate.name, "data": name}))
+            scores = evaluator.score(
+                examples, partial(_record, generations, {"checkpoint": candidate.name, "data": name})
+            )
             summary = evaluator.summarize(scores, self._base_scores.get(name))
             results.append({**_empty_result(candidate, name), **summary})
             if is_base:
@@ -168,8 +171,9 @@ class _Comparison:
         self._data.prepare(tokenizer)
         return config.objective_spec.evaluator_class(context, guard, scorer=self._data.scorer), sets
 
-    def _record(self, names: Mapping[str, str], lines: list[Generation]) -> None:
-        append_lines(self.folder / "generations.jsonl", [{**names, **line} for line in lines])
+
+def _record(path: Path, names: Mapping[str, str], lines: list[Generation]) -> None:
+    append_lines(path, [{**names, **line} for line in lines])
 
 
 def _empty_result(candidate: Candidate, data: str | None) -> Result:

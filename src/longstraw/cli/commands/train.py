@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from longstraw.cli.imports import permanent_imports
 from longstraw.cli.settings import SettingsParser, settings_from
 from longstraw.config.runs import is_run
 from longstraw.config.settings import LongStrawConfig
@@ -39,7 +40,8 @@ def run(argv: Sequence[str]) -> None:
         _train_in_background(config, [argument for argument in argv if argument.lower() != "--detach"])
         return
 
-    from longstraw.train.trainer import LongStrawTrainer
+    with permanent_imports():
+        from longstraw.train.trainer import LongStrawTrainer
 
     result = LongStrawTrainer(config).train()
     if launcher and launcher.rank:

@@ -77,7 +77,7 @@ class Grpo(Objective):
 
         normalizer = self._normalizer(collects_in_step)
         totals = ReplayTotals(loss_scale)
-        skipped = self._skip_finished_groups(normalizer, totals)
+        skipped = set() if collects_in_step else self._skip_finished_groups(normalizer, totals)
         with closing(self.context.training_batch(self._paths, step, skipped=skipped)) as batch:
             self.step(batch, normalizer, totals)
         if collects_in_step:
