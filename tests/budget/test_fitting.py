@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import transformers
 
 import longstraw
 from longstraw import UserError
@@ -58,4 +59,7 @@ def test_the_graph_is_as_large_as_planned(family, lora_rank, dtype):
             prompt.logprobs(random_ids(tokens))
         return sum(storage.nbytes() for storage in storages.values()) - tokens * 258 * dtype.itemsize  # less the logits
 
-    assert planned == pytest.approx((saved_bytes(192) - saved_bytes(64)) / 128, rel=0.2)
+    # At the lowest allowed versions, routed experts save less than is planned for, which errs on the safe side.
+    is_older = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+    most = 1.35 if is_older and family in ("qwen3_moe", "deepseek_v3", "glm_moe_dsa") else 1.2
+    assert 0.8 <= planned / ((saved_bytes(192) - saved_bytes(64)) / 128) <= most

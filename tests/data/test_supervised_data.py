@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from longstraw import LongStrawConfig, UserError
 from longstraw.data.order import Order
-from longstraw.data.supervised.corpus import Corpus, Frame, Texts
+from longstraw.data.supervised.corpus import Corpus, Frame, TextRecords
 from longstraw.data.supervised.dialogues import Dialogues
 from longstraw.data.supervised.pictures import Pictures, Shapes
 from longstraw.data.timetable import Timetable
@@ -134,7 +134,9 @@ def test_a_row_with_nothing_to_teach_is_refused(row, message):
 def corpus(data, tokenizer=None, **settings):
     config = LongStrawConfig(**{"objective": "pretrain", "max_context_length": 4, **settings})
     frames = Frame((), [EOS]), Frame()
-    return Corpus(Texts(data, "train_data", config), config, tokenizer or tiny_tokenizer(), *frames, lambda share: None)
+    return Corpus(
+        TextRecords(data, "train_data", config), config, tokenizer or tiny_tokenizer(), *frames, lambda share: None
+    )
 
 
 def windows(*arguments, **settings):
@@ -155,8 +157,12 @@ def test_rows_and_text_files_are_packed_alike():
 
 
 def test_the_cache_is_used_until_the_file_or_the_tokenizer_changes_or_it_is_damaged(monkeypatch):
-    path, scans, documents = write_rows(Path("rows.jsonl"), [{"text": "a box"}, {"text": " "}]), [], Texts.documents
-    monkeypatch.setattr(Texts, "documents", lambda *arguments: scans.append(1) or documents(*arguments))
+    path, scans, documents = (
+        write_rows(Path("rows.jsonl"), [{"text": "a box"}, {"text": " "}]),
+        [],
+        TextRecords.documents,
+    )
+    monkeypatch.setattr(TextRecords, "documents", lambda *arguments: scans.append(1) or documents(*arguments))
     for _ in range(2):
         assert "line 2: it has no token to learn from" in corpus("rows.jsonl", bad_rows="skip").warnings[0]
     assert windows("rows.jsonl", bad_rows="skip", max_context_length=9) == ["a box</s>"] and len(scans) == 1

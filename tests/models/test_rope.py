@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from longstraw import UserError
+from longstraw import UnsupportedModelError, UserError
 from longstraw.models.rope import extend_in_place, with_longer_context
 from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_config, tiny_model
 
@@ -55,10 +55,14 @@ def test_yarn_acts_on_the_frequencies_that_the_model_was_trained_with():
     assert rotary.attention_scaling == pytest.approx(1 + 0.1 * math.log(4))
 
 
-def test_hunyuans_dynamic_rope_is_fixed_and_exact_past_its_length():
+def test_hunyuans_dynamic_rope_is_exact_past_its_length_where_it_is_fixed():
     rope = {"rope_type": "dynamic", "alpha": 1000.0, "factor": 1.0, "rope_theta": 1e4}
     model = tiny_model("hunyuan_v1_dense", head_dim=8, max_position_embeddings=64, rope_parameters=rope)
     ids, responses = random_ids(100), [random_ids(4, seed=1)]
+    if model.model.rotary_emb.rope_type == "dynamic":  # transformers 5.17 rescales it past that length
+        with pytest.raises(UnsupportedModelError, match="changes with the length"):
+            engine_gradient(model, ids, responses, chunk_size=16)
+        return
     found = engine_gradient(model, ids, responses, chunk_size=16)
     assert relative_error(found, stock_gradient(model, ids, responses)) < 1e-4
 

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from longstraw import LongStrawConfig
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span
+from longstraw.engine.verify import admission
 from longstraw.objectives.grpo import counts
 from longstraw.objectives.grpo.losses import LossInputs, summed_loss
 from tests.tiny import EOS, read_rows, relative_error, stock_logprobs, take_gradient
@@ -17,6 +18,7 @@ def constant(completions, **_):
 
 
 def count_calls(monkeypatch, owner, name):
+    monkeypatch.setattr(admission, "require_agreement", lambda *_: None)  # its calls come before any step
     calls, original = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(1) or original(*given, **named))
     return calls
@@ -46,8 +48,14 @@ def test_it_trains_on_the_sampled_ids_through_the_end_token_which_is_also_the_pa
 def test_equal_rewards_skip_the_backward_pass_and_warn_if_they_persist(train, monkeypatch, capsys):
     monkeypatch.setattr(counts, "FLAT_GROUPS_BEFORE_WARNING", 2)
     backward_calls, reads = count_calls(monkeypatch, torch.Tensor, "backward"), count_calls(monkeypatch, Span, "read")
-    _, result = train(constant, num_generations=3, num_steps=4, num_iterations=2)
-    assert (len(backward_calls), len(reads)) == (0, 2)
+    calls_at_reward = []  # the checks of fused forwards, which call backward too, come before the first reward
+
+    def reward(completions):
+        calls_at_reward.append(len(backward_calls))
+        return constant(completions)
+
+    _, result = train(reward, num_generations=3, num_steps=4, num_iterations=2)
+    assert (len(backward_calls), len(reads)) == (calls_at_reward[0], 2)
     assert {sample["advantage"] for sample in read_rows(result.output_dir / "samples.jsonl")} == {0}
     for line in read_rows(result.output_dir / "metrics.jsonl"):
         assert (line["loss"], line["grad_norm"], line["frac_reward_zero_std"], line["time/sweep"]) == (0, 0, 1, 0)

@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from longstraw.errors import UserError
 from longstraw.models.devices import is_out_of_memory
+from longstraw.models.load.quantization import is_widened
 from longstraw.models.load.weight_files import SUFFIXES
 
 
@@ -118,6 +119,10 @@ def _from_pretrained(
             )
     finally:
         transformers_logging.set_verbosity(verbosity)
+    if is_widened(config):  # transformers 5.17 widens MXFP4 to bfloat16, whatever `dtype` is
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:
+                weight.data = weight.data.to(dtype)
     misshapen = [entry[0] for entry in report["mismatched_keys"]]
     return LoadReport(model, sorted([*report["missing_keys"], *misshapen]), sorted(report["unexpected_keys"]))
 
