@@ -8,7 +8,7 @@ from longstraw.config.traits import Scope, Trait
 from longstraw.config.uses import objectives_using
 from longstraw.objectives.registry import OBJECTIVES
 
-# What the release did with each setting. Stored runs depend on it.
+# What is done with each setting. Stored runs depend on it.
 RELEASED_TRAITS = {
     Trait.AUTO_SIZE: "chunk_size replay_batch_size replay_tokens sample_batch_size kept_tokens merge_lora",
     Trait.PARALLEL_LAYOUT: "num_gpus data_parallel_size shard_weights expert_parallel",
@@ -30,8 +30,9 @@ RELEASED_TRAITS = {
     """,
     Trait.MAY_CHANGE_ON_RESUME: """
         model_name init_from allow_partial_load tokenizer_name trust_remote_code device num_gpus data_parallel_size
-        shard_weights expert_parallel master_port rank_timeout train_data cache_dir num_workers reward_timeout
-        check_reward eval_data eval_steps eval_epochs sample_prompts sample_steps output_dir num_steps num_train_epochs
+        shard_weights expert_parallel master_port rank_timeout train_data cache_dir num_workers chat_template_date
+        reward_timeout check_reward
+        eval_data eval_steps eval_epochs sample_prompts sample_steps output_dir num_steps num_train_epochs
         batch_size resume save_steps save_epochs mtbf save_total_limit compress_checkpoints name description report_to
         project report_offline logging_steps report_samples peak_tflops profile debug cuda_graphs memory_budget
         memory_warn_threshold memory_critical_threshold chunk_size replay_batch_size replay_tokens sample_batch_size
@@ -49,7 +50,7 @@ RELEASED_USERS = {
         min_completion_length temperature top_p top_k min_p stop_strings
     """,
     "grpo sft pretrain mlm": "allow_partial_load tokenizer_name embedding_epochs",
-    "grpo sft": "prompt_column chat_template_kwargs",
+    "grpo sft": "prompt_column chat_template_kwargs chat_template_date split_special_tokens parser_version",
     "grpo": """
         context_column question_column answer_column prompt_template use_chat_template reward reward_weights
         reward_timeout strip_thinking format_pattern check_reward eval_responses pass_threshold questions_per_document

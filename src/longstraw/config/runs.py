@@ -1,15 +1,19 @@
 """Readers for the two files that identify a run folder: `run.json` and `config.yaml`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from longstraw.config.files import read_settings
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
+from longstraw.config.uses import objectives_using
 from longstraw.errors import UserError
 
 FORMAT_VERSION = 1
+# A run that lacks one of these settings was begun by a release that behaved as this value says.
+_BEFORE_THE_SETTING_EXISTED = {"split_special_tokens": False, "parser_version": 1}
 
 
 def is_run(folder: Path) -> bool:
@@ -39,10 +43,19 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def with_implied_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's stored settings, with those that its release did not have yet and whose defaults differ now."""
+    implied = {}
+    for name, value in _BEFORE_THE_SETTING_EXISTED.items():
+        if settings.get("objective") in objectives_using(name):
+            implied[name] = value
+    return {**implied, **settings}
+
+
 def inherited_settings(folder: Path) -> dict[str, Any]:
     """Return the settings that eval, generate and export take from the run in `folder`."""
     record = read_record(folder)
-    settings = read_settings(folder / "config.yaml")
+    settings = with_implied_settings(read_settings(folder / "config.yaml"))
     left_out = list(settings_with(Trait.NOT_INHERITED))
     if record.get("reward_was_unset"):  # the run used its data layout's usual reward, which may not suit other data
         left_out += ["reward", "reward_weights"]

@@ -61,6 +61,14 @@ def as_duration_text(value: Any) -> str:
     return str(value)
 
 
+def as_date_text(value: Any) -> str:
+    """Check a date and return it as text. YAML reads one that is not quoted as a `date`."""
+    try:
+        return date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError("it should be a date, written as 2026-03-31") from None
+
+
 def as_tracker_names(value: Any) -> Any:
     """Return the trackers' names in lower case and without repeats, or None if there is no name but none."""
     given = as_list(value)

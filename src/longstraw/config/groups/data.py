@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import JsonValue, field_validator
+from pydantic import BeforeValidator, JsonValue, field_validator
 
 from longstraw.config.fields import (
     MAX_CONTEXT_LENGTH,
@@ -17,7 +17,7 @@ from longstraw.config.fields import (
     setting,
 )
 from longstraw.config.traits import Command, Trait
-from longstraw.config.validators import check_keyword_names, check_pattern
+from longstraw.config.validators import as_date_text, check_keyword_names, check_pattern
 
 
 class DataFields(SettingsGroup):
@@ -105,6 +105,27 @@ class DataFields(SettingsGroup):
         "Keyword arguments to pass to the chat template.",
         scope="chat",
         affects=Command.CHECK | Command.INFERENCE | Command.EXPORT,
+    )
+    chat_template_date: Annotated[Text, BeforeValidator(as_date_text)] | None = setting(
+        None,
+        "The date that a chat template writes as today's, such as 2026-03-31. Unset: the day on which the run began.",
+        scope="chat",
+        traits=Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.CHECK | Command.INFERENCE,
+    )
+    split_special_tokens: bool = setting(
+        True,
+        "Tokenize as plain text any control token that a message, a document or a tool's result quotes.",
+        scope="chat",
+        affects=Command.CHECK | Command.INFERENCE,
+    )
+    parser_version: Whole = setting(
+        2,
+        "The version of the rules by which rows become tokens and documents. A run keeps the one that it began with.",
+        ge=1,
+        le=2,
+        scope="chat",
+        affects=Command.CHECK | Command.INFERENCE,
     )
     max_context_length: Whole | None = setting(
         None,

@@ -1,10 +1,11 @@
 """Resuming: finding the run that a folder holds, taking over its settings, and checking that nothing has changed."""
 
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
-from longstraw.config.runs import read_json, read_record
+from longstraw.config.runs import read_json, read_record, with_implied_settings
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
@@ -12,6 +13,7 @@ from longstraw.config.views import OptimizerSettings
 from longstraw.errors import UserError
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.registry import OBJECTIVES
+from longstraw.records.ledger import LEDGER
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import DamagedCheckpoint, checkpoint_name, saved_steps, verified
 from longstraw.records.output_dir import FINAL, IDENTITY
@@ -22,6 +24,7 @@ from longstraw.train.setup.identity import Identity, differences
 # These values ask for a setting to be derived, so a resumed run takes what the previous one derived.
 _TO_BE_DERIVED = {
     "batch_size": "auto",
+    "chat_template_date": None,
     "dtype": "auto",
     "lora_alpha": None,
     "max_context_length": None,
@@ -51,6 +54,9 @@ class PreviousRun:
             return None
         record = read_record(folder)
         identity = read_json(folder / IDENTITY)
+        identity["settings"] = with_implied_settings(identity["settings"])
+        if identity["settings"].get("parser_version") == 1:  # its release did not record the date
+            identity["settings"].setdefault("chat_template_date", _first_day(folder))
         progress = None
         damaged = {}
         for step in reversed(saved_steps(folder)):
@@ -158,6 +164,14 @@ class PreviousRun:
         samples_responses = OBJECTIVES[self.settings["objective"]].samples_responses
         defaults["prompts_per_step"] = 1 if samples_responses else None
         return {name: value for name, value in self.settings.items() if name not in defaults or value != defaults[name]}
+
+
+def _first_day(folder: Path) -> str | None:
+    """Return the local date on which the run in `folder` began, or None if its ledger is lost."""
+    first_mark = next(read_lines(folder / LEDGER), {})
+    if "time" not in first_mark:
+        return None
+    return date.fromtimestamp(first_mark["time"]).isoformat()
 
 
 def _progress_of(checkpoint: Path, step: int) -> dict[str, Any]:
