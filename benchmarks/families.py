@@ -123,7 +123,7 @@ def try_family(family: str) -> tuple[str, str]:
         plan = longstraw.layer_plan(model)
         for trained in ("all weights", "LoRA"):
             if trained == "LoRA":
-                model = add_lora(model, 4, 8, on_experts=False)
+                model = add_lora(model, 4, 8, on_experts=False, target_modules=["all-linear"])
                 perturb(model, 0.01)
                 calm(model)
             # Rounding can tip a near tie between experts on one text.

@@ -22,7 +22,7 @@ STOCK_STEP = 256  # the search for the stock model's longest prompt goes up by t
 def small_glm():
     from longstraw.models.targets import add_lora
 
-    return add_lora(random_model("small GLM"), 16, 32, False)
+    return add_lora(random_model("small GLM"), 16, 32, False, ["all-linear"])
 
 
 def longstraw_step(tokens: int, folder: Path) -> dict:

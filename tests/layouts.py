@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from longstraw import LongStrawConfig, LongStrawTrainer
 from longstraw.train.checkpoint.tensor_files import load_tensors
-from tests.tiny import read_rows, relative_error, saved, tiny_model, varied, write_rows
+from tests.tiny import EVERY_LAYER, read_rows, relative_error, saved, tiny_model, varied, write_rows
 
 ROOT = str(Path(__file__).parents[1])
 MODELS = {
@@ -51,7 +51,8 @@ def job(model, **changes):
         built.generation_config.eos_token_id = list(range(1, 30))
         saved(built, model)
         write_rows(Path("rows.jsonl"), [{"prompt": prompt or "<s>"} for prompt in PROMPTS])
-    return {**JOB, "model_name": model, **changes}
+    targets = {"lora_target_modules": EVERY_LAYER} if model == "glm" else {}
+    return {**JOB, "model_name": model, **targets, **changes}
 
 
 def train(settings, reward=varied):

@@ -13,6 +13,7 @@ from longstraw.models.targets import add_lora
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS = 0, 1
 VOCAB = 258
+EVERY_LAYER = ["all-linear"]  # the LoRA targets that include kv_b_proj, which the engine treats in a way of its own
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[{{ speaker | default('assistant') }}]{% endif %}"
@@ -106,7 +107,7 @@ def tiny_model(family="llama", lora=False, **changes):
     if family == "gemma2":
         model.set_attn_implementation("eager")  # the default one ignores the soft-cap
     if lora:
-        model = add_lora(model, 4, 6, on_experts=False) if lora is True else get_peft_model(model, lora)
+        model = add_lora(model, 4, 6, False, EVERY_LAYER) if lora is True else get_peft_model(model, lora)
     return perturbed(model).eval()
 
 

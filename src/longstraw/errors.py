@@ -5,7 +5,8 @@ import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+MISSPELLING_CUTOFF = 0.8  # among many names, a lower similarity finds unrelated ones
+HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
 
 
 class UserError(ValueError):
@@ -34,6 +35,14 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(signal_number).name}")
         self.signal_number = signal_number
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Return the signals that stop a run. SIGHUP is one of them unless this process ignores it, as under `nohup`."""
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+    if HANG_UP and signal.getsignal(HANG_UP) != signal.SIG_IGN:
+        numbers.append(HANG_UP)
+    return numbers
 
 
 def exit_code(error: BaseException) -> int:

@@ -23,7 +23,8 @@ RELEASED_TRAITS = {
     Trait.SETS_DEFAULTS: "init num_gpus objective batch_size gradient_accumulation_steps accumulation_schedule",
     Trait.OBJECTIVE_DATA: "train_data max_context_length overlong eval_data eval_fraction",
     Trait.NOT_INHERITED: """
-        init config_overrides tokenizer_name trust_remote_code lora_rank device num_gpus data_parallel_size
+        init config_overrides tokenizer_name trust_remote_code lora_rank lora_target_modules
+        device num_gpus data_parallel_size
         shard_weights expert_parallel output_dir batch_size gradient_accumulation_steps accumulation_schedule
         prompts_per_step cuda_graphs memory_budget chunk_size replay_batch_size replay_tokens sample_batch_size
         kept_tokens merge_lora offload_dir
@@ -47,7 +48,7 @@ RELEASED_USERS = {
     "grpo sft pretrain": """
         init_from lora_experts quantization shard_weights expert_parallel cuda_graphs chunk_size replay_tokens
         sample_batch_size kept_tokens merge_lora capsule_ratio cpu_offload offload_dir max_completion_length
-        min_completion_length temperature top_p top_k min_p stop_strings
+        min_completion_length temperature top_p top_k min_p stop_strings lora_target_modules
     """,
     "grpo sft pretrain mlm": "allow_partial_load tokenizer_name embedding_epochs",
     "grpo sft": "prompt_column chat_template_kwargs chat_template_date split_special_tokens parser_version",

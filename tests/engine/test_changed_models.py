@@ -192,7 +192,7 @@ def test_a_change_to_one_layer_among_equal_ones_is_refused(patch, monkeypatch):
 
 
 def test_a_layer_that_skips_an_adapter_is_refused_while_the_adapter_is_still_zero():
-    model = add_lora(tiny_model("deepseek_v3", num_hidden_layers=1), 4, 6, on_experts=False)
+    model = add_lora(tiny_model("deepseek_v3", num_hidden_layers=1), 4, 6, False, ["kv_b_proj"])
     attention = model.get_base_model().model.layers[0].self_attn
     stock = attention.expand_kv
 

@@ -10,7 +10,11 @@ from longstraw.models.weights import count_weights
 from tests.tiny import saved, tiny_model
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora_rank": 0}, {"lora_experts": True}, {"quantization": "nf4"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"lora_rank": 0}, {"lora_experts": True}, {"lora_target_modules": "o_proj"}, {"quantization": "nf4"}],
+    ids=str,
+)
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "glm_moe_dsa"])
 def test_weights_are_counted_as_they_turn_out(family, settings):
     folder = saved(tiny_model(family, hidden_size=64))

@@ -100,6 +100,29 @@ def test_a_dead_or_hung_rank_is_named_and_the_last_step_is_saved(others, harm, m
     assert record("run")["error"].startswith("Rank 1") and Path("run/checkpoints/step-000001").is_dir()
 
 
+@pytest.mark.default_cases("debug")
+@pytest.mark.parametrize("by_setting", [True, False], ids=["debug", "a variable set after torch was imported"])
+def test_all_ranks_have_the_debug_level_of_rank0(others, monkeypatch, by_setting):
+    monkeypatch.delenv("TORCH_DISTRIBUTED_DEBUG", raising=False)
+    if not by_setting:
+        monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
+    before, levels = torch.distributed.get_debug_level(), set()
+    settings = job("glm", num_steps=1, num_gpus=2, shard_weights=True, expert_parallel=True, rank_timeout="1m")
+    train({**settings, "debug": by_setting}, at_step(1, lambda: levels.add(torch.distributed.get_debug_level().name)))
+    assert levels == {"DETAIL" if by_setting else before.name} and torch.distributed.get_debug_level() == before
+
+
+@pytest.mark.exhaustive
+def test_ranks_that_wait_for_each_other_as_they_connect_end_after_rank_timeout(others):
+    write_job(job("llama"), num_gpus=2, rank_timeout="3s")
+    program = (
+        "import sys, time, torch.distributed as dist; from longstraw.cli.main import main; "
+        "dist.new_group = lambda *_: time.sleep(600); sys.exit(main(['train', 'job.yaml']))"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and "hangs: it has made no progress for rank_timeout" in result.stderr
+
+
 @pytest.mark.exhaustive
 def test_no_rank_outlives_a_rank0_that_is_killed(others):
     write_job(job("llama"), num_gpus=2, output_dir="run")

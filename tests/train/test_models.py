@@ -69,7 +69,7 @@ def test_training_raises_the_reward(train, family, shape, settings):
 def test_the_layers_and_what_is_trained_are_printed(train, capsys):
     train(model_name=saved(tiny_model("glm_moe_dsa")), lora_experts=True, num_steps=1)
     printed = capsys.readouterr().err
-    assert "4 latent, 2 indexer" in printed and "4 kv_b_proj" in printed and "3 experts.down_proj" in printed
+    assert "4 latent, 2 indexer" in printed and "4 q_b_proj" in printed and "3 experts.down_proj" in printed
 
 
 @pytest.mark.default_cases("qwen3_5")

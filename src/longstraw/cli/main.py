@@ -10,6 +10,7 @@ from longstraw.cli.commands import check, export, generate, goodput, needles, pl
 from longstraw.cli.commands import eval as eval_command
 from longstraw.config.files import load_environment
 from longstraw.errors import RankFailure, UserError, brief, did_you_mean, exit_code, printable
+from longstraw.monitor.streams import dropping_unread_output
 
 COMMANDS = {
     "train": train,
@@ -32,14 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         argv = sys.argv[1:]
     command, *arguments = argv or ["--help"]
-    try:
-        return _run(command, arguments)
-    except (UserError, RankFailure) as error:
-        print(f"longstraw: {printable(str(error))}", file=sys.stderr)
-        return exit_code(error)
-    except KeyboardInterrupt as error:
-        print(f"longstraw: {str(error) or 'interrupted'}.", file=sys.stderr)
-        return exit_code(error)
+    with dropping_unread_output():
+        try:
+            return _run(command, arguments)
+        except (UserError, RankFailure) as error:
+            print(f"longstraw: {printable(str(error))}", file=sys.stderr)
+            return exit_code(error)
+        except KeyboardInterrupt as error:
+            print(f"longstraw: {str(error) or 'interrupted'}.", file=sys.stderr)
+            return exit_code(error)
 
 
 def _run(command: str, arguments: Sequence[str]) -> int:

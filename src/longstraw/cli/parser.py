@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from longstraw.config.files import setting_name
-from longstraw.errors import UserError, did_you_mean
+from longstraw.errors import MISSPELLING_CUTOFF, UserError, did_you_mean
 
 
 class Parser(argparse.ArgumentParser):
@@ -16,26 +16,37 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Parse `arguments`, in which a flag may be written in any case and with dashes, as in `--num-steps`."""
-        return self.parse_args([self._normalize(argument) for argument in arguments])
+        normalized = [_normalize(argument) for argument in arguments]
+        given = dict.fromkeys(argument[2:].partition("=")[0] for argument in normalized if _is_flag(argument))
+        if unknown := [name for name in given if name not in self.flag_names]:
+            self.reject_flags(unknown, normalized)
+        return self.parse_args(normalized)
+
+    @property
+    def flag_names(self) -> list[str]:
+        return [flag[2:] for flag in self._option_string_actions if _is_flag(flag)]
 
     def add_json_flag(self) -> None:
         self.add_argument("--json", action="store_true", help="Print the result as JSON.")
 
-    def reject_flag(self, name: str) -> None:
-        """Raise a `UserError` for the unknown flag `--name`, and suggest the nearest known one."""
-        known = [flag.lstrip("-") for flag in self._option_string_actions]
-        raise UserError(f"Unknown flag --{name}.{did_you_mean(name, known, cutoff=0.3)}")
+    def reject_flags(self, names: Sequence[str], arguments: Sequence[str]) -> None:
+        """Raise a `UserError` for the unknown flags of these `names` among the `arguments`."""
+        sentences = [
+            f"Unknown flag --{name}.{did_you_mean(name, self.flag_names, MISSPELLING_CUTOFF)}" for name in names
+        ]
+        raise UserError(f"{' '.join(sentences)} See `{self.prog} --help`.")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
-    def _normalize(self, argument: str) -> str:
-        """Return a flag in the spelling that it was declared with, and any other argument unchanged."""
-        is_flag = argument.startswith("--") and argument[2:3].isalpha()
-        if not is_flag:
-            return argument
-        given_name, equals, value = argument[2:].partition("=")
-        name = setting_name(given_name)
-        if f"--{name}" not in self._option_string_actions:
-            self.reject_flag(name)
-        return f"--{name}{equals}{value}"
+
+def _is_flag(argument: str) -> bool:
+    return argument.startswith("--") and argument[2:3].isalpha()
+
+
+def _normalize(argument: str) -> str:
+    """Return a flag in the spelling that flags are declared with, and any other argument unchanged."""
+    if not _is_flag(argument):
+        return argument
+    name, equals, value = argument[2:].partition("=")
+    return f"--{setting_name(name)}{equals}{value}"

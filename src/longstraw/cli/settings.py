@@ -1,18 +1,25 @@
 """The arguments `[CONFIG.yaml] [--key value ...]`: a flag for every setting, and the help that lists them."""
 
 import argparse
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from longstraw.cli.parser import Parser
 from longstraw.config.files import parse_yaml, read_settings
-from longstraw.config.settings import LongStrawConfig, require_known_setting
+from longstraw.config.other_trainers import VERL_SECTIONS
+from longstraw.config.settings import LongStrawConfig
 from longstraw.config.table import GROUPS, traits_of
 from longstraw.config.traits import Command
+from longstraw.config.unknown import require_known_settings
 from longstraw.config.uses import objectives_using
+from longstraw.errors import UserError
 
 _FIELDS = LongStrawConfig.model_fields
+_VERL_OVERRIDE = re.compile(rf"\+*((?:{'|'.join(VERL_SECTIONS)})(?:\.\w+)+=.*)")  # as in data.train_files=a.parquet
 
 _SYNTAX_NOTE = "A list is several values after one flag, a mapping is YAML, and null unsets a setting."
 _OTHER_SETTINGS_NOTE = (
@@ -53,8 +60,25 @@ class SettingsParser(Parser):
         )
         self._add_settings()
 
-    def reject_flag(self, name: str) -> None:
-        require_known_setting(name)
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """Parse `arguments`. An override in verl's syntax counts as a flag, so that it gets the same advice."""
+        rewritten = []
+        for previous, argument in pairwise(["", *arguments]):
+            override = _VERL_OVERRIDE.fullmatch(argument)
+            is_value = previous.startswith("--") and "=" not in previous
+            rewritten.append(f"--{override[1]}" if override and not is_value else argument)
+        return super().parse(rewritten)
+
+    def reject_flags(self, names: Sequence[str], arguments: Sequence[str]) -> None:
+        """Raise one `UserError` for the unknown flags, and for any unknown keys in the settings file."""
+        known_flags = self.flag_names
+        for name in names:
+            self.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+        in_file = {}
+        with suppress(UserError):  # any other mistake is reported once these are mended
+            if config_file := self.parse_args(arguments).config_file:
+                in_file = read_settings(config_file)
+        require_known_settings(in_file | dict.fromkeys(names), known_flags)
 
     def _add_model_arguments(self) -> None:
         self.add_argument("run_or_model", metavar="RUN_OR_MODEL", help="A run, a model, or a folder of checkpoints.")

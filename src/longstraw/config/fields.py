@@ -34,7 +34,7 @@ LossName = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", 
 class SettingsGroup(BaseModel):
     """The base class of the groups of settings. A setting belongs to the group that declares it."""
 
-    # A group is never instantiated by itself, so building its validator would only slow the import.
+    # A group is seldom instantiated by itself, so building its validator in advance would only slow the import.
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
 
 

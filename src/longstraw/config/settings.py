@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, ValidationError, model_validator
 
-from longstraw.config.synonyms import SYNONYMS
 from longstraw.config.table import SettingsTable
 from longstraw.config.units import parse_size
+from longstraw.config.unknown import require_known_settings
 from longstraw.config.views import CheckpointSettings, LossSettings, OptimizerSettings, ParallelSettings, count_steps
-from longstraw.errors import UserError, brief, did_you_mean
+from longstraw.errors import UserError, brief
 from longstraw.objectives.registry import OBJECTIVES, ObjectiveSpec
 
 _DEFAULT_BATCH_SIZE = 8
@@ -26,8 +26,7 @@ class LongStrawConfig(SettingsTable):
     model_config = ConfigDict(defer_build=False)
 
     def __init__(self, /, **settings: Any) -> None:
-        for key in settings:
-            require_known_setting(key)
+        require_known_settings(settings)
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -188,17 +187,6 @@ class LongStrawConfig(SettingsTable):
                 f"({self.memory_critical_threshold}), so it could never warn. Set both"
             )
         return self
-
-
-def require_known_setting(key: str) -> None:
-    """Raise a `UserError` that suggests the nearest setting, unless `key` names one."""
-    if key in LongStrawConfig.model_fields:
-        return
-    if key in SYNONYMS:
-        hint = f" Did you mean '{SYNONYMS[key]}'?"
-    else:
-        hint = did_you_mean(key, LongStrawConfig.model_fields, cutoff=0.3)
-    raise UserError(f"Unknown setting {brief(key)}.{hint} `longstraw train --help` lists them all.")
 
 
 def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:

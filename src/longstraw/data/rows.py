@@ -14,6 +14,7 @@ from longstraw.data.parsing.columns import mappings
 from longstraw.data.parsing.parser import ParsedRecord, RowParser
 from longstraw.data.row import Row
 from longstraw.data.tables.find import find_tables
+from longstraw.data.tables.limit import RowLimit
 from longstraw.data.tables.table import BadRow, Locator, Record, Table, source_of
 from longstraw.errors import UserError
 
@@ -61,7 +62,7 @@ class Rows:
         """Scan `data`, which is anything that `find_tables` takes."""
         config = config or LongStrawConfig()
         self._parser = RowParser(config)
-        self._table_set = find_tables(data, setting, self._parser.is_row, mappings(config))
+        self._table_set = find_tables(data, setting, self._parser.is_row, mappings(config), limit=RowLimit.of(config))
         self.location = self._table_set.location
         self.bad = BadRows(config.bad_rows == "skip")
         self.fingerprints = Fingerprints()
@@ -78,7 +79,7 @@ class Rows:
         tables = self._table_set.tables
         for number, table in enumerate(tables):
             self._table_starts.append(len(self))
-            for record in table.scan():
+            for record in self._table_set.scan(table):
                 self._add(table, record)
                 progress((number + record.fraction_done) / len(tables))
         if not len(self):

@@ -1,6 +1,9 @@
 """Choosing the weights that get LoRA, and adding it."""
 
+import re
 from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
@@ -8,11 +11,14 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from longstraw.errors import UserError
+from longstraw.config.groups.model import ALL_LINEAR
+from longstraw.errors import UserError, brief
 from longstraw.models.layers.find import text_decoder
 from longstraw.models.layers.indexer import Indexer
 
 _ROUTER_NAMES = frozenset({"gate", "router", "shared_expert_gate"})
+# vLLM folds this weight of latent attention into others. It loads an adapter of it, and never applies that.
+IGNORED_BY_VLLM = "kv_b_proj"
 
 
 def routers_and_indexers(lm: nn.Module) -> set[nn.Module]:
@@ -28,10 +34,11 @@ def routers_and_indexers(lm: nn.Module) -> set[nn.Module]:
     return found
 
 
-def lora_targets(lm: Any, on_experts: bool) -> tuple[set[str], set[str]]:
+def lora_targets(lm: Any, on_experts: bool, target_modules: Sequence[str] | None = None) -> tuple[set[str], set[str]]:
     """Return the names of the linear layers that get LoRA, and those of the weights of fused experts that do.
 
-    They are all in the text decoder. Routers, indexers and the LM head get none.
+    They are all in the text decoder. Routers, indexers and the LM head get none. `target_modules` is the setting
+    `lora_target_modules`. It chooses among the layers outside the routed experts, which `on_experts` alone decides.
     """
     candidates = set(text_decoder(lm).modules()) - routers_and_indexers(lm) - {lm.get_output_embeddings()}
     linear, fused = set(), set()
@@ -46,7 +53,23 @@ def lora_targets(lm: Any, on_experts: bool) -> tuple[set[str], set[str]]:
                     fused.add(f"{name}.{weight_name}")
     if on_experts and not any(map(is_in_experts, linear | fused)):
         raise UserError("lora_experts is true, but this model has no routed experts. Leave it unset.")
-    return linear, fused
+    in_experts = set(filter(is_in_experts, linear))
+    return _chosen(linear - in_experts, target_modules) | in_experts, fused
+
+
+def require_same_targets(model: nn.Module, target_modules: Sequence[str] | None) -> None:
+    """Raise `UserError` if `target_modules` names other layers than the adapter that the model has already."""
+    if target_modules is None or list(target_modules) == [ALL_LINEAR]:
+        return
+    names = set()
+    for name, module in model.named_modules():
+        if isinstance(module, BaseTunerLayer) and not is_in_experts(name):
+            names.add(name)
+    matches = [_matching(names, target) for target in target_modules]
+    if not all(matches) or set().union(*matches) != names:
+        raise UserError(
+            f"lora_target_modules is {brief(target_modules)}, but the model's own adapter differs. Leave it unset."
+        )
 
 
 def is_in_experts(name: str) -> bool:
@@ -54,9 +77,9 @@ def is_in_experts(name: str) -> bool:
     return "experts" in name.split(".")
 
 
-def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool) -> Any:
+def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool, target_modules: Sequence[str] | None = None) -> Any:
     """Return a PEFT model with a new adapter on the `lora_targets`. PEFT keeps the adapter in fp32."""
-    linear, fused = lora_targets(lm, on_experts)
+    linear, fused = lora_targets(lm, on_experts, target_modules)
     others = {name for name, _ in (*lm.named_modules(), *lm.named_parameters())} - linear - fused
     # PEFT takes a bare `gate_proj` to mean the fused experts too, so beside experts no name is bare.
     least_parts = 2 if any(map(is_in_experts, others | fused)) else 1
@@ -85,6 +108,33 @@ def adapted(model: nn.Module) -> dict[str, int]:
             name = f"{parent}.{name}"
         counts[name] += 1
     return dict(counts)
+
+
+def _chosen(names: set[str], target_modules: Sequence[str] | None) -> set[str]:
+    """Return those of the layers' `names` that `target_modules` asks for. Each of its entries must match some."""
+    if target_modules is None:
+        return names - _matching(names, IGNORED_BY_VLLM)
+    if list(target_modules) == [ALL_LINEAR]:
+        return names
+    chosen = set()
+    for target in target_modules:
+        matching = _matching(names, target)
+        if not matching:
+            short_names = sorted({name.rpartition(".")[2] for name in names})
+            raise UserError(
+                f"lora_target_modules has {brief(target)}, which is none of the layers that it can choose: "
+                f"{', '.join(short_names)}. For routed experts set lora_experts, and for any other pass a PEFT model."
+            )
+        chosen |= matching
+    return chosen
+
+
+def _matching(names: Collection[str], target: str) -> set[str]:
+    """Return the dotted names that end in `target`, or that it matches in full as a regular expression."""
+    found = {name for name in names if f".{name}".endswith(f".{target}")}
+    with suppress(re.error):
+        found.update(filter(re.compile(target).fullmatch, names))
+    return found
 
 
 def _unique_suffixes(names: set[str], others: set[str], least_parts: int) -> list[str]:

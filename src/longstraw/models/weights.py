@@ -48,7 +48,7 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
                 item_bytes = dtype.itemsize if model is None else weight.element_size()
                 trained.append(_TrainedWeight(weight.numel(), item_bytes))
     else:
-        linear, fused = lora_targets(lm, config.lora_experts)
+        linear, fused = lora_targets(lm, config.lora_experts, config.lora_target_modules)
         shapes = [_shape(lm.get_submodule(name).weight) for name in linear] + [base[name].shape for name in fused]
         trained = [_new_adapter(shape, config.lora_rank) for shape in shapes]
         held_bytes += _FLOAT32_BYTES * sum(weight.numbers for weight in trained)

@@ -12,6 +12,7 @@ from longstraw.data.rows import Rows
 from longstraw.data.selection import Selection
 from longstraw.data.supervised.arrays import ArraySet
 from longstraw.errors import UserError
+from longstraw.models.devices import choose_device
 from longstraw.monitor.interface import Monitor
 
 HELD_OUT = "held-out"  # the name of the set that `eval_fraction` makes
@@ -19,6 +20,13 @@ SHOWN_TOKENS = 100  # from each end of a long example
 
 Located = TypeVar("Located", Rows, ArraySet)
 Numbered = TypeVar("Numbered", bound=Selection[Any])
+
+
+def with_chosen_device(config: LongStrawConfig) -> LongStrawConfig:
+    """Return the settings to read rows with. Whether the rows count against `memory_budget` depends on the device."""
+    if config.device != "auto":
+        return config
+    return config.updated({"device": choose_device(config.device).type})
 
 
 @contextmanager

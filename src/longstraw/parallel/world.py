@@ -158,7 +158,7 @@ class World:
         """Create a group. Every rank must take part in creating it, and those outside it get a group of one."""
         assert self.watchdog is not None
         on_gpu = self._device_type == "cuda"
-        with self.watchdog.collective():
+        with self.watchdog.working(is_timed=True), self.watchdog.collective():
             process_group = dist.new_group(list(ranks), NO_TIMEOUT, "cpu:gloo,cuda:nccl" if on_gpu else "gloo")
         if dist.get_rank() not in ranks:
             return RankGroup()

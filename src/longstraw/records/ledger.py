@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from longstraw.config.runs import read_json
+from longstraw.config.shapes import HeartbeatShape
 from longstraw.config.units import duration, table
 from longstraw.errors import UserError
 from longstraw.records.lines import Line, keep_up_to, read_lines
@@ -143,7 +144,7 @@ class Totals:
 def read_heartbeat(folder: Path) -> dict[str, Any]:
     """Return the last heartbeat that the run wrote, or an empty dict if none can be read."""
     with suppress(UserError):
-        return read_json(folder / HEARTBEAT)
+        return read_json(folder / HEARTBEAT, HeartbeatShape)
     return {}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from longstraw.config.shapes import LINE_SHAPES, Shape
 from longstraw.errors import UserError
 from longstraw.records.output import writing
 
@@ -26,7 +27,8 @@ def keep_up_to(path: Path, keeps: Callable[[Line], bool]) -> None:
 
 
 def _lines_with_ends(path: Path) -> Iterator[tuple[Line, int]]:
-    """Yield each complete line, with the byte offset at which it ends."""
+    """Yield each complete line that has the file's shape, with the byte offset at which it ends."""
+    shape = LINE_SHAPES.get(path.name, Shape)
     end = 0
     try:
         with path.open("rb") as file:
@@ -36,7 +38,7 @@ def _lines_with_ends(path: Path) -> Iterator[tuple[Line, int]]:
                     line = json.loads(text)
                 except (ValueError, RecursionError):
                     continue
-                if isinstance(line, dict) and text.endswith(b"\n"):
+                if isinstance(line, dict) and text.endswith(b"\n") and shape.fits(line):
                     yield line, end
     except FileNotFoundError:
         return

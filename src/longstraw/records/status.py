@@ -10,8 +10,7 @@ from typing import Any
 
 import psutil
 
-from longstraw.config.files import read_settings
-from longstraw.config.runs import is_run, read_record
+from longstraw.config.runs import is_run, read_record, read_run_settings
 from longstraw.config.units import duration, size
 from longstraw.errors import UserError
 from longstraw.records.claim import Owner
@@ -100,7 +99,7 @@ def run_status(run: str | os.PathLike[str]) -> RunStatus:
     settings: dict[str, Any] = {}
     if is_run(folder):
         record = read_record(folder)
-        settings = read_settings(folder / "config.yaml")
+        settings = read_run_settings(folder)
     elif not is_alive:
         hint = "Give the output_dir of one."
         if os.access(folder / LOG, os.F_OK):
@@ -172,10 +171,10 @@ def _progress_facts(heartbeat: dict[str, Any]) -> dict[str, str]:
     """Describe a live run's phase, its time left and its memory."""
     facts = {}
     if heartbeat.get("phase"):
-        facts["phase"] = f"{heartbeat['phase']}, {heartbeat['phase_done']:.0%}"
+        facts["phase"] = f"{heartbeat['phase']}, {heartbeat.get('phase_done', 0):.0%}"
         if phase_seconds_left := heartbeat.get("phase_seconds_left"):
             facts["phase"] += f", {duration(phase_seconds_left)} left"
-    if "memory_bytes" in heartbeat:
+    if heartbeat.keys() >= {"memory_bytes", "peak_bytes", "budget_bytes"}:
         seconds_left = heartbeat.get("seconds_left")
         facts["time left"] = "not known before a step is done" if seconds_left is None else duration(seconds_left)
         facts["memory"] = (

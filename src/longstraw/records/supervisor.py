@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from longstraw.config.runs import read_json
-from longstraw.errors import STOP_SIGNALS, UserError
+from longstraw.errors import UserError, stop_signals
 from longstraw.records.claim import Owner
 from longstraw.records.ledger import read_heartbeat
 from longstraw.records.log import SUPERVISOR, Log, shell_exit_code
@@ -103,7 +103,7 @@ def _python() -> list[str]:
 
 def _supervise(folder: Path, arguments: Sequence[str]) -> int:
     """Run the training command to its end, and return the supervisor's own exit code."""
-    for number in STOP_SIGNALS:  # a signal that is sent to the whole job reaches the run by itself
+    for number in stop_signals():  # a signal that is sent to the whole job reaches the run by itself
         signal.signal(number, lambda *_: None)
     log = Log(folder)
     environment = {**os.environ, SUPERVISOR: str(os.getpid())}

@@ -11,8 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
-from longstraw.config.files import read_settings
-from longstraw.config.runs import is_run, read_record
+from longstraw.config.runs import is_run, read_record, read_run_settings
 from longstraw.errors import UserError
 from longstraw.records.lines import Line, read_lines
 from longstraw.records.status import RunStatus, run_status
@@ -47,7 +46,7 @@ class RunHistory:
         return cls(
             status=status,
             description=read_record(folder).get("description"),
-            settings=read_settings(folder / "config.yaml"),
+            settings=read_run_settings(folder),
             metrics=_read_metrics(folder / "metrics.jsonl"),
             evals=_read_evals(folder / "evals.jsonl"),
             best=best,
@@ -77,8 +76,6 @@ def _is_number(value: Any) -> bool:
 def _read_metrics(path: Path) -> dict[str, Series]:
     metrics = defaultdict(list)
     for line in read_lines(path):
-        if not _is_number(line.get("step")):
-            continue
         for name, value in line.items():
             if _is_number(value):
                 metrics[name].append((line["step"], value))
@@ -89,8 +86,8 @@ def _read_evals(path: Path) -> dict[str, dict[str, Series]]:
     evals: dict[str, dict[str, Series]] = {measure: {} for measure in _MEASURES}
     for line in read_lines(path):
         for measure in _MEASURES:
-            if _is_number(line.get(measure)) and _is_number(line.get("step")):
-                evals[measure].setdefault(str(line.get("data")), []).append((line["step"], line[measure]))
+            if _is_number(line.get(measure)):
+                evals[measure].setdefault(line["data"], []).append((line["step"], line[measure]))
     return evals
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Self
 
-from longstraw.errors import STOP_SIGNALS, Stopped
+from longstraw.errors import HANG_UP, Stopped, stop_signals
 
 # Signals that are closer together count as one, because a launcher may signal both a process and its group.
 _SECONDS_OF_ONE_SIGNAL = 0.05
@@ -33,7 +33,7 @@ class Stopper:
     def __enter__(self) -> Self:
         self._has_handlers = threading.current_thread() is threading.main_thread()  # no other may set handlers
         if self._has_handlers:
-            for number in STOP_SIGNALS:
+            for number in stop_signals():
                 previous_handler = signal.signal(number, self._handle) or signal.SIG_DFL
                 self._restore_handlers.callback(signal.signal, number, previous_handler)
         return self
@@ -82,6 +82,8 @@ class Stopper:
         elif not self._own_signal:
             self._own_signal, self._own_signal_time = number, time.monotonic()
             self.check()
+        elif number == HANG_UP:  # a terminal that closes sends it more than once, and that is no wish to skip the save
+            return
         elif time.monotonic() - self._own_signal_time > _SECONDS_OF_ONE_SIGNAL:
             try:
                 self.before_exit(Stopped(number))

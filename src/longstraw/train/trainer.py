@@ -10,6 +10,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import UserError
 from longstraw.models.devices import explaining_memory
+from longstraw.monitor.streams import dropping_unread_output
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import UserInputs, with_num_steps
 from longstraw.parallel.launch.rendezvous import Rendezvous
@@ -100,6 +101,7 @@ class LongStrawTrainer:
         terminal = Terminal(on_message=record.log, on_progress=on_progress)
 
         with ExitStack() as stack:
+            stack.enter_context(dropping_unread_output())
             stack.enter_context(stopper)
             if config.debug:
                 stack.enter_context(debugging(terminal.warn))

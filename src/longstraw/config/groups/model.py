@@ -2,11 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, JsonValue, field_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator
 
-from longstraw.config.fields import MAX_COUNT, AnyCase, Device, Number, SettingsGroup, Text, Whole, setting
+from longstraw.config.fields import MAX_COUNT, AnyCase, Device, Number, SettingsGroup, Text, Texts, Whole, setting
 from longstraw.config.traits import Command, Trait
 from longstraw.config.validators import check_keyword_names, lower_or_none
+
+ALL_LINEAR = "all-linear"  # PEFT's word for every linear layer
 
 
 class ModelFields(SettingsGroup):
@@ -69,6 +71,14 @@ class ModelFields(SettingsGroup):
     )
     lora_alpha: Number | None = setting(
         None, "The alpha of the LoRA adapter. Unset: twice lora_rank.", gt=0, affects=Command.VERIFY
+    )
+    lora_target_modules: Annotated[Texts, Field(min_length=1)] | None = setting(
+        None,
+        "The linear layers that get LoRA, as in PEFT: their names, one regular expression, or all-linear. Unset: all "
+        "but kv_b_proj.",
+        scope="engine",
+        traits=Trait.NOT_INHERITED,
+        affects=Command.PLANNING | Command.VERIFY,
     )
     lora_experts: bool = setting(
         False,

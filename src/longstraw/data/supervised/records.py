@@ -12,6 +12,7 @@ from longstraw.data.rows import BadRows
 from longstraw.data.tables.delimited import NoHeader
 from longstraw.data.tables.document import Document
 from longstraw.data.tables.find import find_tables
+from longstraw.data.tables.limit import RowLimit
 from longstraw.data.tables.table import BadRow, Locator, Record, Table, Values, source_of
 from longstraw.errors import UserError
 
@@ -54,7 +55,7 @@ class Records:
                     self._accepted_names[column] = (user_name,)
                 else:
                     self._accepted_names[column] = (column, *schema.aliases.get(column, ()))
-        self.table_set = find_tables(data, setting, self._is_row, self.mapped, schema.takes_text)
+        self.table_set = find_tables(data, setting, self._is_row, self.mapped, schema.takes_text, RowLimit.of(config))
         self.location = self.table_set.location
         self.bad = BadRows(config.bad_rows == "skip")
         self.layouts: dict[str, None] = {}  # those seen so far, as an ordered set
@@ -105,7 +106,7 @@ class Records:
 
     def _scan_table(self, table: Table) -> Iterator[Record]:
         try:
-            yield from table.scan()
+            yield from self.table_set.scan(table)
         except NoHeader as error:
             raise UnsuitedRows(
                 f"{table.name} has no header with the columns that {self._objective_name} needs: {self._schema}. "

@@ -1,7 +1,8 @@
 """Opening the tables of whatever a user names as data: a file, a folder, a saved or hub data set, or rows in Python."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,11 @@ from longstraw.data.tables.delimited import Delimited
 from longstraw.data.tables.document import Document
 from longstraw.data.tables.json_values import JsonValues
 from longstraw.data.tables.jsonl import JsonLines
+from longstraw.data.tables.limit import NO_LIMIT, RowLimit
 from longstraw.data.tables.listed import ListedRows
 from longstraw.data.tables.splits import SUFFIXES, TEXT_SUFFIXES, choose_split, files_by_split, suffix_of
 from longstraw.data.tables.spool import Spool
-from longstraw.data.tables.table import IsRow, Table
+from longstraw.data.tables.table import IsRow, Record, Table, source_of
 from longstraw.data.tables.text import BYTE_ORDER_MARK, open_text
 from longstraw.errors import UserError
 
@@ -34,7 +36,17 @@ class TableSet:
 
     location: str  # absolute, and with the split that was chosen
     tables: list[Table]
+    limit: RowLimit
     _working_folder: Path = field(default_factory=Path.cwd)
+
+    def scan(self, table: Table) -> Iterator[Record]:
+        """Yield a table's records, and raise a `UserError` at one that is over the limit."""
+        if isinstance(table, Document):  # it is read in one piece
+            with suppress(OSError):  # reading it will say what is wrong
+                self.limit.check_bytes(table.name, table.path.stat().st_size)
+        for record in table.scan():
+            self.limit.check(source_of(table, record.locator), record.values)
+            yield record
 
     def folder_of(self, table: Table) -> Path | None:
         """Return the folder against which file names in the table's rows are resolved.
@@ -49,7 +61,12 @@ class TableSet:
 
 
 def find_tables(
-    data: Any, setting: str, is_row: IsRow, mapped: Mapping[str, str], takes_text: bool = False
+    data: Any,
+    setting: str,
+    is_row: IsRow,
+    mapped: Mapping[str, str],
+    takes_text: bool = False,
+    limit: RowLimit = NO_LIMIT,
 ) -> TableSet:
     """Open `data`, which is a location, a `datasets.Dataset` or a list of dicts. A location may end in `@split`.
 
@@ -61,21 +78,21 @@ def find_tables(
     def open_file(file: Path) -> Table:
         if takes_text and suffix_of(file) in TEXT_SUFFIXES:
             return Document(file)
-        return _open_by_format(file, spool, is_row, mapped)
+        return _open_by_format(file, spool, is_row, mapped, limit)
 
     if not isinstance(data, str):
-        return TableSet(FROM_PYTHON, [_from_python(data, setting, spool)])
+        return TableSet(FROM_PYTHON, [_from_python(data, setting, spool)], limit)
     if data == FROM_PYTHON:
         raise UserError(f"That run was given its {setting} in Python. Name a file with --{setting}.")
     name, split = _name_and_split(data)
     path = Path(name).expanduser()
     if path.is_file() and not split:
-        return TableSet(str(path.absolute()), [open_file(path)])
+        return TableSet(str(path.absolute()), [open_file(path)], limit)
     if path.is_dir():
         files = files_by_split(path, setting, takes_text)
         split = choose_split(files, split, setting, name)
         location = f"{path.absolute()}@{split}" if split else str(path.absolute())
-        return TableSet(location, [open_file(file) for file in files[split]])
+        return TableSet(location, [open_file(file) for file in files[split]], limit)
     if path.exists():
         if split:
             raise UserError(f"{setting} {path} has no splits.")
@@ -84,7 +101,7 @@ def find_tables(
     looks_local = suffix_of(path) in SUFFIXES + TEXT_SUFFIXES
     if not hub_id or looks_local or path.parent.is_dir():
         raise UserError(f"{setting} {path} does not exist. Give a file, a folder, or a hub data set as owner/name.")
-    return _from_hub(hub_id["name"], hub_id["subset"], split, setting, spool)
+    return _from_hub(hub_id["name"], hub_id["subset"], split, setting, spool, limit)
 
 
 def _name_and_split(location: str) -> tuple[str, str]:
@@ -95,7 +112,7 @@ def _name_and_split(location: str) -> tuple[str, str]:
     return name, split
 
 
-def _open_by_format(path: Path, spool: Spool, is_row: IsRow, mapped: Mapping[str, str]) -> Table:
+def _open_by_format(path: Path, spool: Spool, is_row: IsRow, mapped: Mapping[str, str], limit: RowLimit) -> Table:
     """Choose a file's reader by how the file starts, and then by its suffix."""
     with open_text(path) as text:
         start = text.stream.read(4096)
@@ -116,11 +133,11 @@ def _open_by_format(path: Path, spool: Spool, is_row: IsRow, mapped: Mapping[str
     if suffix == ".csv" or (suffix not in SUFFIXES and cannot_be_json):
         return Delimited(path, spool, is_row, mapped, ",")
     if suffix == ".json" or re.match(r"\[\s*\{|\{[ \t]*\n", start):  # an array, or an object of several lines
-        return JsonValues(path, spool, is_row)
-    return JsonLines(path, spool)
+        return JsonValues(path, spool, is_row, limit)
+    return JsonLines(path, spool, limit)
 
 
-def _from_hub(name: str, subset: str | None, split: str, setting: str, spool: Spool) -> TableSet:
+def _from_hub(name: str, subset: str | None, split: str, setting: str, spool: Spool, limit: RowLimit) -> TableSet:
     import datasets
 
     try:
@@ -132,7 +149,7 @@ def _from_hub(name: str, subset: str | None, split: str, setting: str, spool: Sp
         ) from error
     split = choose_split(splits, split, setting, name)
     location = f"{name}:{subset}@{split}" if subset else f"{name}@{split}"
-    return TableSet(location, [_from_python(splits[split], location, spool)])
+    return TableSet(location, [_from_python(splits[split], location, spool)], limit)
 
 
 def _from_python(data: Any, name: str, spool: Spool) -> Table:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from longstraw.data.tables.jsonl import MAX_DEPTH, parse, parse_or_explain
+from longstraw.data.tables.limit import RowLimit
 from longstraw.data.tables.spool import Spool
 from longstraw.data.tables.table import MAX_ROW_BYTES, IsRow, Locator, Record, Values
 from longstraw.data.tables.text import open_text
@@ -32,15 +33,16 @@ class JsonValues:
 
     unit = "line"
 
-    def __init__(self, path: Path, spool: Spool, is_row: IsRow) -> None:
+    def __init__(self, path: Path, spool: Spool, is_row: IsRow, limit: RowLimit) -> None:
         self.name = str(path)
         self.path = path.absolute()
         self._spool = spool
         self._is_row = is_row
+        self._limit = limit
 
     def scan(self) -> Iterator[Record]:
         with open_text(self.path) as text:
-            for line, row in self._rows(_Cursor(text.stream, self.name)):
+            for line, row in self._rows(_Cursor(text.stream, self.name, self._limit)):
                 content = row.encode(errors="surrogateescape")
                 yield Record(self._spool.add(line, content), parse_or_explain(content), text.fraction_done())
 
@@ -65,7 +67,7 @@ class JsonValues:
 
     def _rows_under_key(self, text: str, line: int, key: str) -> Iterator[tuple[int, str]]:
         """Go through the object `text`, which starts on `line`, a second time to find the lines of its rows."""
-        cursor = _Cursor(None, self.name, text, line)
+        cursor = _Cursor(None, self.name, self._limit, text, line)
         while True:
             cursor.take("{,")
             name, _ = cursor.take_value()
@@ -87,10 +89,11 @@ def _key_of_rows(wrapper: Values) -> str | None:
 class _Cursor:
     """A position in JSON text. It reads one value at a time, so that an array is never held whole."""
 
-    def __init__(self, stream: IO[str] | None, name: str, text: str = "", line: int = 1) -> None:
+    def __init__(self, stream: IO[str] | None, name: str, limit: RowLimit, text: str = "", line: int = 1) -> None:
         self.line = line
         self._stream = stream
         self._name = name
+        self._limit = limit
         self._buffer = text
         self._position = 0
 
@@ -147,15 +150,18 @@ class _Cursor:
         self._position = position
 
     def _read_more(self) -> bool:
-        """Return whether there was more. The unread part at least doubles, so a long value is parsed few times."""
+        """Return whether there was more. The unread part doubles up to the limit, so a value is parsed few times."""
         unread = len(self._buffer) - self._position
         if unread > MAX_ROW_BYTES:
             self._fail(f"the row is over {MAX_ROW_BYTES:,} characters", self._position)
         if self._stream is None:
             return False
-        more = self._stream.read(max(_PIECE_CHARACTERS, unread))
+        rest = self._buffer[self._position :]
+        self._limit.check(f"{self._name}, line {self.line}", rest)
+        room = self._limit.most_characters - unread
+        more = self._stream.read(max(_PIECE_CHARACTERS, min(unread, room)))
         if more:
-            self._buffer = self._buffer[self._position :] + more
+            self._buffer = rest + more
             self._position = 0
         return bool(more)
 

@@ -4,9 +4,11 @@ import codecs
 import json
 import zlib
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from longstraw.data.tables.limit import RowLimit
 from longstraw.data.tables.spool import Spool
 from longstraw.data.tables.table import MAX_ROW_BYTES, BadRow, Locator, Record, Values
 from longstraw.data.tables.text import is_text, open_text
@@ -20,21 +22,21 @@ class JsonLines:
 
     unit = "line"
 
-    def __init__(self, path: Path, spool: Spool) -> None:
+    def __init__(self, path: Path, spool: Spool, limit: RowLimit) -> None:
         self.name = str(path)
         self.path = path.absolute()
         self._spool = spool
+        self._limit = limit
         self._is_verbatim = True
 
     def scan(self) -> Iterator[Record]:
         with open_text(self.path, newline="") as text:
             self._is_verbatim = text.is_verbatim
-            lines = iter(lambda: text.stream.readline(MAX_ROW_BYTES + 1), "")
             offset = 0
-            for number, line in enumerate(lines, start=1):
-                content = line.encode(errors="surrogateescape")
-                if len(content) > MAX_ROW_BYTES:
-                    raise UserError(f"{self.name}, line {number}: the row is over {MAX_ROW_BYTES:,} bytes.")
+            for number in count(1):
+                content = self._read_line(text.stream, number)
+                if not content:
+                    return
                 if content.removeprefix(codecs.BOM_UTF8).strip():
                     if text.is_verbatim:
                         locator = Locator(number, offset, len(content), zlib.crc32(content))
@@ -58,6 +60,16 @@ class JsonLines:
                 "Leave the data as it is meanwhile."
             )
         return parse(content)
+
+    def _read_line(self, stream: IO[str], number: int) -> bytes:
+        """Return the next line in UTF-8. One that is too long is refused without being read to its end."""
+        source = f"{self.name}, line {number}"
+        line = stream.readline(self._limit.most_characters + 1)
+        self._limit.check(source, line)
+        content = line.encode(errors="surrogateescape")
+        if len(content) > MAX_ROW_BYTES:
+            raise UserError(f"{source}: the row is over {MAX_ROW_BYTES:,} bytes.")
+        return content
 
 
 def parse_or_explain(content: bytes) -> Values | BadRow:

@@ -21,6 +21,7 @@ from longstraw.models.load.quantization import is_4_bit
 from longstraw.models.load.source import ModelSource
 from longstraw.models.save.saving import Saver, save_base, save_whole
 from longstraw.models.stock import as_reference, in_float32
+from longstraw.models.targets import IGNORED_BY_VLLM, adapted
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.model_specs.base import find_model_spec
 from longstraw.records.output import writing
@@ -39,7 +40,8 @@ ModelWriter = Callable[[LongStrawConfig, Any, Path, Path, bool, str], float]
 def write_causal_lm(
     config: LongStrawConfig, source: ModelSource, folder: Path, destination: Path, is_adapter: bool, dtype: str
 ) -> float:
-    say = Terminal().say
+    terminal = Terminal()
+    say = terminal.say
     tokenizer = source.load_tokenizer(config)
     template = (config.chat_template_kwargs or {}).get("chat_template")
     if isinstance(template, str):
@@ -55,6 +57,11 @@ def write_causal_lm(
     wanted = _logits(model)
     if not wanted.isfinite().all():
         raise UserError("The model's logits are not finite: training had diverged. Export an earlier checkpoint.")
+    if is_adapter and IGNORED_BY_VLLM in adapted(model):
+        terminal.warn(
+            f"This adapter changes {IGNORED_BY_VLLM}. vLLM loads that part and never applies it, so it would serve "
+            "another model than the one that was trained. For vLLM, export with --merge."
+        )
     with writing(destination):
         if is_adapter:
             _write_adapter(model, source, tokenizer, folder, destination)

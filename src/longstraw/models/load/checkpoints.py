@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from longstraw.config.files import read_settings
-from longstraw.config.runs import is_run, read_json
+from longstraw.config.runs import is_run, read_json, read_run_settings
+from longstraw.config.shapes import BestShape
 from longstraw.errors import UserError, brief
 from longstraw.models.load.weight_files import SUFFIXES, is_shard, is_training_state
 
@@ -35,7 +35,7 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     found = _numbered_checkpoints(folder / "checkpoints")
     if not (folder / "final").is_dir():
         return found
-    last_step = read_settings(folder / "config.yaml").get("num_steps")
+    last_step = read_run_settings(folder).get("num_steps")
     earlier = [checkpoint for checkpoint in found if checkpoint.step != last_step]
     return [*earlier, Checkpoint("final", folder / "final", last_step)]
 
@@ -71,7 +71,7 @@ def inner_folder(path: Path) -> Path:
 
 def _best_step(folder: Path) -> int:
     if (folder / "best.json").is_file():
-        return read_json(folder / "best.json").get("step", _NO_STEP)
+        return read_json(folder / "best.json", BestShape)["step"]
     last = list_checkpoints(folder)[-1].path
     for state_file in (folder / "trainer_state.json", last / "trainer_state.json"):  # transformers' Trainer writes it
         if state_file.is_file():

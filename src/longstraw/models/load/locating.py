@@ -8,6 +8,7 @@ from pathlib import Path
 
 from longstraw.config.runs import is_run, read_json
 from longstraw.config.settings import MODEL_ALIASES
+from longstraw.config.shapes import AdapterShape
 from longstraw.errors import UserError, brief
 from longstraw.models.load.checkpoints import choose_checkpoints, inner_folder, list_checkpoints
 from longstraw.models.load.weight_files import SUFFIXES, find_weights
@@ -136,7 +137,7 @@ def find_location(model_name: str | None, init_from: str | None) -> Location:
 
 def named_base(adapter: Path) -> str | None:
     """Return the base model that the adapter's config names, if it names one."""
-    name = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    name = read_json(adapter / ADAPTER_CONFIG, AdapterShape).get("base_model_name_or_path")
     return name if isinstance(name, str) and name else None
 
 

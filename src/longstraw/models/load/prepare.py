@@ -15,7 +15,7 @@ from longstraw.models.load.source import ModelSource, skeleton
 from longstraw.models.rope import extend_in_place
 from longstraw.models.sharding.weights import ShardedWeights, loading_shards, unsharded_stand_ins
 from longstraw.models.support import causal_lm
-from longstraw.models.targets import add_lora, is_in_experts
+from longstraw.models.targets import add_lora, is_in_experts, require_same_targets
 from longstraw.parallel.shards import local_tensor
 from longstraw.parallel.world import World
 
@@ -45,10 +45,13 @@ def prepare_model(
 
     if isinstance(model, PeftModel):
         lora = own_adapter_settings(config, model.active_peft_config)
+        require_same_targets(causal_lm(model), config.lora_target_modules)
     elif config.lora_rank:
         lora = {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
         with unsharded_stand_ins(model):
-            model = add_lora(model, config.lora_rank, lora["lora_alpha"], config.lora_experts)
+            model = add_lora(
+                model, config.lora_rank, lora["lora_alpha"], config.lora_experts, config.lora_target_modules
+            )
     else:
         lora = {}
         _require_valid_generation_config(model)

@@ -14,7 +14,14 @@ from longstraw.data.tables.table import BadRow
 from longstraw.data.tokens import tokenize
 from longstraw.errors import UserError
 from longstraw.monitor.interface import Monitor
-from longstraw.objectives.sets import HELD_OUT, by_short_name, limit_eval_rows, percent_progress, require_vocabulary
+from longstraw.objectives.sets import (
+    HELD_OUT,
+    by_short_name,
+    limit_eval_rows,
+    percent_progress,
+    require_vocabulary,
+    with_chosen_device,
+)
 from longstraw.rewards.checking import AnswerCheck, missing_truth, require_columns, usual_rewards
 from longstraw.rewards.conventions import Builtin, Format, RewardFunction
 from longstraw.rewards.loading import load_rewards
@@ -163,7 +170,7 @@ def try_on_made_up_responses(data: RewardData, tokenizer: Any, monitor: Monitor)
 
 def _rows(data: Any, setting: str, config: LongStrawConfig, monitor: Monitor) -> Rows:
     with percent_progress(monitor) as progress:
-        return Rows(data, setting, config, progress)
+        return Rows(data, setting, with_chosen_device(config), progress)
 
 
 def _require_mapped_columns(config: LongStrawConfig, sets: Sequence[Rows], inherited: Collection[str]) -> None:

@@ -10,7 +10,14 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.supervised.arrays import ArraySet
 from longstraw.errors import UserError
 from longstraw.monitor.interface import Monitor
-from longstraw.objectives.sets import HELD_OUT, by_short_name, limit_eval_rows, percent_progress, require_vocabulary
+from longstraw.objectives.sets import (
+    HELD_OUT,
+    by_short_name,
+    limit_eval_rows,
+    percent_progress,
+    require_vocabulary,
+    with_chosen_device,
+)
 from longstraw.objectives.supervised.objective import ReadingContext, supervised_class
 
 
@@ -31,7 +38,7 @@ class SupervisedData:
 
         def read_set(location: str, setting: str) -> ArraySet:
             with percent_progress(monitor) as progress:
-                reading = ReadingContext(config, source, tokenizer, progress)
+                reading = ReadingContext(with_chosen_device(config), source, tokenizer, progress)
                 examples = supervised_class(config).read(given.get(setting, location), setting, reading)
             if examples.largest_id:
                 require_vocabulary(examples.location, examples.largest_id, source.vocabulary)

@@ -25,7 +25,7 @@ from longstraw.objectives.inputs import (
     without_unused_train_data,
 )
 from longstraw.objectives.model_specs.base import find_model_spec
-from longstraw.objectives.sets import decode_ends, describe_lengths, percent_progress
+from longstraw.objectives.sets import decode_ends, describe_lengths, percent_progress, with_chosen_device
 from longstraw.objectives.supervised.balancing import balancing_weight
 from longstraw.objectives.supervised.data import SupervisedData
 from longstraw.objectives.supervised.objective import ReadingContext, supervised_class
@@ -114,7 +114,8 @@ def _train_tokenizer(config: LongStrawConfig, given: UserInputs, source: Any, mo
         return None
     with percent_progress(monitor, "tokenizer") as progress:
         data = given.rows.get("train_data", config.train_data)
-        return supervised_class(config).new_tokenizer(data, ReadingContext(config, source, None, progress))
+        reading = ReadingContext(with_chosen_device(config), source, None, progress)
+        return supervised_class(config).new_tokenizer(data, reading)
 
 
 def _describe(examples: ArraySet) -> dict[str, Any]:

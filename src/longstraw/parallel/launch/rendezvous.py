@@ -105,12 +105,20 @@ class Rendezvous:
 
     def _connect(self, settings: ParallelSettings, store: Any, rank: int, ranks: int) -> None:
         """Do the handshake, start the watchdog, and create the process groups."""
-        member = {"name": f"Rank {rank} (process {os.getpid()} on {platform.node()})", "launchers": self.launchers}
+        member = {
+            "name": f"Rank {rank} (process {os.getpid()} on {platform.node()})",
+            "launchers": self.launchers,
+            "debug_level": dist.get_debug_level().name,
+        }
         if rank == 0:
             session, members = host_session(store, member, ranks, _seconds_to_join(settings), self._find_dead_rank)
         else:
             session, members = join_session(store, member, rank, _seconds_to_join(settings))
         self.launchers = sorted(set().union(*(member["launchers"] for member in members)))
+        # At the level DETAIL every group has a second one that checks it, and a rank would wait for ever to share that
+        # with a rank at another level. So all take rank 0's.
+        self._undo.callback(dist.set_debug_level, dist.get_debug_level())
+        dist.set_debug_level(getattr(dist.DebugLevel, members[0]["debug_level"]))
 
         watchdog = Watchdog(
             dist.PrefixStore(session, store.clone()),
@@ -126,7 +134,7 @@ class Rendezvous:
 
         on_gpu = _is_on_gpu(settings)
         if not dist.is_initialized():
-            with watchdog.collective():
+            with watchdog.working(is_timed=True), watchdog.collective():
                 group_store = dist.PrefixStore(f"{session}/groups", store)
                 dist.init_process_group("gloo", timeout=NO_TIMEOUT, world_size=ranks, rank=rank, store=group_store)
             # Destroying an NCCL group waits for its collectives, which a dead rank never finishes.

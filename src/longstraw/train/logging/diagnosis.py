@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from longstraw.monitor.terminal import Terminal
@@ -22,6 +23,9 @@ def debugging(warn: Callable[[str], None]) -> Iterator[None]:
         for name in _DEBUG_VARIABLES.keys() - os.environ.keys():
             os.environ[name] = _DEBUG_VARIABLES[name]
             undo.callback(os.environ.pop, name, None)
+        if dist.is_available():  # torch read its variable when it was imported
+            undo.callback(dist.set_debug_level, dist.get_debug_level())
+            dist.set_debug_level_from_env()
         yield
 
 

@@ -44,7 +44,8 @@ class Heartbeat:
         self._recent_seconds: deque[float] = deque(maxlen=_STEPS_TO_AVERAGE)
         self._estimate: _Estimate | None = None
         for line in deque(read_lines(folder / "metrics.jsonl"), _STEPS_TO_AVERAGE):  # a resumed run's last steps
-            self.note_step(line["step"], line["time/step"])
+            if "time/step" in line:
+                self.note_step(line["step"], line["time/step"])
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._beat_until_ended, name="longstraw-heartbeat", daemon=True)
 

@@ -1,10 +1,11 @@
 """The files that say how a run began, went and ended: `run.json`, `train.log` and the ledger."""
 
+import json
 import os
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,20 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import RankFailure, UserError, exit_code
 from longstraw.records.ledger import Ledger
 from longstraw.records.log import Log, has_supervisor, logging_the_end
-from longstraw.records.output import replace_json
+from longstraw.records.output import as_json, replace_json
 from longstraw.records.secrets import hiding_secrets
+from longstraw.records.spare import SpareFile
 
 _SELF_EXPLANATORY_ERRORS = (UserError, RankFailure, KeyboardInterrupt)
+_BYTES_FOR_THE_END = 2**15  # what `run.json` may grow by on a full disk
+_ERROR_CHARACTERS_ON_A_FULL_DISK = 2000  # JSON writes one in up to 12 bytes
 
 
 class RunRecord:
     """Records one run. It exists from the run's first moment, but writes nothing until `recording` names a folder."""
 
     ledger: Ledger  # set by `recording`
+    _spare: SpareFile  # set by `recording`
 
     def __init__(self) -> None:
         self._started = time.time()
@@ -50,10 +55,15 @@ class RunRecord:
         """Record the run as running during the block, and then record how the block ended."""
         self._folder = folder
         self._fields = dict(fields)
-        self._write_status("running")
-        self.ledger = Ledger(folder, self._started, steps_done)
+        self._spare = SpareFile(folder / "run.json")
         log = Log(folder)
-        with logging_the_end(log):
+        with ExitStack() as stack:
+            # All that may fail for lack of room comes before the run is called running.
+            stack.enter_context(logging_the_end(log))
+            stack.callback(self._spare.release)
+            self._spare.reserve(len(json.dumps(as_json(fields), indent=2)) + _BYTES_FOR_THE_END)
+            self._write_status("running")
+            self.ledger = Ledger(folder, self._started, steps_done)
             try:
                 self._log = log
                 while self._early_messages:
@@ -76,14 +86,23 @@ class RunRecord:
         if error is None:
             self.ledger.mark("finished")
             self._fields |= {"ended": _now(), "exit_code": 0}
-            self._write_status("finished")
+            self._write_last_status("finished")
             return
         self.ledger.mark("down")
         text = str(error) if isinstance(error, _SELF_EXPLANATORY_ERRORS) else f"{type(error).__name__}: {error}"
         self._fields |= {"ended": _now(), "exit_code": exit_code(error)}
         self._fields["error"] = hiding_secrets(text, os.environ) or None
         with suppress(UserError):  # the first error is the one to report
-            self._write_status("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            self._write_last_status("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+
+    def _write_last_status(self, status: str) -> None:
+        """Record how the run ended, even if that was by filling the disk."""
+        try:
+            self._write_status(status)
+        except UserError:
+            error = self._fields["error"] and self._fields["error"][:_ERROR_CHARACTERS_ON_A_FULL_DISK]
+            self._spare.use({**self._fields, "error": error, "status": status})
+        self._spare.release()
 
     def _write_status(self, status: str) -> None:
         replace_json(self._folder / "run.json", {**self._fields, "status": status})

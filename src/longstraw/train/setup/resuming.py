@@ -5,8 +5,9 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
-from longstraw.config.runs import read_json, read_record, with_implied_settings
+from longstraw.config.runs import read_json, read_record, require_valid_settings, with_implied_settings
 from longstraw.config.settings import LongStrawConfig
+from longstraw.config.shapes import IdentityShape
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
 from longstraw.config.views import OptimizerSettings
@@ -27,6 +28,7 @@ _TO_BE_DERIVED = {
     "chat_template_date": None,
     "dtype": "auto",
     "lora_alpha": None,
+    "lora_target_modules": None,
     "max_context_length": None,
     "num_steps": None,
     "reward_weights": None,
@@ -53,7 +55,8 @@ class PreviousRun:
         if not (folder / "run.json").exists():
             return None
         record = read_record(folder)
-        identity = read_json(folder / IDENTITY)
+        identity = read_json(folder / IDENTITY, IdentityShape)
+        require_valid_settings(identity["settings"], folder / IDENTITY)
         identity["settings"] = with_implied_settings(identity["settings"])
         if identity["settings"].get("parser_version") == 1:  # its release did not record the date
             identity["settings"].setdefault("chat_template_date", _first_day(folder))

@@ -16,6 +16,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import RankFailure, Stopped, UserError, exit_code
 from longstraw.models.devices import explaining_memory
 from longstraw.monitor.interface import QuietMonitor
+from longstraw.monitor.streams import dropping_unread_output
 from longstraw.objectives.model_specs.base import Workload, find_model_spec
 from longstraw.parallel.launch.local_workers import exit_with_parent
 from longstraw.parallel.launch.rendezvous import Rendezvous
@@ -89,6 +90,6 @@ def _main(parent: int, settings: dict[str, Any]) -> int:
 
 
 if __name__ == "__main__":
-    code = _main(int(sys.argv[1]), json.loads(sys.argv[2]))
-    sys.stderr.flush()
+    with dropping_unread_output():  # it also flushes, which `_exit` does not
+        code = _main(int(sys.argv[1]), json.loads(sys.argv[2]))
     os._exit(code)
