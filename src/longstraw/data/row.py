@@ -20,6 +20,7 @@ class Row:
     answer: Any = None
     usual_reward: str | None = None  # the built-in reward that scores it if the user sets none
     supplied: SuppliedResponses | None = None
+    decimal_mark: str | None = None  # what its answer is read with, if its file could have a comma or a point
 
     @property
     def texts(self) -> list[str]:

@@ -5,7 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
@@ -13,6 +13,7 @@ from longstraw.data.fingerprints import Fingerprints
 from longstraw.data.parsing.columns import mappings
 from longstraw.data.parsing.parser import ParsedRecord, RowParser
 from longstraw.data.row import Row
+from longstraw.data.tables.delimited import Delimited
 from longstraw.data.tables.find import find_tables
 from longstraw.data.tables.limit import RowLimit
 from longstraw.data.tables.table import BadRow, Locator, Record, Table, source_of
@@ -110,6 +111,8 @@ class Rows:
             raise UserError(f"{source}: {error}.") from None
         for name in self._column_names:
             row.columns.setdefault(name)
+        if isinstance(table, Delimited):
+            return replace(row, decimal_mark=table.decimal_mark)
         return row
 
     def __iter__(self) -> Iterator[Row]:

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
-from longstraw.data.parsing.columns import plain_name
+from longstraw.data.parsing.columns import look_up, plain_name
 from longstraw.data.row import Row
 from longstraw.data.rows import Rows
 from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError, brief
-from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward, answer_texts
+from longstraw.rewards.ambiguities import Ambiguity, ambiguities
+from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward, answer_texts, as_list
 from longstraw.rewards.conventions import TRL_ARGUMENTS, USUAL, Reward, TrlFunction, VerlFunction
+from longstraw.rewards.readings import as_written, marked_answer, number_readings
 
 
 def usual_rewards(sets: Sequence[Rows]) -> list[str]:
@@ -35,15 +37,43 @@ def require_columns(rewards: Sequence[Reward], rows: Rows) -> None:
 
 
 def _require_builtin(reward: Reward, rows: Rows) -> None:
-    if reward.setting == USUAL and set(rows.usual_rewards) == {None}:
-        missing = "no usual reward" if "answer" in rows.columns else "no 'answer' column to compare with"
-        raise UserError(
-            f"No reward is set, and {rows.location} ({', '.join(rows.layouts)} layout) has {missing}. "
-            "Give --reward, as a built-in name or file.py:function, or name the answers with answer_column."
-        )
+    if reward.setting == USUAL and None in rows.usual_rewards:
+        _require_usual_reward(rows)
     names = rows.usual_rewards if reward.setting == USUAL else [reward.setting]
     if "math_verify" in names and find_spec("math_verify") is None:
         raise UserError("The reward math_verify needs math-verify. Install it with `pip install math-verify`.")
+
+
+def _require_usual_reward(rows: Rows) -> None:
+    """Raise if sound rows have no usual reward. `bad_rows` may skip them, if others are left, but is not the remedy."""
+    count = rows.usual_rewards[None]
+    is_every_row = count == rows.usual_rewards.total()
+    if is_every_row and "answer" not in rows.columns and "verl" not in rows.layouts:
+        raise UserError(
+            f"No reward is set, and {rows.location} ({', '.join(rows.layouts)} layout) has no 'answer' column to "
+            "compare with. Give --reward, as a built-in name or file.py:function, or name the answers with "
+            "answer_column."
+        )
+    if rows.bad.skips and not is_every_row:
+        return
+    for row in rows:
+        if is_every_row or _lacks_only_a_reward(row):
+            raise UserError(
+                f"No reward is set, and {count:,} of {len(rows):,} rows have no usual one. The first is {row.source}: "
+                f"{_why_no_reward(row)}."
+            )
+
+
+def _lacks_only_a_reward(row: Row) -> bool:
+    """Return whether a row has no usual reward, for a cause other than an answer that was left out."""
+    return not row.brings_rewards and row.usual_reward is None and (row.layout == "verl" or row.answer is not None)
+
+
+def _why_no_reward(row: Row) -> str:
+    subject = f"the {row.layout} layout"
+    if row.layout == "verl":
+        subject = f"the data_source {brief(look_up(row.columns, 'data_source'))}"
+    return f"no built-in reward is known for {subject}. Set reward to a built-in name or to file.py:function"
 
 
 def _refuse_reserved_columns(rows: Rows) -> None:
@@ -77,12 +107,14 @@ def missing_truth(rewards: Sequence[Reward], rows: Rows) -> Iterator[str]:
 
 
 class AnswerCheck:
-    """Parses each row's answer as the built-in rewards will, and counts the rows that no response can score on."""
+    """Parses each row's answer as the built-in rewards will, and counts those that cannot score or are ambiguous."""
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self._rewards = rewards
         self._unscorable: Counter[str] = Counter()  # keyed by reward
         self._first_cause: dict[str, str] = {}
+        self._ambiguous: Counter[str] = Counter()  # keyed by the kind of ambiguity
+        self._first_ambiguous: dict[str, str] = {}
 
     def __call__(self, row: Row) -> None:
         """Check one row. Raise `BadRow` if a built-in reward would fail on it."""
@@ -92,19 +124,41 @@ class AnswerCheck:
             builtin = reward.builtin_for(row)
             if builtin is not None:
                 self._check_answer(reward.name, builtin, row)
+            elif reward.setting == USUAL and _lacks_only_a_reward(row):
+                raise BadRow(_why_no_reward(row))
             elif reward.setting == USUAL:
-                missing = "answer" if row.answer is None else "usual one"
-                raise BadRow(f"no reward is set, and this row has no {missing}")
+                raise BadRow("no reward is set, and this row has no answer")
+        for kind, ambiguity in self._ambiguities(row).items():
+            self._ambiguous[kind] += 1
+            self._first_ambiguous.setdefault(kind, f"{row.source}: {ambiguity.reading}. {ambiguity.remedy}")
 
     def warnings(self, rows: int) -> Iterator[str]:
-        """Yield a warning for each reward that can never score some of the `rows` rows."""
+        """Yield a warning for each reward that can never score some of the `rows` rows, and for each ambiguity."""
         for name, count in self._unscorable.items():
             yield f"{name} can never score {count:,} of {rows:,} rows: {self._first_cause[name]}."
+        for kind, count in self._ambiguous.items():
+            yield (
+                f"The answer is ambiguous in {count:,} of {rows:,} rows: {kind}. "
+                f"The first is {self._first_ambiguous[kind]}."
+            )
+
+    def _ambiguities(self, row: Row) -> dict[str, Ambiguity]:
+        """Return one ambiguity of each kind that the row's answers have, if any reward reads them as numbers."""
+        readers = {builtin.readings for reward in self._rewards if (builtin := reward.builtin_for(row))} - {as_written}
+        has_verl_function = any(isinstance(reward, VerlFunction) for reward in self._rewards)
+        if not readers and not (has_verl_function and marked_answer(row.answer, row.decimal_mark)):
+            return {}
+        found: dict[str, Ambiguity] = {}
+        for answer in as_list(row.answer):
+            if isinstance(answer, str):
+                for ambiguity in ambiguities(answer, row.decimal_mark, wants_one_number=number_readings in readers):
+                    found.setdefault(ambiguity.kind, ambiguity)
+        return found
 
     def _check_answer(self, name: str, builtin: BuiltinReward, row: Row) -> None:
         is_slow = builtin is BUILTIN_REWARDS["math_verify"]  # parsing mathematics takes too long to do for every row
         try:
-            targets = answer_texts(row.answer) if is_slow else builtin.targets(row.answer)
+            targets = answer_texts(row.answer) if is_slow else builtin.targets(row.answer, row.decimal_mark)
         except BadRow as error:
             raise BadRow(f"for the reward {name}, {error}") from None
         if not targets:

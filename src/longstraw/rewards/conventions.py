@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from longstraw.data.parsing.columns import look_up, plain_name
-from longstraw.data.parsing.layouts import ends_in_number
 from longstraw.data.row import Row
 from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward
+from longstraw.rewards.readings import marked_answer
 from longstraw.rewards.signatures import accepted_arguments, parameter_names, required_names
 
 RewardFunction = Callable[..., Any]
@@ -61,6 +61,7 @@ class Reward(ABC):
 
     name: str  # what metrics and messages call the reward
     setting: str  # the entry as `config.yaml` records it
+    code: dict[str, str] = field(default_factory=dict, kw_only=True)  # digests of a user's function, as it was loaded
 
     @abstractmethod
     def __call__(self, call: RewardCall) -> Any:
@@ -86,7 +87,7 @@ class Builtin(Reward):
         builtin = self.builtin_for(call.row)
         if builtin is None:
             return [None] * len(call.texts)
-        return builtin(call.texts, [call.row.answer] * len(call.texts))
+        return builtin(call.texts, [call.row.answer] * len(call.texts), call.row.decimal_mark)
 
     def strips_thinking(self, setting: str) -> bool:
         return setting != "none"
@@ -216,9 +217,7 @@ def ground_truth(row: Row) -> Any:
     explicit = look_up(row.columns, "ground_truth")
     if explicit is not None:
         return explicit
-    if ends_in_number(row.answer):
-        return row.answer.rpartition("####")[2].strip().replace(",", "")
-    return row.answer
+    return marked_answer(row.answer, row.decimal_mark) or row.answer
 
 
 def _columns_for(function: RewardFunction, row: Row) -> dict[str, Any]:

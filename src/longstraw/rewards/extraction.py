@@ -1,12 +1,19 @@
-"""Extracting what a response answers: its words, the letters that it chooses, or the number that it ends with."""
+"""Extracting what a response answers: its words, the letters that it chooses, or the number that it ends with.
+
+Numbers are expected in plain form, as `numerals.plain_numbers` writes them.
+"""
 
 import re
 import string
 import unicodedata
+from typing import NamedTuple
+
+from longstraw.rewards.numerals import CURRENCY
 
 _ARTICLES = frozenset({"a", "an", "the"})
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han are written without spaces
-_NUMBER = r"(?:(?<![\w.])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*"
+_MINUS = rf"(?:(?<![\w.%])|(?<=[{_UNSPACED}]))-"
+_NUMBER = rf"(?:{_MINUS})?(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*"
 _WORD = re.compile(rf"(?P<number>{_NUMBER})|[{_UNSPACED}]|[^\s{_UNSPACED}.,-]+")
 
 # A bare "A" or "I" that runs on into a sentence is a word, not a choice.
@@ -18,12 +25,17 @@ _ANSWER_PHRASE = rf"(?i:answer)(?: is| would be)?|(?i:correct|right|best) (?:opt
 _STATED_LETTER = re.compile(rf"(?:{_ANSWER_PHRASE})\W+(?:(?i:option|choice)\W+)?{_LETTER}{_NO_OTHER}")
 _LEADING_LETTER = re.compile(r"\W*([A-J])[.):](?!\w)")
 
-_BOXED_NUMBER = re.compile(rf"{_BOX}\{{[\s$\\]*({_NUMBER})")
-_MARKED_NUMBER = re.compile(rf"####\s*\$?\s*({_NUMBER})")
+MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)(?:uary|ruary|ch|il|e|y|ust|tember|ober|ember)?\b"
+_JOINT = rf"[ ,;:/^~*+%xT\u00b1\u00d7\u2014-]|to|and|or|st|nd|rd|th|[ap]m|{MONTH}|{CURRENCY}"
+# One number, or several that belong together: a date, a time, a range or a list.
+_SERIES = rf"(?P<series>{_NUMBER}(?:(?:{_JOINT}){{1,8}}?{_NUMBER})*)"
+_BOXED_SERIES = re.compile(rf"{_BOX}\{{[\s$\\]*+(?:{CURRENCY}\s*+)?\+?{_SERIES}")
+_MARKED_SERIES = re.compile(rf"####\s*+(?:{CURRENCY}\s*+)?\+?{_SERIES}")
+_ANY_SERIES = re.compile(_SERIES)
 _ANY_NUMBER = re.compile(_NUMBER)
 _HEADING_MARK = re.compile(r"####(?= *\d+[.):] +\S)")  # Markdown's, as in "#### 1. Add them"
-# LaTeX's \frac{1}{2}, or 1/2 unless it is part of a date or of a longer number.
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d{1,15})\}\{(\d{1,15})\}|(?<![\d.,/])(\d{1,15})/(\d{1,15})(?![\d/]|[.,]\d)")
+# The digit of a unit, as in m2, CO2 or s^-1.
+_UNIT_DIGIT = re.compile(r"(?<=[A-Za-z])\}?\^\{?-?\d|(?<![A-Za-z])(?:[kcdm]?m|ft|CO)[23](?![.,]?\d)")
 
 _LETTERS = r"(?![AI] (?!(?:are|and)\b)[a-z])[A-J]+(?![\w'\u2019])"
 # One or more chosen letters, as in "AC", "A, C" or "A and C".
@@ -33,6 +45,13 @@ _LISTED_LETTER = re.compile(r"^[^\w\n]*([A-J])[.)]\s", re.MULTILINE)
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _UNSPACED_CHARACTER = re.compile(f"([{_UNSPACED}])")
 _CJK_PUNCTUATION = re.compile("[\\u3000-\\u303f\\uff01\\uff0c\\uff1a\\uff1b\\uff1f]")
+
+
+class Stated(NamedTuple):
+    """The number that a text gives as its answer."""
+
+    number: str
+    series: tuple[str, ...]  # all numbers of the date, time, range or list that it is a part of, or else only itself
 
 
 def words(text: str) -> list[str]:
@@ -97,15 +116,21 @@ def chosen_letters(text: str) -> str | None:
     return chosen_letter(text)
 
 
-def marked_number(text: str) -> str | None:
+def marked_number(text: str) -> Stated | None:
     """Return the last number that follows `####`, which is GSM8K's form, or None."""
-    return _last_number(_MARKED_NUMBER, text)
+    return _last_stated(_MARKED_SERIES, text)
 
 
-def final_number(text: str) -> str | None:
-    """Return the marked number, or else the last boxed one, or else the last of all. A fraction gives its value."""
-    text = _FRACTION.sub(_fraction_value, _HEADING_MARK.sub("", text))
-    return marked_number(text) or _last_number(_BOXED_NUMBER, text) or _last_number(_ANY_NUMBER, text)
+def final_number(text: str) -> Stated | None:
+    """Return the marked number, or else the last boxed one, or else the last of all."""
+    text = _UNIT_DIGIT.sub("", _HEADING_MARK.sub("", text))
+    return marked_number(text) or _last_stated(_BOXED_SERIES, text) or _last_stated(_ANY_SERIES, text)
+
+
+def all_numbers(text: str) -> list[str]:
+    """Return every number of a text, normalized and without leading zeros."""
+    numbers = _ANY_NUMBER.findall(_UNIT_DIGIT.sub("", text))
+    return [re.sub(r"^(-?)0+(?=\d)", r"\1", _normalize_number(number)) for number in numbers]
 
 
 def squad_tokens(text: str) -> list[str]:
@@ -125,20 +150,13 @@ def _space_out_characters(text: str) -> str:
     return _UNSPACED_CHARACTER.sub(r" \1 ", _CJK_PUNCTUATION.sub(" ", text))
 
 
-def _fraction_value(fraction: re.Match[str]) -> str:
-    numerator, denominator = (int(part) for part in fraction.groups() if part)
-    if not denominator:
-        return fraction[0]
-    return f"{numerator / denominator:.10f}"
-
-
-def _last_number(pattern: re.Pattern[str], text: str) -> str | None:
-    """Return the last match of `pattern`, normalized and without leading zeros."""
-    text = text.replace("\u2212", "-").replace("-$", "-").replace("{,}", ",")  # LaTeX writes 1{,}000
-    numbers = pattern.findall(text)
-    if not numbers:
+def _last_stated(pattern: re.Pattern[str], text: str) -> Stated | None:
+    """Return the last match of `pattern`. Of a series, a mark points to the first number, and no mark to the last."""
+    matches = pattern.findall(text)
+    if not matches:
         return None
-    return re.sub(r"^(-?)0+(?=\d)", r"\1", _normalize_number(numbers[-1]))
+    series = tuple(all_numbers(matches[-1]))
+    return Stated(series[-1] if pattern is _ANY_SERIES else series[0], series)
 
 
 def _normalize_number(text: str) -> str:
@@ -146,4 +164,4 @@ def _normalize_number(text: str) -> str:
     text = re.sub(r"(?<!\d)\.", "0.", text.replace(",", ""))
     if text.count(".") == 1:  # with more points it is a version or a date
         text = text.rstrip("0").removesuffix(".")
-    return text
+    return "0" if text == "-0" else text

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from longstraw.errors import UserError, brief, did_you_mean
 from longstraw.rewards.builtin import BUILTIN_REWARDS
+from longstraw.rewards.code_digests import CodeDigests, digests_of_callable, digests_of_module
 from longstraw.rewards.conventions import USUAL, VERL_NAME, Builtin, Format, Reward, RewardFunction, from_function
 
 _FROM_PYTHON = "<python>:"  # how the settings record a function that was passed in Python
@@ -28,6 +29,11 @@ def load_rewards(entries: Sequence[str | RewardFunction], format_pattern: str | 
     return rewards
 
 
+def reward_code(rewards: Sequence[Reward]) -> dict[str, CodeDigests]:
+    """Return the digests of each reward that is a user's function, as a run records them."""
+    return {reward.name: reward.code for reward in rewards if reward.code}
+
+
 def _unique_name(name: str, taken: set[str]) -> str:
     unique = name
     number = 1
@@ -42,7 +48,9 @@ def _from_callable(function: RewardFunction) -> Reward:
         raise UserError(f"A reward must be a function or a name, not a {type(function).__name__}.")
     unwrapped = function.func if isinstance(function, partial) else function
     name = getattr(unwrapped, "__name__", type(unwrapped).__name__)
-    return from_function(name, _FROM_PYTHON + name, function)
+    reward = from_function(name, _FROM_PYTHON + name, function)
+    reward.code = digests_of_callable(function)
+    return reward
 
 
 def _from_text(text: str, modules: dict[Path, ModuleType], format_pattern: str | None) -> Reward:
@@ -79,7 +87,9 @@ def _from_module(module: ModuleType, location: str, name: str) -> Reward:
         functions = [key for key, value in vars(module).items() if callable(value)]
         hint = did_you_mean(name, functions) or " Name one as file.py:function."
         raise UserError(f"{location} has no function {brief(name)}.{hint}")
-    return from_function(name, f"{location}:{name}", function)
+    reward = from_function(name, f"{location}:{name}", function)
+    reward.code = digests_of_module(function, module)
+    return reward
 
 
 def _import_module(name: str) -> ModuleType:

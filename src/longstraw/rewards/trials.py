@@ -12,7 +12,8 @@ from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError
 from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward, answer_texts
 from longstraw.rewards.conventions import Reward
-from longstraw.rewards.extraction import final_number, marked_number
+from longstraw.rewards.extraction import final_number
+from longstraw.rewards.readings import marked_answer
 from longstraw.rewards.scoring import Scorer
 
 _TRIED_ROWS = 3
@@ -70,7 +71,8 @@ def _try_form(
     """Score responses that are written in `form`, or with None in the form that the row's built-in reward takes."""
     by_reward: dict[str, list[Trial]] = defaultdict(list)  # one for each row
     for row, answer in chosen:
-        responses = _made_up_responses(answer or "?", form or _builtin_of(scorer.rewards, row).right_response)
+        row_form = form or _builtin_of(scorer.rewards, row).right_response
+        responses = _made_up_responses(answer or "?", row_form, row.decimal_mark)
         texts = list(islice(cycle(responses), max(len(responses), group)))
         for name, (right, wrong, empty, *_) in _score(scorer, row, texts, encode).items():
             by_reward[name].append(Trial(right if answer else None, wrong, empty))
@@ -121,13 +123,13 @@ def _builtin_of(rewards: Sequence[Reward], row: Row) -> BuiltinReward:
     return BUILTIN_REWARDS[row.usual_reward or "contains"]
 
 
-def _made_up_responses(answer: str, form: str) -> list[str]:
+def _made_up_responses(answer: str, form: str, decimal_mark: str | None) -> list[str]:
     """Return a right, a wrong and an empty response.
 
     The first two have the same form, so that a reward for the form alone does not pass.
     """
     wrong = _wrong_answer(answer)
-    number = marked_number(answer)
+    number = marked_answer(answer, decimal_mark)
     if "\\boxed" in answer:
         return [answer, f"\\boxed{{{wrong}}}", ""]
     if number and form not in _OTHER_FORMS:

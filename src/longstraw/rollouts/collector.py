@@ -8,6 +8,7 @@ from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.prompt import Prompt
+from longstraw.rewards.code_digests import CodeDigests, changed_rewards
 from longstraw.rewards.conventions import Scores
 from longstraw.rollouts.group import Group
 from longstraw.rollouts.journal import responses_key
@@ -30,6 +31,7 @@ class Collector:
         self._specs: PromptSpecs = {}
         self._journalled: dict[str, Any] = {}  # trajectories from an earlier attempt at this step
         self._unfinished: dict[int, Group] = {}  # these may still draw more
+        self._has_old_scores = False  # the groups are a checkpoint's, and a reward's code has changed since
         self.groups: dict[int, Group] = {}
 
     def begin(self, step: int, specs: PromptSpecs, examples: Sequence[Example]) -> None:
@@ -96,6 +98,35 @@ class Collector:
             return
         for number, spec in self._specs.items():
             self.groups[number] = Group.from_record(records[number], spec, self._default_version(number), device)
+
+    @property
+    def reward_code(self) -> dict[str, CodeDigests]:
+        """Return the digests of the rewards' code. Only rank 0 has them."""
+        return self._reward_stage.reward_code if self._reward_stage else {}
+
+    def note_scored_by(self, reward_code: Mapping[str, CodeDigests] | None) -> None:
+        """Take note of the code that scored the restored groups. All ranks must call this together."""
+        has_changed = bool(self.groups and changed_rewards(reward_code, self.reward_code))
+        self._has_old_scores = self._world.world_group.broadcast_json(has_changed)
+
+    def renew_old_scores(self) -> None:
+        """Score the restored groups again if a reward has changed. All ranks must call this together.
+
+        Their `old_logprobs` are kept, so the loss still weighs each token against the weights that sampled it.
+        """
+        if not self._has_old_scores:
+            return
+        draws = []
+        for number, group in self.groups.items():
+            if not self._source_of(number).gives_rewards(number):
+                trajectories = [trajectory.as_record() for trajectory in group.trajectories]
+                draws.append(Draw(number=number, drawn=0, trajectories=trajectories, rewards=None, is_journalled=False))
+        # Every replica asks for every group. The journal has the scores after the first, so each is scored once.
+        for draw, record in zip(draws, self._world.call_on_rank0(draws, self._score_on_rank0), strict=True):
+            group = self.groups[draw["number"]]
+            scored = self._scored_group(draw["number"], group.trajectories, Scores(**record))
+            self.groups[draw["number"]] = replace(group, trajectories=scored.trajectories, scores=scored.scores)
+        self._has_old_scores = False
 
     def _source_of(self, number: int) -> RolloutSource:
         return self._sources[self._specs[number].source]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+SCORES_PREFIX = "scores/"
+
 
 class Journal(Protocol):
     """Results of the current step that outlast the process, so that a resumed run does not compute them again.
@@ -30,4 +32,4 @@ def responses_key(number: int, drawn: int) -> str:
 
 def scores_key(number: int, drawn: int) -> str:
     """Return the key of those trajectories' scores."""
-    return f"scores/{number}/{drawn}"
+    return f"{SCORES_PREFIX}{number}/{drawn}"

@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.rewards.conventions import Scores
+from longstraw.rewards.loading import reward_code
 from longstraw.rewards.scoring import Scorer
 from longstraw.rollouts.group import scores_record
 from longstraw.rollouts.journal import Journal, responses_key, scores_key
@@ -29,6 +30,7 @@ class RewardStage:
         self._scorer = scorer
         self._journal = journal
         self._examples: Sequence[Example] = ()
+        self.reward_code = reward_code(scorer.rewards)
 
     def begin(self, examples: Sequence[Example]) -> dict[str, Any]:
         """Take a step's examples. Returns the trajectories that an earlier attempt at this step journalled."""

@@ -65,7 +65,7 @@ class RunFolder:
         previous = self.previous_run
         previous_fields = None
         if previous:
-            rewind_folder(previous, config, continues, provenance["model_was_loaded"])
+            rewind_folder(previous, config, continues, provenance)
             self.csv.rewrite()
         if previous and continues:
             previous_fields = previous.record

@@ -16,6 +16,7 @@ from longstraw.objectives.inputs import UserInputs, with_num_steps
 from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.records.launcher import Launcher, is_restart
 from longstraw.rewards.conventions import RewardFunction
+from longstraw.train.checkpoint.rewind import warn_of_changed_rewards
 from longstraw.train.logging.diagnosis import debugging
 from longstraw.train.logging.run_record import RunRecord
 from longstraw.train.result import TrainResult, result_as_message
@@ -173,6 +174,8 @@ class LongStrawTrainer:
             terminal.show_settings(describe_run(config, self.model, inputs, sizing))
             if previous:
                 announce_resume(previous, config, continues, terminal)
+            if previous and continues:
+                warn_of_changed_rewards(previous, facts, terminal.warn)
             if model_spec.needs_base(self.model):
                 keep_base_model(self.model, folder)
 

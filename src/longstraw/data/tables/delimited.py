@@ -4,6 +4,7 @@ import ast
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
@@ -29,6 +30,15 @@ _OPENINGS = {
 _MESSAGES_OPENING = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from)['"]\s*:""")
 # A quoted string or a closing brace, and the gap after it if another item follows with no comma.
 _ITEM_AND_GAP = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|\})(\s+(?=['"{]))?""")
+# For each decimal mark, the numbers that can have no other: 1250,5 and 0,125 and 1.250.000, but not 1,250.
+_SHOWS_MARK = {
+    mark: re.compile(
+        rf"[^\d(\[]*(?:[\d\s'\u2019{other}]+[{mark}](?:\d\d?|\d{{4,}})(?:[eE][+-]?\d+)?"
+        rf"|(?:0|\d[\d\s'\u2019{other}]{{3,}})[{mark}]\d{{3}}|\d{{1,3}}(?:[{other}]\d{{3}}){{2,}})\D*"
+    )
+    for mark, other in (",.", ".,")
+}
+_MAX_NUMBER_CHARACTERS = 40
 
 
 class NoHeader(UserError):
@@ -63,12 +73,28 @@ class Delimited:
         self._is_row = is_row
         self._delimiters = usual_delimiter + _DELIMITERS.replace(usual_delimiter, "")
         self._openings = _openings_with(mapped)
+        self._answer_columns = {plain_name(mapped["answer"])} if "answer" in mapped else {"answer", "answers"}
+        self._delimiter = usual_delimiter
+        self._shown_marks: Counter[str] = Counter()
+
+    @property
+    def decimal_mark(self) -> str | None:
+        """Return the mark with which to read an answer such as 1,250, or None if nothing suggests a decimal comma.
+
+        Spreadsheets that write decimal commas separate cells by semicolons, but so do other programs. So the mark is a
+        comma only if the answers that `scan` has seen show it, and never in a file that is separated by commas.
+        """
+        shows_commas = self._shown_marks[","] > self._shown_marks["."]
+        if shows_commas and self._delimiter != ",":
+            return ","
+        return "." if self._shown_marks[","] or self._delimiter == ";" else None
 
     def scan(self) -> Iterator[Record]:
         with open_text(self.path) as text, _allowing_long_cells():
             lines = iter(lambda: text.stream.readline(MAX_ROW_BYTES + 1), "")
             first_line = next(lines, "").lstrip(BYTE_ORDER_MARK)
             header, lookahead = self._find_header(chain([first_line], lines))
+            self._delimiter = header.dialect["delimiter"]
             reader = csv.reader(chain(lookahead, lines), **header.dialect)
             line = header.line + 1  # the line on which the next row starts
             try:
@@ -131,7 +157,16 @@ class Delimited:
             values = self._values(header, cells)
         except BadRow as error:
             return Record(Locator(line), error, fraction_done)
+        self._count_decimal_marks(values)
         return Record(self._spool.add(line, json.dumps(values).encode()), values, fraction_done)
+
+    def _count_decimal_marks(self, values: Values) -> None:
+        for name, value in values.items():
+            if plain_name(name) not in self._answer_columns or not isinstance(value, str):
+                continue
+            number = value.rpartition("####")[2]
+            if len(number) <= _MAX_NUMBER_CHARACTERS:
+                self._shown_marks.update(mark for mark, pattern in _SHOWS_MARK.items() if pattern.fullmatch(number))
 
     def _values(self, header: list[str], cells: list[str]) -> Values:
         """Pair a row's cells with the header's names. Empty cells may trail either."""

@@ -29,6 +29,7 @@ from longstraw.objectives.inputs import (
     without_unused_train_data,
 )
 from longstraw.objectives.model_specs.base import Workload, find_model_spec
+from longstraw.rewards.loading import reward_code
 from longstraw.rewards.scoring import Scorer
 from longstraw.rewards.trials import Trial
 
@@ -115,7 +116,7 @@ class RewardInputs(Inputs):
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"reward_was_unset": self.data.reward_was_unset}
+        return {"reward_was_unset": self.data.reward_was_unset, "reward_code": reward_code(self.scorer.rewards)}
 
     def note_progress(self, step: int, epoch: float, num_steps: int) -> None:
         """Update the `trainer_state` that reward functions are passed."""

@@ -68,6 +68,7 @@ class Grpo(Objective):
         is_new_batch = (step - 1) % self._settings.num_iterations == 0
         if is_new_batch:
             self._begin_batch(step, examples)
+        self._collector.renew_old_scores()
         # A standard deviation over the batch scales the policy term and not the KL term, so no one factor
         # can put it in afterwards. That case alone collects every group first, and so reads twice in one step.
         collects_first = self._settings.beta > 0 and spans_groups(self._settings, len(self._specs))
@@ -95,15 +96,17 @@ class Grpo(Objective):
 
     def state(self, step: int) -> dict[str, Any]:
         """Return the state to save in a checkpoint. Between the iterations on one batch, it includes the groups."""
-        records = []
+        state = {"tokens_seen": self._counts.tokens_seen, "flat_groups": self._counts.flat_groups, "groups": []}
         if step % self._settings.num_iterations:
-            records = [group.as_record() for group in self._groups()]
-        return {"tokens_seen": self._counts.tokens_seen, "flat_groups": self._counts.flat_groups, "groups": records}
+            state["groups"] = [group.as_record() for group in self._groups()]
+            state["reward_code"] = self._collector.reward_code
+        return state
 
     def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Example]) -> None:
         self._begin_batch(step - (step - 1) % self._settings.num_iterations, examples)
         self._counts = RunCounts(state["tokens_seen"], state["flat_groups"])
         self._collector.restore(dict(enumerate(state["groups"])))
+        self._collector.note_scored_by(state.get("reward_code"))
 
     def release(self) -> None:
         if self._reference:

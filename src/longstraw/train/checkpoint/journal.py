@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from longstraw.records.lines import read_lines
-from longstraw.records.output import sync, writing
+from longstraw.records.output import replacing, sync, writing
+from longstraw.rollouts.journal import SCORES_PREFIX
 from longstraw.train.checkpoint.random_state import random_state, restore_random_state
 
 JOURNAL = "journal"
@@ -61,8 +62,7 @@ class StepJournal:
 
     def keep(self, entries: Mapping[str, Any]) -> None:
         """Add entries to this step, and sync them to disk."""
-        line = {"entries": entries, "random": random_state(self._device)}
-        self._append(json.dumps({**line, "crc32": _checksum(line)}) + "\n")
+        self._append(_as_line(entries, random_state(self._device)))
         self._entries |= entries
 
     def _append(self, text: str) -> None:
@@ -105,6 +105,24 @@ def cut_journal(run: Path, step: int, most_steps: float) -> None:
         _remove_steps(folder, lambda number: not step < number <= last_kept)
         if damaged:
             os.truncate(damaged, intact_bytes)
+
+
+def drop_scores(run: Path, step: int) -> None:
+    """Remove a step's scores and keep its responses. The random states go too, since the old rewards led to them."""
+    path = _step_path(run / JOURNAL, step)
+    if not path.is_file():
+        return
+    lines = []
+    for line in read_lines(path):
+        if entries := {key: value for key, value in line["entries"].items() if not key.startswith(SCORES_PREFIX)}:
+            lines.append(_as_line(entries, None))
+    with replacing(path) as partial:
+        partial.write_text("".join(lines), encoding="utf-8")
+
+
+def _as_line(entries: Mapping[str, Any], random: Mapping[str, Any] | None) -> str:
+    line = {"entries": entries, "random": random}
+    return json.dumps({**line, "crc32": _checksum(line)}) + "\n"
 
 
 def _step_path(folder: Path, step: int) -> Path:
