@@ -141,7 +141,9 @@ def test_no_other_column_stands_in_for_an_empty_mapped_one():
         ([{"Context": None, "question": "Q"}], {}, "1 of 1 rows"),
         ([{"context": "D", "prompt": "Q"}], {}, "goes to the rewards only"),
         ([{"context": "D", "prompt": "D Q"}], {}, ""),
-        ([{"prompt": "Q", "images": [{}]}], {}, "text alone"),
+        ([{"instruction": "In French.", "question": "Q"}], {}, "'instruction', which is not in its prompt"),
+        ([{"instruction": "Q", "input": "I", "passage": "D", "output": "A"}], {}, "'passage', which is not"),
+        ([{"instruction": "Q", "input": "I", "output": "A"}], {}, ""),
         ([{"question": "Q", "answer": 1}], {"prompt_template": "{question} \\boxed{answer}"}, "is shown the answer"),
     ],
 )
@@ -156,6 +158,13 @@ def test_every_mask_of_a_supplied_response_counts():
     rows = load([supplied, {"prompt": "q", "completions": None}])
     assert [(one.mask, one.logprobs) for one in rows[0].supplied.each] == [([0, 1, 0], [-1, -2, 0]), ([1], [-3])]
     assert rows.columns == []
+
+
+def test_prompts_that_share_only_their_instructions_are_documents_of_their_own():
+    instructions = "Read with care, and answer in one word. " * 28
+    records = [{"prompt": f"{instructions}\n{f'Story {number} goes on. ' * 80}"} for number in range(20)]
+    assert len(instructions) > 1100 and load(records).fingerprints.documents().tolist() == list(range(20))
+    assert set(load(records, parser_version=1).fingerprints.documents()) == {0}
 
 
 def test_a_document_may_be_a_file_beside_the_data(tmp_path):

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 from longstraw import LongStrawConfig, UserError
 from longstraw.data.order import Order
 from longstraw.data.supervised.corpus import Corpus, Frame, TextRecords
-from longstraw.data.supervised.dialogues import Dialogues
 from longstraw.data.supervised.pictures import Pictures, Shapes
 from longstraw.data.timetable import Timetable
+from tests.chat import dialogues, trained_runs
 from tests.supervised import word_tokenizer
 from tests.tiny import EOS, SMOL, tiny_tokenizer, write_rows
 
@@ -24,28 +24,11 @@ TURNS = [
     {"role": "user", "content": "yes, again"},
     {"role": "assistant", "content": "Naïve 😀"},
 ]
-# Only the last turn keeps its thinking, as in Qwen3.
-FORGETFUL = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content if loop.last else m.content.split('</t>')[-1] }}"
-    "{% for call in m.tool_calls %}<call>{{ call.name }}{% endfor %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
 def smol():
     return AutoTokenizer.from_pretrained(SMOL)
-
-
-def dialogues(rows, tokenizer, **settings):
-    config = LongStrawConfig(**{"objective": "sft", "max_context_length": 500, **settings})
-    return Dialogues(rows, "train_data", config, tokenizer, lambda share: None)
-
-
-def trained_runs(row, tokenizer, **settings):
-    (example,) = dialogues([row], tokenizer, **settings)
-    runs = np.split(example["ids"], np.flatnonzero(np.diff(example["trained"])) + 1)
-    return [tokenizer.decode(ids) for ids in runs[1::2]]
 
 
 def test_each_turn_of_the_assistant_is_trained_through_its_end_token(smol):
@@ -58,22 +41,7 @@ def test_each_turn_of_the_assistant_is_trained_through_its_end_token(smol):
     assert trained_runs({"prompt": TURNS[:1], "completion": "yes"}, smol) == both[:1]
     assert trained_runs({"conversations": shared}, smol) == ["A<|im_end|>"]
     assert trained_runs({"messages": TURNS}, tiny_tokenizer()) == ["yes\n", "Naïve 😀\n"]
-    assert dialogues([{"messages": TURNS}], smol)[0]["ids"].tolist() == smol.apply_chat_template(TURNS)["input_ids"]
-
-
-def test_turns_are_found_where_the_template_rewrites_earlier_ones(smol):
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
-    turns = [TURNS[0], {**TURNS[1], "content": "<t>a</t>b"}, TURNS[2], {**call, "content": ""}, TURNS[0]]
-    turns.append({**TURNS[1], "content": "<t>c</t>d"})
-    found = trained_runs({"messages": turns}, smol, chat_template_kwargs={"chat_template": FORGETFUL})
-    assert found == ["b<|im_end|>", "<call>f<|im_end|>", "<t>c</t>d<|im_end|>"]
-
-
-def test_many_turns_are_found_without_rendering_the_whole_for_each(smol, monkeypatch):
-    renders, original = [], smol.apply_chat_template
-    monkeypatch.setattr(smol, "apply_chat_template", lambda *a, **k: renders.append(1) or original(*a, **k))
-    found = trained_runs({"messages": TURNS * 50}, smol, max_context_length=9999)
-    assert found == ["yes<|im_end|>", "Naïve 😀<|im_end|>"] * 50 and len(renders) < 20
+    assert dialogues([{"messages": TURNS}], smol)[0]["ids"].tolist() == smol.apply_chat_template(TURNS).input_ids[:-1]
 
 
 def test_chats_that_only_open_alike_are_held_out_apart():

@@ -62,7 +62,7 @@ def train_until_killed():
 
 def remove_traces_of_the_machine(run):
     for name in ("process.json", "status.json", "run.lock", "train.log"):
-        (run / name).unlink()
+        (run / name).unlink(missing_ok=True)
     record = json.loads((run / "run.json").read_text())
     record["command"][0] = "python"
     record["hardware"].update(device="CPU", host_memory_bytes=2**34, platform="Linux")

@@ -1,9 +1,11 @@
 """Run folders as a release wrote them, for each format version. They are never written again.
 
-`version-N/` holds a finished run on all weights, with its model and rows. `killed_run.py` wrote `version-1-killed/`.
+`version-N/` holds a finished run on all weights, with its model and rows. `killed_run.py` wrote `version-1-killed/`,
+and `chat_runs.py` wrote `version-1-chats/`.
 """
 
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 
 import longstraw
 from longstraw.config.runs import FORMAT_VERSION
+from tests.formats import chat_runs
 from tests.formats.killed_run import noisy_reward
 from tests.tiny import read_rows, varied
 
@@ -69,3 +72,30 @@ def test_a_killed_lora_run_resumes_from_its_journal_and_ends_as_if_uninterrupted
             assert found[name] == pytest.approx(wanted[name], rel=1e-4, abs=1e-6), name
     found = load_file(killed_run / "final/adapter_model.safetensors")
     torch.testing.assert_close(found, load_file(uninterrupted / "adapter_model.safetensors"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture
+def _in_utc(monkeypatch):
+    """Put the process in the time zone of the stored runs, whose chat template wrote the local date."""
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "UTC")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.usefixtures("_in_utc")
+@pytest.mark.parametrize("objective", ["sft", "grpo"])
+def test_a_released_run_resumes_with_the_reading_and_the_date_that_it_began_with(objective):
+    shutil.copytree(STORED / "version-1/model", "model")
+    shutil.copytree(STORED / "version-1-chats", ".", dirs_exist_ok=True)
+    moved = {"model_name": "model", "train_data": f"{objective}.jsonl"}
+    chat_runs.train(objective, **moved, output_dir=objective, resume=True, num_steps=2)
+    new = chat_runs.SETTINGS | chat_runs.OWN_SETTINGS[objective] | moved
+    chat_runs.train(objective, **new | {"objective": objective, "output_dir": "new", "num_steps": 2})
+
+    files = (f"{objective}-resumed.jsonl", f"{objective}/metrics.jsonl", "new/metrics.jsonl")
+    wanted, resumed, begun_today = (read_rows(Path(name))[1] for name in files)
+    for name in ("loss", "grad_norm", "num_tokens"):
+        assert resumed[name] == pytest.approx(wanted[name], rel=1e-4, abs=1e-6), name
+    assert begun_today["num_tokens"] > wanted["num_tokens"]

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from longstraw import LongStrawConfig
 from longstraw.cli.main import main
+from longstraw.data.conversation.responses import Response
 from longstraw.data.rows import Rows
 from longstraw.rewards.builtin import BUILTIN_REWARDS
 from longstraw.rewards.checking import AnswerCheck
@@ -69,7 +70,7 @@ def csv_rows(answers, delimiter=";"):
 def scores_on(row, name, *responses):
     texts = [RESPONSES[name].format(response) for response in responses]
     scorer = Scorer(load_rewards([name]), LongStrawConfig())
-    return scorer.score_texts(row, [[0]] * len(texts), texts, texts, texts).totals
+    return scorer.score_responses(row, [Response.of_text(text, [0]) for text in texts]).totals
 
 
 def warnings_on(rows, reward):
@@ -85,6 +86,8 @@ def test_a_number_matches_itself_and_its_plain_form_and_none_of_its_parts(name, 
     wrong = ["5", "3", "2", "1", "250", "250.5", "1250", "12505", "125", "1.2505", str(-Decimal(plain))]
     faults = []
     for answer in FORMS[plain]:
+        if name == "math_verify" and answer in ("12505e-1", "R$ 1.250,50"):  # in LaTeX, e and R are factors
+            continue
         for response in (answer, plain, *wrong):
             if score(name, RESPONSES[name].format(response), answer) != (response not in wrong):
                 faults.append((answer, response))
@@ -129,6 +132,11 @@ def test_any_locales_number_has_its_value(number, name):
         ("number", "1250,5 kg", ["1250.5", "1.250,5 kg"], ["5 kg"]),
         ("number", "12,5 m2", ["12.5", "12.5 m^2", "12.5 m\u00b2", "\\boxed{12.5 \\text{ m}^2}"], ["2"]),
         ("number", "12.5%", ["12.5", "0.125"], ["0.125%"]),
+        ("number", "2.500,-", ["2500"], ["2.5"]),
+        ("number", "\u20115", ["-5", "It is minus 5"], ["5", "10 minus 5"]),
+        ("number", "(1,250) kg", ["-1250"], ["1250"]),
+        ("number", "2 Million", ["2,000,000", "2 million"], ["200"]),
+        ("number", "3\u4e07", ["30000"], ["3000"]),
         ("number", "100%", ["100"], ["1"]),
         ("number", "5", ["the total (5)", "5- or so", "#### 5, 3 times"], ["-5", "\u7b54\u6848\u662f-5"]),
         ("number", "3-5", ["3 to 5", "3\u20135", "\\boxed{3-5}"], ["It is 5", "3", "4-5"]),
@@ -198,6 +206,12 @@ def test_the_files_other_answers_decide_a_lone_mark_and_the_run_says_how(
     assert len(warnings) == warns
     if warns:
         assert f"rows.csv, line 2: '{answers[0]}' is read as '{value}" in warnings[0] and "decimal mark" in warnings[0]
+
+
+@pytest.mark.parametrize(("other", "warns"), [("3,5", True), ("3.5", False)])
+def test_json_lines_with_decimal_commas_warn_of_a_lone_mark_too(other, warns):
+    rows = Rows([{"question": "Q", "answer": answer} for answer in ("1.250", other)], "train_data")
+    assert ["'1.250' is read as '1.250'" in warning for warning in warnings_on(rows, "number")] == [True] * warns
 
 
 def test_the_ground_truth_of_a_worked_solution_is_its_plain_number():

@@ -1,6 +1,8 @@
 import asyncio
 import sys
-from contextlib import closing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from functools import partial
 
 import numpy as np
@@ -30,10 +32,10 @@ def rows(tmp_path):
     return Rows(str(write_rows(tmp_path / "rows.jsonl", values)), "train_data")
 
 
-def score(row, *entries, weights=None, ids=IDS, opens_thought=False, **settings):
+def score(row, *entries, weights=None, ids=IDS, prompt_end="", **settings):
     config = LongStrawConfig(reward_weights=weights, **settings)
     with closing(Scorer(load_rewards(entries, config.format_pattern), config)) as scorer:
-        return scorer.score(row, ids, TOKENIZER, opens_thought)
+        return scorer.score(row, ids, TOKENIZER, prompt_end)
 
 
 def test_functions_are_called_as_trl_calls_them(rows):
@@ -194,6 +196,45 @@ def test_an_async_reward_has_a_time_limit(rows):
         score(rows[0], slow, reward_timeout=0.05)
 
 
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_plain_reward_that_never_returns_is_stopped_even_if_it_catches_errors(rows, in_thread):
+    is_over = threading.Event()
+
+    def stuck(**_):
+        while not is_over.is_set():
+            with suppress(Exception):
+                is_over.wait(60)
+
+    run = partial(score, rows[0], stuck, reward_timeout=0.05)
+    with ThreadPoolExecutor() as pool, pytest.raises(UserError, match=r"stuck took over 0.05 s on .*line 1"):
+        pool.submit(run).result() if in_thread else run()
+    is_over.set()
+
+
+def test_a_verl_function_gets_the_prompt_under_the_name_that_it_asks_for(rows):
+    seen = []
+
+    def as_text(solution_str, ground_truth, prompt_str):
+        return seen.append(prompt_str) or 0
+
+    def as_given(solution_str, ground_truth, prompts):
+        return seen.append(prompts) or 0
+
+    def batched(solution_strs, ground_truths, prompt_strs):
+        return seen.append(prompt_strs) or [0]
+
+    require_columns(load_rewards([as_text, as_given, batched], None), rows)
+    score(rows[1], as_text, as_given, batched, ids=IDS[:1])
+    assert seen == ["Well?", [{"role": "user", "content": "Well?"}], ["Well?"]]
+
+
+def test_a_missing_argument_is_refused_with_the_names_that_its_convention_has(rows):
+    def compute_score(solution_str, ground_truth, page): ...
+
+    with pytest.raises(UserError, match=r"needs 'page'.* is given data_source, solution_str, ground_truth, .*tags"):
+        require_columns(load_rewards([compute_score], None), rows)
+
+
 @pytest.mark.parametrize(
     ("text", "opens_thought", "setting", "scores"),
     [
@@ -208,7 +249,7 @@ def test_an_async_reward_has_a_time_limit(rows):
 def test_thinking_is_left_out(rows, text, opens_thought, setting, scores):
     ids = [[*TOKENIZER(text, add_special_tokens=False).input_ids, EOS]]
     entries = ("contains", lambda completions: [len(completions[0])], "format")
-    found = score(rows[0], *entries, ids=ids, opens_thought=opens_thought, strip_thinking=setting)
+    found = score(rows[0], *entries, ids=ids, prompt_end="<think>\n" * opens_thought, strip_thinking=setting)
     assert [values[0] for values in found.by_function.values()] == scores
 
 

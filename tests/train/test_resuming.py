@@ -4,10 +4,12 @@ import pickle
 import random
 import shutil
 import threading
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from peft import AutoPeftModelForCausalLM
 
 from longstraw import LongStrawConfig, LongStrawTrainer, UserError, evaluate_run, run_status
@@ -357,3 +359,24 @@ def test_a_later_save_writes_what_peft_does(train, dtype):
         for name in ("every-1", "every-0")
     )
     assert direct == by_peft and len(direct) == 2
+
+
+def test_a_run_keeps_the_date_that_its_chat_template_wrote_on_its_first_day(train, monkeypatch):
+    class Tomorrow(datetime):
+        @classmethod
+        def now(cls):
+            return datetime.now() + timedelta(days=1)
+
+        @classmethod
+        def today(cls):
+            return cls.now().date()
+
+    rows = write_rows(Path("chats.jsonl"), [{"prompt": [{"role": "user", "content": "Hi"}]}])
+    dated = {"chat_template": "{{ strftime_now('%d %b %Y') }}{{ messages[0].content }}"}
+    train(train_data=str(rows), chat_template_kwargs=dated, output_dir="run", num_steps=1)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Tomorrow)
+    monkeypatch.setattr("longstraw.data.conversation.template.date", Tomorrow)
+    _, result = train(train_data=str(rows), chat_template_kwargs=dated, output_dir="run", resume=True)
+    assert len(read_rows(result.output_dir / "metrics.jsonl")) == 2
+    recorded = yaml.safe_load((result.output_dir / "config.yaml").read_text())["chat_template_date"]
+    assert recorded < Tomorrow.today().isoformat()

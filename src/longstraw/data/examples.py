@@ -1,6 +1,5 @@
 """Rows as token ids. An overlong prompt is refused, skipped or cut, as the `overlong` setting says."""
 
-import re
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,8 +10,14 @@ from numpy.typing import NDArray
 
 from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.conversation.columns import Conversation
+from longstraw.data.conversation.encoder import QUOTES_A_TOKEN, ConversationEncoder
+from longstraw.data.conversation.messages import Notices
+from longstraw.data.conversation.quoting import QUOTE
+from longstraw.data.conversation.responses import PROMPT_END_CHARACTERS
+from longstraw.data.conversation.template import has_template
 from longstraw.data.digests import digest
-from longstraw.data.parsing.messages import Messages, has_template, render_chat
+from longstraw.data.notices import NoticeCounts
 from longstraw.data.row import Row
 from longstraw.data.rows import BadRows, Rows
 from longstraw.data.selection import Selection
@@ -24,7 +29,6 @@ from longstraw.errors import UserError
 
 # A cut document keeps at least this many tokens at each end, as slack for a token that spans its edge.
 _MIN_KEPT_TOKENS = 4
-_OPEN_THOUGHT = re.compile(r"<think>\s*$")
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Example:
     row: Row
     prompt_ids: Ids
     supplied: SuppliedResponses | None = None  # every response is held as token ids
-    opens_thought: bool = False  # the prompt ends inside a thinking block
+    prompt_end: str = ""  # the end of the prompt's text, which says how to parse a response
 
 
 class Examples(Selection[Example]):
@@ -56,10 +60,12 @@ class Examples(Selection[Example]):
         assert config.max_context_length is not None
         self.rows = rows
         self.bad = BadRows(rows.bad.skips)
+        self.notices = NoticeCounts()
         self.largest_id = 0
         self.overlong = 0  # how many prompts are over the limit
         self._tokenizer = tokenizer
         self._config = config
+        self._encoder = ConversationEncoder(tokenizer, config)
         self._vocabulary = vocabulary
         self._limit = config.max_context_length - config.max_completion_length
         self._truncates = config.overlong == "truncate_middle"
@@ -69,7 +75,9 @@ class Examples(Selection[Example]):
         for row in rows:
             try:
                 inspect(row)
-                text, ids = self._encode(row)
+                notices: Notices = set()
+                text, ids = self._encode(row, notices)
+                self.notices.add(row.source, notices)
                 supplied = self._tokenize_supplied(row)
                 length = self._measure(row, text, ids)
                 if length:
@@ -115,8 +123,7 @@ class Examples(Selection[Example]):
         text, ids = self._encode(row)
         if len(ids) > self._limit:
             ids = self._truncate_middle(row, text, ids)
-        opens_thought = bool(_OPEN_THOUGHT.search(text[-100:]))
-        return Example(row, ids, self._tokenize_supplied(row), opens_thought)
+        return Example(row, ids, self._tokenize_supplied(row), text[-PROMPT_END_CHARACTERS:])
 
     def _measure(self, row: Row, text: str, ids: Ids) -> int:
         """Update the statistics, and return the prompt's length as it will be used, or 0 if it is skipped."""
@@ -156,9 +163,11 @@ class Examples(Selection[Example]):
                 raise BadRow(f"a response has the token id {largest:,}, but the model has {self._vocabulary:,} tokens")
         return replace(row.supplied, each=each)
 
-    def _encode(self, row: Row) -> tuple[str, Ids]:
-        """Return the prompt as text, and its ids before any cut."""
-        text = row.prompt if isinstance(row.prompt, str) else self._render(row, row.prompt)
+    def _encode(self, row: Row, notices: Notices | None = None) -> tuple[str, Ids]:
+        """Return the prompt as text, and its ids before any cut. `notices` gets what the model will not see."""
+        text = self._render(row, notices)
+        if notices is not None and QUOTE in text:
+            notices.add(QUOTES_A_TOKEN)
         if not is_text(text):
             raise BadRow("the prompt holds half of a surrogate pair, which is not text")
         ids = self._tokenize_prompt(row, text)
@@ -172,22 +181,32 @@ class Examples(Selection[Example]):
         # A chat template writes its own special tokens.
         add_special_tokens = isinstance(row.prompt, str) and not has_bos(self._tokenizer, text)
         stop_after = MAX_CONTEXT_LENGTH if self._truncates else self._limit
-        return tokenize(self._tokenizer, text, add_special_tokens, stop_after)
+        return self._tokenize(text, add_special_tokens, stop_after)
 
-    def _render(self, row: Row, messages: Messages) -> str:
-        options = self._config.chat_template_kwargs or {}
-        if not has_template(self._tokenizer, options):
+    def _tokenize(self, text: str, add_special_tokens: bool, most: int | None = None) -> Ids:
+        return tokenize(self._encoder.tokenizer_for(text), text, add_special_tokens, most)
+
+    def _render(self, row: Row, notices: Notices | None) -> str:
+        if isinstance(row.prompt, str):
+            text = row.prompt
+            for inserted in row.inserted:
+                quoted = self._encoder.quoted(inserted)
+                if quoted != inserted:
+                    text = text.replace(inserted, quoted)
+            return text
+        if not has_template(self._tokenizer, self._config):
             raise UserError(
                 f"{row.source}: this row becomes a chat message, but the tokenizer has no chat template. "
                 "Use a chat model, give each row a 'prompt' string, or set use_chat_template to false."
             )
-        return render_chat(self._tokenizer, messages, {"add_generation_prompt": True, **options})
+        return self._encoder.prompt(Conversation(row.prompt, row.template_options), notices)
 
     def _truncate_middle(self, row: Row, text: str, ids: Ids) -> Ids:
         """Drop the middle of the prompt's document. Everything before and after the document stays."""
-        before, document, after = text.partition(row.document.strip() or "\0")
+        wanted = row.document.strip() or "\0"
+        before, document, after = text.partition(wanted if wanted in text else self._encoder.quoted(wanted))
         head = len(self._tokenize_prompt(row, before))
-        tail = len(tokenize(self._tokenizer, after, add_special_tokens=False))
+        tail = len(self._tokenize(after, add_special_tokens=False))
         room = self._limit - head - tail  # the tokens left for the document
         problem = f"cannot cut the prompt to {self._limit:,} tokens"
         if not document:
@@ -196,7 +215,7 @@ class Examples(Selection[Example]):
             raise BadRow(f"{problem}: its question and template alone take {head + tail:,}")
         # A prompt's question is often its last paragraph. One that cannot fit at all is more of the document.
         last_paragraph = document.rpartition("\n\n")[2]
-        paragraph_length = len(tokenize(self._tokenizer, last_paragraph, add_special_tokens=False, most=room))
+        paragraph_length = len(self._tokenize(last_paragraph, add_special_tokens=False, most=room))
         kept_at_end = room - room // 2
         if paragraph_length <= room:
             kept_at_end = max(kept_at_end, min(paragraph_length + _MIN_KEPT_TOKENS, room))

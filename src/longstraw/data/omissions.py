@@ -1,4 +1,4 @@
-"""Warnings about columns that the model will not see but probably should, and about answers that it will see."""
+"""Warnings about text that a prompt leaves out but probably should hold, and about answers that it shows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +10,8 @@ from longstraw.errors import brief
 
 _LAYOUTS_WITHOUT_CONTEXT = ("question", "gsm8k")
 _COLUMNS_MEANT_TO_BE_READ = frozenset(
-    "article body choices content contexts conversations doc document documents input messages options paragraph "
-    "paragraphs passage passages story system text".split()
+    "article body choices content contexts doc document documents input instruction options paragraph "
+    "paragraphs passage passages story text".split()
 )
 
 
@@ -28,11 +28,9 @@ def omissions(rows: Rows, template: str | None) -> Iterator[str]:
     count = sum(rows.layouts[name] for name in _LAYOUTS_WITHOUT_CONTEXT)
     if some_have_context and count:
         yield f"{count:,} of {len(rows):,} rows of {rows.location} have no context. Their prompt is the question alone."
-    prompt_is_built = first.layout in (*_LAYOUTS_WITHOUT_CONTEXT, "document")
+    prompt_is_built = first.layout in (*_LAYOUTS_WITHOUT_CONTEXT, "document", "alpaca")
     for name, value in first.columns.items():
-        if plain_name(name) in ("image", "images") and value:
-            yield f"{first.source} has {brief(name)}, but the model is given text alone."
-        elif prompt_is_built and plain_name(name) in _COLUMNS_MEANT_TO_BE_READ and not _is_in_prompt(value, first):
+        if prompt_is_built and plain_name(name) in _COLUMNS_MEANT_TO_BE_READ and not _is_in_prompt(value, first):
             yield (
                 f"{first.source} has {brief(name)}, which is not in its prompt. If the model should see it, set "
                 "context_column, prompt_column or prompt_template."

@@ -1,9 +1,9 @@
 """The row: one prompt, with all that its rewards need."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from longstraw.data.parsing.messages import Messages
+from longstraw.data.conversation.messages import Messages
 from longstraw.data.supplied import SuppliedResponses
 
 
@@ -20,6 +20,8 @@ class Row:
     answer: Any = None
     usual_reward: str | None = None  # the built-in reward that scores it if the user sets none
     supplied: SuppliedResponses | None = None
+    template_options: dict[str, Any] = field(default_factory=dict)  # its own arguments for the chat template
+    inserted: tuple[str, ...] = ()  # the texts of the columns that a string prompt was built from
     decimal_mark: str | None = None  # what its answer is read with, if its file could have a comma or a point
 
     @property

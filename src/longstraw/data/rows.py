@@ -10,6 +10,7 @@ from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.fingerprints import Fingerprints
+from longstraw.data.notices import NoticeCounts
 from longstraw.data.parsing.columns import mappings
 from longstraw.data.parsing.parser import ParsedRecord, RowParser
 from longstraw.data.row import Row
@@ -66,7 +67,8 @@ class Rows:
         self._table_set = find_tables(data, setting, self._parser.is_row, mappings(config), limit=RowLimit.of(config))
         self.location = self._table_set.location
         self.bad = BadRows(config.bad_rows == "skip")
-        self.fingerprints = Fingerprints()
+        self.notices = NoticeCounts()
+        self.fingerprints = Fingerprints(config.parser_version)
         self.layouts: Counter[str] = Counter()
         # Counts each usual reward, over the rows that bring no rewards of their own.
         self.usual_rewards: Counter[str | None] = Counter()
@@ -136,6 +138,8 @@ class Rows:
             for question_index in range(len(parsed.questions)):
                 self._count(self._parser.row(parsed, question_index, len(self), source=""))
                 self._entries.extend((*record.locator, question_index))
+            if parsed.notices:
+                self.notices.add(source_of(table, record.locator), parsed.notices)
         except BadRow as error:
             self.bad.add(source_of(table, record.locator), error)
 

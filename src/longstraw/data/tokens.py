@@ -53,6 +53,12 @@ def tokenize_with_ends(tokenizer: Any, text: str) -> tuple[Ids, Ids]:
     return ids, ends
 
 
+def common_length(a: Ids, b: Ids) -> int:
+    """Count the tokens that both begin with."""
+    differs = a[: len(b)] != b[: len(a)]
+    return int(differs.argmax()) if differs.any() else len(differs)
+
+
 def has_bos(tokenizer: Any, text: str) -> bool:
     """Return whether the text already starts with the tokenizer's BOS token."""
     return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from longstraw.data.tokens import Ids
+from longstraw.data.tokens import Ids, common_length
 
 _MOST_LEVELS = 8  # the most shared segments above one prompt
 
@@ -91,7 +91,7 @@ class PrefixTrie:
 
     def _split(self, node: _Node, ids: Ids) -> _Node:
         """Return a node for the tokens that `node` shares with `ids`: `node` itself, or a new parent of it."""
-        shared = _common_length(node.ids, ids)
+        shared = common_length(node.ids, ids)
         if shared == len(node.ids):
             return node
         parent = _Node(node.ids[:shared])
@@ -101,8 +101,3 @@ class PrefixTrie:
 
     def _key(self, ids: Ids) -> bytes:
         return ids[: self._least_shared].tobytes()
-
-
-def _common_length(a: Ids, b: Ids) -> int:
-    differs = a[: len(b)] != b[: len(a)]
-    return int(differs.argmax()) if differs.any() else len(differs)

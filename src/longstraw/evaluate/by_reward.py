@@ -44,7 +44,7 @@ class RewardEvaluator(Evaluator):
             for answer in self._generator.answers(examples, count, greedy=count == 1):
                 row = examples.rows[answer.row_index]
                 ids = [response.ids for response in answer.responses]
-                scores = self.scorer.score(row, ids, self.context.tokenizer, answer.opens_thought)
+                scores = self.scorer.score(row, ids, self.context.tokenizer, answer.prompt_end)
                 record(_generations(row, answer, scores))
                 rewards = [total for total in scores.totals if total is not None]
                 if rewards:

@@ -26,7 +26,7 @@ class Answer:
 
     row_index: int
     prompt_tokens: int
-    opens_thought: bool
+    prompt_end: str
     responses: list[Trajectory]
 
 
@@ -47,7 +47,7 @@ class Generator:
             for index in questions:
                 example = examples[index]
                 trie.add(example.prompt_ids)
-                waiting.append(Answer(example.row.index, len(example.prompt_ids), example.opens_thought, []))
+                waiting.append(Answer(example.row.index, len(example.prompt_ids), example.prompt_end, []))
                 if self._is_full(trie, len(example.prompt_ids), ends_document=index == questions[-1]):
                     yield from self._answer_all(trie, waiting, count, greedy)
                     trie = self.context.prefix_trie()

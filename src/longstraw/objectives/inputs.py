@@ -42,6 +42,7 @@ class Inspection:
     first_example: str
     reward: str
     trials: dict[str, dict[str, dict[str, float | None]]] = field(default_factory=dict)
+    response: dict[str, Any] | None = None
 
 
 class EvalData(ABC):

@@ -8,6 +8,8 @@ from longstraw.errors import brief
 from longstraw.rewards.extraction import MONTH, all_numbers, final_number
 from longstraw.rewards.readings import number_readings
 
+EITHER_MARK = "in this file, a comma or a point could be the decimal mark or a separator"
+
 _LABEL_OR_NEGATIVE = re.compile(r"\(\d+\)|- \d+")
 _SHORTENED = re.compile(r"-?\d[.,]\d{5}E\+(?:1[1-9]|[2-9]\d)")  # how Excel saves a number of 12 digits or more
 _DATE = re.compile(rf"\d[ -]{MONTH}|\b{MONTH}[ -]\d|\d\.\d+\.\d")
@@ -20,22 +22,21 @@ class Ambiguity(NamedTuple):
     remedy: str
 
 
-def ambiguities(answer: str, decimal_mark: str | None, wants_one_number: bool) -> Iterator[Ambiguity]:
-    """Yield the ambiguities of an answer. `decimal_mark` is None where the file leaves no doubt of it."""
+def ambiguities(answer: str, decimal_mark: str, wants_one_number: bool) -> Iterator[Ambiguity]:
+    """Yield the ambiguities of an answer."""
     if not any(map(str.isnumeric, answer)):
         return
     stated = answer.rpartition("####")[2].strip()
-    plain = _plain(answer, decimal_mark or ".")
+    plain = _plain(answer, decimal_mark)
     reading = f"{brief(stated)} is read as {brief(plain)}"
 
-    if decimal_mark:
-        other = _plain(answer, "." if decimal_mark == "," else ",")
-        if other != plain:
-            yield Ambiguity(
-                "in this file, a comma or a point could be the decimal mark or a separator",
-                f"{reading}, not as {brief(other)}",
-                "If that is wrong, write the answers with decimal points and no thousands separators, in JSON Lines",
-            )
+    other = _plain(answer, "." if decimal_mark == "," else ",")
+    if other != plain:
+        yield Ambiguity(
+            EITHER_MARK,
+            f"{reading}, not as {brief(other)}",
+            "If that is wrong, write the answers with decimal points and no thousands separators, in JSON Lines",
+        )
     if _LABEL_OR_NEGATIVE.fullmatch(stated):
         yield Ambiguity(
             "it could be a negative amount or an item of a list",

@@ -7,9 +7,10 @@ from importlib.util import find_spec
 from longstraw.data.parsing.columns import look_up, plain_name
 from longstraw.data.row import Row
 from longstraw.data.rows import Rows
+from longstraw.data.tables.delimited import shown_decimal_marks
 from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError, brief
-from longstraw.rewards.ambiguities import Ambiguity, ambiguities
+from longstraw.rewards.ambiguities import EITHER_MARK, Ambiguity, ambiguities
 from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward, answer_texts, as_list
 from longstraw.rewards.conventions import TRL_ARGUMENTS, USUAL, Reward, TrlFunction, VerlFunction
 from longstraw.rewards.readings import as_written, marked_answer, number_readings
@@ -88,8 +89,8 @@ def _require_needed_columns(reward: Reward, rows: Rows) -> None:
         if plain_name(name) not in present:
             remedy = " Name yours with answer_column." if name == "answer" else ""
             raise UserError(
-                f"The reward {reward.name} needs '{name}', which is not a column of {rows.location}. A reward "
-                f"is given {', '.join([*TRL_ARGUMENTS[:3], *rows.columns])} by name, each as a list.{remedy}"
+                f"The reward {reward.name} needs '{name}', which is not a column of {rows.location}. It "
+                f"is given {', '.join([*reward.arguments, *rows.columns])} by name.{remedy}"
             )
 
 
@@ -115,6 +116,7 @@ class AnswerCheck:
         self._first_cause: dict[str, str] = {}
         self._ambiguous: Counter[str] = Counter()  # keyed by the kind of ambiguity
         self._first_ambiguous: dict[str, str] = {}
+        self._may_have_decimal_commas = False  # or else 1,250 and 1.250 leave no doubt
 
     def __call__(self, row: Row) -> None:
         """Check one row. Raise `BadRow` if a built-in reward would fail on it."""
@@ -137,6 +139,8 @@ class AnswerCheck:
         for name, count in self._unscorable.items():
             yield f"{name} can never score {count:,} of {rows:,} rows: {self._first_cause[name]}."
         for kind, count in self._ambiguous.items():
+            if kind == EITHER_MARK and not self._may_have_decimal_commas:
+                continue
             yield (
                 f"The answer is ambiguous in {count:,} of {rows:,} rows: {kind}. "
                 f"The first is {self._first_ambiguous[kind]}."
@@ -150,9 +154,12 @@ class AnswerCheck:
             return {}
         found: dict[str, Ambiguity] = {}
         for answer in as_list(row.answer):
-            if isinstance(answer, str):
-                for ambiguity in ambiguities(answer, row.decimal_mark, wants_one_number=number_readings in readers):
-                    found.setdefault(ambiguity.kind, ambiguity)
+            if not isinstance(answer, str):
+                continue
+            if row.decimal_mark or "," in shown_decimal_marks(answer):
+                self._may_have_decimal_commas = True
+            for ambiguity in ambiguities(answer, row.decimal_mark or ".", wants_one_number=number_readings in readers):
+                found.setdefault(ambiguity.kind, ambiguity)
         return found
 
     def _check_answer(self, name: str, builtin: BuiltinReward, row: Row) -> None:

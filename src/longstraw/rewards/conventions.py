@@ -7,8 +7,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
+from longstraw.data.conversation.responses import Response
 from longstraw.data.parsing.columns import look_up, plain_name
 from longstraw.data.row import Row
 from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward
@@ -18,6 +19,8 @@ from longstraw.rewards.signatures import accepted_arguments, parameter_names, re
 RewardFunction = Callable[..., Any]
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+# A function in either convention gets the prompt under any of these names. Those that end in "str" get it as text.
+PROMPT_ARGUMENTS = ("prompt", "prompts", "prompt_str", "prompt_strs")
 USUAL = "usual"  # the reward that stands for the built-in reward of each row's layout
 VERL_NAME = "compute_score"
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -49,15 +52,20 @@ class RewardCall:
     """One group of responses, as one reward is to see it."""
 
     row: Row
-    texts: list[str]  # the responses, with or without their thinking, as `strip_thinking` says for this reward
-    completion_ids: Sequence[Sequence[int]]
+    responses: Sequence[Response]  # with or without their thinking, as `strip_thinking` says for this reward
     state: TrainerState
     scores: Scores  # receives what the reward logs
+
+    @property
+    def texts(self) -> list[str]:
+        return [response.text for response in self.responses]
 
 
 @dataclass
 class Reward(ABC):
     """One entry of the `reward` setting, behind an interface that hides its calling convention."""
+
+    arguments: ClassVar[tuple[str, ...]] = TRL_ARGUMENTS[:3]  # the main ones of its convention, beside the columns
 
     name: str  # what metrics and messages call the reward
     setting: str  # the entry as `config.yaml` records it
@@ -107,8 +115,13 @@ class Format(Reward):
     pattern: str | None
 
     def __call__(self, call: RewardCall) -> Any:
-        pattern = self.pattern or _THOUGHT_THEN_ANSWER
-        return [float(bool(re.fullmatch(pattern, text, re.DOTALL))) for text in call.texts]
+        return [float(self._matches(response)) for response in call.responses]
+
+    def _matches(self, response: Response) -> bool:
+        has_other_tags = response.reasoning and "think>" not in response.tagged
+        if has_other_tags and not self.pattern:
+            return bool(response.answer)
+        return bool(re.fullmatch(self.pattern or _THOUGHT_THEN_ANSWER, response.tagged, re.DOTALL))
 
     def strips_thinking(self, setting: str) -> bool:
         return False
@@ -139,13 +152,13 @@ class TrlFunction(Reward):
         if isinstance(call.row.prompt, str):
             completions = list(call.texts)
         else:
-            completions = [[{"role": "assistant", "content": text}] for text in call.texts]
+            completions = [[copy.deepcopy(response.message)] for response in call.responses]
         columns = {name: repeated(value) for name, value in _columns_for(self.function, call.row).items()}
         arguments = {
             **columns,
             "prompts": repeated(call.row.prompt),
             "completions": completions,
-            "completion_ids": [list(ids) for ids in call.completion_ids],
+            "completion_ids": [list(response.ids) for response in call.responses],
             "trainer_state": copy.copy(call.state),
             "log_metric": log_metric,
             "log_extra": log_extra,
@@ -153,7 +166,7 @@ class TrlFunction(Reward):
         return self.function(**accepted_arguments(self.function, arguments))
 
     def needed_columns(self) -> list[str]:
-        return [name for name in required_names(self.function) if name not in TRL_ARGUMENTS]
+        return [name for name in required_names(self.function) if name not in (*TRL_ARGUMENTS, *PROMPT_ARGUMENTS)]
 
 
 @dataclass
@@ -163,11 +176,14 @@ class VerlFunction(Reward):
     It may return a dict, whose `score` counts and whose other entries are logged.
     """
 
+    arguments: ClassVar[tuple[str, ...]] = (*_VERL_ARGUMENTS, "prompt_str")
+
     function: RewardFunction
 
     def __call__(self, call: RewardCall) -> Any:
         columns = _columns_for(self.function, call.row)
-        shared = {name: columns[name] for name in self.needed_columns() if name in columns}
+        wanted = (*self.needed_columns(), *PROMPT_ARGUMENTS)
+        shared = {name: columns[name] for name in wanted if name in columns}
         shared["data_source"] = columns.get("data_source") or call.row.layout
         shared["ground_truth"] = ground_truth(call.row)
         shared["extra_info"] = columns.get("extra_info") or {}
@@ -181,7 +197,7 @@ class VerlFunction(Reward):
         return await_results()
 
     def needed_columns(self) -> list[str]:
-        return [name for name in required_names(self.function) if name not in _VERL_ARGUMENTS]
+        return [name for name in required_names(self.function) if name not in (*_VERL_ARGUMENTS, *PROMPT_ARGUMENTS)]
 
     def _call_function(self, per_response: list[dict[str, Any]]) -> list[Any]:
         """Return one result for each response's arguments."""
@@ -191,8 +207,11 @@ class VerlFunction(Reward):
 class VerlBatchFunction(VerlFunction):
     """A function for verl's batch manager. It scores a group, and takes each argument as a list with a plural name."""
 
+    arguments = tuple(f"{name}s" for name in VerlFunction.arguments)
+
     def needed_columns(self) -> list[str]:
-        return [name for name in required_names(self.function) if name.removesuffix("s") not in _VERL_ARGUMENTS]
+        given = (*_VERL_ARGUMENTS, *PROMPT_ARGUMENTS)
+        return [name for name in required_names(self.function) if name.removesuffix("s") not in given]
 
     def _call_function(self, per_response: list[dict[str, Any]]) -> list[Any]:
         batched = {}
@@ -221,12 +240,14 @@ def ground_truth(row: Row) -> Any:
 
 
 def _columns_for(function: RewardFunction, row: Row) -> dict[str, Any]:
-    """Return a row's columns, each also under the name of a parameter that spells it in another letter case."""
+    """Return a row's columns, and for each parameter the column that it spells in another case, or else the prompt."""
     by_plain_name = {plain_name(name): value for name, value in row.columns.items()}
     aliases = {}
     for name in parameter_names(function):
         if plain_name(name) in by_plain_name:
             aliases[name] = by_plain_name[plain_name(name)]
+        elif name in PROMPT_ARGUMENTS:
+            aliases[name] = "\n".join(row.texts) if "_str" in name else row.prompt
     return aliases | row.columns
 
 

@@ -15,20 +15,27 @@ CURRENCY = rf"(?:(?:US|[ACR]|\\)?[$\u00a2-\u00a5\u20a0-\u20c0]|(?:{'|'.join(_CUR
 _SCALES = {
     **dict.fromkeys(("%", "\\%", "percent"), -2),
     "\u2030": -3,
-    **dict.fromkeys(("thousand", "k", "K"), 3),
-    **dict.fromkeys(("million", "M", "Mio"), 6),
-    **dict.fromkeys(("billion", "bn", "B", "Mrd"), 9),
-    "trillion": 12,
+    **dict.fromkeys(("thousand", "Thousand", "k", "K"), 3),
+    **dict.fromkeys("\u4e07\u842c", 4),
+    **dict.fromkeys(("lakh", "Lakh"), 5),
+    **dict.fromkeys(("million", "Million", "mn", "M", "Mio"), 6),
+    **dict.fromkeys(("crore", "Crore"), 7),
+    **dict.fromkeys("\u4ebf\u5104", 8),
+    **dict.fromkeys(("billion", "Billion", "bn", "B", "Mrd"), 9),
+    **dict.fromkeys(("trillion", "Trillion"), 12),
 }
 SCALE = rf"(?:{'|'.join(map(re.escape, _SCALES))})(?![A-Za-z])"
 
 _ASCII = str.maketrans(
     {
         **dict.fromkeys("\u00a0\u2007\u2009\u202f", " "),  # no-break and thin spaces
-        **dict.fromkeys("\u2012\u2013\u2212\ufe63\uff0d", "-"),
+        **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212\ufe63\uff0d", "-"),
         **dict.fromkeys("\u2019\u02bc", "'"),
         **dict.fromkeys("\u200e\u200f\u061c"),  # invisible marks of direction
-        **{"\u2044": "/", "\u066a": "%", "\u066b": ".", "\u066c": "'"},
+        "\u2044": "/",
+        "\u066a": "%",
+        "\u066b": ".",
+        "\u066c": "'",
     }
 )
 _FULL_WIDTH_RUN = re.compile(
@@ -41,6 +48,8 @@ _SUPERSCRIPT = re.compile("(?<=\\d)[\u207a\u207b]?[\u00b2\u00b3\u00b9\u2070\u207
 _LATEX_COMMA = re.compile(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)")
 _LATEX_SPACE = re.compile(r"(?<=\d)\\[, ](?=\d)")
 _EXCEL_TEXT = re.compile(r"""="([^"\n]{1,40})"|(?<![\w'])'(?=[-+]?\d)""")  # two ways to keep a cell as text
+
+_MINUS_AS_WORD = re.compile(r"(?<![\d)] )\b(?:[Mm]inus|[Nn]egative) (?=\d)")  # but not in 10 minus 5
 
 _PAIR = re.compile(r"(\[-?\d+|\(-?\d\d?),(?!\d{3}\b)(?=\d+[\])])")  # a point or an interval, such as (3,5)
 _NUMERAL = re.compile(
@@ -91,7 +100,7 @@ class Notation:
 
 def plain_numbers(text: str, notation: Notation) -> str:
     """Return `text` with each number written as ASCII digits, with at most a minus and a decimal point."""
-    text = _in_ascii(text)
+    text = _MINUS_AS_WORD.sub("-", _in_ascii(text))
     if notation.decimal_mark == ".":
         text = _PAIR.sub(r"\1, ", text)
     text = _NUMERAL.sub(lambda numeral: _plain_numeral(numeral, notation.decimal_mark), text)
@@ -126,7 +135,8 @@ def _plain_numeral(numeral: re.Match[str], decimal_mark: str) -> str:
     digits = numeral["digits"]
     marks = re.findall("[.,]", digits)
     if _EITHER_MARK.fullmatch(digits) and not numeral["exponent"]:
-        has_decimals = marks == [decimal_mark]
+        is_whole_amount = numeral.string.startswith((",-", ".-"), numeral.end())  # as in 2.500,-
+        has_decimals = marks == [decimal_mark] and not is_whole_amount
     else:  # a thousands separator is repeated, or another mark follows it
         has_decimals = bool(marks) and marks.count(marks[-1]) == 1
 

@@ -15,8 +15,10 @@ _LONGEST_NUMBER = 2000  # in characters. A longer answer is taken for text.
 _ONE_NUMBER = re.compile(rf"(?:{CURRENCY} *)?[+=]?(?P<number>-?\d+(?:\.\d+)?)(?![.):] +\S) *(?P<unit>\D*)")
 _NO_UNIT = re.compile(rf"(?:[.,]-+ ?)?(?:(?P<scale>{SCALE})\.? ?)?{CURRENCY}?\.?")  # 1250,- is a whole amount
 _ACCOUNTING = re.compile(rf"(?:{CURRENCY} *)?(?:{ACCOUNTING_NEGATIVE}) ?(?:{SCALE}|{CURRENCY})?")
+_ACCOUNTING_WITH_UNIT = re.compile(r"\(\d[\d.,]*[.,]\d+\) ?[A-Za-z]{1,5}")  # (1,250) kg, but not (2024) Smith
 _LABEL = re.compile(r"\(\d\)")
 _COMMA_LIST = re.compile(r"\D*\d+(?:,\d+)+\D*")
+_BARE_LIST = re.compile(r"-?\d+(?:,\d+)+")
 _THOUSANDS = re.compile(r"[^\d(]*[1-9]\d{0,2}(?:,\d{3})+\D*")
 _MATHEMATICS = re.compile(r"-?\d+/\d+|-?\d+e[+-]\d|.*[\\^].*|\$.*\$", re.DOTALL)  # 2e-1 may have Euler's number
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
@@ -59,10 +61,14 @@ def word_readings(answer: str, decimal_mark: str) -> list[Reading]:
 def math_readings(answer: str, decimal_mark: str) -> list[Reading]:
     """Return the readings for math-verify. An answer that is more than a number is left to it."""
     answer = _marked_part(answer, decimal_mark) or answer
-    if _MATHEMATICS.fullmatch(answer) or not _one_number(answer, decimal_mark):
+    found = _one_number(answer, decimal_mark)
+    if _MATHEMATICS.fullmatch(answer) or not found:
         return [Reading(answer)]
     readings = _plain_readings(answer, decimal_mark, _is_fraction(answer, decimal_mark))
-    if _may_be_list(answer, decimal_mark):  # as a list, 2,1 differs from 2,10, so the response is not rewritten
+    if found["unit"] == "%":  # math-verify takes only a whole percentage for its bare number
+        readings.append(Reading(found["number"], readings[0].notation))
+    # As a list, 2,1 differs from 2,10, so the response is not rewritten.
+    if _BARE_LIST.fullmatch(answer) and _may_be_list(answer, decimal_mark):
         return [Reading(answer), *(Reading(reading.answer) for reading in readings)]
     return readings
 
@@ -134,6 +140,8 @@ def _is_accounting(answer: str, decimal_mark: str) -> bool:
     """Return whether the whole answer is a negative amount such as (1,250) or 1250-. One digit, (3), is a label."""
     if len(answer) > _LONGEST_NUMBER:
         return False
+    if _ACCOUNTING_WITH_UNIT.fullmatch(answer.strip()):
+        answer = answer.rpartition(")")[0] + ")"
     plain = plain_numbers(answer, Notation(decimal_mark)).strip()
     return bool(_ACCOUNTING.fullmatch(plain)) and not _LABEL.fullmatch(plain)
 

@@ -7,14 +7,16 @@ import threading
 import traceback
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.conversation.responses import Response, ResponseParser
 from longstraw.data.row import Row
 from longstraw.errors import UserError, brief
-from longstraw.rewards.conventions import Format, Reward, RewardCall, Scores, TrainerState
-from longstraw.rewards.thinking import with_think_tags, without_thinking
+from longstraw.rewards.conventions import Reward, RewardCall, Scores, TrainerState
+from longstraw.rewards.time_limit import TimeIsUp, call_within
 
 
 class Scorer:
@@ -29,35 +31,31 @@ class Scorer:
         self.state = TrainerState()  # the trainer keeps it up to date
         self._config = config
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._parser: ResponseParser | None = None
 
-    def score(
-        self, row: Row, completion_ids: Sequence[Sequence[int]], tokenizer: Any, opens_thought: bool = False
-    ) -> Scores:
-        """Decode and score a row's responses. `opens_thought` says that the prompt ended inside a thinking block."""
-        texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in completion_ids]
-        answers = [without_thinking(ids, tokenizer, opens_thought) for ids in completion_ids]
-        tagged = [with_think_tags(ids, tokenizer) for ids in completion_ids]
-        return self.score_texts(row, completion_ids, texts, answers, tagged)
+    def score(self, row: Row, completion_ids: Sequence[Sequence[int]], tokenizer: Any, prompt_end: str = "") -> Scores:
+        """Parse and score a row's responses. `prompt_end` is the end of the prompt's text."""
+        if self._parser is None or self._parser.tokenizer is not tokenizer:
+            self._parser = ResponseParser(tokenizer, self._config)
+        tools = row.template_options.get("tools")
+        return self.score_responses(row, [self._parser.parse(ids, prompt_end, tools) for ids in completion_ids])
 
-    def score_texts(
-        self, row: Row, completion_ids: Sequence[Sequence[int]], texts: list[str], answers: list[str], tagged: list[str]
-    ) -> Scores:
-        """Score decoded responses. `answers` are the `texts` without their thinking, and `tagged` keep its tags."""
-        scores = Scores(texts)
+    def score_responses(self, row: Row, responses: Sequence[Response]) -> Scores:
+        scores = Scores([response.text for response in responses])
         results = []
         for reward in self.rewards:
+            shown = responses
             if reward.strips_thinking(self._config.strip_thinking):
-                shown = answers
-            elif isinstance(reward, Format):
-                shown = tagged
-            else:
-                shown = texts
+                shown = [response.without_thinking() for response in responses]
             try:
-                results.append(reward(RewardCall(row, shown, completion_ids, self.state, scores)))
+                call = RewardCall(row, shown, self.state, scores)
+                results.append(call_within(self._config.reward_timeout, partial(reward, call)))
+            except TimeIsUp:
+                raise self._too_slow(reward, row) from None
             except (Exception, SystemExit) as error:
                 raise _failure(reward, row, error) from error
         for reward, result in zip(self.rewards, self._await_all(results, row), strict=True):
-            scores.by_function[reward.name] = _validated(result, len(texts), reward, row)
+            scores.by_function[reward.name] = _validated(result, len(responses), reward, row)
         for values in zip(*scores.by_function.values(), strict=True):
             terms = [weight * value for weight, value in zip(self.weights, values, strict=True) if value is not None]
             scores.totals.append(sum(terms) if terms else None)
@@ -81,18 +79,21 @@ class Scorer:
         unfinished = []
         for index, future in futures.items():
             if future.cancel():
-                unfinished.append(self.rewards[index].name)
+                unfinished.append(self.rewards[index])
         for future in done:
             future.result()  # a failure is why the others are unfinished, so it is raised first
         if unfinished:
-            raise UserError(
-                f"The reward {unfinished[0]} took over {self._config.reward_timeout:g} s on {row.source}. "
-                "Mend it, or raise reward_timeout."
-            )
+            raise self._too_slow(unfinished[0], row)
         values = list(results)
         for index, future in futures.items():
             values[index] = future.result()
         return values
+
+    def _too_slow(self, reward: Reward, row: Row) -> UserError:
+        return UserError(
+            f"The reward {reward.name} took over {self._config.reward_timeout:g} s on {row.source}. "
+            "Mend it, or raise reward_timeout."
+        )
 
     def _event_loop(self) -> asyncio.AbstractEventLoop:
         """Return the loop for async rewards. One serves the whole run, since their clients may be bound to it."""

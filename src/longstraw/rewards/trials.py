@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from statistics import fmean
 
+from longstraw.data.conversation.responses import Response
 from longstraw.data.parsing.columns import look_up
 from longstraw.data.row import Row
 from longstraw.data.tables.table import BadRow
@@ -151,7 +152,7 @@ def _score(
     scorer: Scorer, row: Row, texts: list[str], encode: Callable[[str], list[int]]
 ) -> dict[str, list[float | None]]:
     try:
-        return scorer.score_texts(row, [encode(text) for text in texts], texts, texts, texts).by_function
+        return scorer.score_responses(row, [Response.of_text(text, encode(text)) for text in texts]).by_function
     except UserError as error:
         raise UserError(
             f"{str(error).rstrip('.')}. It was being tried on a right, a wrong and an empty response; check_reward "

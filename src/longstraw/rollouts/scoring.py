@@ -72,7 +72,7 @@ class RewardStage:
         if record is None:
             example = self._examples[draw["number"]]
             with self._context.monitor.phase("reward", len(ids), "responses") as progress:
-                record = scores_record(self._scorer.score(example.row, ids, tokenizer, example.opens_thought))
+                record = scores_record(self._scorer.score(example.row, ids, tokenizer, example.prompt_end))
                 self._journal.keep({key: record})
                 progress(len(ids))
         return record

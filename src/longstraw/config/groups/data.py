@@ -162,7 +162,7 @@ class DataFields(SettingsGroup):
     )
     reward_timeout: Number = setting(
         600.0,
-        "The seconds that async reward functions may take for one group of responses.",
+        "The seconds that a reward function may take for one group of responses.",
         gt=0,
         le=MAX_COUNT,
         scope="rollouts",

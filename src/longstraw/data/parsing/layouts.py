@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from longstraw.data.conversation.messages import Messages
 from longstraw.data.parsing.columns import as_text, look_up
-from longstraw.data.parsing.messages import Messages, text_or_messages
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.errors import brief
 
@@ -49,7 +49,10 @@ class Question:
 
 @dataclass(frozen=True)
 class Layout:
-    """A way to keep rows. A record has it if it has all of `columns`, and `applies` accepts their values."""
+    """A way to keep rows. A record has it if it has all of `columns`, and `applies` accepts their values.
+
+    `questions` gets a "prompt" as a string or as standard messages, and any other conversation as "messages".
+    """
 
     name: str
     columns: tuple[str, ...]
@@ -106,7 +109,7 @@ def _as_list(columns: Values, name: str) -> list[Any]:
 
 
 def _trl(columns: Values) -> list[Question]:
-    return [plain_question(columns, prompt=text_or_messages(columns["prompt"]))]
+    return [plain_question(columns, prompt=columns["prompt"])]
 
 
 def _verl(columns: Values) -> list[Question]:
@@ -116,7 +119,7 @@ def _verl(columns: Values) -> list[Question]:
     if answer is None:
         answer = columns.get("answer")
     usual_reward = _verl_reward(str(columns.get("data_source")).lower())
-    return [Question(prompt=text_or_messages(columns["prompt"]), answer=answer, usual_reward=usual_reward)]
+    return [Question(prompt=columns["prompt"], answer=answer, usual_reward=usual_reward)]
 
 
 def _verl_reward(data_source: str) -> str | None:
@@ -219,13 +222,12 @@ def _leval_reward(evaluation: str, outputs: list[str]) -> str:
 
 def _conversation(columns: Values) -> list[Question]:
     """Read a conversation. If its last turn is the assistant's, that turn is the answer."""
-    name = "conversations" if "conversations" in columns else "messages"
-    turns = text_or_messages(columns[name], name)
-    if isinstance(turns, str):
-        raise BadRow(f"'{name}' must be a list of messages, not {brief(turns)}")
+    turns = columns["messages"]
     if turns[-1]["role"] != "assistant":
         return [plain_question(columns, prompt=turns)]
-    return [Question(prompt=text_or_messages(turns[:-1], name), answer=columns.get("answer", turns[-1]["content"]))]
+    if len(turns) == 1:
+        raise BadRow("it has only the assistant's message, and so no prompt")
+    return [Question(prompt=turns[:-1], answer=columns.get("answer", turns[-1].get("content")))]
 
 
 def _running_text(columns: Values) -> list[Question]:
@@ -248,5 +250,6 @@ LAYOUTS = (
     Layout("question", ("question",), _bare_question),
     Layout("conversations", ("conversations",), _conversation),
     Layout("conversations", ("messages",), _conversation),
+    Layout("alpaca", ("instruction",), _conversation),
     Layout("text", ("text",), _running_text),
 )

@@ -4,8 +4,20 @@ import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.conversation import version1
+from longstraw.data.conversation.columns import (
+    TEMPLATE_COLUMNS,
+    is_sharegpt,
+    read_alpaca,
+    read_messages,
+    read_options,
+    read_prompt,
+)
+from longstraw.data.conversation.messages import Messages, Notices, with_reasoning_apart
+from longstraw.data.notices import ignored_columns
 from longstraw.data.parsing.columns import (
     ROLLOUT_COLUMNS,
     as_text,
@@ -18,7 +30,6 @@ from longstraw.data.parsing.columns import (
     template_fields,
 )
 from longstraw.data.parsing.layouts import Layout, Question, could_be_row, find_layout, plain_question
-from longstraw.data.parsing.messages import Messages
 from longstraw.data.row import Row
 from longstraw.data.supplied import SuppliedResponses, find_supplied
 from longstraw.data.tables.table import BadRow, Values
@@ -37,6 +48,8 @@ class ParsedRecord:
     questions: list[Question]
     columns: Values
     supplied: SuppliedResponses | None
+    template_options: dict[str, Any]
+    notices: Notices
 
 
 class RowParser:
@@ -65,7 +78,8 @@ class RowParser:
                 self.used_mappings.add(name)
         known = self._known_columns(values, folder)
         layout = self._layout(known, values)
-        questions = layout.questions(known)
+        notices: Notices = set()
+        questions = layout.questions(known | self._conversation(layout, known, values, notices))
         supplied = find_supplied(known)
         if supplied and len(questions) > 1:
             raise BadRow("it has responses, but asks several questions")
@@ -75,7 +89,9 @@ class RowParser:
             is_of_responses = plain_name(name) in _SUPPLIED_NAMES and (supplied is not None or value is None)
             if not is_of_responses:
                 columns[name] = value
-        return ParsedRecord(layout.name, questions, columns, supplied)
+        options = self._template_options(layout, questions[0], known, values, notices)
+        notices |= ignored_columns(values, self._used_columns(layout, questions[0]), has_rewards=True)
+        return ParsedRecord(layout.name, questions, columns, supplied, options, notices)
 
     def row(self, record: ParsedRecord, question_index: int, index: int, source: str) -> Row:
         """Build the row of one of a record's questions."""
@@ -90,6 +106,7 @@ class RowParser:
             if columns.get(name) is None:
                 columns[name] = value
         prompt = self._prompt(question, columns | derived)
+        inserted = self._inserted(question, columns | derived) if isinstance(prompt, str) else ()
         columns.pop("prompt", None)
         if len(record.questions) > 1:
             source += f", question {question_index + 1}"
@@ -103,6 +120,8 @@ class RowParser:
             answer=question.answer,
             usual_reward=question.usual_reward,
             supplied=record.supplied,
+            template_options=record.template_options,
+            inserted=inserted,
         )
 
     def _known_columns(self, values: Values, folder: Path | None) -> Values:
@@ -121,6 +140,9 @@ class RowParser:
         # A column that the user named as the question is the question, even beside one called 'prompt'.
         if "question" in self._mapped and "prompt" not in self._mapped and "question" in known:
             candidates.pop("prompt", None)
+        reads_alpaca = self._config.parser_version > 1 and not self._config.prompt_template
+        if reads_alpaca and look_up(values, "instruction") is not None:
+            candidates["instruction"] = look_up(values, "instruction")
         layout = find_layout(candidates)
         if self._config.prompt_template and (layout is None or layout.name == "text"):
             return _TEMPLATE_LAYOUT
@@ -130,6 +152,51 @@ class RowParser:
                 "Name yours with prompt_column, context_column and question_column, or give a prompt_template"
             )
         return layout
+
+    def _conversation(self, layout: Layout, known: Values, values: Values, notices: Notices) -> Values:
+        """Return the layout's "prompt" or its "messages" in the standard form, if it has either."""
+        name = layout.columns[0] if layout.columns else None
+        if name == "instruction":
+            return {"messages": _with_bare_answer(read_alpaca(values, notices))}
+        if name not in ("prompt", "messages", "conversations"):
+            return {}
+        if self._config.parser_version == 1:
+            return {"prompt" if name == "prompt" else "messages": version1.read_column(known[name], name)}
+        if name == "prompt":
+            prompt = read_prompt(known[name], self._config.prompt_column, values, notices)
+            if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+                notices.add("the prompt ends with a message of the assistant's, which the model is shown")
+            return {"prompt": prompt}
+        return {"messages": _with_bare_answer(read_messages(known[name], name, values, notices))}
+
+    def _is_chat(self, question: Question) -> bool:
+        """Return whether the question's prompt goes through the chat template."""
+        if self._config.prompt_template or question.prompt is None:
+            return self._config.use_chat_template
+        return not isinstance(question.prompt, str)
+
+    def _template_options(
+        self, layout: Layout, question: Question, known: Values, values: Values, notices: Notices
+    ) -> dict[str, Any]:
+        if self._config.parser_version == 1 or not self._is_chat(question):
+            return {}
+        has_bare_tools = layout.name == "alpaca" or is_sharegpt(known.get("conversations") or known.get("messages"))
+        try:
+            return read_options(values, has_bare_tools)
+        except BadRow as error:  # a column of such a name may be meant for the rewards
+            notices.add(f"the chat template is given none of the row's options, as {error}")
+            return {}
+
+    def _used_columns(self, layout: Layout, question: Question) -> set[str]:
+        """Return the columns that are acted on, of those that `ignored_columns` would name."""
+        used = {*layout.columns, *self._mapped.values(), *template_fields(self._config.prompt_template or "")}
+        if self._config.parser_version > 1 and self._is_chat(question):
+            used.update(TEMPLATE_COLUMNS)
+        if layout.name in ("alpaca", "conversations") and self._config.parser_version > 1:
+            used.add("system")
+        if layout.name == "alpaca":
+            used.add("history")
+        return set(map(plain_name, used))
 
     def _with_overrides(self, question: Question, known: Values) -> Question:
         """Apply the columns that count in every layout: `answer_column`, and a `context`."""
@@ -152,6 +219,19 @@ class RowParser:
         if self._config.use_chat_template:
             return [{"role": "user", "content": text}]
         return text
+
+    def _inserted(self, question: Question, columns: Values) -> tuple[str, ...]:
+        """Return the texts that `_prompt` has put into a prompt. A whole prompt from the data is not one of them."""
+        values = [question.context, question.question] if question.prompt is None else []
+        if self._config.prompt_template:
+            names = template_fields(self._config.prompt_template)
+            values = [look_up(columns, name) for name in names if plain_name(name) != "prompt"]
+        return tuple(value for value in values if isinstance(value, str))
+
+
+def _with_bare_answer(messages: Messages) -> Messages:
+    """Take the thinking out of the last message, which is the answer that responses are compared with."""
+    return [*messages[:-1], with_reasoning_apart(messages[-1])]
 
 
 class _ContextFiles:

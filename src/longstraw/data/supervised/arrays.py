@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from longstraw.data.conversation.columns import Conversation
 from longstraw.data.fingerprints import held_out
 from longstraw.data.selection import Selection
 
@@ -26,7 +27,12 @@ class ArraySet(Selection[Arrays], ABC):
     @property
     def is_plain_text(self) -> bool:
         """Whether no row went through the chat template."""
-        return True
+        return self.first_conversation is None
+
+    @property
+    def first_conversation(self) -> Conversation | None:
+        """The first row that went through the chat template, or None."""
+        return None
 
     def documents(self) -> NDArray[np.int64]:
         """Return a label for each example. Examples with the same label must be held out together."""

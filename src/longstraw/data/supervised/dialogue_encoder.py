@@ -1,131 +1,149 @@
 """Tokenizing one `sft` record, and marking the tokens that the assistant wrote."""
 
-import json
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.parsing.messages import Messages, has_template, render_chat, text_or_messages
-from longstraw.data.supervised.turns import find_turns
+from longstraw.data.conversation import version1
+from longstraw.data.conversation.columns import (
+    TEMPLATE_COLUMNS,
+    Conversation,
+    is_sharegpt,
+    read_alpaca,
+    read_messages,
+    read_options,
+    read_prompt,
+)
+from longstraw.data.conversation.encoder import NOTHING_TO_LEARN, ConversationEncoder
+from longstraw.data.conversation.messages import Messages, Notices, text_or_messages
+from longstraw.data.conversation.template import has_template
+from longstraw.data.conversation.token_tree import TokenTree, trained_mask
+from longstraw.data.notices import ignored_columns
+from longstraw.data.parsing.columns import look_up, plain_name
+from longstraw.data.supervised.records import RECORD
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import is_text
-from longstraw.data.tokens import Ids, has_bos, special_tokens, tokenize_with_ends
-from longstraw.errors import UserError, brief
+from longstraw.data.tokens import Ids, has_bos, special_tokens, tokenize, tokenize_with_ends
+from longstraw.errors import UserError
 
-_KEPT_BESIDE_A_CUT = 32  # tokens at each end of the run that is cut, where the template and a question are
+
+class EncodedRecord(NamedTuple):
+    tree: TokenTree
+    uncut_length: int
+    notices: Notices
 
 
 class DialogueEncoder:
-    """Turns a record into token ids and a mask of the trained tokens."""
+    """Turns a record into token ids, and marks the trained ones."""
 
     def __init__(self, tokenizer: Any, config: LongStrawConfig) -> None:
         if not tokenizer.is_fast:
             raise UserError("sft needs a tokenizer that tells where each token lies. Use one with a tokenizer.json.")
-        self.has_seen_messages = False
+        self.first_conversation: Conversation | None = None  # None while every row has been plain text
         self._tokenizer = tokenizer
         self._config = config
+        self._conversations = ConversationEncoder(tokenizer, config)
         self._start_ids, _ = special_tokens(tokenizer)
-        self._special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
-    def encode(self, columns: Values, _folder: Path | None) -> tuple[Ids, NDArray[np.bool_], int]:
-        """Return a record's ids, the mask of its trained tokens, and its length before any cut."""
-        # One part is a whole conversation. Two are a prompt and a completion.
-        parts = [text_or_messages(value, name) for name, value in columns.items() if name != "tools"]
-        if len(parts) == 1 and isinstance(parts[0], str):
-            raise BadRow(f"'{next(iter(columns))}' must be a list of messages, not {brief(parts[0])}")
-        if isinstance(parts[0], str) and isinstance(parts[1], str):
-            ids, trained = self._encode_strings(parts[0], parts[1])
+    def encode(self, columns: Values, _folder: Path | None) -> EncodedRecord:
+        notices: Notices = set()
+        prompt, completion = self._read(columns, notices)
+        is_plain_text = isinstance(prompt, str) and isinstance(completion, str)
+        if isinstance(prompt, str) and isinstance(completion, str):
+            tree = self._encode_strings(prompt, completion)
         else:
-            ids, trained = self._encode_messages(parts, _parse_tools(columns["tools"]))
-        trained[:1] = False  # there is nothing to predict the first token from
-        if not trained.any():
-            raise BadRow("it has no token to learn from, as the assistant says nothing in it")
-        excess = len(ids) - (self._config.max_context_length or 0)
-        if excess > 0 and self._config.overlong == "truncate_middle":
-            kept = _kept_after_cut(trained, excess)
-            return ids[kept], trained[kept], len(ids)
-        return ids, trained, len(ids)
+            tree = self._encode_messages(prompt, completion, self._options(columns), notices)
+        tree.trained[:1] = False  # there is nothing to predict the first token from
+        if not tree.trained.any():
+            raise BadRow(NOTHING_TO_LEARN)
+        notices |= ignored_columns(columns[RECORD], self._used_columns(columns, is_plain_text), has_rewards=False)
 
-    def render(self, messages: Messages, add_generation_prompt: bool, tools: Any = None) -> str:
-        """Apply the chat template, with `chat_template_kwargs`."""
-        options = {"tools": tools} if tools else {}
-        options |= self._config.chat_template_kwargs or {}
-        return render_chat(self._tokenizer, messages, {**options, "add_generation_prompt": add_generation_prompt})
+        length = tree.longest
+        limit = self._config.max_context_length or 0
+        if length > limit and self._config.overlong == "truncate_middle":
+            tree = tree.cut_to(limit)
+        return EncodedRecord(tree, length, notices)
 
-    def tokenize(self, text: str, turns: list[range], add_start: bool) -> tuple[Ids, NDArray[np.bool_]]:
-        """Return the ids, and a mask of the tokens that overlap `turns`, which are ranges of characters.
+    def prompt_ids(self, text: str) -> Ids:
+        """Tokenize a user's prompt as one of the rows so far would begin: as plain text, or as a chat message."""
+        if self.first_conversation is None:
+            return np.concatenate([self._start_before(text), tokenize(self._tokenizer, text, False)])
+        text = self._conversations.prompt(Conversation([{"role": "user", "content": text}]))
+        return tokenize(self._conversations.tokenizer_for(text), text, add_special_tokens=False)
 
-        With `add_start`, the tokenizer's start tokens come first, unless the text begins with BOS.
-        """
-        if not is_text(text):
-            raise BadRow("it holds half of a surrogate pair, which is not text")
-        ids, ends = tokenize_with_ends(self._tokenizer, text)
-        trained = np.zeros(len(ids), bool)
-        for turn in turns:
-            first, stop = ends.searchsorted([turn.start, turn.stop], "right")
-            if stop == 0 or ends[stop - 1] < turn.stop:  # the turn ends inside a token
-                stop += 1
-            trained[first:stop] = True
-        needs_start = add_start and not has_bos(self._tokenizer, text)
-        start = np.array(self._start_ids if needs_start else [], np.int32)
-        return np.concatenate([start, ids]), np.concatenate([np.zeros(len(start), bool), trained])
+    def _read(self, columns: Values, notices: Notices) -> tuple[str | Messages, str | Messages]:
+        """Return what is only read, and what holds the trained turns."""
+        record = columns[RECORD]
+        if "instruction" in columns:
+            return [], read_alpaca(record, notices)
+        if self._config.parser_version == 1:
+            parts = [version1.read_column(value, name) for name, value in columns.items() if name != RECORD]
+            return (parts[0], parts[1]) if "prompt" in columns else ([], parts[0])
+        if "prompt" in columns:
+            prompt = read_prompt(columns["prompt"], self._config.prompt_column, record, notices)
+            return prompt, text_or_messages(columns["completion"], "completion", notices)
+        name = next(iter(columns))
+        return [], read_messages(columns[name], name, record, notices)
 
-    def _encode_strings(self, prompt: str, completion: str) -> tuple[Ids, NDArray[np.bool_]]:
+    def _options(self, columns: Values) -> dict[str, Any]:
+        record = columns[RECORD]
+        if self._config.parser_version == 1:
+            return read_options({"tools": look_up(record, "tools")}, has_bare_tools=False)
+        return read_options(record, "instruction" in columns or is_sharegpt(next(iter(columns.values()))))
+
+    def _used_columns(self, columns: Values, is_plain_text: bool) -> set[str]:
+        """Return the columns that are acted on, of those that `ignored_columns` would name."""
+        config = self._config
+        used = {*columns, plain_name(config.prompt_column), plain_name(config.completion_column)}
+        if "instruction" in columns:
+            used.update(("input", "history", "system"))
+        if config.parser_version == 1:
+            return used if is_plain_text else used | {"tools"}
+        if not is_plain_text:
+            used.update(TEMPLATE_COLUMNS)
+        if "prompt" not in columns:
+            used.add("system")
+        elif "instruction" in used:
+            used.add("input")
+        return used
+
+    def _start_before(self, text: str) -> Ids:
+        """Return the tokenizer's start tokens, unless the text begins with BOS."""
+        return np.array([] if has_bos(self._tokenizer, text) else self._start_ids, np.int32)
+
+    def _encode_strings(self, prompt: str, completion: str) -> TokenTree:
         end_token = self._tokenizer.eos_token_id
         if end_token is None:
             raise UserError("The tokenizer has no end token to put after each completion. Give tokenizer_name.")
         text = prompt + completion
-        ids, trained = self.tokenize(text, [range(len(prompt), len(text))], add_start=True)
-        if end_token in ids[-1:]:
-            return ids, trained
-        return np.append(ids, np.int32(end_token)), np.append(trained, True)
+        if not is_text(text):
+            raise BadRow("it holds half of a surrogate pair, which is not text")
+        ids, ends = tokenize_with_ends(self._tokenizer, text)
+        start = self._start_before(text)
+        end = np.array([] if end_token in ids[-1:] else [end_token], np.int32)
+        trained = [
+            np.zeros(len(start), bool),
+            trained_mask(ends, [range(len(prompt), len(text))]),
+            np.ones(len(end), bool),
+        ]
+        return TokenTree(np.concatenate([start, ids, end]), np.concatenate(trained))
 
-    def _encode_messages(self, parts: list[str | Messages], tools: Any) -> tuple[Ids, NDArray[np.bool_]]:
-        if not has_template(self._tokenizer, self._config.chat_template_kwargs):
+    def _encode_messages(
+        self, prompt: str | Messages, completion: str | Messages, options: dict[str, Any], notices: Notices
+    ) -> TokenTree:
+        if not has_template(self._tokenizer, self._config):
             raise UserError(
                 "The rows hold messages, but the tokenizer has no chat template. Use a chat model, give one in "
                 "chat_template_kwargs, or give each row a 'prompt' and a 'completion' string."
             )
-        messages = _as_messages(parts[0], "user")
-        first_trained = 0
-        if len(parts) > 1:  # the assistant's turns inside a prompt are not trained
-            first_trained = len(messages)
-            messages = messages + _as_messages(parts[1], "assistant")
-        text, turns = find_turns(partial(self.render, tools=tools), messages, first_trained, self._special_tokens)
-        if tools and text == self.render(messages, add_generation_prompt=False):
-            raise BadRow("it has 'tools', which the chat template does not write")
-        self.has_seen_messages = True
-        return self.tokenize(text, turns, add_start=False)
+        only_read = _as_messages(prompt, "user")  # the assistant's turns inside a prompt are not trained
+        conversation = Conversation(only_read + _as_messages(completion, "assistant"), options)
+        tree = self._conversations.tree(conversation, len(only_read), notices)
+        self.first_conversation = self.first_conversation or conversation
+        return tree
 
 
 def _as_messages(part: str | Messages, role: str) -> Messages:
     return [{"role": role, "content": part}] if isinstance(part, str) else part
-
-
-def _parse_tools(value: Any) -> Any:
-    """Validate the "tools" column, which may hold its list as JSON text."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if value and not isinstance(value, list):
-        raise BadRow(f"'tools' must be a list, not {brief(value)}")
-    return value
-
-
-def _kept_after_cut(trained: NDArray[np.bool_], excess: int) -> NDArray[np.bool_]:
-    """Return a mask of the tokens that stay when `excess` are cut from the middle of the longest untrained run."""
-    boundaries = np.concatenate([[-1], np.flatnonzero(trained), [len(trained)]])
-    longest = int(np.diff(boundaries).argmax())
-    run_start = int(boundaries[longest]) + 1
-    left_in_run = int(boundaries[longest + 1]) - run_start - excess
-    if left_in_run < 2 * _KEPT_BESIDE_A_CUT:
-        raise BadRow(f"it is {excess:,} tokens too long, and cannot be cut so far without loss of what it teaches")
-    cut_start = run_start + left_in_run // 2
-    kept = np.ones(len(trained), bool)
-    kept[cut_start : cut_start + excess] = False
-    return kept

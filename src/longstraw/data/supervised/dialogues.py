@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.conversation.columns import Conversation
+from longstraw.data.conversation.token_tree import TokenTree
 from longstraw.data.digests import digest
+from longstraw.data.notices import NoticeCounts
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.dialogue_encoder import DialogueEncoder
 from longstraw.data.supervised.records import Records, ReportFraction, Schema
@@ -16,15 +19,17 @@ from longstraw.data.tables.table import Locator
 from longstraw.data.tokens import Ids
 from longstraw.errors import UserError
 
-_SCHEMA = Schema(layouts=(("prompt", "completion"), ("messages",), ("conversations",)), aliases={})
+_LAYOUTS = (("prompt", "completion"), ("messages",), ("conversations",))
+_ALPACA = ("instruction", "output")
 _DOCUMENT_TOKENS = 512  # a first prompt this long is taken to be a document that other rows may share
 _TOKEN_DTYPE = np.dtype("<i4")
 
 
 class Dialogues(ArraySet):
-    """Examples with "ids", and a mask "trained" of the tokens that the loss covers.
+    """Examples that are the arrays of a `TokenTree`. A row's length is the most tokens that the model sees at once.
 
-    Rows are tokenized once, into the spool. A trained token is stored as its bitwise complement, which is negative.
+    Rows are tokenized once, into the spool, as their number of branches, the "branches" and the "ids". A trained token
+    is stored as its bitwise complement, which is negative.
     """
 
     def __init__(
@@ -32,47 +37,41 @@ class Dialogues(ArraySet):
     ) -> None:
         assert config.max_context_length is not None
         self.largest_id = 0
-        self._records = Records(data, setting, config, _SCHEMA)
+        layouts = _LAYOUTS if config.parser_version == 1 else (*_LAYOUTS, _ALPACA)
+        self._records = Records(data, setting, config, Schema(layouts, aliases={}))
         self._encoder = DialogueEncoder(tokenizer, config)
         self._spool = Spool()
         self._record_indices = array("q")  # the record that each example came from
         self._offsets = array("q", [0])  # example i is the bytes from offset i to offset i + 1
         self._prompt_digests = array("q")
-        digests = array("q")
+        lengths, digests = array("q"), array("q")
         overlong: dict[int, int] = {}  # the length of each record that is too long
-        for index, (ids, trained, uncut_length) in enumerate(self._records.scan(self._encoder.encode, progress)):
+        notices = NoticeCounts()
+        for index, (tree, uncut_length, found) in enumerate(self._records.scan(self._encoder.encode, progress)):
+            if found:
+                notices.add(self._records.source(index), found)
             if uncut_length > config.max_context_length:
                 overlong[index] = uncut_length
-            if len(ids) > config.max_context_length:
-                continue
-            stored = np.where(trained, ~ids, ids).astype(_TOKEN_DTYPE).tobytes()
-            locator = self._spool.add(index, stored)
-            self._offsets.append(locator.offset + locator.size)
-            self._record_indices.append(index)
-            self._prompt_digests.append(digest(_shared_prompt(ids, trained).astype(_TOKEN_DTYPE)))
-            digests.append(digest(stored))
-            self.largest_id = max(self.largest_id, int(ids.max()))
+            if tree.longest <= config.max_context_length:
+                lengths.append(tree.longest)
+                digests.append(self._store(index, tree))
         location = self._records.location
-        warnings = list(self._records.bad.warnings(location))
+        warnings = [*self._records.bad.warnings(location), *notices.warnings()]
         if overlong:
             warnings.append(self._overlong_warning(overlong, config))
-        lengths = np.diff(self._offsets) // _TOKEN_DTYPE.itemsize
-        super().__init__(location, lengths.tolist(), digests, warnings)
+        super().__init__(location, lengths, digests, warnings)
 
     @property
     def layout(self) -> str:
         return ", ".join(self._records.layouts)
 
     @property
-    def is_plain_text(self) -> bool:
-        return not self._encoder.has_seen_messages
+    def first_conversation(self) -> Conversation | None:
+        return self._encoder.first_conversation
 
     def prompt_ids(self, text: str) -> Ids:
         """Tokenize a user's prompt as one of these rows would begin: as plain text, or as a chat message."""
-        if not self.is_plain_text:
-            text = self._encoder.render([{"role": "user", "content": text}], add_generation_prompt=True)
-        ids, _ = self._encoder.tokenize(text, turns=[], add_start=self.is_plain_text)
-        return ids
+        return self._encoder.prompt_ids(text)
 
     def documents(self) -> NDArray[np.int64]:
         return np.array(self._prompt_digests)[self.indices]
@@ -80,10 +79,27 @@ class Dialogues(ArraySet):
     def __str__(self) -> str:
         return f"{len(self):,} rows ({self.layout}), of up to {self.longest:,} tokens"
 
+    def _store(self, record_index: int, tree: TokenTree) -> int:
+        """Add an example, and return its digest."""
+        arrays = tree.as_arrays()
+        tokens = np.where(arrays["trained"], ~arrays["ids"], arrays["ids"]).astype(_TOKEN_DTYPE).tobytes()
+        forks = np.array(arrays.get("branches", []), _TOKEN_DTYPE).tobytes()
+        count = np.array(len(tree.branches), _TOKEN_DTYPE).tobytes()
+        locator = self._spool.add(record_index, count + forks + tokens)
+        self._offsets.append(locator.offset + locator.size)
+        self._record_indices.append(record_index)
+        self._prompt_digests.append(digest(_shared_prompt(tree).astype(_TOKEN_DTYPE)))
+        self.largest_id = max(self.largest_id, int(arrays["ids"].max()))
+        return digest(forks + tokens)
+
     def _load(self, index: int) -> Arrays:
         start, stop = self._offsets[index : index + 2]
         stored = np.frombuffer(self._spool.read(Locator(0, offset=start, size=stop - start)), _TOKEN_DTYPE)
-        return {"ids": np.maximum(stored, ~stored), "trained": stored < 0}
+        forks, tokens = np.split(stored[1:], [2 * stored[0]])
+        arrays: Arrays = {"ids": np.maximum(tokens, ~tokens), "trained": tokens < 0}
+        if len(forks):
+            arrays["branches"] = forks.reshape(-1, 2)
+        return arrays
 
     def _source(self, index: int) -> str:
         return self._records.source(self._record_indices[index])
@@ -101,9 +117,9 @@ class Dialogues(ArraySet):
         return f"{problem}, and are {outcome}."
 
 
-def _shared_prompt(ids: Ids, trained: NDArray[np.bool_]) -> Ids:
+def _shared_prompt(tree: TokenTree) -> Ids:
     """Return what rows must share to be held out together: a long first prompt, or else all before the last answer."""
-    answer_starts = np.flatnonzero(trained[1:] & ~trained[:-1]) + 1
-    if answer_starts[0] >= _DOCUMENT_TOKENS:
-        return ids[: answer_starts[0]]
-    return ids[: answer_starts[-1]]
+    if len(tree.first_prompt) >= _DOCUMENT_TOKENS:
+        return tree.first_prompt
+    answer_starts = np.flatnonzero(tree.trained[1:] & ~tree.trained[:-1]) + 1
+    return tree.ids[: answer_starts[-1]]

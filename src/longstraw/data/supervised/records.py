@@ -19,6 +19,7 @@ from longstraw.errors import UserError
 Converted = TypeVar("Converted")
 ReportFraction = Callable[[float], None]  # called with the fraction of the data that has been read
 
+RECORD = "record"
 _ENTRY_SIZE = 1 + len(Locator._fields)  # a record's entry is the number of its table, and its locator
 
 
@@ -114,7 +115,7 @@ class Records:
             ) from None
 
     def _layout_columns(self, table: Table, locator: Locator, values: Values) -> Values:
-        """Return the columns of the first layout that fits the record, and its "tools"."""
+        """Return the columns of the first layout that fits the record, and all of its columns under `RECORD`."""
         if isinstance(table, Document):  # its one column has the known name, whatever `text_column` says
             known = values
         else:
@@ -122,7 +123,7 @@ class Records:
         for layout in self._schema.layouts:
             if all(known.get(column) is not None for column in layout):
                 self.layouts[" and ".join(layout)] = None
-                return {column: known[column] for column in layout} | {"tools": look_up(values, "tools")}
+                return {column: known[column] for column in layout} | {RECORD: values}
         renamed = "".join(f" ({column}_column is {user_name!r})" for column, user_name in self.mapped.items())
         problem = f"{self._objective_name} needs {self._schema}{renamed}. Its columns with a value: {names_of(values)}"
         if self.layouts or self.bad.skips:

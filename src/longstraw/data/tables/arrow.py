@@ -1,6 +1,7 @@
 """The reader of Parquet files, Arrow files and `datasets.Dataset` objects. Values keep their types."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from longstraw.data.tables.spool import Spool
-from longstraw.data.tables.table import Locator, Record, Values
+from longstraw.data.tables.table import Locator, Record, Struct, Values
 from longstraw.errors import UserError
 
 RecordBatches = Iterator[tuple[Any, float]]  # each Arrow batch, with the fraction of the table that it completes
@@ -18,6 +19,7 @@ _PARQUET_BATCH_BYTES = 2**23
 _PARQUET_BATCH_ROWS = 64
 _DATASET_BATCH_ROWS = 1024
 _JSON_TYPE = "arrow.json"
+_NESTED_TYPE = re.compile(rf"struct<|{re.escape(_JSON_TYPE)}")
 
 
 class ArrowTable:
@@ -31,14 +33,14 @@ class ArrowTable:
         self._batches = batches
         self._spool = spool
         self._schema: Any = None
-        self._json_fields: list[Any] = []
+        self._nested_fields: list[Any] = []
 
     def scan(self) -> Iterator[Record]:
         number = 0
         try:
             for batch, fraction_done in self._batches():
                 self._schema = batch.schema
-                self._json_fields = [field for field in batch.schema if _JSON_TYPE in str(field.type)]
+                self._nested_fields = [field for field in batch.schema if _NESTED_TYPE.search(str(field.type))]
                 for index in range(len(batch)):
                     number += 1
                     locator = self._spool.add(number, batch.slice(index, 1).serialize().to_pybytes())
@@ -49,8 +51,8 @@ class ArrowTable:
     def load(self, locator: Locator) -> Values:
         batch = pa.ipc.read_record_batch(pa.py_buffer(self._spool.read(locator)), self._schema)
         values = batch.to_pylist()[0]
-        for field in self._json_fields:
-            values[field.name] = _decode_json(values[field.name], field.type)
+        for field in self._nested_fields:
+            values[field.name] = _decode_nested(values[field.name], field.type)
         return values
 
 
@@ -101,12 +103,12 @@ def _without_dictionaries(batch: Any) -> Any:
     return pa.RecordBatch.from_arrays(columns, names=batch.schema.names)
 
 
-def _decode_json(value: Any, arrow_type: Any) -> Any:
-    """Decode the values of mixed types that `datasets` stores as JSON text, as `datasets` itself does."""
+def _decode_nested(value: Any, arrow_type: Any) -> Any:
+    """Mark structs as such, and decode the values of mixed types that `datasets` stores as JSON text, as it does."""
     if isinstance(value, str) and getattr(arrow_type, "extension_name", None) == _JSON_TYPE:
         return json.loads(value)
     if isinstance(value, dict) and pa.types.is_struct(arrow_type):
-        return {field.name: _decode_json(value[field.name], field.type) for field in arrow_type}
+        return Struct({field.name: _decode_nested(value[field.name], field.type) for field in arrow_type})
     if isinstance(value, list) and hasattr(arrow_type, "value_type"):
-        return [_decode_json(item, arrow_type.value_type) for item in value]
+        return [_decode_nested(item, arrow_type.value_type) for item in value]
     return value

@@ -162,11 +162,8 @@ class Delimited:
 
     def _count_decimal_marks(self, values: Values) -> None:
         for name, value in values.items():
-            if plain_name(name) not in self._answer_columns or not isinstance(value, str):
-                continue
-            number = value.rpartition("####")[2]
-            if len(number) <= _MAX_NUMBER_CHARACTERS:
-                self._shown_marks.update(mark for mark, pattern in _SHOWS_MARK.items() if pattern.fullmatch(number))
+            if plain_name(name) in self._answer_columns and isinstance(value, str):
+                self._shown_marks.update(shown_decimal_marks(value))
 
     def _values(self, header: list[str], cells: list[str]) -> Values:
         """Pair a row's cells with the header's names. Empty cells may trail either."""
@@ -184,6 +181,14 @@ class Delimited:
                 column = name.strip() or f"column_{number}"
                 values[column] = _cell_value(name, cell, self._openings.get(plain_name(name)))
         return values
+
+
+def shown_decimal_marks(answer: str) -> list[str]:
+    """Return the decimal mark of an answer that is a number and can have no other, as a list of one or none."""
+    number = answer.rpartition("####")[2]
+    if len(number) > _MAX_NUMBER_CHARACTERS:
+        return []
+    return [mark for mark, pattern in _SHOWS_MARK.items() if pattern.fullmatch(number)]
 
 
 def _openings_with(mapped: Mapping[str, str]) -> dict[str, str]:

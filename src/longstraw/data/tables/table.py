@@ -14,6 +14,10 @@ class BadRow(ValueError):
     """A record cannot be used. The message gives only the cause: whoever catches it adds the file and the line."""
 
 
+class Struct(dict[str, Any]):
+    """A mapping that was read from an Arrow struct. There, None also stands for a field that only other rows have."""
+
+
 class Locator(NamedTuple):
     """Where to find a record again. Records may have millions of tokens, so they are not kept in memory."""
 

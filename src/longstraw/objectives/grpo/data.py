@@ -107,7 +107,11 @@ def tokenize_data(
         with monitor.phase("tokenize", len(rows), "rows") as progress:
             examples = Examples(rows, tokenizer, config, progress, answers, vocabulary)
         require_vocabulary(rows.location, examples.largest_id, vocabulary)
-        for warning in (*answers.warnings(len(rows)), *examples.bad.warnings(rows.location)):
+        for warning in (
+            *answers.warnings(len(rows)),
+            *examples.bad.warnings(rows.location),
+            *examples.notices.warnings(),
+        ):
             monitor.warn(warning)
         if examples.overlong and config.overlong != "error":
             action = "skipped" if config.overlong == "skip" else "cut in the middle"
@@ -185,6 +189,7 @@ def _require_mapped_columns(config: LongStrawConfig, sets: Sequence[Rows], inher
 def _warnings(data: RewardData) -> Iterator[str]:
     for rows in data.sets:
         yield from rows.bad.warnings(rows.location)
+        yield from rows.notices.warnings()
         yield from omissions(rows, data.config.prompt_template)
         yield from missing_truth(data.scorer.rewards, rows)
     if not data.train:

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.conversation.columns import Conversation
+from longstraw.data.conversation.template import with_template_date
 from longstraw.data.examples import Examples
 from longstraw.data.timetable import Timetable
 from longstraw.monitor.interface import Monitor
@@ -29,6 +31,7 @@ from longstraw.objectives.inputs import (
     without_unused_train_data,
 )
 from longstraw.objectives.model_specs.base import Workload, find_model_spec
+from longstraw.objectives.sample_response import sample_response
 from longstraw.rewards.loading import reward_code
 from longstraw.rewards.scoring import Scorer
 from longstraw.rewards.trials import Trial
@@ -46,7 +49,7 @@ class RewardInputs(Inputs):
         model_spec.source.prompt_limit(config)  # raises if a response would leave no room for a prompt
         tokenizer = given.tokenizer_for(config, model_spec.source)
         config, model_spec = match_random_model(data.config, model_spec, given, tokenizer)
-        config = model_spec.source.settled(config)
+        config = with_template_date(model_spec.source.settled(config), tokenizer)
         tokenized = tokenize_data(data, tokenizer, config, model_spec.source.vocabulary, monitor)
         trials = try_on_made_up_responses(data, tokenizer, monitor)
         config = with_num_steps(config, len(tokenized.train or ()), monitor)
@@ -57,6 +60,7 @@ class RewardInputs(Inputs):
         """Return what `longstraw check` reports. Without a model, the rows and the rewards are still checked."""
         inputs = None
         sets = {}
+        response = None
         if config.model_name or config.init_from or config.init == "random":
             inputs = cls.read(config, given, monitor)
             data, trials = inputs.data, inputs.trials
@@ -65,6 +69,11 @@ class RewardInputs(Inputs):
             prompt = first_prompt(
                 inputs.sets[0], inputs.tokenizer, inputs.model_spec.source.prompt_limit(inputs.config)
             )
+            row = inputs.sets[0].rows[0]
+            if not isinstance(row.prompt, str):
+                response = sample_response(
+                    Conversation(row.prompt, row.template_options), inputs.tokenizer, inputs.config
+                )
         else:
             data = read_data(config, given.reward_funcs, monitor)
             for name, rows in named_sets(data.train, data.evals).items():
@@ -76,7 +85,7 @@ class RewardInputs(Inputs):
         scores = {}
         for location, by_reward in trials.items():
             scores[location] = {name: asdict(trial) for name, trial in by_reward.items()}
-        return Inspection(inputs, sets, prompt, describe_rewards(data), scores)
+        return Inspection(inputs, sets, prompt, describe_rewards(data), scores, response)
 
     @classmethod
     def eval_data(

@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.uses import sampling_settings
+from longstraw.data.conversation.template import with_template_date
+from longstraw.data.conversation.token_tree import Mask, TokenTree
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.timetable import Timetable
+from longstraw.data.tokens import Ids
 from longstraw.errors import UserError
 from longstraw.models.support import causal_lm
 from longstraw.monitor.interface import Monitor
@@ -25,12 +27,15 @@ from longstraw.objectives.inputs import (
     without_unused_train_data,
 )
 from longstraw.objectives.model_specs.base import find_model_spec
+from longstraw.objectives.sample_response import sample_response
 from longstraw.objectives.sets import decode_ends, describe_lengths, percent_progress, with_chosen_device
 from longstraw.objectives.supervised.balancing import balancing_weight
 from longstraw.objectives.supervised.data import SupervisedData
 from longstraw.objectives.supervised.objective import ReadingContext, supervised_class
 
-_SHOWN_STRETCHES = 8  # the most stretches of trained or untrained tokens that are shown
+_SHOWN_STRETCHES = 16  # the most stretches of trained or untrained tokens that are shown
+_SHOWN_BRANCHES = 4
+_SHOWN_BEFORE_A_BRANCH = 24  # tokens
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class SupervisedInputs(Inputs):
         config, model_spec = match_random_model(config, model_spec, given, tokenizer, is_new=bool(new_tokenizer))
 
         source = model_spec.source
+        if "chat" in config.objective_spec.scopes:
+            config = with_template_date(config, tokenizer)
         data = SupervisedData.read(source.settled(config), source, tokenizer, monitor, given.rows, config.seed)
         config = data.config
         if not config.finds_batch_size:  # or else the number of steps waits for the probe
@@ -60,7 +67,9 @@ class SupervisedInputs(Inputs):
         inputs = cls.read(config, given, monitor)
         sets = {name: _describe(examples) for name, examples in named_sets(inputs.train, inputs.evals).items()}
         first_example = _show(inputs.sets[0][0], inputs.tokenizer)
-        return Inspection(inputs, sets, first_example, reward=f"none, as {config.objective} has a loss")
+        conversation = inputs.sets[0].first_conversation
+        response = sample_response(conversation, inputs.tokenizer, inputs.config) if conversation else None
+        return Inspection(inputs, sets, first_example, f"none, as {config.objective} has a loss", response=response)
 
     @classmethod
     def eval_data(
@@ -135,10 +144,26 @@ def _show(example: Arrays, tokenizer: Any) -> str:
     """Return an example's text, with what is trained in double brackets unless that is all of it."""
     if "ids" not in example:
         return ", ".join(f"{name} {list(array.shape)}" for name, array in example.items() if name != "index")
-    trained = example.get("trained", np.zeros(len(example["ids"]), bool))
-    stretches = np.split(example["ids"], np.flatnonzero(np.diff(trained)) + 1)
+    if "trained" not in example:
+        return decode_ends(example["ids"].tolist(), tokenizer)
+    tree = TokenTree.from_arrays(example)
+    lines = [_with_brackets(tree.ids, tree.trained, tokenizer)]
+    for branch in tree.branches[:_SHOWN_BRANCHES]:
+        before = tokenizer.decode(tree.ids[: branch.at][-_SHOWN_BEFORE_A_BRANCH:].tolist())
+        lines.append(f"\nAn earlier turn as the model met it, after the first {branch.at:,} tokens:")
+        lines.append(f"...{before}{_with_brackets(branch.ids, branch.trained, tokenizer)}")
+    if len(tree.branches) > _SHOWN_BRANCHES:
+        lines.append(f"\n[... {len(tree.branches) - _SHOWN_BRANCHES:,} more such turns]")
+    return "\n".join(lines)
+
+
+def _with_brackets(ids: Ids, trained: Mask, tokenizer: Any) -> str:
+    """Decode tokens, the first of which is not trained."""
+    stretches = np.split(ids, np.flatnonzero(np.diff(trained)) + 1)
     shown = ""
-    for number, ids in enumerate(islice(stretches, _SHOWN_STRETCHES)):
-        text = decode_ends(ids.tolist(), tokenizer)
+    for number, stretch in enumerate(stretches[:_SHOWN_STRETCHES]):
+        text = decode_ends(stretch.tolist(), tokenizer)
         shown += f"[[{text}]]" if number % 2 else text
+    if len(stretches) > _SHOWN_STRETCHES:
+        shown += f" [... {sum(map(len, stretches[_SHOWN_STRETCHES:])):,} more tokens]"
     return shown

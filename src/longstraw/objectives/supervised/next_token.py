@@ -1,40 +1,31 @@
-"""The next-token loss of a causal LM. Short rows go in padded batches, and a long one is read and swept."""
+"""The next-token loss of a causal LM, as the base of `sft` and `pretrain`."""
 
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from longstraw.context import RunContext
+from longstraw.data.conversation.token_tree import TokenTree
 from longstraw.data.supervised.arrays import Arrays
 from longstraw.data.tokens import Ids
 from longstraw.engine.decode.sampling import noise_key
-from longstraw.engine.likelihood import NO_TARGET, local_part, summed_nll
 from longstraw.engine.prompt import sample_together
-from longstraw.engine.replay import plan_blocks
-from longstraw.engine.span import Span
-from longstraw.engine.tree import PromptTree, SpanLoss
 from longstraw.errors import UserError
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.balancing import Balancing
 from longstraw.objectives.supervised.objective import Supervised
-from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.objectives.supervised.summed_loss import SummedLoss
 from longstraw.rollouts.journal import Journal
-from longstraw.specs.sizes import LEAST_SHARED_TOKENS
 
 _SHOWN_TOKENS = 1024  # a sample shows this many of its prompt's last tokens
 
-TokensAndTargets = tuple[Ids, Ids]
-
 
 class NextToken(Supervised):
-    """The base of the next-token objectives. An example has "ids", and a mask "trained" unless all are trained."""
+    """The base of the next-token objectives. An example holds the arrays of a `TokenTree`."""
 
     phases = ("read", "batch", "sweep")
 
@@ -44,7 +35,7 @@ class NextToken(Supervised):
         self._state_bytes = 0
 
     def count_terms(self, example: Arrays) -> int:
-        return _count_targets(_targets(example))
+        return int(example["trained"][1:].sum()) if "trained" in example else len(example["ids"]) - 1
 
     def backward_mean(self, examples: Sequence[Arrays], terms: int, loss_scale: float) -> dict[str, float | None]:
         metrics: dict[str, float | None] = {}
@@ -57,26 +48,15 @@ class NextToken(Supervised):
         return metrics
 
     def dry_run(self, example: Arrays, rows: int) -> None:
-        super().dry_run({"ids": example["ids"]}, rows)  # every token is trained, which takes the most memory
+        # Every token is trained, which takes the most memory.
+        super().dry_run({"ids": TokenTree.from_arrays(example).ids}, rows)
 
     def summed_loss(self, examples: Sequence[Arrays], weight: float) -> float:
-        sizes = self.context.sizes
-        rows = [(example["ids"], _targets(example)) for example in examples]
-        lengths = [len(ids) for ids, _ in rows]
-        most_rows = min(sizes.replay_batch_size, self.config.rows_per_batch)
-        most_padding = 2 * LEAST_SHARED_TOKENS[sizes.on_gpu]
         balancing = self._balancing if self._balancing and self._balancing.is_watching else None
-
         with closing(self.context.prompt_tree()) as tree:
-            loss = _SummedLoss(self.context, tree, weight, balancing)
-            batches = []
-            for block in plan_blocks(lengths, sizes.replay_tokens, most_rows, most_padding):
-                if lengths[block[0]] > sizes.replay_tokens:
-                    self._state_bytes = max(self._state_bytes, loss.add_long_row(*rows[block[0]]))
-                else:
-                    batches.append([rows[index] for index in block])
-            empty_prompt = tree.read(torch.empty(0, dtype=torch.int32), keeps_gradient=torch.is_grad_enabled())
-            loss.add_batches(empty_prompt, batches)
+            loss = SummedLoss(self.context, tree, weight, balancing)
+            loss.add([TokenTree.from_arrays(example) for example in examples])
+        self._state_bytes = max(self._state_bytes, loss.state_bytes)
         return loss.total.item()
 
     def sample(self, prompts: Sequence[Arrays]) -> list[list[int]]:
@@ -119,86 +99,3 @@ class NextToken(Supervised):
         self.context.counts.tokens.clear()
         self.context.counts.passes.clear()
         return balancing.finish_counting(self.sum_over_ranks(balancing.counts), loss_scale)
-
-
-class _SummedLoss:
-    """Adds up the loss of rows. If gradients are on, it backpropagates `weight` times each part as it goes."""
-
-    def __init__(self, context: RunContext, tree: PromptTree, weight: float, balancing: Balancing | None) -> None:
-        self._context = context
-        self._tree = tree
-        self._weight = weight
-        self._balancing = balancing
-        self.total = torch.zeros((), dtype=torch.float64, device=tree.model.device)
-
-    def add_long_row(self, ids: Ids, targets: Ids) -> int:
-        """Add a row that is too long for one graph, and return the size of its state.
-
-        Up to its first target it is a prompt, whose last layer is never computed, unless the routers need that layer.
-        """
-        tree, sizes = self._tree, self._context.sizes
-        learns = torch.is_grad_enabled()
-        start = 0 if self._balancing else int((targets != NO_TARGET).argmax())
-        prompt = tree.read(torch.from_numpy(ids[:start]), keeps_gradient=learns, kept_tokens=sizes.kept_tokens)
-        with closing(prompt):
-            if len(ids) - start <= sizes.replay_tokens:
-                self.add_batches(prompt, [[(ids[start:], targets[start:])]])
-                state_bytes = prompt.state_bytes
-            else:
-                loss = self._span_loss(targets[start:])
-                rest = tree.read(torch.from_numpy(ids[start:]), prompt, keeps_gradient=learns, loss=loss)
-                tree.sweep(rest)
-                state_bytes = rest.state_bytes
-            tree.sweep(prompt)
-        return state_bytes
-
-    def add_batches(self, prompt: Span, batches: Sequence[Sequence[TokensAndTargets]]) -> None:
-        """Add batches of rows that follow `prompt`, each in one graph."""
-        tokens = sum(len(ids) for ids, _ in chain.from_iterable(batches))
-        with self._context.monitor.phase("batch", tokens) as progress, self._tree.model.running():
-            for rows in batches:
-                self._add_batch(prompt, rows)
-                progress(sum(len(ids) for ids, _ in rows))
-
-    def _add_batch(self, prompt: Span, rows: Sequence[TokensAndTargets]) -> None:
-        # Padding comes last, so no real token sees it.
-        ids = _padded([ids for ids, _ in rows], self.total.device)
-        targets = _padded([targets for _, targets in rows], self.total.device)
-        hidden, shard = prompt.forward_after(ids.clamp(min=0))
-        surrogate = self._surrogate(hidden, targets, ids != NO_TARGET, shard)
-        if surrogate.requires_grad:
-            surrogate.backward()
-
-        lengths = [len(ids) for ids, _ in rows]
-        trained = sum(_count_targets(targets) for _, targets in rows)
-        self._tree.count_rows(prompt, lengths, torch.is_grad_enabled(), trained / sum(lengths))
-
-    def _span_loss(self, targets: Ids) -> SpanLoss:
-        all_targets = torch.from_numpy(targets)[None]
-
-        def of_chunk(tokens: slice, hidden: Tensor, shard: SequenceShard) -> Tensor:
-            chunk_targets = all_targets[:, tokens].to(hidden.device, torch.long)
-            return self._surrogate(hidden, chunk_targets, torch.ones_like(chunk_targets), shard)
-
-        return SpanLoss(of_chunk, _count_targets(targets) / len(targets))
-
-    def _surrogate(self, hidden: Tensor, targets: Tensor, is_real: Tensor, shard: SequenceShard) -> Tensor:
-        """Add these tokens' loss to the total, and return a scalar that has the weighted loss's gradient."""
-        balancing_loss = self._balancing.take(local_part(is_real, shard, 0)) if self._balancing else 0
-        loss, surrogate = summed_nll(self._tree.model, hidden, targets, shard, self._weight)
-        self.total += loss
-        return surrogate + balancing_loss
-
-
-def _targets(example: Arrays) -> Ids:
-    """Return for each token the next one, if that is trained."""
-    ids = np.where(example.get("trained", True), example["ids"], NO_TARGET)
-    return np.append(ids[1:], NO_TARGET).astype(np.int32)
-
-
-def _count_targets(targets: Ids) -> int:
-    return int((targets != NO_TARGET).sum())
-
-
-def _padded(rows: Sequence[Ids], device: torch.device) -> Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], True, NO_TARGET).to(device, torch.long)

@@ -1,5 +1,6 @@
 """The findings of `check_run`, as JSON and as text."""
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -35,6 +36,7 @@ class Check:
     warnings: list[str]
     problems: list[str]
     objective: str
+    response: dict[str, Any] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -44,8 +46,9 @@ class Check:
         paragraphs = [self._machine_lines()]
         for name, description in self.data.items():
             paragraphs.append(list(_data_lines(name, description)))
-        quoted = [f"  | {line}" for line in self.prompt.splitlines()]
-        paragraphs.append([f"The first {'prompt' if samples_responses else 'row'}:", *quoted])
+        paragraphs.append([f"The first {'prompt' if samples_responses else 'row'}:", *_quoted(self.prompt)])
+        if self.response:
+            paragraphs.append(_response_lines(self.response))
         if samples_responses:
             paragraphs.append([f"Reward: {self.reward}", *self._trial_lines()])
         paragraphs.append([self._plan_text()])
@@ -75,6 +78,21 @@ class Check:
         if OBJECTIVES[self.objective].model.uses_engine:
             return "Give model_name to have the prompts measured and the run planned."
         return "This objective's memory is measured as the run starts."
+
+
+def _quoted(text: str) -> list[str]:
+    return [f"  | {line}" for line in text.splitlines()]
+
+
+def _response_lines(response: dict[str, Any]) -> list[str]:
+    lines = [
+        "A made-up response, with the tokens that would be trained in brackets:",
+        *_quoted(f"[[{response['text']}]]"),
+    ]
+    lines.append("It is parsed as:")
+    for part in ("reasoning", "content", "tool_calls"):
+        lines.append(f"  {part}: {json.dumps(response[part], ensure_ascii=False)}")
+    return lines
 
 
 def _data_lines(name: str, description: dict[str, Any]) -> Iterator[str]:

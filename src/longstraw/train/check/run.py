@@ -55,6 +55,7 @@ def check_run(
         warnings=terminal.warnings,
         problems=problems,
         objective=config.objective,
+        response=inspection.response,
     )
 
 

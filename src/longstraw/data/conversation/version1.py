@@ -1,25 +1,80 @@
-"""Finding the assistant's turns in the text that a chat template writes.
+"""How conversations are read under `parser_version` 1. It serves only the runs that began with it, so never change it.
 
-A template may write a turn differently once later turns follow, for example by dropping its thinking. So a turn is
-found as the part of the whole text that changes when a marker is put in its place.
+The whole conversation is rendered once. A turn is the part of that text that changes when a marker takes its place.
 """
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from longstraw.data.parsing.messages import Messages
+from longstraw.data.conversation.columns import Conversation
+from longstraw.data.conversation.messages import Messages
+from longstraw.data.conversation.template import ChatTemplate
+from longstraw.data.conversation.texts import common_prefix_length
+from longstraw.data.parsing.columns import as_text
 from longstraw.data.tables.table import BadRow
+from longstraw.errors import brief
 
 Render = Callable[[Messages, bool], str]  # the chat template. The flag is `add_generation_prompt`.
 
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _MARKER = "\ue000\ue001"  # from Unicode's private use area
 _MARKER_MESSAGE = {"role": "assistant", "content": _MARKER}
 _FEW_TURNS = 16
-_BLOCK_CHARACTERS = 4096
 
 
-def find_turns(
+def read_column(value: Any, name: str) -> str | Messages:
+    """Validate the column `name`, and return it as a string or as messages with a `role` and a `content`."""
+    if isinstance(value, dict | bool):
+        raise BadRow(f"'{name}' must be a string or a list of messages, not {brief(value)}")
+    prompt = value if isinstance(value, list) else as_text(name, value)
+    if not prompt:
+        raise BadRow(f"'{name}' is empty")
+    if isinstance(prompt, str):
+        if name in ("messages", "conversations"):
+            raise BadRow(f"'{name}' must be a list of messages, not {brief(prompt)}")
+        return prompt
+    return [_normalize_message(message, number, name) for number, message in enumerate(prompt, start=1)]
+
+
+def _normalize_message(message: Any, number: int, name: str) -> dict[str, Any]:
+    if isinstance(message, dict) and isinstance(message.get("from"), str):  # ShareGPT's field names
+        message = {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message.get("value")}
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        raise BadRow(f"message {number} of '{name}' needs a 'role' and a 'content', but is {brief(message)}")
+    # Arrow gives every message the fields of all, as None, and a template may ask only whether a field is there.
+    message = {key: value for key, value in message.items() if value is not None or key == "content"}
+    content = message.get("content")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return {**message, "content": "".join(as_text("text", part.get("text")) for part in content)}
+    if content is None and message.get("tool_calls"):
+        return message
+    if content is None or isinstance(content, list | dict):
+        raise BadRow(f"message {number} of '{name}' needs a string as its 'content'")
+    return {**message, "content": as_text("content", content)}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text"
+
+
+def render_whole(
+    template: ChatTemplate, conversation: Conversation, first_trained: int, tokenizer: Any
+) -> tuple[str, list[range]]:
+    """Return the conversation's text, and the characters that are trained."""
+    options = {name: value for name, value in conversation.options.items() if name not in template.options}
+
+    def render(messages: Messages, add_generation_prompt: bool) -> str:
+        return template.apply(messages, options, add_generation_prompt)
+
+    special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    text, turns = _find_turns(render, conversation.messages, first_trained, special_tokens)
+    if conversation.options and text == template.apply(conversation.messages, {}, False):
+        raise BadRow("it has 'tools', which the chat template does not write")
+    return text, turns
+
+
+def _find_turns(
     render: Render, messages: Messages, first: int, special_tokens: Collection[str]
 ) -> tuple[str, list[range]]:
     """Return the rendered text, and the characters of each of the assistant's messages from index `first` on.
@@ -57,8 +112,8 @@ def _find_turn(render: Render, messages: Messages, text: str, special_tokens: Co
     before, marker, after = render([*earlier, _MARKER_MESSAGE, *later], False).partition(_MARKER)
     if not marker:
         raise BadRow(f"the chat template leaves out message {index + 1}, which is the assistant's")
-    start = _common_prefix_length(text, before)
-    stop = max(start, len(text) - _common_prefix_length(text[::-1], after[::-1]))
+    start = common_prefix_length(text, before)
+    stop = max(start, len(text) - common_prefix_length(text[::-1], after[::-1]))
     # The model writes everything after the generation prompt, even what the template adds to every turn.
     prompt = render(earlier, True) if earlier else ""
     if prompt and text.startswith(prompt):
@@ -105,17 +160,6 @@ def _closing_length(following: str, closing: str, special_tokens: Collection[str
         if 0 <= start < len(closing):
             matches.append(range(start, start + len(token)))
     if not matches:
-        return _common_prefix_length(following, closing)
+        return common_prefix_length(following, closing)
     first = min(matches, key=lambda match: (match.start, -len(match)))  # the earliest, and then the longest
     return first.stop
-
-
-def _common_prefix_length(a: str, b: str) -> int:
-    """Count the characters that both strings begin with. Whole blocks are compared first, as there may be millions."""
-    limit = min(len(a), len(b))
-    length = 0
-    while length < limit and a[length : length + _BLOCK_CHARACTERS] == b[length : length + _BLOCK_CHARACTERS]:
-        length += _BLOCK_CHARACTERS
-    while length < limit and a[length] == b[length]:
-        length += 1
-    return min(length, limit)
