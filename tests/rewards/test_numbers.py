@@ -234,6 +234,7 @@ def test_the_ground_truth_of_a_worked_solution_is_its_plain_number():
         ("contains", "(1250)", "is read as -1250"),
         ("contains", "(3)", "is read as 3"),
         ("exact_match", "1.23457E+11", "rounded to six digits"),
+        ("number", "#DIV/0!", "a spreadsheet's error"),
         ("contains", "3-5", None),
         ("f1", "(1250)", None),
         ("number", "1,250", None),

@@ -12,6 +12,7 @@ EITHER_MARK = "in this file, a comma or a point could be the decimal mark or a s
 
 _LABEL_OR_NEGATIVE = re.compile(r"\(\d+\)|- \d+")
 _SHORTENED = re.compile(r"-?\d[.,]\d{5}E\+(?:1[1-9]|[2-9]\d)")  # how Excel saves a number of 12 digits or more
+_ERROR_CELL = re.compile(r"#(?:DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!)|Err:\d{3}")
 _DATE = re.compile(rf"\d[ -]{MONTH}|\b{MONTH}[ -]\d|\d\.\d+\.\d")
 _LEADS_TO_ANSWER = re.compile(r"####|\\boxed|(?i:answer is)")
 
@@ -24,6 +25,8 @@ class Ambiguity(NamedTuple):
 
 def ambiguities(answer: str, decimal_mark: str, wants_one_number: bool) -> Iterator[Ambiguity]:
     """Yield the ambiguities of an answer."""
+    if _ERROR_CELL.fullmatch(answer.strip()):
+        yield Ambiguity("it could be a spreadsheet's error", f"{brief(answer)} is taken as it is", "Mend the formula")
     if not any(map(str.isnumeric, answer)):
         return
     stated = answer.rpartition("####")[2].strip()
