@@ -141,8 +141,9 @@ def test_a_rows_own_options_reach_the_template(option):
 
 
 def test_the_tools_of_a_prompt_reach_the_template():
-    wanted = QWEN.apply_chat_template([user("When?")], tools=[TIDE], add_generation_prompt=True).input_ids
-    for data in containers([{"prompt": [user("When?")], "tools": [TIDE]}]):
+    tools = json.loads(json.dumps([TIDE], sort_keys=True))  # some releases of Arrow sort a struct's fields
+    wanted = QWEN.apply_chat_template([user("When?")], tools=tools, add_generation_prompt=True).input_ids
+    for data in containers([{"prompt": [user("When?")], "tools": tools}]):
         assert prompts(data, QWEN)[0].prompt_ids.tolist() == wanted
 
 

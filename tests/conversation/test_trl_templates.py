@@ -59,6 +59,14 @@ def stock_render(tokenizer, row, source, **options):
     return None
 
 
+def writes_a_call_with_no_content(tokenizer):
+    """Some templates write a call only if its content is None, which not every release of transformers passes on."""
+    question, turn, *_ = called(json.dumps({"port": "Oban"}))
+    with suppress(TemplateError, TypeError):
+        return "Oban" in tokenizer.apply_chat_template([question, {**turn, "content": None}], tokenize=False)
+    return False
+
+
 def parts_in(text):
     return {part for part in PARTS if part in text}
 
@@ -93,6 +101,8 @@ def test_the_parts_that_trl_trains_are_trained_and_each_turn_ends_in_a_control_t
         stock = stock_render(tokenizer, row, template(name), tokenize=False)
         if stock is None:
             assert kind == "tool call"
+        elif kind == "tool call" and "Oban" not in stock and writes_a_call_with_no_content(tokenizer):
+            assert "Oban" in our_turns(tokenizer, row)[0][0]
         elif kind == "tool call" and "Oban" not in stock and "tide" not in stock.rpartition("Qone")[2]:
             with pytest.raises(UserError, match="tool calls, which the chat template does not write"):
                 dialogues([row], tokenizer)
