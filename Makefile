@@ -63,8 +63,9 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m cuda
 	$(BIN)/python -m benchmarks.reference --device cuda
 
-BENCHMARKS := reference 'reference --work questions' 'reference --work short' survival grouper rates estimates sparse \
-	long exactness steady predictions lengths ranks 'learning short' 'learning long' supervised objectives
+BENCHMARKS := reference 'reference --work questions' 'reference --work short' decoding jobs survival grouper rates \
+	estimates sparse long exactness steady predictions lengths ranks \
+	'learning short' 'learning long' supervised objectives
 
 benchmark: $(VENV)/.installed-dev
 	status=0; for one in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$one || status=1; done; exit $$status

@@ -26,6 +26,7 @@ from longstraw.models.refusal import PREFIX
 from longstraw.models.stock import as_reference
 from longstraw.models.support import FAMILIES
 from longstraw.models.targets import add_lora
+from longstraw.specs.sizes import TOKENS_WORTH_A_COPY
 
 MOST_WEIGHTS = 60_000_000
 WORKERS, MOST_BYTES = 2, 10 * 2**30  # for each
@@ -105,12 +106,20 @@ def stock_gradient(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 
 def is_exact(model: Any, ids: torch.Tensor) -> bool:
-    with longstraw.read(model, ids[:PROMPT_TOKENS], CHUNK_SIZE, page_size=2 * CHUNK_SIZE) as prompt:
-        greedy, _ = prompt.sample(2, RESPONSE_TOKENS, temperature=0)
-        prompt.logprobs(ids[PROMPT_TOKENS:]).sum().backward()
-        prompt.backward()
-    error = relative_error(take_gradient(model), stock_gradient(model, ids))
-    return error < TOLERANCE and stock_logits(model, torch.cat([ids[:PROMPT_TOKENS], greedy])).argmax(-1).equal(greedy)
+    """Compare with the stock model, with a plain sweep and with a lean one."""
+    wanted = stock_gradient(model, ids)
+    for is_lean in (False, True):
+        options = {"page_size": 2 * CHUNK_SIZE, "recompute_layers": is_lean, "keep_attention": is_lean}
+        with longstraw.read(model, ids[:PROMPT_TOKENS], CHUNK_SIZE, **options) as prompt:
+            # From so many tokens on, sampling packs the weights.
+            greedy, _ = prompt.sample(2, TOKENS_WORTH_A_COPY if is_lean else RESPONSE_TOKENS, temperature=0)
+            prompt.logprobs(ids[PROMPT_TOKENS:]).sum().backward()
+            prompt.backward()
+        greedy = greedy[:RESPONSE_TOKENS]
+        draws_alike = stock_logits(model, torch.cat([ids[:PROMPT_TOKENS], greedy])).argmax(-1).equal(greedy)
+        if not (relative_error(take_gradient(model), wanted) < TOLERANCE and draws_alike):
+            return False
+    return True
 
 
 def try_family(family: str) -> tuple[str, str]:

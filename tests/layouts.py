@@ -29,6 +29,7 @@ JOB = {
     "dtype": "float32",
     "num_steps": 3,
     "prompts_per_step": 4,
+    "data_parallel_size": 1,  # or the planner would choose it
     "shuffle_dataset": False,
     "num_generations": 3,
     "max_completion_length": 5,

@@ -58,16 +58,18 @@ class Case:
     tokens: int
     response_tokens: int = 32
     settings: dict[str, Any] = field(default_factory=dict)
+    source: Path | None = None  # the `src` folder of another checkout, to run in place of this one
 
     def plan(self) -> dict[str, Any]:
         return measure("longstraw", "plan", "--json", *_flags(self._settings()), first_key="model_name")
 
     def train(self, shorter: Sequence[int] = ()) -> Run:
         """`shorter` adds rows of so many characters, which follow the long one."""
-        text = english(self.tokens)
-        run = train_on([{"prompt": text[:length]} for length in (len(text), *shorter)], self._settings())
+        text, prompts = english(self.tokens), self.settings.get("prompts_per_step", 1)
+        texts = [text, *(f"{number}. {text}" for number in range(1, prompts)), *(text[:length] for length in shorter)]
+        run = train_on([{"prompt": text} for text in texts], self._settings(), source=self.source)
         steps = run.steps
-        assert steps[0]["prompt_tokens"] == self.tokens
+        assert steps[0]["prompt_tokens"] == prompts * self.tokens
         for step in steps:
             assert step["grad_norm"] > 0
             assert (step["time/sweep"] > 0) == (self.settings.get("gradient") != "detached")
@@ -87,12 +89,14 @@ class Case:
         }
 
 
-def train_on(rows: Sequence[dict[str, Any]], settings: dict[str, Any], *arguments: str) -> Run:
+def train_on(
+    rows: Sequence[dict[str, Any]], settings: dict[str, Any], *arguments: str, source: Path | None = None
+) -> Run:
     """Its folder lasts as long as this process."""
     folder = Path(tempfile.mkdtemp(dir=_scratch.name))
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     paths = {"train_data": folder / "rows.jsonl", "output_dir": folder / "run"}
-    _, peak_bytes = run_to_the_end("longstraw", "train", *arguments, *_flags(paths | settings))
+    _, peak_bytes = run_to_the_end("longstraw", "train", *arguments, *_flags(paths | settings), source=source)
     return Run(read_lines(folder / "run/metrics.jsonl"), peak_bytes, folder / "run")
 
 

@@ -65,7 +65,29 @@ SMALL_QWEN3 = {
     "eos_token_id": 2,
 }
 SMALL_MISTRAL = {**SMALL_QWEN3, "hidden_size": 384, "intermediate_size": 1536, "head_dim": 64, "sliding_window": 1024}
+# These two have much state and large graphs for their few FLOPs, so that a short run fills a budget as a long one does.
+DENSE_TWIN = {
+    **SMALL_QWEN3,
+    "hidden_size": 128,
+    "intermediate_size": 512,
+    "num_hidden_layers": 16,
+    "num_key_value_heads": 8,
+}
+HYBRID_TWIN = {
+    **SMALL_HYBRID,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+}
 RANDOM_MODELS = {
+    "dense twin": ("qwen3", DENSE_TWIN),
+    "hybrid twin": ("qwen3_5_text", HYBRID_TWIN),
     "hybrid-4": ("qwen3_5_text", SMALL_HYBRID),
     "hybrid-8": ("qwen3_5_text", {**SMALL_HYBRID, "num_hidden_layers": 8}),
     "small GLM": ("glm_moe_dsa", SMALL_GLM),

@@ -8,21 +8,23 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 
-def run(module: str, *arguments: str) -> tuple[int, str, int]:
-    """The exit code, all that was printed, and the peak resident memory."""
+def run(module: str, *arguments: str, source: Path | None = None) -> tuple[int, str, int]:
+    """The exit code, all that was printed, and the peak resident memory. `source` holds another longstraw."""
+    environment = os.environ | ({"PYTHONPATH": str(source.absolute())} if source else {})
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, "-m", module, *arguments], stdout=log, stderr=log)
+        process = subprocess.Popen([sys.executable, "-m", module, *arguments], stdout=log, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)
         return process.returncode, log.read(), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def run_to_the_end(module: str, *arguments: str) -> tuple[str, int]:
-    code, output, peak_bytes = run(module, *arguments)
+def run_to_the_end(module: str, *arguments: str, source: Path | None = None) -> tuple[str, int]:
+    code, output, peak_bytes = run(module, *arguments, source=source)
     if code:
         raise SystemExit(f"{output}\n{module} {' '.join(arguments)} failed with exit code {code}.")
     return output, peak_bytes

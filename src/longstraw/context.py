@@ -46,8 +46,11 @@ class RunContext:
             replay_tokens=self.sizes.replay_tokens,
             tier_budget=self.sizes.tier_budget,
             offload_dir=self.config.offload_dir,
-            merge_lora=self.sizes.merge_lora,
-            cuda_graphs=self.config.cuda_graphs and self.sizes.on_gpu,
+            attention_budget=self.sizes.attention_budget if self.sizes.keep_attention else None,
+            sampling_bytes=self.sizes.sampling_bytes,
+            recomputes_layers=self.sizes.recompute_layers,
+            copies_weights=self.sizes.merge_lora,
+            cuda_graphs=bool(self.config.cuda_graphs) and self.sizes.on_gpu and not self.world.layout.divides_weights,
             checks_weights_often=False,
         )
         model = model or attach(self.model, self.world.cp_group)

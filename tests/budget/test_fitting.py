@@ -46,7 +46,7 @@ def test_a_budget_above_what_is_free_is_said(train, capsys):
 def test_the_graph_is_as_large_as_planned(family, lora_rank, dtype):
     model = tiny_model(family, lora=bool(lora_rank), hidden_size=64).to(dtype)
     config = longstraw.LongStrawConfig(lora_rank=lora_rank, max_completion_length=8, device="cpu")
-    planned = fit_job(config, find_source(config, model), model, 100).job.graph_bytes_per_token()
+    planned = fit_job(config, find_source(config, model), model, 100).job.graph_bytes_per_token
 
     def saved_bytes(tokens):
         storages = {}

@@ -75,9 +75,9 @@ def test_a_run_takes_the_sizes_and_the_tiers_that_were_planned(train, tmp_path):
     step = read_rows(result.output_dir / "metrics.jsonl")[-1]
     assert {name: step[name] for name in found.sizes} == found.sizes
     assert step["memory/predicted_peak_bytes"] == pytest.approx(found.peak_device_bytes, rel=0.1)
-    on_disk = found.tiers["state"]["disk"] + found.tiers["gradient"]["disk"]
+    on_disk = sum(tiers["disk"] for tiers in found.tiers.values())
     assert step["memory/tier/disk_bytes"] == pytest.approx(on_disk, rel=0.1)
-    assert step["memory/moved_bytes"] == pytest.approx(sum(p.moved_bytes for p in found.phases.values()), rel=0.3)
+    assert step["memory/moved_bytes"] == pytest.approx(sum(p.moved_bytes for p in found.phases.values()), rel=0.1)
 
 
 def test_the_flops_of_the_matrices_are_those_that_torch_counts():
@@ -107,9 +107,9 @@ def test_mistakes(capsys, flags, message):
 
 
 def test_ranks_share_the_disk_and_a_file_is_no_disk(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: psutil.disk_usage(".")._replace(free=100 * GIB))
-    flags = ["--device=H20", "--num_gpus=8", "--max_context_length=2097152", "--cpu_offload=false"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: psutil.disk_usage(".")._replace(free=10 * GIB))
+    flags = ["--device=H20", "--num_gpus=8", "--max_context_length=4194304", "--cpu_offload=false"]
     found = plan(capsys, qwen_27b(), *flags, "--offload_dir=.")
-    assert found["disk_excess_bytes"] == 8 * sum(tiers["disk"] for tiers in found["tiers"].values()) - 100 * GIB > 0
+    assert found["disk_excess_bytes"] == 8 * sum(tiers["disk"] for tiers in found["tiers"].values()) - 10 * GIB > 0
     found = plan(capsys, qwen_27b(), *flags, "--offload_dir=config-only/config.json")
     assert not found["fits"] and "cannot take the state" in found["notes"][0]

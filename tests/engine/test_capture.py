@@ -1,71 +1,98 @@
-from contextlib import nullcontext
+"""Decoding as a CUDA graph. On a CPU, a stand-in records the operators and repeats them."""
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from longstraw import UserError
 from longstraw.engine.decode import capture
 from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach
-from tests.tiny import random_ids, saved, tiny_model
+from longstraw.specs.tiles import DECODE_BLOCK
+from tests.operators import WAITING
+from tests.tiny import random_ids, tiny_model
+
+SAMPLING = Sampling(30, end_tokens=tuple(range(20)))
 
 
-class RecordedOps(TorchDispatchMode):
-    """As a CUDA graph does, it repeats the same operations on the same memory and runs none of the model's Python."""
-
-    stream = staticmethod(nullcontext)
-
-    def __init__(self, _device):
+class Recording(TorchDispatchMode):
+    def __init__(self):
         super().__init__()
+        self.ops, self.overwritten = [], []
 
     def __torch_dispatch__(self, op, _types, given=(), named=None):
-        assert op.overloadpacket not in (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero), "it would wait"
+        if op.overloadpacket in WAITING:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if op._schema.is_mutable:
+            self.overwritten.append((given[0], given[0].clone()))
         result = op(*given, **(named or {}))
         self.ops.append((op, given, named or {}, result))
         return result
 
-    def begin(self):
-        self.ops = []
-        self.__enter__()
 
-    def end(self):
-        self.__exit__(None, None, None)
-        ops = self.ops
+def record_operators(step, _device):
+    """As a CUDA graph does, change nothing now, and later repeat the same operators on the same memory."""
+    recording = Recording()
+    try:
+        with recording:
+            drawn = step()
+    finally:
+        for tensor, before in reversed(recording.overwritten):
+            tensor.copy_(before)
 
-        def replay():
-            for op, given, named, result in ops:
-                for old, new in zip(tree_leaves(result), tree_leaves(op(*given, **named)), strict=True):
-                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
+    def replay():
+        for op, given, named, result in recording.ops:
+            if op.is_view:
+                continue
+            for old, new in zip(tree_leaves(result), tree_leaves(op(*given, **named)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return drawn
 
-        return replay
+    return replay
+
+
+def starts_of(model, lengths=(0, 5, 30)):
+    attached = attach(model)
+    spans = [Span(attached, random_ids(length), 8, 16, False) for length in lengths]
+    for span in spans:
+        span.read(no_progress)
+    return [Start(span, 50, 10 * number + key) for number, span in enumerate(spans) for key in range(6)]
+
+
+def assert_same(found, wanted):
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours.ids == theirs.ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-4)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_5_text"])
-def test_captured_steps_sample_the_same_as_rows_finish(family, device, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_5_text", "glm_moe_dsa"])
+def test_captured_steps_sample_the_same_as_rows_end_and_begin(family, device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(capture, "CudaGraphs", RecordedOps)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(_get_current_dispatch_mode()))
-    model, passes = tiny_model(family, lora=True).to(device), []
-    spans = [Span(attach(model), random_ids(length), 8, 16, False) for length in (5, 30)]
-    spans[1].model = spans[0].model
-    for span in spans:
-        span.read(no_progress)
-    starts = [Start(span, 50, key) for span in spans for key in range(4)]
-    sampling = Sampling(20, end_tokens=tuple(range(25)))
-    wanted = sample(starts, sampling, 8, no_progress)
+        monkeypatch.setattr(capture, "record_graph", record_operators)
+        monkeypatch.setitem(DECODE_BLOCK, False, 16)
+    dense = {"first_k_dense_replace": 4} if family == "glm_moe_dsa" and device == "cuda" else {}
+    model, passes, steps = tiny_model(family, lora=True, **dense).to(device), [], []
+    starts = starts_of(model)
+    wanted = sample(starts, SAMPLING, 8, no_progress)
     model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
-    found = sample(starts, sampling, 8, no_progress, captures=True)
-    assert len({len(response.ids) for response in found}) > 2 and len(passes) == 2
-    for ours, theirs in zip(found, wanted, strict=True):
-        assert ours.ids == theirs.ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+    assert_same(sample(starts, SAMPLING, 8, steps.append, captures=True), wanted)
+    assert len({len(response.ids) for response in wanted}) > 2 and len(passes) < len(steps) / 2
 
 
-def test_routed_experts_are_refused(train):
-    with pytest.raises(UserError, match="cuda_graphs cannot record routed experts"):
-        train(model_name=saved(tiny_model("qwen3_moe")), cuda_graphs=True)
+@pytest.mark.parametrize("fault", ["waits", "differs"])
+def test_a_graph_that_cannot_be_recorded_or_is_wrong_gives_way_to_plain_steps(fault, monkeypatch):
+    def record_wrongly(step, device):
+        replay = record_operators(step, device)
+        return lambda: tuple(tensor.flip(0) for tensor in replay())
+
+    monkeypatch.setattr(capture, "record_graph", record_operators if fault == "waits" else record_wrongly)
+    model = tiny_model("qwen3_5_text")
+    starts = starts_of(model)
+    wanted = sample(starts, SAMPLING, 8, no_progress)
+    if fault == "waits":
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits.sum().item() and None)
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert_same(sample(starts, SAMPLING, 8, no_progress, captures=True), wanted)

@@ -178,7 +178,8 @@ def test_latent_layers_keep_only_latents_and_build_nothing_that_grows(family):
     longstraw.read(model, [1, 2])  # the check on attaching runs the stock model, which builds more
 
     def largest(length):
-        with LargestTensor() as watch, longstraw.read(model, random_ids(length) % 8, 32, page_size=32) as prompt:
+        sizes = {"chunk_size": 32, "page_size": 32, "capsule_ratio": 0}  # on the device, pages are one tensor
+        with LargestTensor() as watch, longstraw.read(model, random_ids(length) % 8, **sizes) as prompt:
             prompt.logprobs(prompt.sample(2, 2)[0]).sum().backward()
             prompt.backward()
             assert prompt.state_bytes == (length - 1) * 4 * (2 * (16 + 8) + 16 * (family == "glm_moe_dsa"))

@@ -3,14 +3,20 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import longstraw
-from longstraw.engine.decode import decoder
 from longstraw.engine.decode.sample import Start, sample
-from longstraw.engine.decode.sampling import Sampling
+from longstraw.engine.decode.sampling import Noise, Sampling, noise_key
 from longstraw.engine.span import no_progress
 from longstraw.models.support import FAMILIES
+from longstraw.specs.tiles import DECODE_BLOCK
 from tests.tiny import EOS, VOCAB, random_ids, stock_logprobs, tiny_model, tiny_tokenizer
 
 PROMPT = random_ids(37)
+
+
+def drawn(sampling, logits, keys_and_positions):
+    noise = Noise(len(logits), logits.device)
+    noise.prepare(keys_and_positions)
+    return sampling.draw(logits, noise, torch.tensor(keys_and_positions)[:, 1])[0]
 
 
 def sampled(model, *arguments, **options):
@@ -35,7 +41,7 @@ def sampled(model, *arguments, **options):
 @pytest.mark.parametrize("length", [1, 2, 37])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_stock_generate(family, length, monkeypatch):
-    monkeypatch.setattr(decoder, "DECODE_GROWTH", 8)
+    monkeypatch.setitem(DECODE_BLOCK, False, 8)
     model, ids = tiny_model(family, lora=True), PROMPT[:length]
     wanted = model.generate(input_ids=ids[None], max_new_tokens=20, do_sample=False)[0, length:]
     with longstraw.read(model, ids, 8, page_size=16) as prompt:
@@ -62,14 +68,19 @@ def test_draws_follow_the_distribution_of_stock_generate(options, warpers):
         wanted = warper(None, wanted)
     wanted = wanted.softmax(-1)[0]
     draws = 10_000
-    tokens, _ = Sampling(1, **options).draw(logits.expand(draws, -1), range(draws), 0)
+    tokens = drawn(Sampling(1, **options), logits.expand(draws, -1), [(key, 0) for key in range(draws)])
     shares = tokens.bincount(minlength=8) / draws
     assert ((shares - wanted).abs() <= 4 * (wanted * (1 - wanted) / draws).sqrt()).all()
 
 
 def test_noise_differs_from_one_position_to_the_next():
-    tokens = {int(Sampling(50).draw(torch.zeros(1, VOCAB), [7], position)[0]) for position in range(50)}
-    assert len(tokens) > 40
+    tokens = drawn(Sampling(50), torch.zeros(50, VOCAB), [(7, position) for position in range(50)])
+    assert len(set(tokens.tolist())) > 40
+
+
+def test_the_noise_is_that_of_the_first_release():
+    uniform = torch.empty(VOCAB).uniform_(generator=torch.Generator().manual_seed(noise_key(7, 3)))
+    assert drawn(Sampling(9), torch.zeros(1, VOCAB), [(7, 3)]).item() == uniform.argmax()
 
 
 def test_a_response_does_not_depend_on_its_batch_and_has_the_models_logprobs():

@@ -8,6 +8,7 @@ from longstraw.models.fused.find import FusedForwards
 from longstraw.models.fused.gated import fused_mlp
 from longstraw.models.fused.lora import FusedLora
 from longstraw.models.fused.norm import fused_norm
+from longstraw.models.fused.projections import decoding_projections
 from tests.tiny import engine_error, random_ids, read_rows, tiny_config, tiny_model
 
 
@@ -48,10 +49,18 @@ def test_the_mlps_graph_does_not_hold_its_product(lora):
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaves) for out in (fused, stock)))
 
 
-def test_a_small_update_reaches_the_sampler_in_16_bits():
-    layer = next(filter(None, map(FusedLora.of, tiny_model(lora=True).bfloat16().modules())))
-    x = torch.randn(4, 32).bfloat16()
-    assert layer.for_decoding(merges=True)(x).equal(layer(x))
+@pytest.mark.parametrize("copies_weights", [False, True])
+def test_a_small_update_reaches_the_sampler_in_16_bits(copies_weights):
+    """Merged into weights of 1, the update would round away. Their own product with this input is 0."""
+    layer = next(filter(FusedLora.of, tiny_model(lora=True).bfloat16().modules()))
+    lora = FusedLora.of(layer)
+    with torch.no_grad():
+        lora.weight.fill_(1)
+        lora.up.mul_(1e-3)
+        x = torch.tensor([1.0, -1.0]).repeat(4, 16).bfloat16()
+        ((_, forward),) = decoding_projections(list(layer.modules()), {layer: lora}, 4, copies_weights)
+        wanted = x.float() @ lora.down.float().T @ lora.up.float().T * lora.scaling
+        assert (forward(x) - wanted).norm() < 0.02 * wanted.norm()
 
 
 def test_sampling_from_merged_weights_changes_only_rounding(train):

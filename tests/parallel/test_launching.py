@@ -214,3 +214,11 @@ def test_a_plain_script_trains_on_eight_ranks_of_its_own_or_under_accelerate(lau
     subprocess.run([sys.executable, *launcher, *port, "script.py"], check=True)
     (run,) = Path("runs").iterdir()
     assert any(line["grad_norm"] > 0 for line in read_rows(run / "metrics.jsonl")) and (run / "final").is_dir()
+
+
+def test_a_layout_that_the_planner_chose_is_recorded_and_gives_way_when_a_rank_is_lost():
+    settings = {name: value for name, value in job("llama").items() if name != "data_parallel_size"}
+    run = train({**settings, "num_gpus": 2, "num_steps": 1, "output_dir": "run"})
+    assert "data_parallel_size: 2" in (run / "config.yaml").read_text()
+    train({"output_dir": "run", "resume": True, "num_gpus": 1, "num_steps": 2})
+    assert len(read_rows(run / "metrics.jsonl")) == 2

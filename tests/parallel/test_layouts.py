@@ -13,13 +13,15 @@ from tests.tiny import read_rows, relative_error
 
 SHARDED, EXPERTS, FULL = {"shard_weights": True}, {"expert_parallel": True}, {"lora_rank": 0}
 DATA_PARALLEL = {"data_parallel_size": 2}
+LEAN = {"recompute_layers": True, "keep_attention": True}
 LONG_RESPONSES = {"chunk_size": 4, "max_completion_length": 6, "replay_tokens": 4, "prompts_per_step": 2}
 CASES = {
     2: [
-        ("llama", {"capsule_ratio": 0.0, "beta": 0.1, "stop_strings": ["e"], "eval_data": "rows.jsonl"}),
+        ("llama", {**LEAN, "capsule_ratio": 0.0, "beta": 0.1, "stop_strings": ["e"], "eval_data": "rows.jsonl"}),
         ("llama", {**DATA_PARALLEL, **SHARDED, **FULL, "beta": 0.1, "scale_rewards": "batch", "num_iterations": 2}),
-        ("qwen-moe", {**EXPERTS, "gradient": "sampled", "sweep_share": 0.5}),
-        ("glm", {**DATA_PARALLEL, **EXPERTS, **SHARDED, "eval_data": "rows.jsonl", "max_extra_generations": 2}),
+        ("qwen-moe", {**EXPERTS, **LEAN, "gradient": "sampled", "sweep_share": 0.5}),
+        ("glm", {**SHARDED, **FULL, **LEAN, **LONG_RESPONSES, "sample_batch_size": 4, "num_steps": 1}),
+        ("glm", {**DATA_PARALLEL, **EXPERTS, **SHARDED, **LEAN, "eval_data": "rows.jsonl", "max_extra_generations": 2}),
     ],
     3: [
         ("glm", {**SHARDED, **EXPERTS, **FULL}),
@@ -78,7 +80,16 @@ def test_every_objective_gives_the_run_of_one_process_on_two_ranks(objectives):
         ("sft", {**DATA_PARALLEL, "batch_size": 3, "max_completion_length": 3}),
         ("sft", {**balanced, **SHARDED, **EXPERTS, **averaged}),
         ("pretrain", {**DATA_PARALLEL, **balanced, **SHARDED, **averaged}),
-        ("pretrain", {"init": "random", "batch_size": "auto", "prompts_per_step": 4, "max_completion_length": 3}),
+        (
+            "pretrain",
+            {
+                "init": "random",
+                "batch_size": "auto",
+                "prompts_per_step": 4,
+                "data_parallel_size": 1,
+                "max_completion_length": 3,
+            },
+        ),
         ("mlm", {}),
         ("diffusion", {"batch_size": 3}),
     ]

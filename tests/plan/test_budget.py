@@ -67,13 +67,15 @@ def test_sizes_give_way_as_the_budget_falls():
     assert roomy.sizes.settings == {
         "chunk_size": 512,
         "replay_batch_size": 64,
-        "replay_tokens": 512,
+        "replay_tokens": 2048,
         "sample_batch_size": 64,
         "kept_tokens": 49_999,
-        "merge_lora": False,
+        "merge_lora": True,
+        "recompute_layers": False,
+        "keep_attention": False,
     }
     assert not roomy.offloads and middling.offloads
-    assert tight.sizes.chunk_size < middling.sizes.chunk_size == 512
+    assert middling.sizes.keep_attention and not middling.sizes.kept_tokens
     assert tight.sizes.sample_batch_size < middling.sizes.sample_batch_size
 
 
@@ -103,23 +105,24 @@ def shrinking(found):
 def test_shrinking_ends_and_stops_at_the_chunk_that_needs_least():
     short, long = shrinking(fit(1000, 64 * GIB)), shrinking(fit(2**24, 64 * GIB))
     assert short[0].kept_tokens == 999 and short[-1].kept_tokens == 0
-    assert [each.chunk_size for each in short] == [512, 256, 128, 64, 32, 16, 8, 8]
+    assert list(dict.fromkeys(each.chunk_size for each in short)) == [512, 256, 128, 64, 32, 16, 8]
     assert (short[-1].replay_batch_size, short[-1].sample_batch_size, short[-1].tier_budget.capsule_bytes) == (1, 1, 0)
     assert long[-1].chunk_size == 512 and long[-1].tier_budget.capsule_bytes == 0
 
 
 def test_the_hosts_room_halves_again_and_again():
-    sizes = fit(2**21, 16 * GIB, True).sizes
+    sizes = fit(2**21, 16 * GIB, True, keep_attention=False).sizes
     assert sizes.with_less_on_host(4 * GIB).with_less_on_host(4 * GIB).tier_budget.host_bytes == GIB
 
 
 def test_attention_is_counted_by_the_closed_formula():
-    found = fit(100_001, 64 * GIB, kept_tokens=0)
+    found = fit(100_001, 64 * GIB, kept_tokens=0, keep_attention=False)
     work = step_work(found.job, found.sizes)
     assert work["read"].attention_flops == pytest.approx(7 * 4096 * 100_000**2 / 2)  # the last layer's is skipped
     assert work["sweep"].attention_flops == pytest.approx(3.5 * work["read"].attention_flops)
-    kept = step_work(found.job, replace(found.sizes, kept_tokens=100_000))
-    assert kept["sweep"].attention_flops == pytest.approx(2.5 * work["read"].attention_flops)
+    for change in ({"kept_tokens": 100_000}, {"keep_attention": True, "recompute_layers": True}):
+        kept = step_work(found.job, replace(found.sizes, **change))
+        assert kept["sweep"].attention_flops == pytest.approx(2.5 * work["read"].attention_flops)
 
 
 def test_speed_is_bought_only_with_what_the_state_leaves():

@@ -8,6 +8,8 @@ import pytest
 from tests.release.snapshot import COMMANDS, PARTS, parse
 
 RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.json"))}
+# Defaults that have changed since a release. Each changes only the speed, and the earlier value is still accepted.
+NEW_DEFAULTS = {"0.1.0 > cuda_graphs > default was False and is 'auto'"}
 
 
 def breaks(released, found, path=()):
@@ -34,7 +36,7 @@ def test_nothing_that_was_released_is_gone_moved_or_has_another_default(part):
     found = PARTS[part]()
     problems = []
     for version, released in RELEASES.items():
-        problems += breaks(released.get(part, {}), found, (version,))
+        problems += [each for each in breaks(released.get(part, {}), found, (version,)) if each not in NEW_DEFAULTS]
     assert not problems, "\n".join(problems)
 
 

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longstraw
+from longstraw.plan.placements import tier_bytes
 from longstraw.specs.placement import StateShape, TierBudget
 from longstraw.state.tiers.disk import DiskTier
 from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, tiny_model
@@ -92,7 +93,11 @@ def test_capsule_bytes_counts_the_gradient_too():
     with longstraw.read(tiny_model(), random_ids(161), capsule_bytes=50_000, **SIZES) as prompt:
         prompt.logprobs(RESPONSES[0]).sum().backward()
         prompt.backward()
-    assert prompt.usage.peak_bytes["device"] == 4 * 16 * 2 * 384  # four pages, at 384 bytes a token
+    assert prompt.usage.peak_bytes["device"] == 8 * 16 * 384  # eight pages at 384 bytes a token, and no gradient
+    with longstraw.read(tiny_model(), random_ids(161), capsule_bytes=75_000, **SIZES) as prompt:
+        prompt.logprobs(RESPONSES[0]).sum().backward()
+        prompt.backward()
+    assert prompt.usage.peak_bytes["device"] == (10 + 2) * 16 * 384  # all pages, and the gradient of two
 
 
 @pytest.mark.default_cases("llama")
@@ -202,5 +207,6 @@ def test_each_tier_holds_what_was_planned(family, capsule_ratio):
     model.zero_grad()
     shape = StateShape(longstraw.layer_plan(model), 4, len(ids) - 1, *SIZES.values(), exact=True)
     passing = 2 * shape.plan.boundary_bytes(4)  # the gradients of a chunk's two boundaries
-    for tier, planned in TierBudget(capsule_ratio).assign_tiers(shape).bytes_with_gradient.items():
+    state = TierBudget(capsule_ratio).place_state(shape)
+    for tier, planned in tier_bytes(state, TierBudget(capsule_ratio).place_gradient(state)).items():
         assert 0.7 * planned <= prompt.usage.peak_bytes[tier] <= planned + passing

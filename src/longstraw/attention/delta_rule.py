@@ -35,6 +35,25 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
         return rule(q, k, v, g, beta, state)
 
 
+def next_token_in_place(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Compute `delta_rule` for one token with no gradient, and overwrite `state` with the next state.
+
+    Both q and k read the old state, in one pass over it: the new one gives q S + (q . k) W, where W is what k writes.
+    """
+    dtype = v.dtype
+    with torch.autocast(q.device.type, enabled=False):
+        q, k, v, g, beta = (t.transpose(1, 2).to(state.dtype) for t in (q, k, v, g.unsqueeze(3), beta.unsqueeze(3)))
+        both = _unit(torch.cat([q, k], dim=2))
+        q, k = both.chunk(2, dim=2)
+        from_q, from_k = (both @ state.mul_(g.exp())).chunk(2, dim=2)
+        written = beta * (v - from_k)
+        state.addcmul_(k.mT, written)
+        out = from_q.addcmul(q @ k.mT, written).mul_(q.size(3) ** -0.5)
+    return out.transpose(1, 2).to(dtype), state
+
+
 def in_torch(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """Compute the rule with torch's own operators, in the state's dtype."""
     dtype = v.dtype

@@ -1,5 +1,6 @@
 """The interface of an attention kernel, and the handling of grouped-query heads that kernels share."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -7,6 +8,19 @@ from torch import Tensor
 from longstraw.state.pages import accumulation_dtype
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # the gradients of the query, key and value
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns the products of queries and keys into scores."""
+
+    scale: float
+    window: int | None = None  # how many keys a query sees, its own among them
+    softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
+
+    def oldest_key(self, query: int) -> int:
+        """Return the position of the first key that the query at this position sees."""
+        return max(0, query - self.window + 1) if self.window else 0
 
 
 class Kernel(Protocol):

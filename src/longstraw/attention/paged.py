@@ -8,33 +8,20 @@ over the keys that it holds. Keys, values and their gradients never travel.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from longstraw.attention.kernel import Gradients, Kernel
+from longstraw.attention.decode.dense import decode_attention
+from longstraw.attention.kernel import Gradients, Kernel, Scoring
 from longstraw.attention.merge import merge_lse, merge_ranks
 from longstraw.attention.regions import Region, Shape, regions
-from longstraw.attention.select import select_kernel
-from longstraw.attention.tiled import Tiled
+from longstraw.attention.select import kernel_for
 from longstraw.state.memory import Memory, Past, new_and_kept
 from longstraw.state.pages import OwnPage, Page, accumulation_dtype
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """How a layer turns the products of queries and keys into scores."""
-
-    scale: float
-    window: int | None = None  # how many keys a query sees, its own among them
-    softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
-
-    def oldest_key(self, query: int) -> int:
-        """Return the position of the first key that the query at this position sees."""
-        return max(0, query - self.window + 1) if self.window else 0
 
 
 def paged_attention(
@@ -46,62 +33,10 @@ def paged_attention(
     are what `memory.keep` returned. `sinks` has, for each head, the score of one more key whose value is zero. The
     backward pass adds the pages' gradient to their gradient pages.
     """
-    is_decoding = q.size(2) == 1 and not torch.is_grad_enabled() and not memory.share.divides
-    if is_decoding:
-        return _decode(q, k, v, sinks, memory, scoring)
+    if memory.decoding:
+        return decode_attention(q, memory.decoding, memory.share, scoring, sinks)
     [(_, past)] = memory.branches()  # only decoding has several
     return _PagedAttention.apply(q, k, v, sinks, past, scoring)
-
-
-def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memory: Memory, scoring: Scoring) -> Tensor:
-    """Attend with one query in each batch row. That needs no mask, so the queries are folded once for all pages."""
-    kernel = _kernel_for(q, v, scoring)
-    batch, heads, _, width = q.shape
-    key_heads = k.size(1)
-    group = heads // key_heads
-
-    # Each row attends to its own tokens, with the query heads of one key head as that head's queries.
-    if scoring.window:
-        k = k[:, :, -scoring.window :]
-        v = v[:, :, -scoring.window :]
-    grouped = q.reshape(batch, key_heads, group, width)
-    if k.size(2):
-        out, lse = kernel.forward(grouped, k, v, False, scoring.scale)
-    else:  # another rank holds those tokens
-        out, lse = _over_no_keys(grouped, v)
-
-    # Rows share the pages, so they join the query axis too: `[1, key_heads, batch * group, ...]`.
-    folded, out, lse = (tensor.transpose(0, 1).flatten(1, 2).unsqueeze(0) for tensor in (grouped, out, lse))
-    out = out.to(lse.dtype)
-    for rows, keys, values in _keys_to_decode(q, memory, scoring):
-        if rows.stop - rows.start == batch:
-            out, lse = merge_lse(out, lse, *kernel.forward(folded, keys, values, False, scoring.scale))
-        else:
-            index = _token_index(slice(rows.start * group, rows.stop * group))
-            part_out, part_lse = kernel.forward(folded[index], keys, values, False, scoring.scale)
-            out[index], lse[index] = merge_lse(out[index], lse[index], part_out, part_lse)
-    out, lse = merge_ranks(memory.share, out, lse, 2, q.dtype)
-    if sinks is not None:
-        out, _ = merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, group).repeat(1, batch))
-    out = out.reshape(key_heads, batch, -1).transpose(0, 1)
-    return out.to(q.dtype, memory_format=torch.contiguous_format, copy=True).view(batch, 1, heads, -1)
-
-
-def _keys_to_decode(q: Tensor, memory: Memory, scoring: Scoring) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield the visible keys and values of each page, after the batch rows that see them."""
-    if not scoring.window:
-        for rows, page in memory.shared_pages(q, scoring.scale):
-            yield rows, page.tensors[0], page.tensors[-1]
-        return
-    # Branches end at different positions, so each sees a different part of a page that they share.
-    for rows, past in memory.branches():
-        bounded_rows = slice(*rows.indices(q.size(0)))
-        oldest = scoring.oldest_key(past.start)
-        for page in past.pages(oldest):
-            too_old = sum(len(range(run.start, min(run.stop, oldest))) for run in page.runs)
-            if too_old < len(page.local_range):
-                keys, values = _keys_and_values(page, slice(too_old, None))
-                yield bounded_rows, keys, values
 
 
 class _PagedAttention(torch.autograd.Function):
@@ -111,24 +46,9 @@ class _PagedAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, past: Past, scoring: Scoring
     ) -> Tensor:
-        kernel = _kernel_for(q, v, scoring)
-        new, kept = new_and_kept(past, q.size(2), k.size(2))
-        own_page = OwnPage(kept.start, (k, v))
-        all_q = past.share.whole(q, 2)
-        out, lse = _over_no_keys(all_q, v)
-        for number, (page, region) in enumerate(_visible_regions(new, own_page, past, scoring)):
-            index = _token_index(region.queries)
-            part_out, part_lse = _region_forward(
-                kernel, region.shape, scoring.scale, all_q[index], *_keys_and_values(page, region.keys)
-            )
-            if number == 0:  # there is nothing to merge with yet
-                out[index], lse[index] = part_out, part_lse
-            else:
-                out[index], lse[index] = merge_lse(out[index], lse[index], part_out, part_lse)
-        out, lse = merge_ranks(past.share, out, lse, 2, q.dtype)
-        if sinks is not None:
-            out, lse = merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, 1))
-        out = out.transpose(1, 2).to(q.dtype, memory_format=torch.contiguous_format, copy=True)
+        kernel = kernel_for(q, v, scoring)
+        attend = partial(_attend, kernel, q, k, v, sinks, past, scoring)
+        out, lse = attend() if scoring.window else past.reuse(attend)  # a window's work is only linear
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.kernel = kernel
         ctx.past = past
@@ -166,16 +86,34 @@ class _PagedAttention(torch.autograd.Function):
         return shard.summed(dq, 2), dk, dv, dsinks, None, None
 
 
+def _attend(
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, past: Past, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """Return the output, as `[batch, tokens, heads, width]`, and the LSE."""
+    new, kept = new_and_kept(past, q.size(2), k.size(2))
+    own_page = OwnPage(kept.start, (k, v))
+    all_q = past.share.whole(q, 2)
+    out, lse = _over_no_keys(all_q, v)
+    for number, (page, region) in enumerate(_visible_regions(new, own_page, past, scoring)):
+        index = _token_index(region.queries)
+        part_out, part_lse = _region_forward(
+            kernel, region.shape, scoring.scale, all_q[index], *_keys_and_values(page, region.keys)
+        )
+        if number == 0:  # there is nothing to merge with yet
+            out[index], lse[index] = part_out, part_lse
+        else:
+            out[index], lse[index] = merge_lse(out[index], lse[index], part_out, part_lse)
+    out, lse = merge_ranks(past.share, out, lse, 2, q.dtype)
+    if sinks is not None:
+        out, lse = merge_lse(out, lse, out.new_zeros(()), sinks.view(-1, 1))
+    out = out.transpose(1, 2).to(q.dtype, memory_format=torch.contiguous_format, copy=True)
+    return out, lse
+
+
 def _sinks_gradient(grad: Tensor, sinks: Tensor, out: Tensor, lse: Tensor) -> Tensor:
     """Return the sinks' gradient. A key's score has `weight * (grad . value - grad . out)`, and a sink's value is 0."""
     weights = (sinks.view(-1, 1) - lse).exp()
     return -(weights * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
-
-
-def _kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
-    if scoring.softcap:  # none of torch's fused kernels has a soft-cap
-        return Tiled(softcap=scoring.softcap)
-    return select_kernel(q.device, q.dtype, q.size(3), v.size(3))
 
 
 def _over_no_keys(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

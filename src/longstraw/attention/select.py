@@ -4,10 +4,11 @@ import warnings
 from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from longstraw.attention.cpu import CpuFlash
 from longstraw.attention.cuda import CudaEfficient, CudaFlash
-from longstraw.attention.kernel import Kernel
+from longstraw.attention.kernel import Kernel, Scoring
 from longstraw.attention.probing import are_close, seeded_normal, why_unusable
 from longstraw.attention.shifted import Shifted
 from longstraw.attention.tiled import Tiled
@@ -17,6 +18,13 @@ FUSED_KERNELS: dict[str, tuple[Kernel, ...]] = {"cpu": (CpuFlash(),), "cuda": (C
 # Each probe is a batch size, a number of query heads, of queries and of keys, and whether it is causal.
 _PROBES = ((2, 4, 37, 37, True), (1, 2, 70, 45, False), (2, 2, 1, 3, False))
 _PROBE_KEY_HEADS = 2
+
+
+def kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
+    """Return the kernel for queries and values like these."""
+    if scoring.softcap:  # none of torch's fused kernels has a soft-cap
+        return Tiled(softcap=scoring.softcap)
+    return select_kernel(q.device, q.dtype, q.size(3), v.size(3))
 
 
 @cache

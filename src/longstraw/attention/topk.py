@@ -12,7 +12,7 @@ from longstraw.state.memory import Past, new_and_kept
 NO_KEY = -1
 
 _LAST_POSITION = 2**32 - 1  # also the mask of a priority's low bits
-_UNSEEN = -(2**63)  # the priority of a key that the query does not see
+UNSEEN = -(2**63)  # the priority of a key that the query does not see
 
 
 def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int) -> Tensor:
@@ -28,7 +28,7 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count:
     weights = shard.whole(weights, 1).float().unsqueeze(2)
     batch, _, heads, _ = q.shape
     local_positions = [q.new_empty(0, dtype=torch.long)]  # the position of each local index, on several ranks
-    best = torch.full((batch, len(new), count), _UNSEEN, device=q.device)  # the priorities of the best keys so far
+    best = torch.full((batch, len(new), count), UNSEEN, device=q.device)  # the priorities of the best keys so far
     query_positions = torch.arange(new.start, new.stop, device=q.device).unsqueeze(1)
     for runs, keys in _keys_by_page(own_keys, kept, past):
         keys = keys.float().mT  # [1 or batch, width, keys]
@@ -39,9 +39,9 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count:
         for first in range(0, len(new), queries_per_tile):
             rows = slice(first, first + queries_per_tile)
             by_head = (q[:, rows].flatten(1, 2) @ keys).relu_().unflatten(1, (-1, heads))
-            priorities = _priorities((weights[:, rows] @ by_head).squeeze(2), positions)
+            priorities = priorities_of((weights[:, rows] @ by_head).squeeze(2), positions)
             if runs[-1].stop > new.start:  # only the new tokens' keys can come after a query
-                priorities.masked_fill_(positions > query_positions[rows], _UNSEEN)
+                priorities.masked_fill_(positions > query_positions[rows], UNSEEN)
             best[:, rows] = torch.cat([best[:, rows], priorities], dim=2).topk(count, sorted=False).values
     if shard.is_alone:
         indices = _position_of(best)
@@ -49,7 +49,7 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count:
         best = _best_of_all_ranks(best, shard)
         positions = _position_of(best)
         indices = torch.searchsorted(torch.cat(local_positions), positions)
-    return torch.where(best == _UNSEEN, NO_KEY, indices).int()
+    return torch.where(best == UNSEEN, NO_KEY, indices).int()
 
 
 def _best_of_all_ranks(best: Tensor, shard: SequenceShard) -> Tensor:
@@ -59,8 +59,8 @@ def _best_of_all_ranks(best: Tensor, shard: SequenceShard) -> Tensor:
     """
     candidates = shard.parts(best, 1).movedim(0, 2).flatten(2)
     threshold = shard.whole(candidates.topk(best.size(2), sorted=False).values.amin(2, keepdim=True), 1)
-    best = best.masked_fill(best < threshold, _UNSEEN)
-    most_kept = int((best != _UNSEEN).sum(2).max())
+    best = best.masked_fill(best < threshold, UNSEEN)
+    most_kept = int((best != UNSEEN).sum(2).max())
     return best.topk(max(1, most_kept), sorted=False).values
 
 
@@ -72,7 +72,7 @@ def _keys_by_page(own_keys: Tensor, kept: range, past: Past) -> Iterator[tuple[S
         yield [kept], own_keys.squeeze(1)
 
 
-def _priorities(scores: Tensor, positions: Tensor) -> Tensor:
+def priorities_of(scores: Tensor, positions: Tensor) -> Tensor:
     """Return integers that sort by score and then by earliest position: the score's bits above the position's."""
     bits = scores.add_(0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
     bits ^= (bits >> 31) & 0x7FFFFFFF  # negative floats sort backwards as integers

@@ -13,15 +13,17 @@ import torch
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size
 from longstraw.errors import UserError
-from longstraw.models.devices import choose_device, choose_dtype, device_name
+from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
 from longstraw.models.load.source import ModelSource
-from longstraw.models.sharding.checks import require_shardable
+from longstraw.models.rates import known_gpu
+from longstraw.models.sharding.checks import can_shard_model, require_shardable
 from longstraw.models.weights import count_weights
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.launch.resources import local_ranks
 from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.job import Job
-from longstraw.plan.machines import PRESETS, Machine
+from longstraw.plan.machines import Machine, planned_gpu
+from longstraw.plan.proposal import with_chosen_layout
 from longstraw.specs.layers import LayerPlan
 from longstraw.state import gauges
 from longstraw.state.tiers.disk import open_scratch_file
@@ -32,9 +34,10 @@ def planned_dtype(config: LongStrawConfig, model: Any) -> torch.dtype:
     """Return the dtype that the model has or will be loaded in. `model` is the caller's own, or None."""
     if model is not None:
         return model.dtype
-    if config.device not in PRESETS:
+    gpu = planned_gpu(config.device, config.gpu_figures)
+    if gpu is None:
         return choose_dtype(config.dtype, choose_device(config.device))
-    name = PRESETS[config.device].dtype if config.dtype == "auto" else config.dtype
+    name = gpu.dtype if config.dtype == "auto" else config.dtype
     return getattr(torch, name)
 
 
@@ -47,21 +50,21 @@ def fit_job(
     recurring_tokens: int = 0,
 ) -> PlannedSizing:
     """Plan a job on this machine, or on the GPU that `device` names. `model` is the caller's own, or None."""
-    if config.cuda_graphs and (source.plan.experts_per_token or "indexer" in source.plan.counts):
-        raise UserError(
-            "cuda_graphs cannot record routed experts or an indexer, whose work depends on the tokens. Unset it."
-        )
     require_shardable(config, source, model)
     dtype = planned_dtype(config, model)
     weights = count_weights(config, source, model, dtype)
     job = Job(config, source.plan, weights, dtype.itemsize, prompt_tokens, trains, recurring_tokens)
     disk_bytes = _free_disk_bytes(scratch_folder(config.offload_dir))
-    if config.device in PRESETS:
+    if gpu := planned_gpu(config.device, config.gpu_figures):
         # This disk says something about the named GPU's machine only if the user chose the folder.
-        machine = PRESETS[config.device].machine(disk_bytes if config.offload_dir else None, config.num_gpus)
+        machine = gpu.machine(dtype_name(dtype), disk_bytes if config.offload_dir else None, config.num_gpus)
     else:
-        machine = replace(present_machine(config, choose_device(config.device), model), disk_bytes=disk_bytes)
-    return PlannedSizing(job, machine)
+        device = choose_device(config.device)
+        known = known_gpu(device)
+        rates = known.rates(dtype_name(dtype)) if known else None
+        machine = replace(present_machine(config, device, model), disk_bytes=disk_bytes, rates=rates)
+    sizing = PlannedSizing(job, machine)
+    return with_chosen_layout(sizing, lambda: model is None and can_shard_model(config, source)) if trains else sizing
 
 
 def refit(sizing: PlannedSizing, layers: LayerPlan, world_group: RankGroup | None = None) -> PlannedSizing:
@@ -92,7 +95,7 @@ def memory_warnings(sizing: PlannedSizing) -> Iterator[str]:
         yield f"memory_budget is {config.memory_budget}, but only {free} is free. That is the limit."
     disk_bytes = sizing.footprint.tier_bytes("disk")
     folder = scratch_folder(config.offload_dir)
-    if disk_bytes and config.device not in PRESETS and _is_in_memory(folder):
+    if disk_bytes and not planned_gpu(config.device, config.gpu_figures) and _is_in_memory(folder):
         yield (
             f"{folder} is in memory, so {size(disk_bytes)} of state will be too. Set offload_dir to a folder on a disk."
         )

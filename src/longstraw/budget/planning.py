@@ -15,7 +15,7 @@ from longstraw.models.rope import rope_settings
 from longstraw.models.sharding.checks import can_shard_model
 from longstraw.parallel.launch.resources import sharing_cores
 from longstraw.plan.budget import PlannedSizing
-from longstraw.plan.machines import GPUS_PER_MACHINE, PRESETS, Rates
+from longstraw.plan.machines import GPUS_PER_MACHINE, Rates, planned_gpu
 from longstraw.plan.report import Plan
 from longstraw.state.gauges import HOST, free_bytes
 from longstraw.state.tiers.storage import scratch_folder
@@ -50,8 +50,8 @@ def plan_of_fit(sizing: PlannedSizing, source: ModelSource) -> Plan:
 def _rates(sizing: PlannedSizing, source: ModelSource) -> Rates:
     """Return a named GPU's assumed throughput, or measure this machine's."""
     config, footprint = sizing.config, sizing.footprint
-    if config.device in PRESETS:
-        return PRESETS[config.device].rates(config.dtype)
+    if gpu := planned_gpu(config.device, config.gpu_figures):
+        return gpu.rates(config.dtype)
     disk_is_cached = footprint.tier_bytes("disk") + footprint.peak_bytes < free_bytes(HOST)
     with sharing_cores(sizing.machine.ranks):
         return measure_rates(choose_device(config.device), planned_dtype(config, None), source.plan, disk_is_cached)
@@ -71,7 +71,7 @@ def _notes(sizing: PlannedSizing, source: ModelSource) -> Iterator[str]:
     yield from memory_warnings(sizing)
     if source.is_extended:
         yield f"The model's own {source.own_length:,} positions would be extended with YaRN."
-    if config.device in PRESETS:
+    if planned_gpu(config.device, config.gpu_figures):
         disk = "" if config.offload_dir else ", and a disk that takes the rest"
         yield f"This assumes {size(sizing.machine.host_bytes)} of host memory for each GPU{disk}."
         yield "Speeds are an assumed share of the maker's figures. No prediction has been checked on a GPU."

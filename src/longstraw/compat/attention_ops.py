@@ -63,3 +63,15 @@ def cuda_efficient_backward(
         grad, q, k, v, None, out, lse, seed, seed, _NO_DROPOUT, [True, True, True, False], causal, scale=scale
     )
     return dq, dk, dv
+
+
+def cpu_flash_masked(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE, with `bias` added to the scores."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+
+
+def cuda_efficient_masked(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE, with `bias` added to the scores. Each row of `bias` must be aligned."""
+    bias = bias.expand(*q.shape[:3], k.size(2))
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)
+    return out, lse[..., : q.size(2)]

@@ -27,7 +27,7 @@ Text = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
 Label = Annotated[Text, BeforeValidator(number_as_text), Field(max_length=10_000)]
 Duration = Annotated[str, BeforeValidator(as_duration_text)]
-Device = Literal["auto", "cpu", "cuda", "p4", "t4", "rtx4090", "a100", "h100", "h20", "h200"]
+Device = Literal["auto", "cpu", "cuda", "p4", "t4", "rtx4090", "rtx5090", "l40s", "a100", "h100", "h20", "h200", "b200"]
 LossName = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
 
 

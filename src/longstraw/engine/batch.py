@@ -42,11 +42,13 @@ class PromptBatch:
                 self._unfinished_users.update(path.segments)
 
     def waves(self, samples_per_prompt: int) -> Iterator[list[int]]:
-        """Yield all prompts' numbers, in waves that fit in memory together and sample as one batch.
+        """Yield all prompts' numbers, in waves that fit in memory together and whose responses share one queue.
 
         Where nothing is to be sampled, each prompt is a wave, which leaves it the most memory.
         """
-        most_prompts = self._sizes.sample_batch_size // samples_per_prompt if samples_per_prompt else 1
+        most_prompts = 1
+        if samples_per_prompt:
+            most_prompts = max(self._sizes.open_prompts, self._sizes.sample_batch_size // samples_per_prompt)
         wave: list[int] = []
         for number in self._paths:
             if wave and not (len(wave) < most_prompts and self._can_join(wave, number)):
@@ -102,7 +104,7 @@ class PromptBatch:
         """Return whether a prompt can be added to a wave.
 
         A short question on an open document can, wherever its state will lie. A longer prompt can only if the whole
-        wave then fits on the device.
+        wave is then within its planned size, at which all of its pages are on the device while it samples.
         """
         in_wave: set[Segment] = set()
         for member in wave:
@@ -112,7 +114,9 @@ class PromptBatch:
 
         wave_bytes = 0
         for segment in in_wave | added:
-            wave_bytes += self._tree.state_shape(len(segment.ids), self._keeps_gradient).bytes_with_gradient()
-        if self._sizes.tier_budget.fits_on_device(wave_bytes):
-            return is_question or wave_bytes <= self._sizes.open_bytes
-        return is_question and len(wave) < _MOST_OFFLOADED_PROMPTS
+            wave_bytes += self._tree.state_shape(len(segment.ids), self._keeps_gradient).state_bytes()
+        sizes = self._sizes
+        if sizes.tier_budget.fits_on_device(wave_bytes):
+            return is_question or wave_bytes <= sizes.open_bytes
+        is_planned = sizes.open_prompts > 1 and wave_bytes <= sizes.open_bytes
+        return (is_question or is_planned) and len(wave) < _MOST_OFFLOADED_PROMPTS

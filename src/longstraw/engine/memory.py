@@ -32,8 +32,19 @@ class LayerState:
     paged: bool  # it has an entry for each token, or else it is a recurrent state
 
 
+class KeptResults(Protocol):
+    """Where one chunk's costly results wait between its read and its sweep."""
+
+    def __call__(self, layer: int, compute: Callable[[], Tensors]) -> Tensors: ...
+
+
 class SpanMemory:
-    """One layer's memory for tokens from `start` on: a chunk, whose state goes to `record`, or responses."""
+    """One layer's memory for tokens from `start` on: a chunk, whose state goes to `record`, or responses.
+
+    A layer that is recomputed in the backward pass gets the same memory again. It then records and attends no more.
+    """
+
+    decoding = None
 
     def __init__(
         self,
@@ -41,18 +52,26 @@ class SpanMemory:
         layer: int,
         start: int,
         share: SequenceShard,
-        record: Callable[[LayerState], None] = lambda state: None,
+        record: Callable[[LayerState], None] | None = None,
+        kept_results: KeptResults | None = None,
     ) -> None:
         self._span = span
         self._layer = layer
         self.start = start
         self.share = share
-        self._record = record
+        self._unused_record = record
+        self._kept_results = kept_results
+        self._result: Tensors | None = None
 
     def keep(self, *tensors: Tensor) -> Tensors:
         tensors = tuple(self.share.trim(tensor, 2) for tensor in tensors)
         self._record(LayerState(self._layer, tensors, paged=True))
         return tensors
+
+    def reuse(self, compute: Callable[[], Tensors]) -> Tensors:
+        if self._result is None:
+            self._result = self._kept_results(self._layer, compute) if self._kept_results else compute()
+        return tuple(tensor.detach() for tensor in self._result)  # autograd ties what a layer returns to its graph
 
     def pages(self, since: int = 0) -> Iterable[Page]:
         return self._span.pages(self._layer, since, self.start)
@@ -71,6 +90,11 @@ class SpanMemory:
 
     def carry(self, *tensors: Tensor) -> None:
         self._record(LayerState(self._layer, tensors, paged=False))
+
+    def _record(self, state: LayerState) -> None:
+        record, self._unused_record = self._unused_record, None
+        if record:
+            record(state)
 
 
 class _Fork(torch.autograd.Function):

@@ -20,10 +20,12 @@ from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach
 from longstraw.errors import UnsweptGradientError, UserError, brief
 from longstraw.specs.placement import TierBudget, pinnable_bytes
-from longstraw.specs.sizes import PAGE_SIZE
+from longstraw.specs.sizes import PAGE_SIZE, TOKENS_WORTH_A_COPY
 from longstraw.specs.tiles import KEY_BLOCK
 from longstraw.state.gauges import HOST, free_bytes
 from longstraw.state.tiers.base import Usage
+
+_SHARE_FOR_A_COPY = 1 / 4  # of the free memory
 
 
 def read(
@@ -34,6 +36,8 @@ def read(
     *,
     sweep_share: float = 0.25,
     kept_tokens: int = 0,
+    keep_attention: bool = False,
+    recompute_layers: bool = False,
     sparse_sampling_tokens: int | None = None,
     page_size: int | None = None,
     capsule_ratio: float | None = None,
@@ -50,7 +54,8 @@ def read(
 
     With `gradient="sampled"` the sweep visits about `sweep_share` of the chunks, for an unbiased estimate. The
     chunks within the last `kept_tokens` keep their graphs until the sweep. With `sparse_sampling_tokens`,
-    `sample` attends to only so many of the prompt's tokens.
+    `sample` attends to only so many of the prompt's tokens. `keep_attention` stores attention's results in the tiers,
+    so that the sweep does not attend forward again. `recompute_layers` builds one layer's graph at a time.
 
     At most `capsule_ratio` of the state, and `capsule_bytes` of it and its gradient, stay on the device. The rest
     goes to pinned host memory, behind a GPU and with `cpu_offload`, and then to a nameless file in `offload_dir`.
@@ -74,11 +79,17 @@ def read(
     ids = checked_ids("prompt", prompt_ids, attached)
     require_positions(attached, len(ids))
 
+    attention_budget = None
+    if keep_attention:  # it is read back only once, so it takes none of `capsule_bytes`
+        host_bytes //= 2
+        attention_budget = TierBudget(capsule_ratio, None if capsule_bytes is None else 0, host_bytes)
     settings = TreeSettings(
         chunk_size=chunk_size,
         page_size=page_size,
         replay_tokens=chunk_size,
         tier_budget=TierBudget(capsule_ratio, capsule_bytes, host_bytes),
+        attention_budget=attention_budget,
+        recomputes_layers=recompute_layers,
         siblings_share_budget=False,
         offload_dir=offload_dir,
         sweep_share=sweep_share if gradient == "sampled" and sweep_share < 1 else None,
@@ -179,7 +190,9 @@ class Prompt:
             if after is not None:
                 prompt = continuations.enter_context(self._followed_by("response so far", after, keeps_gradient=False))
             require_positions(self._model, prompt._span.stop + max_new_tokens)
-            (responses,) = sample_together([(prompt, keys)], sampling, batch_size, progress)
+            starts = [Start(prompt._span, prompt._last_token, key) for key in keys]
+            copies_weights = max_new_tokens >= TOKENS_WORTH_A_COPY and self._has_room_for_a_copy()
+            responses = self._tree.sample(starts, sampling, batch_size, progress, copies_weights)
         return [torch.tensor(response.ids, device=self._model.device) for response in responses]
 
     def logprobs(self, response: IdsLike, temperature: float = 1.0) -> Tensor:
@@ -210,6 +223,14 @@ class Prompt:
         except BaseException:
             self._span.close()  # sweeping again would count the finished chunks twice
             raise
+
+    def _has_room_for_a_copy(self) -> bool:
+        """Return whether a packed copy of the weights would take little of a CPU's free memory, and none is bounded."""
+        budget = self._tree.settings.tier_budget
+        is_bounded = budget.capsule_ratio is not None or budget.capsule_bytes is not None
+        if is_bounded or self._model.device.type != "cpu":
+            return False
+        return sum(weight.nbytes for weight in self._model.lm.parameters()) <= _SHARE_FOR_A_COPY * free_bytes(HOST)
 
     def _followed_by(
         self, name: str, tokens: IdsLike, keeps_gradient: bool, kept_tokens: int = 0, progress: Progress = no_progress

@@ -17,7 +17,6 @@ from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.store import require_whole_backward
-from longstraw.state.tiers.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,10 @@ def replay(
     responses: Sequence[Tensor],
     temperature: float,
     longest: int,
-    storage: Storage | None = None,
 ) -> Replay:
     """Score responses in one padded batch. `last_token` follows `parent`, and predicts each response's first token.
 
-    A response of more than `longest` tokens is too long for one graph. It becomes a span in `storage`.
+    A response of more than `longest` tokens is too long for one graph. It becomes a span.
     """
     model = parent.model
     targets = pad_sequence(list(responses), batch_first=True).to(model.device, torch.long)
@@ -55,7 +53,7 @@ def replay(
 
     scored = []
     for row_inputs, row_targets, is_real in zip(inputs, targets, mask, strict=True):
-        scored.append(_score_as_span(parent, row_inputs[is_real], row_targets[is_real], temperature, storage))
+        scored.append(_score_as_span(parent, row_inputs[is_real], row_targets[is_real], temperature))
     logprobs, entropy = _concatenate(scored)
     return Replay(_scatter(logprobs, mask), _scatter(entropy, mask), mask)
 
@@ -105,14 +103,22 @@ def _concatenate(scored: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tenso
     return torch.cat(logprobs), torch.cat(entropy)
 
 
-def _score_as_span(
-    parent: Span, ids: Tensor, targets: Tensor, temperature: float, storage: Storage | None
-) -> tuple[Tensor, Tensor]:
+def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Score one long response. It is read like a prompt, and its backward pass is a sweep."""
     model = parent.model
     trained = [weight for weight in model.lm.parameters() if weight.requires_grad]
     keeps_gradient = torch.is_grad_enabled() and bool(trained)
-    span = Span(model, ids, parent.chunk_size, parent.page_size, keeps_gradient, parent, storage)
+    if keeps_gradient:
+        parent.place_gradient()  # every chunk of every response adds to it, so it comes before this span's state
+    span = Span(
+        model,
+        ids,
+        parent.chunk_size,
+        parent.page_size,
+        keeps_gradient,
+        parent,
+        recomputes_layers=parent.recomputes_layers,
+    )
     scored: list[tuple[Tensor, Tensor]] = []
 
     def score(tokens: slice, hidden: Tensor, shard: SequenceShard) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ the same calls, and each gets a shard of every chunk.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Self
@@ -15,17 +15,19 @@ import torch
 from torch import Tensor
 
 from longstraw.engine.gradient_sums import GradientSums
-from longstraw.engine.memory import LayerState, SpanMemory
+from longstraw.engine.memory import KeptResults, LayerState, SpanMemory
 from longstraw.engine.sweep_sampling import ChunkSampler, SweepSampling
 from longstraw.models.attach import AttachedModel
+from longstraw.models.recompute import PassEnded
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.specs.placement import whole_chunks
 from longstraw.specs.tiles import KEY_BLOCK
+from longstraw.state.attention_store import AttentionStore
 from longstraw.state.bounds import KeyBounds
 from longstraw.state.pages import Boundary, Page, Tensors
 from longstraw.state.partition import TokenPartition
 from longstraw.state.store import PageStore
-from longstraw.state.tiers.storage import Storage, Tiers
+from longstraw.state.tiers.storage import Claim, Storage, Tiers
 
 Progress = Callable[[int], None]  # called with how many more tokens are done
 # Called with where a chunk lies in the span, and the LM head's input for this rank's shard of it.
@@ -34,10 +36,6 @@ ChunkOutput = Callable[[slice, Tensor, SequenceShard], Tensor | None]
 
 def no_progress(tokens: int) -> None:
     """Ignore the progress."""
-
-
-class _StateComplete(Exception):
-    """Ends a forward pass once the last layer has its state, as nothing after that is ever used."""
 
 
 class Span:
@@ -57,32 +55,39 @@ class Span:
         parent: Self | None = None,
         storage: Storage | None = None,
         visible_tokens: int | None = None,
+        recomputes_layers: bool = False,
     ) -> None:
-        """With `visible_tokens`, decoding attends to only so many of this span's tokens."""
+        """With `visible_tokens`, decoding attends to only so many of this span's tokens.
+
+        With `recomputes_layers`, a graph over its tokens or over responses to it is built one block at a time.
+        """
         self.model = model
         self.ids = ids
         self.chunk_size = chunk_size
         self.parent = parent
         self.keeps_gradient = keeps_gradient
         self.visible_tokens = visible_tokens
+        self.recomputes_layers = recomputes_layers
         self.is_closed = False
         self._cp_group = model.cp_group
         self.start: int = parent.stop if parent else 0
         self.stop: int = self.start + len(ids)
         self.page_size = whole_chunks(page_size, chunk_size)
 
-        if storage is None:
-            storage = parent.storage if parent else Storage()
+        self.storage: Storage = storage or (parent.storage if parent else Storage())
         shape = model.state_shape(len(ids), chunk_size, self.page_size, keeps_gradient)
-        self.placement = storage.budget.assign_tiers(shape)
-        self.storage: Storage = storage.after(self.placement)
-        tiers = Tiers(model.device, self.placement, storage)
+        self.claim: Claim = self.storage.claim(shape, parent.claim if parent else None)
+        gradient = self.storage.gradient_placement(self.claim, self.claim)
+        self._tiers = Tiers(
+            model.device, self.storage, self.claim.state.tier_bytes["disk"] + gradient.tier_bytes["disk"]
+        )
+        self._attention: AttentionStore | None = None
         first_index = parent._local_range.stop if parent else 0
         self._partition = TokenPartition(
             self.start, self.stop, chunk_size, self._cp_group.rank, self._cp_group.size, first_index
         )
         self._local_range: range = self._partition.local_range(self.start, self.stop)
-        self.store = PageStore(self._partition, self.page_size, keeps_gradient, tiers)
+        self.store = PageStore(self._partition, self.page_size, self.claim, self._tiers)
 
         self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # kept from the read, by chunk
         self._bounds: dict[int, KeyBounds] = {}  # keyed by layer
@@ -123,7 +128,16 @@ class Span:
             child.close()
         self._graphs.clear()
         self._bounds.clear()
+        if self._attention:
+            self._attention.close()
         self.store.close()
+        self.storage.release(self.claim)
+
+    def place_gradient(self) -> None:
+        """Give the gradient of this span and of its ancestors the room that is left now, unless it has a place."""
+        for span in self.lineage:
+            if span.keeps_gradient and span.claim.gradient is None:
+                span.claim.gradient = self.storage.gradient_placement(span.claim, self.claim)
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
         """Yield a layer's pages between two positions, starting with the ancestors'."""
@@ -131,18 +145,31 @@ class Span:
             yield from self.parent.pages(layer, since, before)
         yield from self.store.pages(layer, since, before)
 
-    def pages_to_decode(self, layer: int, q: Tensor, scale: float) -> Iterable[Page]:
-        """Return this span's own pages that one query in each row attends to.
+    @property
+    def decodes_on_device(self) -> bool:
+        """Return whether decoding attends to all of this span's pages where they lie, on the device."""
+        return self.store.is_on_device and not self.visible_tokens
 
-        With `visible_tokens`, all rows and heads share one choice of blocks, as they share one fetch.
+    def hides_blocks(self, layer: int) -> bool:
+        """Return whether decoding attends to only `visible_tokens` of this layer's pages."""
+        return bool(self.visible_tokens) and layer in self._bounds
+
+    def likeliest_blocks(self, layer: int, q: Tensor) -> Page:
+        """Return the tokens that scaled `[rows, heads, 1, width]` queries may attend to most, as one page.
+
+        All rows and heads share one choice of blocks, as they share one fetch.
         """
-        bounds = self._bounds.get(layer)
-        if not bounds:
-            return self.store.pages(layer, self.start, self.stop)
+        bounds = self._bounds[layer]
         by_key_head = q.unflatten(1, (len(bounds.least), -1)).transpose(0, 1).flatten(1, 3)
-        blocks = bounds.likeliest(by_key_head * scale, self._visible_blocks)
+        blocks = bounds.likeliest(by_key_head, self._visible_blocks)
         offsets = (blocks.unsqueeze(1) * KEY_BLOCK + torch.arange(KEY_BLOCK, device=q.device)).flatten()
-        return [self.store.gather(layer, offsets[offsets < len(self._local_range)])]
+        return self.store.gather(layer, offsets[offsets < len(self._local_range)])
+
+    def last_boundaries(self) -> dict[int, Tensors]:
+        """Return each recurrent layer's state after this span. It is empty at the very start."""
+        if len(self.ids):
+            return self.store.last_boundaries()
+        return self.parent.last_boundaries() if self.parent else {}
 
     def boundary(self, layer: int, position: int) -> Boundary | None:
         """Return a recurrent layer's state at `position`, or None at the very start."""
@@ -155,12 +182,14 @@ class Span:
 
         Returns the LM head's input for this rank's shard of the tokens, and that shard.
         """
+        if torch.is_grad_enabled():
+            self.place_gradient()
         shard = SequenceShard.of(self._cp_group, ids.size(1))
 
         def memory(layer: int) -> SpanMemory:
             return SpanMemory(self, layer, self.stop, shard)
 
-        return self.model.own_hidden_states(ids, self.stop, shard, memory), shard
+        return self.model.own_hidden_states(ids, self.stop, shard, memory, self.recomputes_layers), shard
 
     @torch.no_grad()
     def read(self, progress: Progress, output: ChunkOutput | None = None, kept_tokens: int = 0) -> None:
@@ -168,6 +197,9 @@ class Span:
 
         The chunks within the last `kept_tokens` keep their graphs, so that the sweep need not compute them again.
         """
+        self.claim.attention = self.storage.attention_placement(self.claim, len(self.ids) - kept_tokens)
+        if self.claim.attention:
+            self._attention = AttentionStore(self.claim.attention, self._tiers)
         try:
             with self.model.running():
                 for start, stop in self._chunks():
@@ -179,12 +211,28 @@ class Span:
             raise
 
     def _read_chunk(self, start: int, stop: int, output: ChunkOutput | None, keeps_graph: bool) -> None:
+        def keep_result(layer: int, compute: Callable[[], Tensors]) -> Tensors:
+            result = compute()
+            if self._attention and not keeps_graph:
+                self._attention.write(start - self.start, layer, result)
+            return result
+
         with torch.set_grad_enabled(keeps_graph):
-            states, _ = self._compute_state(start, stop, output)
+            states, _ = self._compute_state(start, stop, output, keep_result)
         for state in states:
             self._write(state, start, stop)
         if keeps_graph:
             self._graphs[start, stop] = states
+
+    def fill(self, paged: dict[int, Tensors], carried: dict[int, Tensors]) -> None:
+        """Take each layer's state from decoding, in place of a read. `carried` is that after the last token."""
+        chunks = self._chunks()
+        for start, stop in chunks:
+            for layer, tensors in paged.items():
+                in_chunk = tuple(tensor[:, :, start - self.start : stop - self.start] for tensor in tensors)
+                self._write(LayerState(layer, in_chunk, paged=True), start, stop)
+        for layer, tensors in carried.items():
+            self._write(LayerState(layer, tensors, paged=False), *chunks[-1])
 
     @torch.enable_grad()
     def sweep(
@@ -197,6 +245,7 @@ class Span:
         """
         if not (loss or self.needs_sweep):
             return 0
+        self.place_gradient()
         chunks = self._chunks()
         sampler = None
         if sweep_sampling:
@@ -215,6 +264,8 @@ class Span:
                     sums.collect()
                     visited += stop - start
                 self._graphs.pop((start, stop), None)
+                if self._attention:
+                    self._attention.forget(start - self.start)
                 progress(stop - start)
         return visited
 
@@ -222,11 +273,16 @@ class Span:
         self, start: int, stop: int, gradients: dict[int, Tensors], weight: float, loss: ChunkOutput | None
     ) -> None:
         """Backpropagate `weight` times the `gradients` of the chunk's state, and its `loss`, in one pass."""
+
+        def kept_result(layer: int, compute: Callable[[], Tensors]) -> Tensors:
+            result = self._attention.take(start - self.start, layer) if self._attention else None
+            return result or compute()
+
         roots: list[Tensor] = []
         root_gradients: list[Tensor] = []
         states = self._graphs.get((start, stop))
         if not states:
-            states, chunk_loss = self._compute_state(start, stop, loss)
+            states, chunk_loss = self._compute_state(start, stop, loss, kept_result)
             if chunk_loss is not None:
                 roots.append(chunk_loss)
                 root_gradients.append(torch.ones_like(chunk_loss))
@@ -270,7 +326,7 @@ class Span:
         return [(start, min(start + self.chunk_size, self.stop)) for start in starts]
 
     def _compute_state(
-        self, start: int, stop: int, output: ChunkOutput | None
+        self, start: int, stop: int, output: ChunkOutput | None, kept_results: KeptResults
     ) -> tuple[list[LayerState], Tensor | None]:
         """Return each layer's state for one chunk, and what `output` makes of the chunk."""
         ids = self.ids[start - self.start : stop - self.start].to(self.model.device, torch.long)
@@ -281,14 +337,14 @@ class Span:
             found.append(state)
             self.model.note_roots(state.tensors)
             if output is None and len(found) == self.model.num_states:
-                raise _StateComplete
+                raise PassEnded  # nothing after the last layer's state is ever used
 
         def memory(layer: int) -> SpanMemory:
-            return SpanMemory(self, layer, start, shard, record)
+            return SpanMemory(self, layer, start, shard, record, kept_results)
 
         value = None
-        with suppress(_StateComplete):
-            hidden = self.model.own_hidden_states(ids[None], start, shard, memory)
+        with suppress(PassEnded):
+            hidden = self.model.own_hidden_states(ids[None], start, shard, memory, self.recomputes_layers)
             if output:
                 value = output(slice(start - self.start, stop - self.start), hidden, shard)
         states, found = found, []  # the graph holds `record`, which must not hold the graph

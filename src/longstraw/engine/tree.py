@@ -7,14 +7,17 @@ budget, shows the progress of each phase, and counts the work.
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, is_grad_enabled
 
 from longstraw.data.trajectory import Trajectory
+from longstraw.engine.decode.decoder import Decoder
+from longstraw.engine.decode.rows import Row
 from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.replay import Replay, replay
@@ -37,12 +40,16 @@ class TreeSettings:
     page_size: int
     replay_tokens: int  # a longer response is itself read and swept in chunks
     tier_budget: TierBudget = field(default_factory=TierBudget)
+    attention_budget: TierBudget | None = None  # with one, the read keeps attention's results for the sweep
+    # What the spans may take of the device while sampling, which has no graph. Offloaded pages are borrowed up to it.
+    sampling_bytes: int = 0
+    recomputes_layers: bool = False
     siblings_share_budget: bool = True  # or else each span may take all that its ancestors leave of `tier_budget`
     offload_dir: str | os.PathLike[str] | None = None
     # The share of the chunks that a sweep visits, on average. None is the exact sweep.
     sweep_share: float | None = None
     visible_tokens: int | None = None  # how many of each span's tokens sampling attends to; None is all
-    merge_lora: bool = False  # while sampling
+    copies_weights: bool = False  # while sampling
     cuda_graphs: bool = False  # while sampling
     read_phase: str = "read"  # the name under which reads are timed and counted
     # Checking that the weights have not changed reads all trained weights. A sweep always checks. A caller who may
@@ -90,6 +97,13 @@ class PromptTree:
         self.settings = settings
         self.counts = counts or WorkCounts()
         self._monitor = monitor
+        self._storage = Storage(
+            settings.tier_budget,
+            settings.attention_budget,
+            settings.offload_dir,
+            self.counts.usage,
+            settings.siblings_share_budget,
+        )
         # Every span, with the loss that its sweep has yet to compute. A span that its owner drops is freed.
         self._pending_losses: WeakKeyDictionary[Span, SpanLoss | None] = WeakKeyDictionary()
 
@@ -118,17 +132,7 @@ class PromptTree:
         `kept_tokens` keep their graphs until the sweep, unless there is a loss: a kept graph ends before the LM head.
         """
         settings = self.settings
-        span = Span(
-            self.model,
-            ids,
-            settings.chunk_size,
-            settings.page_size,
-            keeps_gradient,
-            parent,
-            self._free_storage(parent),
-            settings.visible_tokens,
-        )
-        self._pending_losses[span] = None
+        span = self._new_span(ids, parent, keeps_gradient)
         if not len(ids):
             return span
         output = None
@@ -144,13 +148,38 @@ class PromptTree:
         self._count_pass(span, loss, forward=1, backward=0)
         return span
 
+    def adopt(self, decoder: Decoder, row: Row, *, keeps_gradient: bool) -> Span:
+        """Return the tokens that a paused row has read as a new span, which takes the state that decoding wrote.
+
+        They are read again where that state will not do: if it is on one of several ranks, if it saw only part of the
+        prompt, or if the sweep needs recurrent state from between its chunks.
+        """
+        ids = torch.tensor(row.ids[: row.length])
+        needs_boundaries = bool(row.carried) and keeps_gradient and len(ids) > self.settings.chunk_size
+        if self.model.cp_group.size > 1 or self.settings.visible_tokens or needs_boundaries or not len(ids):
+            return self.read(ids, row.parent, keeps_gradient=keeps_gradient)
+        span = self._new_span(ids, row.parent, keeps_gradient)
+        span.fill(*decoder.state_of(row))
+        return span
+
     def sample(
-        self, starts: Sequence[Start], sampling: Sampling, batch_size: int, progress: Progress = no_progress
+        self,
+        starts: Sequence[Start],
+        sampling: Sampling,
+        batch_size: int,
+        progress: Progress = no_progress,
+        copies_weights: bool = False,
     ) -> list[Trajectory]:
-        """Decode one response for each of `starts`, at most `batch_size` at a time."""
-        settings = self.settings
-        with self._phase("sample", len(starts) * sampling.max_new_tokens, progress) as advance:
-            responses = sample(starts, sampling, batch_size, advance, settings.merge_lora, settings.cuda_graphs)
+        """Decode one response for each of `starts`, at most `batch_size` at a time.
+
+        `copies_weights` allows a faster copy of the weights, even if the tree's settings do not.
+        """
+        copies_weights = copies_weights or self.settings.copies_weights
+        with (
+            self._phase("sample", len(starts) * sampling.max_new_tokens, progress) as advance,
+            self._borrowing_pages(start.parent for start in starts),
+        ):
+            responses = sample(starts, sampling, batch_size, advance, copies_weights, self.settings.cuda_graphs)
         lengths: dict[tuple[Span, int], list[int]] = {}
         for start, response in zip(starts, responses, strict=True):
             lengths.setdefault((start.parent, start.last_token), []).append(len(response.ids))
@@ -161,9 +190,7 @@ class PromptTree:
     def replay(self, parent: Span, last_token: int, responses: Sequence[Tensor], temperature: float) -> Replay:
         """Return the log-probabilities of responses that follow `parent` and then the token `last_token`."""
         self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
-        return replay(
-            parent, last_token, responses, temperature, self.settings.replay_tokens, self._free_storage(parent)
-        )
+        return replay(parent, last_token, responses, temperature, self.settings.replay_tokens)
 
     def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress) -> None:
         """Carry the gradient that has reached `span`, and that of its own loss, on to its parent and the weights.
@@ -208,12 +235,34 @@ class PromptTree:
     def _open_spans(self) -> list[Span]:
         return [span for span in self._pending_losses if not span.is_closed]
 
-    def _free_storage(self, parent: Span | None) -> Storage:
-        """Return the storage for a new span after `parent`: the budget, less what the open spans may take."""
-        if parent and not self.settings.siblings_share_budget:
-            return parent.storage
-        taken = [span.placement.bytes_with_gradient for span in self._open_spans()]
-        return Storage(self.settings.tier_budget.remaining_after(*taken), self.settings.offload_dir, self.counts.usage)
+    def _new_span(self, ids: Tensor, parent: Span | None, keeps_gradient: bool) -> Span:
+        settings = self.settings
+        span = Span(
+            self.model,
+            ids,
+            settings.chunk_size,
+            settings.page_size,
+            keeps_gradient,
+            parent,
+            self._storage,
+            settings.visible_tokens,
+            settings.recomputes_layers,
+        )
+        self._pending_losses[span] = None
+        return span
+
+    @contextmanager
+    def _borrowing_pages(self, parents: Iterable[Span]) -> Iterator[None]:
+        """Bring offloaded pages of these spans and their ancestors to the device, into the room that graphs leave."""
+        spare_bytes = self.settings.sampling_bytes - self._storage.device_bytes
+        with ExitStack() as stack:
+            for span in dict.fromkeys(span for parent in parents for span in parent.lineage):
+                state = span.claim.state
+                first = state.first_borrowed(spare_bytes)
+                if first < state.device_start and not span.visible_tokens:
+                    stack.enter_context(span.store.borrowing(first))
+                    spare_bytes -= state.shape.page_bytes(first, state.device_start)
+            yield
 
     def _count_pass(self, span: Span, loss: SpanLoss | None, forward: float, backward: float) -> None:
         trained_share = loss.trained_share if loss else 0

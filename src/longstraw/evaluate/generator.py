@@ -78,7 +78,8 @@ class Generator:
         most_tokens = _TOKENS_AT_ONCE * dp_size
         if not ends_document:  # the rows of one document may share no prefix
             return trie.tokens >= 2 * dp_size * prompt_tokens + most_tokens
-        has_rows = trie.prompts >= self.context.sizes.sample_batch_size * dp_size
+        sizes = self.context.sizes
+        has_rows = trie.prompts >= max(sizes.sample_batch_size, sizes.open_prompts) * dp_size
         return has_rows or trie.tokens >= max(most_tokens, (dp_size - 1) * prompt_tokens)
 
     def _answer_all(self, trie: PrefixTrie, answers: list[Answer], count: int, greedy: bool) -> list[Answer]:

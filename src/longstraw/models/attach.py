@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -10,11 +11,18 @@ from torch import Tensor, nn
 
 from longstraw.compat.registries import child_slots
 from longstraw.errors import StalePagesError
+from longstraw.models.code import family_namespaces, is_custom
 from longstraw.models.fused.find import FusedForwards
-from longstraw.models.fused.lora import FusedLora
-from longstraw.models.layers.attention import ATTEND, IMPLEMENTATION
+from longstraw.models.fused.gated import fused_mlp, mlp_saving_all
+from longstraw.models.fused.interface import Forward
+from longstraw.models.fused.norm import decoding_norm, fused_norm
+from longstraw.models.fused.projections import decoding_projections
+from longstraw.models.fused.rotary import ROTARY_FUNCTION, RotaryMatrices
+from longstraw.models.layers.attention import IMPLEMENTATION
 from longstraw.models.layers.find import find_layers, plan_of, text_decoder
+from longstraw.models.layers.masks import never_packed
 from longstraw.models.patching import repeatable, replaced
+from longstraw.models.recompute import Reentrant, blocks_of, call_recomputing
 from longstraw.models.refusal import refuse
 from longstraw.models.sharding.weights import sharding_of
 from longstraw.models.support import causal_lm, require_real_weights
@@ -59,8 +67,7 @@ class AttachedModel:
         self._autocast = torch.is_autocast_enabled(self.device.type)
         self._autocast_dtype = torch.get_autocast_dtype(self.device.type)
         self._running = False
-        self._memories: Memories | None = None
-        self._calls = 0
+        self._pass: _Pass | None = None
 
     def require_same_weights(self) -> None:
         """Raise `StalePagesError` if the weights or adapters have changed since the model was attached."""
@@ -97,48 +104,51 @@ class AttachedModel:
             yield
 
     @contextmanager
-    def decoding(self, merges_lora: bool) -> Iterator[None]:
-        """Run the model for many small passes with no gradient. Merging LoRA takes a copy of the adapted weights."""
-        with self.running(), ExitStack() as undo:
-            for module, forward in self._fused_forwards.items():
-                if isinstance(forward, FusedLora):
-                    prepared = forward.for_decoding(merges_lora and not self._autocast)
-                    undo.enter_context(replaced(vars(module), "forward", prepared))
+    def decoding(self, rows: int, copies_weights: bool) -> Iterator[None]:
+        """Run the model for many passes of one token in about so many rows, with no gradient and few operators.
+
+        With `copies_weights`, the linear layers may use a faster copy of their weights.
+        """
+        forwards: dict[nn.Module, Forward] = {}
+        gathers_weights = self._sharding is not None and self._sharding.gathers_weights
+        if not (gathers_weights or self._autocast):  # the weights are there, and are used in their own type
+            with torch.no_grad():
+                forwards.update(decoding_projections(self._text_modules(), self._fused_forwards, rows, copies_weights))
+                forwards.update({norm: decoding_norm(norm) for norm in filter(fused_norm, self._fused_forwards)})
+        with self.running(), never_packed(), ExitStack() as undo:
+            for module, forward in forwards.items():
+                undo.enter_context(replaced(vars(module), "forward", forward))
+            # Some families would wait for the device to see whether a token is padding.
+            undo.enter_context(replaced(vars(self._decoder), "warn_if_padding_and_no_attention_mask", lambda *_: None))
+            for namespace in self._rotary_namespaces():
+                undo.enter_context(replaced(namespace, ROTARY_FUNCTION, RotaryMatrices(namespace[ROTARY_FUNCTION])))
             yield
 
-    def hidden_states(self, ids: Tensor, start: int | Tensor, memories: Memories) -> Tensor:
+    def hidden_states(self, ids: Tensor, start: int | Tensor, memories: Memories, recomputes: bool = False) -> Tensor:
         """Return the input of the LM head for `ids`, `[batch, tokens]`, whose first column is at position `start`.
 
-        As a tensor of `[batch, 1]`, `start` gives each row its own position.
+        As a tensor of `[batch, 1]`, `start` gives each row its own position. With `recomputes`, a graph keeps only the
+        input of each block, and the backward pass builds one block's graph at a time.
         """
         positions = (torch.arange(ids.size(1), device=self.device) + start).expand_as(ids)
-        with self.remembering(memories):
+        recomputes = recomputes and torch.is_grad_enabled()
+        this_pass = _Pass(cache(memories) if recomputes else memories)
+        with self._in_pass(this_pass), ExitStack() as undo:
+            if recomputes:
+                for block in self._blocks:
+                    forward = partial(self._call_recomputing, block, block.forward)
+                    undo.enter_context(replaced(vars(block), "forward", forward))
             output = self._decoder(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True)
+        self.num_states = self.num_states or this_pass.calls
+        if this_pass.calls != self.num_states or not this_pass.calls:
+            refuse(f"one pass called {this_pass.calls} layers that keep state, and another {self.num_states}")
         return output.last_hidden_state
 
-    def own_hidden_states(self, ids: Tensor, start: int, share: SequenceShard, memories: Memories) -> Tensor:
+    def own_hidden_states(
+        self, ids: Tensor, start: int, share: SequenceShard, memories: Memories, recomputes: bool = False
+    ) -> Tensor:
         """Return `hidden_states` for this rank's shard of the tokens."""
-        return self.hidden_states(share.take(ids, 1), start + share.own(ids.size(1)).start, memories)
-
-    @contextmanager
-    def remembering(self, memories: Memories) -> Iterator[None]:
-        """Run the model for one pass, in which each layer that keeps state gets its memory from `memories`."""
-        self._calls = 0
-        with self.running(), self._precision(), replaced(vars(self), "_memories", memories):
-            yield
-        self.num_states = self.num_states or self._calls
-        if self._calls != self.num_states or not self._calls:
-            refuse(f"one pass called {self._calls} layers that keep state, and another {self.num_states}")
-
-    @contextmanager
-    def wrapping_layers(self, wrapper: Callable[..., Tensor]) -> Iterator[None]:
-        """Send each call that uses a memory to `wrapper`, which gets the function and then its arguments."""
-        with self.running(), ExitStack() as undo:
-            for layer in self.layers:
-                attributes = vars(layer.module)
-                name = ATTEND if ATTEND in attributes else "forward"
-                undo.enter_context(replaced(attributes, name, partial(wrapper, attributes[name])))
-            yield
+        return self.hidden_states(share.take(ids, 1), start + share.own(ids.size(1)).start, memories, recomputes)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits, `[tokens, vocabulary]`, for the LM head's input, `[tokens, width]`.
@@ -150,18 +160,53 @@ class AttachedModel:
         with self.running(), self._precision(), replaced(child_slots(self.lm), self._trunk, stand_in):
             return self.lm(inputs_embeds=hidden.unsqueeze(0), use_cache=False, return_dict=True).logits.squeeze(0)
 
-    def next_logits(self, ids: Tensor, starts: Tensor, memories: Memories) -> Tensor:
-        """Return the logits, `[batch, vocabulary]`, after one more token in each row."""
-        return self.logits(self.hidden_states(ids, starts, memories).squeeze(1))
+    def _text_modules(self) -> list[nn.Module]:
+        """Return the modules that a token passes through, which leaves out any encoder of images or sound."""
+        head = self.lm.get_output_embeddings()
+        return [*self._decoder.modules(), *(head.modules() if head else ())]
+
+    def _rotary_namespaces(self) -> list[dict[str, Any]]:
+        """Return the globals of the modeling files in which the layers find a stock rotary function."""
+        namespaces = {id(names): names for layer in self.layers for names in family_namespaces(layer.module)}
+        return [names for names in namespaces.values() if not is_custom(names.get(ROTARY_FUNCTION))]
+
+    @cached_property
+    def _blocks(self) -> list[nn.Module]:
+        return list(dict.fromkeys(blocks_of(self._decoder, {layer.module for layer in self.layers})))
+
+    @contextmanager
+    def _in_pass(self, current: "_Pass") -> Iterator[None]:
+        """Run the model for one pass, or a part of one, in which each layer that keeps state gets its next memory."""
+        with self.running(), self._precision(), replaced(vars(self), "_pass", current):
+            yield
+
+    def _call_recomputing(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        assert self._pass is not None
+        memories, first_call = self._pass.memories, self._pass.calls
+        mlps = [part for part in block.modules() if part in self._fused_forwards and fused_mlp(part)]
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as undo:
+                for mlp in mlps:
+                    undo.enter_context(replaced(vars(mlp), "forward", partial(mlp_saving_all, mlp)))
+                return forward(*args, **kwargs)
+
+        return call_recomputing(run, Reentrant(lambda: self._in_pass(_Pass(memories, first_call))), args, kwargs)
 
     def _next_memory(self) -> Memory:
-        assert self._memories is not None
-        self._calls += 1
-        return self._memories(self._calls - 1)
+        assert self._pass is not None
+        self._pass.calls += 1
+        return self._pass.memories(self._pass.calls - 1)
 
     def _precision(self) -> torch.autocast:
         # Autocast's cache would hand a cast made without a graph to a later pass that needs one.
         return torch.autocast(self.device.type, self._autocast_dtype, self._autocast, cache_enabled=False)
+
+
+@dataclass
+class _Pass:
+    memories: Memories
+    calls: int = 0  # how many layers that keep state have been called
 
 
 class _TrunkStandIn:

@@ -16,10 +16,10 @@ from torch.nn.functional import linear, silu
 from longstraw.attention.select import select_kernel
 from longstraw.config.units import MIB
 from longstraw.models.devices import device_name, dtype_name, synchronize
-from longstraw.plan.machines import ASSUMED_DISK_RATE, PRESETS, Rates
+from longstraw.plan.machines import ASSUMED_DISK_RATE, PRESETS, Preset, Rates
 from longstraw.plan.work import FUSED_BACKWARD
 from longstraw.specs.layers import LayerPlan
-from longstraw.specs.sizes import LARGEST_CHUNK
+from longstraw.specs.sizes import USUAL_CHUNK
 
 _ROUNDS = 15  # trials take turns, so that a busy moment spoils only one round of each
 _SECONDS_PER_TRIAL = 0.04
@@ -65,7 +65,7 @@ class _Trials:
         self._generator = torch.Generator(device).manual_seed(0)
         self._on_gpu = device.type == "cuda"
         widest = _WIDEST[self._on_gpu]
-        self._tokens = min(LARGEST_CHUNK[self._on_gpu], widest)
+        self._tokens = min(USUAL_CHUNK[self._on_gpu], widest)
         self._hidden = min(layers.hidden, widest)
         self._mlp = min(layers.mlp, widest)
         two_largest_tensors = 2 * self._mlp * max(self._hidden, self._tokens)
@@ -156,15 +156,20 @@ def _rate(trial: _Trial, device: torch.device) -> float:
     return trial.amount * calls / (time.perf_counter() - started)
 
 
+def known_gpu(device: torch.device) -> Preset | None:
+    """Return the maker's figures for this device, if it is a GPU that is known by name."""
+    words = set(re.split(r"[ -]", device_name(device).lower().replace("rtx ", "rtx")))
+    presets = PRESETS.keys() & words
+    is_other_variant = bool(words & {"pcie", "nvl", "laptop"})
+    return PRESETS[presets.pop()] if device.type == "cuda" and presets and not is_other_variant else None
+
+
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the maker's figure for a GPU that is known by name, or else the best rate of a bare matrix product."""
     on_gpu = device.type == "cuda"
-    words = set(re.split(r"[ -]", device_name(device).lower().replace("rtx ", "rtx")))
-    presets = PRESETS.keys() & words
-    is_other_variant = bool(words & {"pcie", "nvl", "laptop"})
-    if on_gpu and presets and not is_other_variant:
-        return PRESETS[presets.pop()].peak_flops(dtype_name(dtype))
+    if gpu := known_gpu(device):
+        return gpu.peak_flops(dtype_name(dtype))
     side = _SQUARE_SIDE[on_gpu]
     x = torch.ones(side, side, device=device, dtype=dtype)
     product = torch.ones_like(x)

@@ -60,7 +60,7 @@ class ReferenceReader:
             self._documents.pop().close()
 
     def _free_budget(self) -> TierBudget:
-        taken = [span.placement.state_bytes for span in self._documents]
+        taken = [span.claim.state for span in self._documents]
         return self._context.sizes.reference_tier_budget.remaining_after(*taken)
 
     def _take_document(self, ids: Tensor) -> Span | None:

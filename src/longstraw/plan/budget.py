@@ -13,6 +13,7 @@ from longstraw.plan.footprint import Footprint, footprint
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
 from longstraw.plan.pass_costs import model_flops
+from longstraw.plan.placements import place
 from longstraw.plan.size_search import SizeSearch
 from longstraw.specs.passes import Pass
 from longstraw.specs.sizes import DERIVED, Sizes
@@ -51,7 +52,7 @@ class PlannedSizing:
 
     job: Job
     machine: Machine
-    with_speedups: bool = True  # spare memory is spent on speed
+    minimises_time: bool = True  # or else the sizes only show whether the job can fit, and are found sooner
 
     @property
     def config(self) -> LongStrawConfig:
@@ -59,7 +60,7 @@ class PlannedSizing:
 
     @cached_property
     def sizes(self) -> Sizes:
-        return self._search.choose(self.with_speedups)
+        return self._search.fastest() if self.minimises_time else self._search.least_offloaded()
 
     @cached_property
     def footprint(self) -> Footprint:
@@ -86,10 +87,8 @@ class PlannedSizing:
 
     @property
     def disk_excess_bytes(self) -> int:
-        """How far the state on disk is over the free space. All of a machine's ranks share the folder."""
-        if self.machine.disk_bytes is None:
-            return 0
-        return max(0, self.footprint.tier_bytes("disk") * self.machine.ranks - self.machine.disk_bytes)
+        """How far the state on disk is over the free space."""
+        return self.machine.disk_excess_bytes(self.footprint.tier_bytes("disk"))
 
     @property
     def fits(self) -> bool:
@@ -98,7 +97,7 @@ class PlannedSizing:
     @property
     def offloads(self) -> bool:
         """Whether any state is kept off the device."""
-        return self.job.offloads(self.sizes)
+        return place(self.job, self.sizes).offloads
 
     @property
     def smallest_budget_bytes(self) -> int:
@@ -119,7 +118,7 @@ class PlannedSizing:
         """
 
         def is_too_long(tokens: int) -> bool:
-            sizing = PlannedSizing(replace(self.job, prompt_tokens=tokens), self.machine, with_speedups=False)
+            sizing = PlannedSizing(replace(self.job, prompt_tokens=tokens), self.machine, minimises_time=False)
             return not sizing.fits or (on_device and sizing.offloads)
 
         return bisect_left(range(1, most_tokens + 1), True, key=is_too_long)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from longstraw.config.units import MIB
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
-from longstraw.specs.arithmetic import ceil_div, round_up
+from longstraw.plan.placements import borrowed_from, place, tier_bytes
+from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.layers import WIDE_BYTES
-from longstraw.specs.placement import TIERS, Placement
 from longstraw.specs.sizes import Sizes
-from longstraw.specs.tiles import DECODE_GROWTH, KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE
+from longstraw.specs.tiles import KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE, decode_block_tokens
 
 # Measured on Linux with torch's CPU build.
 _LIBRARY_BYTES = 400 * MIB  # Python with torch and transformers imported
@@ -25,53 +25,89 @@ _KEPT_SLACK = {False: 1.25, True: 1.0}  # a later chunk's graph fills some of an
 _GPU_WORKSPACE_BYTES = 64 * MIB  # cuBLAS's workspaces, for the forward and the backward thread
 
 
+_PARTS = """runtime weights gathered optimizer activations kept exchange logits statistics state gradient attention
+transit loading""".split()
+
+
 @dataclass(frozen=True)
 class Footprint:
-    """One rank's predicted memory at the peak of a step."""
+    """One rank's predicted memory in a step."""
 
-    parts: dict[str, int]  # the bytes on the device, by what they hold
-    state: dict[str, int]  # the bytes of state, by tier
-    gradient: dict[str, int]  # the bytes of the state's gradient, by tier
+    by_phase: dict[str, dict[str, int]]  # the bytes on the device while training and while sampling, by what they hold
+    # These are the bytes in each tier while training.
+    state: dict[str, int]
+    gradient: dict[str, int]
+    attention: dict[str, int]
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """What the device holds at the peak."""
+        return max(self.by_phase.values(), key=lambda parts: sum(parts.values()))
 
     @property
     def peak_bytes(self) -> int:
         return sum(self.parts.values())
 
     def tier_bytes(self, tier: str) -> int:
-        """Return the bytes of state and gradient in one tier."""
-        return self.state[tier] + self.gradient[tier]
+        """Return all that one tier holds."""
+        return self.state[tier] + self.gradient[tier] + self.attention[tier]
 
 
 def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
-    """Predict one rank's memory at the peak of a step."""
-    placements = job.placements(sizes)
-    state = _sum_by_tier([placement.state_bytes for placement in placements])
-    gradient = _sum_by_tier([placement.gradient_bytes for placement in placements])
-    state["device"] += (job.open_prompts(sizes) - 1) * job.boundary_bytes  # each open prompt has a last boundary
-    offloads = any(placement.device_start for placement in placements)
+    """Predict one rank's memory in each phase of a step."""
+    placements = place(job, sizes)
+    state = tier_bytes(*(span.state for span in placements.spans))
+    gradient = tier_bytes(*(span.gradient for span in placements.spans))
+    attention = tier_bytes(*(span.attention for span in placements.spans))
+    offloads = placements.offloads or attention["host"] + attention["disk"] > 0
 
-    runtime_bytes = _runtime_bytes(job, machine)
-    if not machine.on_gpu:
-        runtime_bytes += _bookkeeping_bytes(job, placements)
-    slack = _ALLOCATOR_SLACK[sizes.on_gpu]
-    parts = {
-        "runtime": runtime_bytes,
+    training, sampling = _fixed_parts(job, sizes, machine)
+    training["state"] += state["device"]
+    training["gradient"] = gradient["device"]
+    training["attention"] = attention["device"]
+    training["transit"] = transit_bytes(job, sizes) if offloads else 0
+    # On a CPU, loading the model can take more memory than a step does.
+    loading_peak = 0 if machine.on_gpu else training["runtime"] + job.weight_bytes + _mapped_checkpoint_bytes(job)
+    training["loading"] = max(0, loading_peak - sum(training.values()))
+    if not job.response_tokens:
+        return Footprint({"training": training}, state, gradient, attention)
+
+    held = [span for span in placements.spans if span is not placements.response]
+    sampling["state"] += tier_bytes(*(span.state for span in held))["device"]
+    borrowed = borrowed_from(placements, sizes)
+    for span, first in zip(placements.prompts, borrowed, strict=True):
+        sampling["state"] += span.state.shape.page_bytes(first, span.state.device_start)
+    if job.shares_document_between_waves(sizes):
+        sampling["gradient"] = tier_bytes(placements.prompt.gradient)["device"]
+    sampling["attention"] = tier_bytes(*(span.attention for span in held))["device"]
+    sampling["transit"] = training["transit"] if any(borrowed) else 0
+    return Footprint({"training": training, "sampling": sampling}, state, gradient, attention)
+
+
+def fixed_bytes(job: Job, sizes: Sizes, machine: Machine) -> tuple[int, int]:
+    """Return what the device holds beside the spans' data, while training and while sampling."""
+    training, sampling = _fixed_parts(job, sizes, machine)
+    return sum(training.values()), sum(sampling.values())
+
+
+def _fixed_parts(job: Job, sizes: Sizes, machine: Machine) -> tuple[dict[str, int], dict[str, int]]:
+    always = dict.fromkeys(_PARTS, 0) | {
+        "runtime": _runtime_bytes(job, machine) + (0 if machine.on_gpu else _bookkeeping_bytes(job, sizes)),
         "weights": _weight_bytes(job),
         "gathered": _gathered_bytes(job),
         "optimizer": job.optimizer_bytes if job.trains else 0,
-        "activations": int(max(_sampling_bytes(job, sizes), slack * _graph_bytes(job, sizes))),
-        "kept": int(_KEPT_SLACK[sizes.on_gpu] * _kept_graph_bytes(job, sizes)),
+        "kept": kept_graph_bytes(job, sizes),
+        "statistics": _key_statistics_bytes(job, sizes),
+        # Each prompt has a last boundary. Those of the first two are in the placements.
+        "state": max(0, sizes.open_prompts - 2) * job.boundary_bytes // job.cp_size,
+    }
+    slack = _ALLOCATOR_SLACK[sizes.on_gpu]
+    training = always | {
+        "activations": int(slack * _graph_bytes(job, sizes)),
         "exchange": int(slack * _exchange_bytes(job, sizes)),
         "logits": _logit_bytes(job, sizes),
-        "statistics": _key_statistics_bytes(job, sizes),
-        "state": state["device"],
-        "gradient": gradient["device"],
-        "transit": transit_bytes(job, sizes) if offloads else 0,
     }
-    # On a CPU, loading the model can take more memory than a step does.
-    loading_peak = 0 if machine.on_gpu else runtime_bytes + job.weight_bytes + _mapped_checkpoint_bytes(job)
-    parts["loading"] = max(0, loading_peak - sum(parts.values()))
-    return Footprint(parts, state, gradient)
+    return training, always | {"activations": _sampling_bytes(job, sizes) if job.response_tokens else 0}
 
 
 def transit_bytes(job: Job, sizes: Sizes) -> int:
@@ -81,7 +117,7 @@ def transit_bytes(job: Job, sizes: Sizes) -> int:
     boundary.
     """
     page_tokens = min(sizes.page_size, max(job.prompt_tokens, job.response_tokens))
-    widest_layer = max(layer.paged_per_token for layer in job.layers.layers)
+    widest_layer = max(layer.paged_per_token for layer in job.layers.alike)
     page_elements = page_tokens * widest_layer // job.cp_size
     return page_elements * (2 * job.item_bytes + 3 * WIDE_BYTES) + job.boundary_bytes
 
@@ -117,14 +153,6 @@ def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
     }
 
 
-def _sum_by_tier(counts: list[dict[str, int]]) -> dict[str, int]:
-    totals = dict.fromkeys(TIERS, 0)
-    for count in counts:
-        for tier in TIERS:
-            totals[tier] += count[tier]
-    return totals
-
-
 # The process and the weights
 
 
@@ -138,18 +166,16 @@ def _runtime_bytes(job: Job, machine: Machine) -> int:
     return max(usual_bytes, machine.taken_bytes) + _KERNEL_BYTES.get(job.item_bytes, 0) + text_bytes
 
 
-def _bookkeeping_bytes(job: Job, placements: list[Placement]) -> int:
+def _bookkeeping_bytes(job: Job, sizes: Sizes) -> int:
     """Return the host memory of the Python objects that track the stored tensors."""
-    pages = boundaries = 0
-    for placement in placements:
-        shape = placement.shape
-        pages += shape.tokens // shape.page_size
-        if shape.exact:
-            boundaries += shape.tokens // shape.chunk_size
+    tokens = job.open_tokens(sizes)
+    pages = (tokens + job.prompt_tokens * job.uses_reference) // sizes.page_size
+    chunks = tokens // sizes.chunk_size if job.exact else 0
     paged_layers = _paged_layers(job)
     recurrent_layers = len(job.layers.layers) - paged_layers
-    # A layer's page is its keys and values, each with a gradient. A layer's boundary is two tensors.
-    return (4 * paged_layers * pages + 2 * recurrent_layers * boundaries) * _BYTES_PER_STORED_TENSOR
+    # A layer's page is its keys and values, each with a gradient. A boundary is two tensors, as is a kept result.
+    by_chunk = recurrent_layers + (paged_layers if sizes.keep_attention else 0)
+    return (4 * paged_layers * pages + 2 * by_chunk * chunks) * _BYTES_PER_STORED_TENSOR
 
 
 def _weight_bytes(job: Job) -> int:
@@ -183,17 +209,20 @@ def _gathered_bytes(job: Job) -> int:
 
 
 def _sampling_bytes(job: Job, sizes: Sizes) -> int:
-    """Return the memory of one batch of responses while they are sampled."""
-    page_bytes = round_up(job.response_tokens, DECODE_GROWTH) * job.state_bytes_per_token
-    growth_bytes = page_bytes // max(1, _paged_layers(job))  # one layer's pages are copied as they grow
-    recurrent_bytes = 2 * job.boundary_bytes
+    """Return the memory of one batch of responses while they are sampled. Each lies on one of the ranks."""
+    rows = min(sizes.sample_batch_size, job.planning.batch_sequences * job.prompts)
+    block_tokens = decode_block_tokens(job.response_tokens, sizes.on_gpu)
+    blocks = ceil_div(rows, job.cp_size) * ceil_div(job.response_tokens, block_tokens)
+    # Each block gives a partial result for its row's queries, which are copied to it.
+    part_bytes = 3 * max(layer.query_width for layer in job.layers.alike) * job.item_bytes
+    pool_bytes = (blocks + 1) * block_tokens * job.state_bytes_per_token + blocks * part_bytes
     logit_copies = 12 if job.config.top_p < 1 else 6
-    logit_bytes = logit_copies * job.layers.vocabulary * WIDE_BYTES
-    response_bytes = _ALLOCATOR_SLACK[sizes.on_gpu] * (page_bytes + growth_bytes + recurrent_bytes + logit_bytes)
+    logit_bytes = _ALLOCATOR_SLACK[sizes.on_gpu] * logit_copies * job.layers.vocabulary * WIDE_BYTES
+    row_bytes = job.boundary_bytes // job.cp_size
 
-    responses = min(sizes.sample_batch_size, job.planning.batch_sequences * job.open_prompts(sizes))
-    merged_bytes = job.merged_bytes if sizes.merge_lora else 0
-    return int(responses * response_bytes) + merged_bytes
+    adapter_bytes = 2 * job.weights.adapter * job.item_bytes
+    copied_bytes = job.copied_bytes(sizes.on_gpu) if sizes.merge_lora else 0
+    return pool_bytes + rows * row_bytes + int(ceil_div(rows, job.cp_size) * logit_bytes) + adapter_bytes + copied_bytes
 
 
 def _key_statistics_bytes(job: Job, sizes: Sizes) -> int:
@@ -205,7 +234,7 @@ def _key_statistics_bytes(job: Job, sizes: Sizes) -> int:
         if layer.sees_all:
             # All of a latent is its key. In other pages, a key is half of a token's elements.
             elements_per_block += 2 * layer.paged_per_token if layer.kind == "latent" else layer.paged_per_token
-    key_blocks = job.most_open_tokens(sizes) // KEY_BLOCK
+    key_blocks = job.open_tokens(sizes) // KEY_BLOCK
     return key_blocks * elements_per_block * job.item_bytes // job.cp_size
 
 
@@ -216,19 +245,26 @@ def _graph_bytes(job: Job, sizes: Sizes) -> int:
     """Return the memory of the largest pass, which is over one chunk of a prompt or one replayed batch."""
     chunk_tokens = ceil_div(min(sizes.chunk_size, job.prompt_tokens), job.cp_size)
     # A chunk that is not run again with a graph holds only its state until it ends.
-    sweep_recomputes = job.exact and sizes.kept_tokens < job.most_open_tokens(sizes)
-    saved_per_token = _saved_bytes_per_prompt_token(job) if sweep_recomputes else job.state_bytes_per_token
+    sweep_recomputes = job.exact and sizes.kept_tokens < job.open_tokens(sizes)
+    saved_per_token = _saved_bytes_per_prompt_token(job, sizes) if sweep_recomputes else job.state_bytes_per_token
+    if sizes.recompute_layers and job.exact:  # beside so small a graph, the chunk's gradient counts
+        saved_per_token += _largest_block_bytes_per_token(job) + _chunk_gradient_bytes_per_token(job)
     chunk_bytes = _pass_bytes(job, sizes, chunk_tokens, 1, saved_per_token)
+    replayed_per_token = job.graph_bytes_per_token
+    if sizes.recompute_layers:
+        replayed_per_token = _block_input_bytes_per_token(job) + _largest_block_bytes_per_token(job)
+        if job.planning.replayed_length > sizes.replay_tokens:  # it is swept like a prompt
+            replayed_per_token += job.state_bytes_per_token + _chunk_gradient_bytes_per_token(job)
     replay_bytes = _pass_bytes(
-        job, sizes, _replayed_tokens(job, sizes), _replayed_sequences(job, sizes), job.graph_bytes_per_token()
+        job, sizes, _replayed_tokens(job, sizes), _replayed_sequences(job, sizes), replayed_per_token
     )
-    return max(chunk_bytes, replay_bytes) + job.weights.graph_bytes + _new_gradient_bytes(job)
+    return max(chunk_bytes, replay_bytes) + _saved_weight_bytes(job, sizes) + _new_gradient_bytes(job)
 
 
 def _pass_bytes(job: Job, sizes: Sizes, tokens: int, sequences: int, saved_bytes_per_token: int) -> int:
     """Return the memory of one pass over a rank's `tokens`: what it saves, and what the running block needs."""
     activation_bytes = tokens * (saved_bytes_per_token + _block_bytes_per_token(job))
-    recurrent_bytes = 3 * sequences * job.boundary_bytes
+    recurrent_bytes = 3 * sequences * job.boundary_bytes // job.cp_size
     return activation_bytes + _attention_scratch_bytes(job, sizes, tokens) + recurrent_bytes
 
 
@@ -237,7 +273,7 @@ def _attention_scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
     page_keys = min(sizes.page_size, job.prompt_tokens + job.response_tokens) // job.cp_size
     queries = tokens * job.cp_size  # every rank's queries visit this rank's keys
     most_elements = 0
-    for layer in job.layers.layers:
+    for layer in job.layers.alike:
         pairs = layer.pairs
         if pairs is None:
             continue
@@ -258,16 +294,17 @@ def _new_gradient_bytes(job: Job) -> int:
     return 2 * parameters * job.item_bytes
 
 
-def _kept_graph_bytes(job: Job, sizes: Sizes) -> int:
+def kept_graph_bytes(job: Job, sizes: Sizes) -> int:
     """Return the memory of the graphs that the read keeps for the sweep."""
     if not (job.exact and sizes.kept_tokens):
         return 0
-    tokens = min(sizes.kept_tokens, job.most_open_tokens(sizes))
+    tokens = min(sizes.kept_tokens, job.open_tokens(sizes))
     if not tokens:
         return 0
-    graphs = ceil_div(tokens, sizes.chunk_size) + job.open_prompts(sizes) - 1
-    bytes_per_graph = job.weights.graph_bytes + 2 * job.boundary_bytes
-    return tokens * _saved_bytes_per_prompt_token(job) // job.cp_size + graphs * bytes_per_graph
+    graphs = ceil_div(tokens, sizes.chunk_size) + sizes.open_prompts - 1
+    bytes_per_graph = _saved_weight_bytes(job, sizes) + 2 * job.boundary_bytes
+    saved_bytes = tokens * _saved_bytes_per_prompt_token(job, sizes) // job.cp_size + graphs * bytes_per_graph
+    return int(_KEPT_SLACK[sizes.on_gpu] * saved_bytes)
 
 
 def _exchange_bytes(job: Job, sizes: Sizes) -> int:
@@ -278,7 +315,7 @@ def _exchange_bytes(job: Job, sizes: Sizes) -> int:
     if job.cp_size == 1:
         return 0
     tokens = max(min(sizes.chunk_size, job.prompt_tokens), _replayed_tokens(job, sizes) * job.cp_size)
-    widest_query = max(layer.query_width for layer in job.layers.layers)
+    widest_query = max(layer.query_width for layer in job.layers.alike)
     return tokens * widest_query * (5 * job.item_bytes + 3 * WIDE_BYTES)
 
 
@@ -305,14 +342,39 @@ def _replayed_tokens(job: Job, sizes: Sizes) -> int:
     return ceil_div(min(graph_tokens, _replayed_sequences(job, sizes) * length), job.cp_size)
 
 
-def _saved_bytes_per_prompt_token(job: Job) -> int:
+def _saved_bytes_per_prompt_token(job: Job, sizes: Sizes) -> int:
     """Return what a chunk's graph saves for a token. Its last block stops at its state, a third of the way in."""
-    return job.graph_bytes_per_token() - _block_bytes_per_token(job) * 2 // 3
+    if sizes.recompute_layers:
+        return _block_input_bytes_per_token(job) + job.state_bytes_per_token
+    return job.graph_bytes_per_token - _block_bytes_per_token(job) * 2 // 3
+
+
+def _block_input_bytes_per_token(job: Job) -> int:
+    """Return what a graph that recomputes its layers keeps for a token: each block's input, and attention's results."""
+    plan = job.layers
+    return plan.blocks * plan.hidden * job.item_bytes + plan.attention_bytes_per_token(job.item_bytes, job.cp_size)
+
+
+def _largest_block_bytes_per_token(job: Job) -> int:
+    by_layer = [layer.graph_bytes_per_token(job.item_bytes) for layer in job.layers.alike]
+    in_all_layers = sum(size * count for size, count in zip(by_layer, job.layers.alike.values(), strict=True))
+    return (job.graph_bytes_per_token - in_all_layers) // job.layers.blocks + max(by_layer)
+
+
+def _chunk_gradient_bytes_per_token(job: Job) -> int:
+    """Return the gradient of a token's state as the sweep holds it: fetched in fp32, and cast to the model's type."""
+    cast_bytes = job.state_bytes_per_token if job.item_bytes < WIDE_BYTES else 0
+    return job.state_bytes_per_token // job.item_bytes * WIDE_BYTES + cast_bytes
+
+
+def _saved_weight_bytes(job: Job, sizes: Sizes) -> int:
+    """Return the copies of weights that a graph saves."""
+    return job.weights.graph_bytes // (job.layers.blocks if sizes.recompute_layers else 1)
 
 
 def _block_bytes_per_token(job: Job) -> int:
-    return job.graph_bytes_per_token() // job.layers.blocks
+    return job.graph_bytes_per_token // job.layers.blocks
 
 
 def _paged_layers(job: Job) -> int:
-    return sum(layer.paged_per_token > 0 for layer in job.layers.layers)
+    return sum(count for layer, count in job.layers.alike.items() if layer.paged_per_token)

@@ -1,6 +1,5 @@
 """The planner's description of a run: its settings, its model, and its longest prompt."""
 
-from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -9,8 +8,8 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.layers import WIDE_BYTES, LayerPlan
 from longstraw.specs.parallel_layout import ParallelLayout
-from longstraw.specs.placement import Placement, StateShape, TierBudget
-from longstraw.specs.sizes import QUESTION_TOKENS, Sizes
+from longstraw.specs.placement import StateShape
+from longstraw.specs.sizes import QUESTION_TOKENS, TOKENS_WORTH_A_COPY, Sizes
 
 if TYPE_CHECKING:
     from longstraw.plan.objectives.base import ObjectivePlanning
@@ -48,7 +47,7 @@ class Weights:
     shardable: Shardable = field(default_factory=Shardable)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     """All that the planner knows about a run, apart from the machine."""
 
@@ -135,11 +134,23 @@ class Job:
         on_other_ranks = self._parameters_on_other_ranks * weights.optimizer_bytes // max(1, weights.trained)
         return weights.optimizer_bytes - on_other_ranks
 
-    @property
-    def merged_bytes(self) -> int:
-        """The bytes of the copy that `merge_lora` makes. It is 0 in 16 bits and for shards, which are never merged."""
-        can_merge = self.weights.adapter and self.item_bytes >= WIDE_BYTES and not self.layout.shards_weights
-        return self.weights.per_token * self.item_bytes if can_merge else 0
+    def copied_bytes(self, on_gpu: bool) -> int:
+        """Return the bytes of the copy that `merge_lora` makes. A GPU needs one only to merge in fp32."""
+        if self.layout.shards_weights:
+            return 0
+        layer_parameters = self.weights.in_layers - self.weights.shardable.experts
+        if not on_gpu:
+            return (layer_parameters + self.layers.vocabulary * self.layers.hidden) * self.item_bytes
+        return layer_parameters * self.item_bytes if self.weights.adapter and self.item_bytes >= WIDE_BYTES else 0
+
+    def gains_from_copied_weights(self, on_gpu: bool) -> bool:
+        is_copyable = self.copied_bytes(on_gpu) > 0 and not self.config.quantization
+        return is_copyable and self.response_tokens >= TOKENS_WORTH_A_COPY
+
+    def uses_graphs(self, on_gpu: bool) -> bool:
+        """Return whether a token is decoded as one CUDA graph, once its pages are on the device."""
+        is_fixed = not (self.layout.divides_weights or self.config.sparse_sampling_tokens)
+        return on_gpu and bool(self.config.cuda_graphs) and is_fixed
 
     @property
     def _parameters_on_other_ranks(self) -> int:
@@ -147,8 +158,9 @@ class Job:
 
     # Activations and state
 
+    @cached_property
     def graph_bytes_per_token(self) -> int:
-        """Return the bytes that autograd saves for one token, over all blocks."""
+        """The bytes that autograd saves for one token, over all blocks."""
         layers = self.layers
         if self.weights.adapter:
             # Each adapted layer saves the narrow tensor between its two matrices.
@@ -176,67 +188,23 @@ class Job:
         """Describe the state of a span of `tokens`. With `exact`, it has a gradient."""
         return StateShape(self.layers, self.item_bytes, tokens, sizes.chunk_size, sizes.page_size, exact, self.cp_size)
 
-    def open_prompts(self, sizes: Sizes) -> int:
-        """Return how many prompts hold state at the same time."""
-        return self.planning.open_prompts(sizes)
+    @property
+    def prompts_per_document(self) -> int:
+        return self.config.questions_per_document if self.trains else 1
+
+    def open_documents(self, sizes: Sizes) -> int:
+        """Return how many documents the prompts of a wave ask about."""
+        return ceil_div(sizes.open_prompts, self.prompts_per_document)
 
     def open_tokens(self, sizes: Sizes) -> int:
-        """Return the tokens of the open prompts, counting only the further documents that fit on the device."""
-        prompt_placements, _ = self._prompt_placements(sizes)
-        return sum(placement.shape.tokens for placement in prompt_placements)
+        """Return the distinct tokens of a wave's prompts."""
+        with_sharing = self.open_documents(sizes) * self.read_tokens + (sizes.open_prompts - 1) * QUESTION_TOKENS
+        return min(with_sharing, sizes.open_prompts * self.read_tokens)
 
-    def most_open_tokens(self, sizes: Sizes) -> int:
-        """Return the tokens of the open prompts if every one of their documents fits."""
-        prompts = self.open_prompts(sizes)
-        prompts_per_document = self.config.questions_per_document if self.trains else 1
-        documents = ceil_div(prompts, prompts_per_document)
-        with_sharing = documents * self.read_tokens + (prompts - 1) * QUESTION_TOKENS
-        return min(with_sharing, prompts * self.read_tokens)
+    def open_bytes(self, sizes: Sizes) -> int:
+        """Return the bytes of a wave's state, in which each prompt has a last boundary."""
+        shape = self.state_shape(sizes, self.open_tokens(sizes), self.exact)
+        return shape.state_bytes() + sizes.open_prompts * self.boundary_bytes
 
-    def placements(self, sizes: Sizes) -> list[Placement]:
-        """Return the tiers of each span that holds state at the peak.
-
-        The order is the longest prompt, the other open prompts, a response too long for one graph, and the reference's
-        documents. Only the first is always there. Each of the policy's spans gets what the earlier ones leave.
-        """
-        placements, remaining = self._prompt_placements(sizes)
-        if self.trains and self.response_tokens > sizes.replay_tokens:
-            placements.append(remaining.assign_tiers(self.state_shape(sizes, self.response_tokens, exact=True)))
-        if self.uses_reference:
-            placements.append(self._reference_placement(sizes))
-        return placements
-
-    def offloads(self, sizes: Sizes) -> bool:
-        """Return whether any state is kept off the device."""
-        return any(placement.device_start for placement in self.placements(sizes))
-
-    def _prompt_placements(self, sizes: Sizes) -> tuple[list[Placement], TierBudget]:
-        """Return the placements of the longest prompt and of any other open ones, and the budget that they leave."""
-        longest = sizes.tier_budget.assign_tiers(self.state_shape(sizes, self.read_tokens, self.exact))
-        remaining = sizes.tier_budget.remaining_after(longest.bytes_with_gradient)
-        other_prompts = self.open_prompts(sizes) - 1
-        if other_prompts < 1:
-            return [longest], remaining
-        # The other prompts hold their questions in any case, and whole documents while those fit on the device.
-        question_tokens = other_prompts * min(self.read_tokens, QUESTION_TOKENS)
-        wanted_tokens = self.most_open_tokens(sizes) - self.read_tokens
-        tokens = max(question_tokens, self._tokens_that_fit(sizes, remaining, wanted_tokens, self.exact))
-        others = remaining.assign_tiers(self.state_shape(sizes, tokens, self.exact))
-        return [longest, others], remaining.remaining_after(others.bytes_with_gradient)
-
-    def _reference_placement(self, sizes: Sizes) -> Placement:
-        """Return the placement of one prompt, and of the recurring documents that fit on the device beside it."""
-        budget = sizes.reference_tier_budget
-        wanted_tokens = self.prompt_tokens + self.recurring_tokens
-        tokens = max(self.read_tokens, self._tokens_that_fit(sizes, budget, wanted_tokens, exact=False))
-        return budget.assign_tiers(self.state_shape(sizes, tokens, exact=False))
-
-    def _tokens_that_fit(self, sizes: Sizes, budget: TierBudget, wanted_tokens: int, exact: bool) -> int:
-        """Return the most tokens, up to `wanted_tokens`, whose state all stays on the device."""
-
-        def overflows(tokens: int) -> bool:
-            return not budget.fits_on_device(self.state_shape(sizes, tokens, exact).bytes_with_gradient())
-
-        if not overflows(wanted_tokens):
-            return wanted_tokens
-        return bisect_left(range(1, wanted_tokens + 1), True, key=overflows)
+    def shares_document_between_waves(self, sizes: Sizes) -> bool:
+        return self.exact and sizes.open_prompts < self.prompts and sizes.open_prompts % self.prompts_per_document > 0

@@ -1,8 +1,11 @@
 """The memory and speed of a machine, and presets for the GPUs that `longstraw plan` knows by name."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from longstraw.config.units import GIB, MIB
+from longstraw.errors import UserError, brief
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,18 @@ class Machine:
     disk_bytes: int | None  # the free space for offloaded state, or None if that is not known
     taken_bytes: int = 0  # the device memory that this process held before the run
     ranks: int = 1  # how many ranks run on this machine
+    rates: "Rates | None" = None  # those of its model of GPU, if that is known
+
+    @property
+    def assumed_rates(self) -> "Rates":
+        """The throughput by which sizes are chosen. Only its proportions matter."""
+        return self.rates or (PRESETS["a100"].rates("bfloat16") if self.on_gpu else _ASSUMED_CPU_RATES)
+
+    def disk_excess_bytes(self, bytes_per_rank: int) -> int:
+        """Return how far so many bytes on disk are over the free space. All of a machine's ranks share the folder."""
+        if self.disk_bytes is None:
+            return 0
+        return max(0, bytes_per_rank * self.ranks - self.disk_bytes)
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,8 @@ class Rates:
     disk_bytes: float  # between the device and the disk
     near_bytes: float = 1.5e9  # sent to ranks on the same machine. This default is for gloo on CPUs.
     far_bytes: float = 1.5e9  # sent to ranks on other machines
+    collectives: float = 3e3  # small ones, one after another. This default is for gloo on CPUs.
+    syncs: float = 2e4
 
     def between(self, ranks: int) -> float:
         """Return the bytes per second that a rank sends within a group of so many ranks."""
@@ -44,7 +61,19 @@ ASSUMED_DISK_RATE = 2e9  # bytes per second, for a local NVMe drive
 _ASSUMED_HOST_BYTES = 128 * GIB  # the host memory for each GPU
 _CUDA_CONTEXT_BYTES = 768 * MIB
 _ASSUMED_LAUNCH_RATE = 1e5  # ops per second
+_ASSUMED_COLLECTIVE_RATE = 5e4  # per second, for NCCL within a machine
 _ASSUMED_NETWORK_RATE = 50e9  # bytes per second, for a 400 Gbit/s adapter on each GPU
+
+_ASSUMED_CPU_RATES = Rates(
+    matmul_flops=1e11,
+    fp32_flops=5e10,
+    attention_flops=8e10,
+    activation_bytes=3e10,
+    weight_bytes=6e9,
+    operations=2e5,
+    host_bytes=1e10,
+    disk_bytes=ASSUMED_DISK_RATE,
+)
 
 # The shares of the maker's figures that a run is assumed to reach.
 _ASSUMED_MATMUL_SHARE = 0.6
@@ -65,7 +94,7 @@ class Preset:
     link_gb_per_second: float  # the speed of the link to the host
     nvlink_gb_per_second: float = 0  # the speed in one direction
 
-    def machine(self, disk_bytes: int | None, ranks: int = 1) -> Machine:
+    def machine(self, dtype: str, disk_bytes: int | None, ranks: int = 1) -> Machine:
         """Return the memory that one rank is assumed to have, in a job of so many `ranks`."""
         return Machine(
             name=self.name,
@@ -74,6 +103,7 @@ class Preset:
             host_bytes=_ASSUMED_HOST_BYTES,
             disk_bytes=disk_bytes,
             ranks=min(ranks, GPUS_PER_MACHINE),
+            rates=self.rates(dtype),
         )
 
     def peak_flops(self, dtype: str) -> float:
@@ -97,6 +127,7 @@ class Preset:
             disk_bytes=ASSUMED_DISK_RATE,
             near_bytes=peer_bandwidth * _ASSUMED_BANDWIDTH_SHARE,
             far_bytes=min(peer_bandwidth, _ASSUMED_NETWORK_RATE) * _ASSUMED_BANDWIDTH_SHARE,
+            collectives=_ASSUMED_COLLECTIVE_RATE,
         )
 
 
@@ -106,9 +137,33 @@ PRESETS = {
         Preset("P4", 7.4, "float32", 5.5, 5.5, 192, 12),
         Preset("T4", 15.0, "float16", 65, 8.1, 320, 12),
         Preset("RTX4090", 24.0, "bfloat16", 165, 82.6, 1008, 24),
+        Preset("RTX5090", 31.8, "bfloat16", 209.5, 104.8, 1792, 48),
+        Preset("L40S", 45.0, "bfloat16", 362, 91.6, 864, 24),
         Preset("A100", 80.0, "bfloat16", 312, 19.5, 2039, 24, 300),
         Preset("H100", 79.6, "bfloat16", 989, 67, 3350, 48, 450),
         Preset("H20", 140.4, "bfloat16", 148, 44, 4800, 48, 450),
         Preset("H200", 140.4, "bfloat16", 989, 67, 4800, 48, 450),
+        Preset("B200", 179.0, "bfloat16", 2250, 75, 7700, 48, 900),
     )
 }
+
+
+def planned_gpu(device: str, figures: Mapping[str, Any] | None) -> Preset | None:
+    """Return the GPU that the settings `device` and `gpu_figures` describe, or None for the present machine."""
+    preset = PRESETS.get(device)
+    if not figures:
+        return preset
+    names = [field.name for field in fields(Preset) if field.name != "name"]
+    for name, value in figures.items():
+        if name not in names:
+            raise UserError(f"gpu_figures has {brief(name)}, which is none of {', '.join(names)}.")
+        if name == "dtype" and value not in ("bfloat16", "float16", "float32"):
+            raise UserError(f"In gpu_figures, dtype must be bfloat16, float16 or float32, not {brief(value)}.")
+        if name != "dtype" and not (type(value) in (int, float) and 0 < value < 1e9):
+            raise UserError(f"In gpu_figures, {name} must be a number above 0, not {brief(value)}.")
+    if preset:
+        return replace(preset, **figures)
+    if missing := [name for name in ("memory_gib", "tflops", "memory_gb_per_second") if name not in figures]:
+        raise UserError(f"gpu_figures needs {' and '.join(missing)}, or else device must name a GPU to start from.")
+    usual = {"name": "the given GPU", "dtype": "bfloat16", "fp32_tflops": figures["tflops"] / 16}
+    return Preset(**{**usual, "link_gb_per_second": 24, **figures})

@@ -1,32 +1,54 @@
 """The work of single passes through the model, from which each objective builds the phases of its step.
 
-Throughout, `backward=True` counts a forward pass together with its backward pass, and `calls` is how many times the
-model is called to cover the tokens. Each call reads the weights and launches the ops again.
+Throughout, `calls` is how many times the model is called to cover the tokens. Each call reads the weights and launches
+the ops again.
 """
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from longstraw.plan.job import Job
-from longstraw.plan.work import FUSED_BACKWARD, Work
+from longstraw.plan.placements import SpanPlacements, place
+from longstraw.plan.work import FUSED_BACKWARD, Work, sharded_weight_work
 from longstraw.specs.layers import WIDE_BYTES, LayerSpec
 from longstraw.specs.passes import Pass
+from longstraw.specs.placement import Placement
 from longstraw.specs.sizes import Sizes
 
 # Ops that one call launches.
 _OPERATIONS_PER_BLOCK = 40
-_OPERATIONS_PER_EXPERT_BLOCK = 80
-_OPERATIONS_PER_PAGE = 20
+_OPERATIONS_PER_EXPERT_BLOCK = 45
+_OPERATIONS_PER_PAGE = 10
+_OPERATIONS_WHEN_RECOMPUTED = 0.6  # as a share of the first pass's, since attention is left out
 
 # Bytes of device memory that a forward pass reads and writes.
 _TRAFFIC_PER_GRAPH_BYTE = 12  # for each byte that autograd would save
 _TRAFFIC_PER_UNFUSED_ELEMENT = {False: 24, True: 96}  # indexed by whether the keys are gathered
 _TRAFFIC_PER_SCORED_LOGIT = 40
-_TRAFFIC_PER_SAMPLED_LOGIT = 200
-_TRAFFIC_PER_RECURRENT_BYTE = 6  # for each byte of recurrent state, in each decoding step
 
 _ELEMENTWISE_BACKWARD = 1.5  # the cost of the backward pass of all but matrices and attention, in forward passes
 _SKIPPED_SHARE_OF_LAST_BLOCK = 0.75  # a prompt's chunk stops once the last block has stored its state
+
+
+class _Effort(NamedTuple):
+    """How often each part of the model runs over the same tokens."""
+
+    forward: int  # each block
+    attention: int  # the forward pass of the attention whose result can be kept
+    backward: bool
+
+
+_FORWARD = _Effort(forward=1, attention=1, backward=False)
+_WITH_BACKWARD = _Effort(forward=1, attention=1, backward=True)
+
+
+class _Visit(NamedTuple):
+    """The earlier tokens that a pass attends to, where they may be offloaded."""
+
+    span: SpanPlacements
+    seen: range  # how many of the span's tokens its first and its last call see
+    later: int = 0  # the mean number of tokens between the span's end and a query
 
 
 def model_flops(job: Job, sizes: Sizes, passes: Iterable[Pass]) -> float:
@@ -44,157 +66,169 @@ def model_flops(job: Job, sizes: Sizes, passes: Iterable[Pass]) -> float:
 class PassCosts:
     """The work of each kind of pass, for one job at given sizes."""
 
-    def __init__(self, job: Job, sizes: Sizes) -> None:
+    def __init__(self, job: Job, sizes: Sizes, finished_tokens: int = 0) -> None:
+        """`finished_tokens` are those of the prompts that came before this one in its wave."""
         self._job = job
         self._sizes = sizes
-        self._prompt_placement = job.placements(sizes)[0]
+        self._placements = place(job, sizes, finished_tokens)
+        forward = 2 if sizes.recompute_layers else 1
+        self._in_one_graph = _Effort(forward, attention=1, backward=True)
+        self._swept = _Effort(forward, attention=0 if sizes.keep_attention and job.exact else 1, backward=True)
 
     def flops(self, positions: range, backward: bool, logits_share: float) -> float:
-        """Return the FLOPs of one pass over `positions`."""
+        """Return the FLOPs of one pass over `positions`, with nothing computed twice."""
+        effort = _WITH_BACKWARD if backward else _FORWARD
         if logits_share:
-            return self.with_logits(positions, 1, backward, logits_share).flops
-        return self._state_only(positions, backward).flops
+            return self._with_logits(positions, len(positions), 1, effort, [], logits_share).flops
+        return self._state_only(positions, effort, None).flops
 
-    def with_logits(self, positions: range, calls: int, backward: bool, logits_share: float = 1) -> Work:
-        """Return the work of a pass through every layer, in which `logits_share` of the tokens reach the LM head."""
-        tokens = len(positions)
-        head = self._lm_head(tokens, calls, backward, _TRAFFIC_PER_SCORED_LOGIT)
-        work = self._tokenwise(tokens, calls, backward) + head * logits_share
-        for layer in self._job.layers.layers:
-            work += self._token_mixing(layer, tokens, calls, positions, backward)
-        return work
-
-    def over_prompt(self, backward: bool) -> Work:
-        """Return the work of one pass over the longest prompt, with the transfers of its own offloaded state."""
-        # The read stores the state. The sweep fetches the boundaries, and the gradient of the pages.
-        placement = self._prompt_placement
-        tier_bytes = placement.bytes_with_gradient if backward else placement.state_bytes
-        transfers = Work(host_bytes=tier_bytes["host"], disk_bytes=tier_bytes["disk"]) * self._job.cp_size
-        return self._state_only(range(self._job.read_tokens), backward) + transfers
+    def read(self) -> Work:
+        """Return the work of reading the longest prompt, and of storing what is offloaded of it."""
+        prompt = self._placements.prompt
+        work = self._state_only(range(self._job.read_tokens), _FORWARD, prompt)
+        return work + self._moving(prompt.state, prompt.attention)
 
     def sweep(self, kept_tokens: int) -> Work:
         """Return the work of the sweep. The prompt's last `kept_tokens` have graphs, and need no forward pass."""
-        end = self._job.read_tokens
-        return self.over_prompt(backward=True) - self._state_only(range(end - kept_tokens, end), backward=False)
+        prompt, end = self._placements.prompt, self._job.read_tokens
+        from_graphs = _Effort(self._swept.forward - 1, attention=0, backward=True)
+        work = self._state_only(range(end - kept_tokens), self._swept, prompt)
+        work += self._state_only(range(end - kept_tokens, end), from_graphs, prompt)
+        return work + self._fetching_for_sweep(prompt)
 
-    def over_responses(self, responses: int, backward: bool) -> Work:
-        """Return the work of computing the log-probabilities of so many responses to one prompt."""
+    def sweep_with_logits(self) -> Work:
+        """Return the work of the sweep over a row in which every token has a loss."""
+        prompt, tokens = self._placements.prompt, self._job.prompt_tokens
+        chunks = math.ceil(tokens / self._sizes.chunk_size)
+        visits = [_Visit(prompt, self._chunk_starts(range(tokens)))]
+        return self._with_logits(range(tokens), tokens, chunks, self._swept, visits) + self._fetching_for_sweep(prompt)
+
+    def whole_row(self) -> Work:
+        """Return the work of training on a row that fits in one graph."""
+        tokens = self._job.prompt_tokens
+        return self._with_logits(range(tokens), tokens, 1, self._in_one_graph, [])
+
+    def replay(self, responses: int) -> Work:
+        """Return the work of the log-probabilities of so many responses to one prompt, and of their backward pass."""
+        prompt, response = self._placements.prompt, self._placements.response
+        if response is None:
+            return self._over_responses(responses, self._in_one_graph, prompt)
+        # A long response is read as a span, and then swept.
+        work = self._over_responses(responses, _FORWARD, prompt) + self._over_responses(responses, self._swept, prompt)
+        return (
+            work + (self._moving(response.state, response.attention) + self._fetching_for_sweep(response)) * responses
+        )
+
+    def reference(self, responses: int, read_share: float) -> Work:
+        """Return the work of scoring so many responses under the reference model, which reads a share of the prompt."""
+        reference = self._placements.reference
+        assert reference is not None
+        read = self._state_only(range(self._job.read_tokens), _FORWARD, reference) + self._moving(reference.state)
+        return read * read_share + self._over_responses(responses, _FORWARD, reference)
+
+    def _over_responses(self, responses: int, effort: _Effort, prompt: SpanPlacements) -> Work:
         job, sizes = self._job, self._sizes
         length = job.response_tokens
-        responses_per_batch = max(1, min(sizes.replay_batch_size, sizes.replay_tokens // length))
-        calls = math.ceil(responses / responses_per_batch)
-        is_chunked = length > sizes.replay_tokens
-        if is_chunked:
+        calls = math.ceil(responses / max(1, min(sizes.replay_batch_size, sizes.replay_tokens // length)))
+        visits = [_Visit(prompt, range(job.read_tokens, job.read_tokens), later=length // 2)]
+        if self._placements.response:
             calls *= math.ceil(length / sizes.chunk_size)
-        work = self._after_prompt(responses, calls, backward, _TRAFFIC_PER_SCORED_LOGIT, job.prompt_tokens)
-        if backward and is_chunked:  # such a response is read as a span before it is swept
-            work += self.over_responses(responses, backward=False)
+            visits.append(_Visit(self._placements.response, self._chunk_starts(range(length))))
+        positions = range(job.prompt_tokens, job.prompt_tokens + length)
+        return self._with_logits(positions, responses * length, calls, effort, visits)
+
+    def _with_logits(
+        self, positions: range, tokens: int, calls: int, effort: _Effort, visits: list[_Visit], logits_share: float = 1
+    ) -> Work:
+        """Return the work of a pass through every layer, in which `logits_share` of the tokens reach the LM head."""
+        work = self._tokenwise(tokens, calls, effort) + self._lm_head(tokens, calls, effort.backward) * logits_share
+        for layer, count in self._job.layers.alike.items():
+            work += self._token_mixing(layer, tokens, calls, positions, effort, visits) * count
         return work
 
-    def decoding(self, responses: int) -> Work:
-        """Return one prompt's share of the work of sampling so many responses to each open prompt."""
-        job, sizes = self._job, self._sizes
-        batches = math.ceil(responses / min(sizes.sample_batch_size, responses))
-        calls = batches * job.response_tokens
-        visible_tokens = min(job.prompt_tokens, job.config.sparse_sampling_tokens or job.prompt_tokens)
-        page_bytes_per_rank = visible_tokens * job.state_bytes_per_token / job.cp_size
-        state_traffic = Work(
-            activation_bytes=_TRAFFIC_PER_RECURRENT_BYTE * responses * job.response_tokens * job.boundary_bytes,
-            weight_bytes=calls * page_bytes_per_rank,  # each call streams the pages, as it does the weights
-        )
-        forward = self._after_prompt(
-            responses, calls, False, _TRAFFIC_PER_SAMPLED_LOGIT, visible_tokens, job.open_prompts(sizes)
-        )
-        return forward + state_traffic
-
-    def _state_only(self, positions: range, backward: bool) -> Work:
+    def _state_only(self, positions: range, effort: _Effort, span: SpanPlacements | None) -> Work:
         """Return the work of a pass in chunks, each of which stops at the last layer's state."""
         plan = self._job.layers
         tokens = len(positions)
+        if not tokens:
+            return Work()
         chunks = math.ceil(tokens / self._sizes.chunk_size)
-        last_index = max(index for index, layer in enumerate(plan.layers) if layer.has_gradient)
-        work = self._tokenwise(tokens, chunks, backward) * (1 - _SKIPPED_SHARE_OF_LAST_BLOCK / plan.blocks)
-        for index, layer in enumerate(plan.layers):
-            if index != last_index:
-                work += self._token_mixing(layer, tokens, chunks, positions, backward)
+        visits = [_Visit(span, self._chunk_starts(positions))] if span else []
+        last = next(layer for layer in reversed(plan.layers) if layer.has_gradient)
+        work = self._tokenwise(tokens, chunks, effort) * (1 - _SKIPPED_SHARE_OF_LAST_BLOCK / plan.blocks)
+        for layer, count in plan.alike.items():
+            skipped = layer == last and layer.pairs is not None  # pages are stored before they are attended to
+            work += self._token_mixing(layer, tokens, chunks, positions, effort, visits) * (count - skipped)
         return work
 
-    def _after_prompt(
-        self,
-        responses: int,
-        calls: int,
-        backward: bool,
-        traffic_per_logit: int,
-        visible_tokens: int,
-        prompts_per_call: int = 1,
-    ) -> Work:
-        """Return the work of running one prompt's responses. Full attention sees `visible_tokens` of the prompt."""
-        job = self._job
-        tokens = responses * job.response_tokens
-        own_calls = calls / prompts_per_call  # the prompts in a call share the weights, but not the pages
-        work = self._tokenwise(tokens, own_calls, backward)
-        for layer in job.layers.layers:
-            start = visible_tokens if layer.sees_all else job.prompt_tokens
-            positions = range(start, start + job.response_tokens)
-            work += self._token_mixing(layer, tokens, calls, positions, backward)
-        return work + self._lm_head(tokens, own_calls, backward, traffic_per_logit)
+    def _chunk_starts(self, positions: range) -> range:
+        chunk_size = self._sizes.chunk_size
+        return range(positions.start, positions.start + (len(positions) - 1) // chunk_size * chunk_size)
 
-    def _lm_head(self, tokens: int, calls: float, backward: bool, traffic_per_logit: int) -> Work:
+    def _moving(self, *placements: Placement | None) -> Work:
+        """Return the transfer of all that is offloaded of these, once."""
+        tiers = [placement.tier_bytes for placement in placements if placement]
+        moved = Work(host_bytes=sum(each["host"] for each in tiers), disk_bytes=sum(each["disk"] for each in tiers))
+        return moved * self._job.cp_size
+
+    def _fetching_for_sweep(self, span: SpanPlacements) -> Work:
+        """Return the transfer of what a sweep takes of each chunk: its gradient, kept results and boundary."""
+        shape, state = span.state.shape, span.state
+        pages = Work(
+            host_bytes=shape.page_bytes(state.host_start, state.device_start),
+            disk_bytes=shape.page_bytes(0, state.host_start),
+        )
+        return self._moving(span.state, span.gradient, span.attention) - pages * self._job.cp_size
+
+    def _lm_head(self, tokens: int, calls: float, backward: bool) -> Work:
         job, plan = self._job, self._job.layers
         parameters = plan.vocabulary * plan.hidden
         forward = Work(
             matmul_flops=2 * tokens * parameters,
-            activation_bytes=tokens * plan.vocabulary * traffic_per_logit,
+            activation_bytes=tokens * plan.vocabulary * _TRAFFIC_PER_SCORED_LOGIT,
             weight_bytes=calls * parameters * job.item_bytes,
         )
-        return forward * _matrix_products(backward, is_trained=not job.weights.adapter)
+        return forward * _matrix_products(_WITH_BACKWARD if backward else _FORWARD, not job.weights.adapter)
 
-    def _tokenwise(self, tokens: int, calls: float, backward: bool) -> Work:
+    def _tokenwise(self, tokens: int, calls: float, effort: _Effort) -> Work:
         """Return the work of all that acts on each token alone: linear layers, norms and activations."""
         job, plan, weights = self._job, self._job.layers, self._job.weights
-        base_products = _matrix_products(backward, is_trained=not weights.adapter)
-        adapter_products = _matrix_products(backward, is_trained=True)
+        base_products = _matrix_products(effort, is_trained=not weights.adapter)
+        adapter_products = _matrix_products(effort, is_trained=True)
         # A call of few tokens visits only some of the routed experts.
         parameters_per_call = min(weights.in_layers, weights.per_token * tokens / max(1, calls))
         # A backward pass writes each gradient, and reads and writes its sum.
-        gradient_bytes_per_call = 3 * weights.trained * WIDE_BYTES if backward else 0
+        gradient_bytes_per_call = 3 * weights.trained * WIDE_BYTES if effort.backward else 0
         matrices = Work(
             matmul_flops=2 * tokens * (weights.per_token * base_products + weights.adapter * adapter_products),
             weight_bytes=calls * (parameters_per_call * job.item_bytes * base_products + gradient_bytes_per_call),
         )
 
         operations_per_block = _OPERATIONS_PER_EXPERT_BLOCK if plan.experts_per_token else _OPERATIONS_PER_BLOCK
-        operations_per_call = plan.blocks * operations_per_block + sum(layer.operations for layer in plan.layers)
+        in_layers = 0.0
+        for layer, count in plan.alike.items():
+            in_layers += count * (calls * layer.operations + tokens * layer.operations_per_token)
         elementwise = Work(
-            fp32_flops=tokens * sum(layer.fp32_flops_per_token for layer in plan.layers),
-            activation_bytes=tokens * job.graph_bytes_per_token() * _TRAFFIC_PER_GRAPH_BYTE,
-            operations=calls * operations_per_call,
+            fp32_flops=tokens * sum(count * layer.fp32_flops_per_token for layer, count in plan.alike.items()),
+            activation_bytes=tokens * job.graph_bytes_per_token * _TRAFFIC_PER_GRAPH_BYTE,
         )
-        elementwise *= 1 + _ELEMENTWISE_BACKWARD * backward
-        return matrices + elementwise + self._sharded_weight_traffic(tokens, calls, backward)
+        passes = effort.forward + _ELEMENTWISE_BACKWARD * effort.backward
+        elementwise *= passes
+        if effort.backward and self._sizes.recompute_layers:
+            passes -= 1 - _OPERATIONS_WHEN_RECOMPUTED
+        elementwise.operations = passes * (calls * plan.blocks * operations_per_block + in_layers)
+        return matrices + elementwise + sharded_weight_work(job, tokens, calls, effort.forward, effort.backward)
 
-    def _sharded_weight_traffic(self, tokens: int, calls: float, backward: bool) -> Work:
-        """Return the bytes that FSDP and expert parallelism send."""
-        job, plan, layout = self._job, self._job.layers, self._job.layout
-        bytes_per_parameter = job.item_bytes
-        if backward:
-            bytes_per_parameter += job.item_bytes  # the shards are gathered again
-            if not job.weights.adapter:
-                bytes_per_parameter += WIDE_BYTES  # and their gradient is reduced in fp32
-        total_bytes = calls * job.gathered_parameters * bytes_per_parameter * job.cp_size
-        if layout.expert_parallel:
-            expert_visits = tokens * plan.experts_per_token * job.weights.shardable.expert_layers
-            # An input goes out and an output comes back. Backward, the input goes again, and so do both gradients.
-            tensors_per_visit = 5 if backward else 2
-            total_bytes += expert_visits * plan.hidden * job.item_bytes * tensors_per_visit
-        return Work(world_bytes=total_bytes * (layout.ranks - 1) / layout.ranks)
-
-    def _token_mixing(self, layer: LayerSpec, tokens: int, calls: int, positions: range, backward: bool) -> Work:
+    def _token_mixing(
+        self, layer: LayerSpec, tokens: int, calls: int, positions: range, effort: _Effort, visits: list[_Visit]
+    ) -> Work:
         """Return the work of one layer's visits to earlier tokens, for `tokens` queries lying evenly in `positions`."""
+        forward = effort.attention if layer.keeps_attention else effort.forward
+        backward = effort.backward and layer.has_gradient
+        work = self._context_parallel_traffic(layer, tokens, calls, forward, backward)
         pairs = layer.pairs
         if pairs is None or not positions:
-            return self._context_parallel_traffic(layer, tokens, backward)
-        backward = backward and layer.has_gradient
+            return work
 
         keys_per_query = _mean_keys(positions, pairs.reach or math.inf)
         if pairs.unfused:
@@ -202,54 +236,69 @@ class PassCosts:
             compute = Work(fp32_flops=pairs.flops, activation_bytes=traffic_per_pair) * (tokens * keys_per_query)
         else:
             compute = Work(attention_flops=pairs.flops * tokens * keys_per_query)
-
         earlier_keys = _mean_keys(positions, math.inf)
         visited_keys = earlier_keys if pairs.scattered else keys_per_query  # selected keys can lie in any page
-        compute += Work(operations=calls * visited_keys / self._sizes.page_size * _OPERATIONS_PER_PAGE)
-        compute *= 1 + FUSED_BACKWARD * backward
+        compute.operations = calls * visited_keys / self._sizes.page_size * _OPERATIONS_PER_PAGE
+        work += compute * (forward + FUSED_BACKWARD * backward)
 
-        fetched_keys_per_call = min(visited_keys, keys_per_query * tokens / calls)  # a call fetches a key only once
-        fetches_per_key = calls * fetched_keys_per_call / earlier_keys
-        transfers = self._page_transfers(layer, positions, fetches_per_key, backward)
-        return compute + transfers + self._context_parallel_traffic(layer, tokens, backward)
+        # A call fetches a selected key only once for each of its tiles, which is taken to be once.
+        fetched_share = min(1, keys_per_query * tokens / calls / earlier_keys) if pairs.scattered else 1
+        elements = calls * fetched_share * layer.paged_per_token
+        for visit in visits:
+            if visit.span.state.device_start:
+                fetches = (forward + backward) * self._job.item_bytes
+                work += self._offloaded_keys(visit, visit.span.state, layer.window) * (elements * fetches)
+            if backward and visit.span.gradient and visit.span.gradient.device_start:  # it is fetched and stored
+                work += self._offloaded_keys(visit, visit.span.gradient, layer.window) * (elements * 2 * WIDE_BYTES)
+        return work
 
-    def _page_transfers(self, layer: LayerSpec, positions: range, fetches_per_key: float, backward: bool) -> Work:
-        """Return the bytes that one layer moves to visit the prompt's offloaded pages."""
-        job, placement = self._job, self._prompt_placement
-        bytes_per_element = job.item_bytes
-        if backward:
-            bytes_per_element += job.item_bytes  # the page is fetched again
-            if job.exact:
-                bytes_per_element += 2 * WIDE_BYTES  # and its gradient is fetched and stored
-        bytes_per_key = layer.paged_per_token * bytes_per_element
-        disk_keys = _mean_keys(positions, placement.host_start)
-        host_keys = _mean_keys(positions, placement.device_start) - disk_keys
-        return Work(host_bytes=host_keys, disk_bytes=disk_keys) * (fetches_per_key * bytes_per_key)
+    def _offloaded_keys(self, visit: _Visit, placement: Placement, window: int | None) -> Work:
+        """Return how many of the keys that a call sees lie in host memory and on disk, on average."""
 
-    def _context_parallel_traffic(self, layer: LayerSpec, tokens: int, backward: bool) -> Work:
-        """Return the bytes that one layer sends within the context-parallel group."""
+        def before(limit: int) -> float:
+            keys = _mean_keys(visit.seen, limit)
+            if window is None:
+                return keys
+            reach = max(0, window - visit.later) + self._sizes.page_size // 2  # pages are fetched whole
+            too_old = range(max(0, visit.seen.start - reach), max(0, visit.seen.stop - reach))
+            return max(0, keys - _mean_keys(too_old, limit) * (len(too_old) or 1) / (len(visit.seen) or 1))
+
+        on_disk = before(placement.host_start)
+        return Work(host_bytes=max(0, before(placement.device_start) - on_disk), disk_bytes=on_disk)
+
+    def _context_parallel_traffic(
+        self, layer: LayerSpec, tokens: int, calls: int, forward: int, backward: bool
+    ) -> Work:
+        """Return what one layer sends within the context-parallel group."""
         item_bytes, cp_size = self._job.item_bytes, self._job.cp_size
-        bytes_per_query_element = item_bytes  # the queries go to every rank
-        if layer.has_gradient:
-            bytes_per_query_element += item_bytes  # the outputs come back
-            if backward:
-                bytes_per_query_element += 3 * item_bytes + WIDE_BYTES  # three tensors go, and one comes back in fp32
-        directions = 2 if backward else 1
-        all_to_all_bytes = layer.by_head_per_token * item_bytes * directions / cp_size
+        if cp_size == 1:
+            return Work()
+        # The queries go to every rank, and the outputs come back.
+        bytes_per_query_element = forward * item_bytes * (2 if layer.has_gradient else 1)
+        if backward:
+            bytes_per_query_element += 3 * item_bytes + WIDE_BYTES  # three tensors go, and one comes back in fp32
+        all_to_all_bytes = layer.by_head_per_token * item_bytes * (forward + backward) / cp_size
         bytes_per_token_and_peer = layer.query_width * bytes_per_query_element + all_to_all_bytes
-        return Work(cp_group_bytes=tokens * (cp_size - 1) * bytes_per_token_and_peer)
+        collectives_forward = 2 if layer.pairs and layer.has_gradient else 4
+        collectives_backward = 5 if layer.pairs and layer.pairs.scattered else collectives_forward
+        return Work(
+            cp_group_bytes=tokens * (cp_size - 1) * bytes_per_token_and_peer,
+            collectives=calls * (collectives_forward * forward + collectives_backward * backward),
+        )
 
 
-def _matrix_products(backward: bool, is_trained: bool) -> int:
-    """Count a matrix's products: one forward, one for its input's gradient, and one for its own if it is trained."""
-    if not backward:
-        return 1
-    return 3 if is_trained else 2
+def _matrix_products(effort: _Effort, is_trained: bool) -> int:
+    """Count a matrix's products: those forward, one for its input's gradient, and one for its own if it is trained."""
+    if not effort.backward:
+        return effort.forward
+    return effort.forward + (2 if is_trained else 1)
 
 
 def _mean_keys(positions: range, limit: float) -> float:
     """Return the mean of `min(position, limit)` over `positions`: how many keys a query sees, if at most `limit`."""
     start, stop = positions.start, positions.stop
+    if start == stop:
+        return min(start, limit)
     knee = min(max(limit, start), stop)  # where the count of keys stops rising
     rising_sum = (knee**2 - start**2) / 2
     flat_sum = (stop - knee) * min(limit, stop)

@@ -19,10 +19,17 @@ _PART_LABELS = {
     "exchange": "Other ranks' queries",
     "statistics": "Key statistics",
     "gradient": "State's gradient",
+    "attention": "Attention's results",
     "transit": "Pages in transit",
     "loading": "More while loading",
 }
-_PARTS_HIDDEN_AT_ZERO = ("gathered", "kept", "exchange", "statistics", "transit", "loading")
+_PARTS_HIDDEN_AT_ZERO = ("gathered", "kept", "exchange", "statistics", "attention", "transit", "loading")
+_STATE_LABELS = {
+    "pages": "pages",
+    "boundaries": "recurrent state",
+    "gradient": "gradient",
+    "attention": "attention's results",
+}
 _TIME_UNITS = (("days", DAY), ("h", HOUR), ("min", 60))
 
 
@@ -42,12 +49,24 @@ def _heading(plan: "Plan") -> list[str]:
     pages = f"Pages: {plan.state_bytes_per_token:,} bytes a token, {size(plan.state_bytes)} in all"
     if plan.num_gpus > 1:
         pages += f", {size(plan.state_bytes_per_rank)} on each of {ParallelLayout(*plan.layout.values())}"
+    stored = [f"{size(count)} of {_STATE_LABELS[part]}" for part, count in plan.state_parts.items() if count]
     return [
         f"{plan.model_name} ({plan.layers}) in {plan.dtype} on {plan.device}, for a prompt of "
         f"{plan.prompt_tokens:,} tokens",
+        _batch_line(plan.batch),
         pages,
+        _per_rank(plan, "Stored for a prompt") + ": " + ", ".join(stored),
         ", ".join(f"{name} {format_setting(value)}" for name, value in plan.sizes.items()),
     ]
+
+
+def _batch_line(batch: dict[str, int]) -> str:
+    if not batch["responses_per_prompt"]:
+        return f"Batch: {batch['prompts']:,} rows"
+    return (
+        f"Batch: {batch['prompts']:,} x {batch['responses_per_prompt']:,} responses of {batch['response_tokens']:,} "
+        f"tokens, sampled {batch['responses_at_once']:,} at a time from waves of {batch['prompts_at_once']:,}"
+    )
 
 
 def _memory_rows(plan: "Plan") -> list[list[str]]:
@@ -57,9 +76,11 @@ def _memory_rows(plan: "Plan") -> list[list[str]]:
             continue
         ordinary = size(plan.ordinary_parts[part]) if part in plan.ordinary_parts else ""
         rows.append([_part_label(part), size(part_bytes), f"{part_bytes / plan.peak_device_bytes:.0%}", ordinary])
+    by_phase = plan.peak_by_phase if len(plan.peak_by_phase) > 1 else {}
     return [
         *rows,
         ["Total", size(plan.peak_device_bytes), "100%", f"at least {size(plan.ordinary_bytes)}"],
+        *([f"At most while {name}", size(peak), "", ""] for name, peak in by_phase.items()),
         ["Budget", size(plan.budget_bytes), "", size(plan.budget_bytes)],
         ["Available, less a margin", size(plan.available_bytes), "", ""],
         ["Excess", size(plan.excess_bytes), "", size(max(0, plan.ordinary_bytes - plan.budget_bytes))],
@@ -69,7 +90,8 @@ def _memory_rows(plan: "Plan") -> list[list[str]]:
 def _tier_rows(plan: "Plan") -> list[list[str]]:
     rows = [[_per_rank(plan, "By tier"), *map(str.capitalize, TIERS)]]
     for part, tier_bytes in plan.tiers.items():
-        rows.append([_part_label(part), *map(size, tier_bytes.values())])
+        if any(tier_bytes.values()) or part not in _PARTS_HIDDEN_AT_ZERO:
+            rows.append([_part_label(part), *map(size, tier_bytes.values())])
     return rows
 
 
@@ -93,9 +115,22 @@ def _verdict(plan: "Plan") -> list[str]:
         f"The longest prompt that fits has {plan.longest_prompt:,} tokens; with all of its state on the device, "
         f"{plan.longest_prompt_on_device:,}.",
     ]
+    limit = plan.bottleneck
+    lines.append(f"The bottleneck is {limit['phase']}, with {limit['share']:.0%} of the step, mostly {limit['cause']}.")
+    if plan.advice:
+        lines.append(_advice_line(plan.advice))
     if plan.proposal:
         lines.append(_proposal_line(plan, plan.proposal))
     return lines + plan.notes
+
+
+def _advice_line(advice: dict[str, Any]) -> str:
+    changes = []
+    for name, value in advice["settings"].items():
+        changes.append(f"no {name}" if value is None else f"--{name} {str(value).lower()}")
+    return (
+        f"The change that would help most: {' '.join(changes)}, for {advice['speedup']:.2f} times the prompts an hour."
+    )
 
 
 def _proposal_line(plan: "Plan", proposal: dict[str, Any]) -> str:

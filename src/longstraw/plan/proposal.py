@@ -1,6 +1,6 @@
 """The search for the best parallel layout of a job's ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -8,7 +8,7 @@ from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Rates
 from longstraw.plan.work import step_seconds
-from longstraw.specs.parallel_layout import ParallelLayout
+from longstraw.specs.parallel_layout import LAYOUT_SETTINGS, ParallelLayout
 
 _SPEEDUP_WORTH_A_SETTING = 1.03  # how much faster a layout must be for each kind of parallelism that it adds
 
@@ -30,6 +30,22 @@ def propose_layout(sizing: PlannedSizing, rates: Rates, can_shard_model: bool) -
         job = replace(sizing.job, config=sizing.config.updated(layout.settings))
         candidates.append(PlannedSizing(job, sizing.machine))
     return min(candidates, key=cost)
+
+
+def with_chosen_layout(sizing: PlannedSizing, can_shard_model: Callable[[], bool]) -> PlannedSizing:
+    """Return the job in its fastest layout, unless the user has set one.
+
+    The weights are divided only if no layout fits without, since the trainer then returns no model.
+    """
+    given = sizing.config.model_fields_set & (set(LAYOUT_SETTINGS) - {"num_gpus"})
+    if given or sizing.job.layout.ranks == 1:
+        return sizing
+    rates = sizing.machine.assumed_rates
+    whole = propose_layout(sizing, rates, can_shard_model=False)
+    if whole.fits or not can_shard_model():
+        return whole
+    divided = propose_layout(sizing, rates, can_shard_model=True)
+    return divided if divided.fits else whole
 
 
 def _possible_layouts(job: Job, can_shard_model: bool) -> Iterator[ParallelLayout]:

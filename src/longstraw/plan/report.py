@@ -1,12 +1,14 @@
 """`Plan`, the public record of what a job would take of a machine."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from longstraw.plan.advice import best_change
 from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.footprint import ordinary_footprint
 from longstraw.plan.machines import Rates
+from longstraw.plan.placements import place, tier_bytes
 from longstraw.plan.plan_text import format_plan
 from longstraw.plan.proposal import propose_layout
 from longstraw.plan.work import step_seconds, step_work
@@ -60,6 +62,11 @@ class Plan:
     step_seconds: float
     proposal: dict[str, Any] | None  # None with one rank
     notes: list[str]
+    batch: dict[str, int] = field(default_factory=dict)
+    state_parts: dict[str, int] = field(default_factory=dict)
+    peak_by_phase: dict[str, int] = field(default_factory=dict)
+    bottleneck: dict[str, Any] = field(default_factory=dict)
+    advice: dict[str, Any] | None = None  # None if no change would help much
 
     @classmethod
     def of(
@@ -74,6 +81,7 @@ class Plan:
         ordinary_parts = ordinary_footprint(job, fit.machine)
         without_capsule_ratio = PlannedSizing(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
         phases = _phases(fit, rates)
+        proposed = propose_layout(fit, rates, can_shard_model) if job.layout.ranks > 1 else None
         return cls(
             model_name=config.model_name,
             layers=str(job.layers),
@@ -87,7 +95,7 @@ class Plan:
             state_bytes_per_rank=ceil_div(state_bytes, job.cp_size),
             sizes=fit.sizes.settings,
             parts=footprint.parts,
-            tiers={"state": footprint.state, "gradient": footprint.gradient},
+            tiers={"state": footprint.state, "gradient": footprint.gradient, "attention": footprint.attention},
             peak_device_bytes=footprint.peak_bytes,
             budget_bytes=fit.budget_bytes,
             available_bytes=fit.usable_bytes,
@@ -101,8 +109,13 @@ class Plan:
             longest_prompt_on_device=without_capsule_ratio.longest_prompt(longest_possible, on_device=True),
             phases=phases,
             step_seconds=sum(phase.seconds for phase in phases.values()),
-            proposal=_proposal(fit, rates, can_shard_model),
+            proposal=_proposal(proposed, rates) if proposed else None,
             notes=list(notes),
+            batch=_batch(fit),
+            state_parts=_state_parts(fit),
+            peak_by_phase={name: sum(parts.values()) for name, parts in footprint.by_phase.items()},
+            bottleneck=_bottleneck(fit, rates, phases),
+            advice=best_change(fit, rates, proposed),
         )
 
     def as_dict(self) -> dict[str, Any]:
@@ -128,10 +141,41 @@ def _phases(sizing: PlannedSizing, rates: Rates) -> dict[str, Phase]:
     return phases
 
 
-def _proposal(sizing: PlannedSizing, rates: Rates, can_shard_model: bool) -> dict[str, Any] | None:
-    if sizing.job.layout.ranks == 1:
-        return None
-    best = propose_layout(sizing, rates, can_shard_model)
+def _batch(sizing: PlannedSizing) -> dict[str, int]:
+    """Return the prompts of a step and the responses to each, and how many of both a group of ranks has at once."""
+    job, sizes = sizing.job, sizing.sizes
+    responses = job.planning.batch_sequences if job.response_tokens else 0
+    return {
+        "prompts": job.config.prompts_per_step,
+        "responses_per_prompt": responses,
+        "response_tokens": job.response_tokens,
+        "prompts_at_once": sizes.open_prompts,
+        "responses_at_once": min(sizes.sample_batch_size, sizes.open_prompts * responses),
+    }
+
+
+def _state_parts(sizing: PlannedSizing) -> dict[str, int]:
+    """Return what one rank stores for the longest prompt, in all tiers together."""
+    prompt = place(sizing.job, sizing.sizes).prompt
+    shape = prompt.state.shape
+    page_bytes = shape.page_bytes(0, shape.tokens)
+    return {
+        "pages": page_bytes,
+        "boundaries": shape.state_bytes() - page_bytes,
+        "gradient": shape.gradient_bytes(),
+        "attention": sum(tier_bytes(prompt.attention).values()),
+    }
+
+
+def _bottleneck(sizing: PlannedSizing, rates: Rates, phases: dict[str, Phase]) -> dict[str, Any]:
+    """Return the longest phase, with its share of the step and the kind of work that takes most of its time."""
+    name = max(phases, key=lambda name: phases[name].seconds)
+    causes = step_work(sizing.job, sizing.sizes)[name].seconds_by_cause(rates, sizing.job.layout)
+    share = phases[name].seconds / sum(phase.seconds for phase in phases.values())
+    return {"phase": name, "share": share, "cause": max(causes, key=lambda cause: causes[cause])}
+
+
+def _proposal(best: PlannedSizing, rates: Rates) -> dict[str, Any]:
     return {
         "layout": best.job.layout.settings,
         "fits": best.fits,

@@ -1,52 +1,74 @@
-"""The search for the sizes at which a job fits in a given amount of device memory."""
+"""The search for the sizes at which a job fits in a given amount of device memory, and takes the least time."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
+from longstraw.plan.division import divide_memory, with_all_offloaded, with_all_on_device
 from longstraw.plan.footprint import footprint
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
-from longstraw.plan.speedups import SPEEDUPS
-from longstraw.specs.arithmetic import ceil_div
-from longstraw.specs.placement import TierBudget, pinnable_bytes
-from longstraw.specs.sizes import DERIVED, LARGEST_CHUNK, SMALLEST_CHUNK, Sizes
+from longstraw.plan.placements import borrowed_from, place, tier_bytes
+from longstraw.plan.work import step_seconds
+from longstraw.specs.arithmetic import even_batch_sizes
+from longstraw.specs.placement import TierBudget
+from longstraw.specs.sizes import DERIVED, SMALLEST_CHUNK, USUAL_CHUNK, Sizes
 
-# The largest share of the spare memory that is spent on speed if `memory_budget` is unset.
-_SPEEDUP_SHARE_WITHOUT_BUDGET = 0.5
+_SPARE_SHARE_WITHOUT_BUDGET = 0.5  # of a CPU's memory, which other programs share
+_MOST_USUAL_CHUNKS = 4  # in the largest chunk that is tried
+_GAIN_WORTH_A_CHANGE = 1.005
+_GAIN_WORTH_A_LARGER_CHUNK = 1.015  # for each doubling past the usual size, as the time model knows of no caches
+_LOSS_WORTH_A_LONGER_QUEUE = 1.02
+
+
+class _Option(NamedTuple):
+    sizes: Sizes
+    seconds: float
+    disk_excess_bytes: int
+
+    def is_better_than(self, other: "_Option", gain: float = _GAIN_WORTH_A_CHANGE) -> bool:
+        return (self.disk_excess_bytes, self.seconds * gain) < (other.disk_excess_bytes, other.seconds)
 
 
 @dataclass(frozen=True)
 class SizeSearch:
-    """Chooses each size that is `auto`, so that the predicted peak is at most `usable_bytes`."""
+    """Chooses each size that is `auto`, so that the predicted peak is at most `usable_bytes`.
+
+    It goes by the machine's assumed rates and never by measured ones, so that the same job gets the same sizes.
+    """
 
     job: Job
     machine: Machine
     usable_bytes: int
 
-    def choose(self, with_speedups: bool) -> Sizes:
-        """Return the sizes to run with. If nothing fits, return those that need the least memory.
-
-        Memory goes first to the chunk, then to the two batch sizes, then to the state, and what is left to speedups.
-        Offloaded pages are fetched once for each chunk, so a large chunk is worth more than a large capsule. The chunk
-        is halved only if that keeps all of the state on the device.
-        """
-        fitting = [sizes for sizes in self._minimal_sizes if self._fits(sizes)]
-        if not fitting:
+    def fastest(self) -> Sizes:
+        """Return the sizes with the least predicted time. If nothing fits, return those that need the least memory."""
+        search = self._within_share_of_spare_memory()
+        best = search._best_of_all_chunks()
+        if best is None:
             return self.least_memory()
-        chosen = self._with_batches_and_state(fitting[0])
-        if len(fitting) > 1 and self.job.offloads(chosen):
-            with_smaller_chunk = self._with_batches_and_state(fitting[1])
-            if not self.job.offloads(with_smaller_chunk):
-                chosen = with_smaller_chunk
-        if with_speedups:
-            chosen = self._with_speedups(chosen)
-        return replace(chosen, open_bytes=self._open_prompt_bytes(chosen))
+        # All else follows from the recorded sizes, so that a resumed run, which is given those, finds the same.
+        recorded = search._with_spare_slots(best).sizes.settings
+        del recorded["kept_tokens"]
+        pinned = replace(search, job=replace(self.job, config=self.job.config.model_copy(update=recorded)))
+        (start,) = pinned._minimal_sizes
+        return pinned._with_longer_queue(pinned._best_from(start) or best).sizes
+
+    def least_offloaded(self) -> Sizes:
+        """Return sizes that leave the state most of the device, which tell whether the job can fit at all."""
+        options = [option for sizes in self._minimal_sizes if (option := self._option(sizes))]
+        if not options:
+            return self.least_memory()
+        return min(options, key=lambda each: (each.disk_excess_bytes, place(self.job, each.sizes).offloads)).sizes
 
     def least_memory(self) -> Sizes:
-        """Return the sizes with the lowest peak."""
-        return min(self._minimal_sizes, key=self.peak_bytes)
+        """Return the sizes with the lowest peak. A little state takes less on the device than it would in transit."""
+        offloaded = min(self._minimal_sizes, key=self.peak_bytes)
+        on_device = (with_all_on_device(self.job, sizes) for sizes in self._minimal_sizes)
+        return min([offloaded, *on_device], key=self.peak_bytes)
 
     def shrunk(self, sizes: Sizes) -> Sizes:
         """Return the sizes to try after `sizes` ran out of memory.
@@ -73,135 +95,178 @@ class SizeSearch:
         """Return the predicted peak of device memory."""
         return footprint(self.job, sizes, self.machine).peak_bytes
 
-    def _fits(self, sizes: Sizes) -> bool:
-        return self.peak_bytes(sizes) <= self.usable_bytes
+    # The graph's shape: its chunk, and whether it is built a layer at a time
+
+    def _best_of_all_chunks(self) -> _Option | None:
+        """Start from the usual chunk, and take another only for a gain."""
+        best: _Option | None = None
+        is_roomy = False  # the usual chunk leaves room for every speedup, so no leaner graph can gain
+        for start in self._minimal_sizes:
+            if is_roomy and (start.recompute_layers or start.chunk_size < self._usual_chunk):
+                continue
+            option = self._best_from(start)
+            is_roomy |= option is not None and best is None and self._is_roomy(option.sizes)
+            best = self._better(best, option)
+        if best and not is_roomy and self._is_auto("chunk_size"):
+            for chunk_size in (best.sizes.chunk_size * 3 // 4, best.sizes.chunk_size * 3 // 2):
+                if SMALLEST_CHUNK <= chunk_size <= _MOST_USUAL_CHUNKS * self._usual_chunk:
+                    start = self._minimal(chunk_size, best.sizes.recompute_layers)
+                    best = self._better(best, self._best_from(start)) or best
+        return best
+
+    def _better(self, best: _Option | None, option: _Option | None) -> _Option | None:
+        if best is None or option is None:
+            return best or option
+        doublings = max(0, math.log2(option.sizes.chunk_size / max(best.sizes.chunk_size, self._usual_chunk)))
+        gain = max(_GAIN_WORTH_A_CHANGE, _GAIN_WORTH_A_LARGER_CHUNK**doublings)
+        return option if option.is_better_than(best, gain) else best
+
+    def _is_roomy(self, sizes: Sizes) -> bool:
+        """Return whether the job would still fit on the device with twice the memory for all that the sizes set."""
+        parts = footprint(self.job, sizes, self.machine).parts
+        fixed = sum(parts[name] for name in ("runtime", "weights", "optimizer", "loading"))
+        return not place(self.job, sizes).offloads and 2 * sum(parts.values()) - fixed <= self.usable_bytes
+
+    @cached_property
+    def _usual_chunk(self) -> int:
+        """The largest power of two that is at most the usual chunk of each rank, times the ranks."""
+        return 1 << (USUAL_CHUNK[self.machine.on_gpu] * self.job.cp_size).bit_length() - 1
 
     @cached_property
     def _minimal_sizes(self) -> list[Sizes]:
-        """One candidate for each chunk size, the largest first. Every other size that is `auto` is at its least."""
+        """One candidate for each shape of graph, the preferred first, with all other `auto` sizes at their least."""
+        config, usual = self.job.config, self._usual_chunk
+        if config.chunk_size == "auto":
+            chunk_sizes = [usual >> halvings for halvings in range(usual.bit_length())]
+            chunk_sizes = [chunk_size for chunk_size in chunk_sizes if chunk_size >= SMALLEST_CHUNK]
+            longest = max(self.job.prompt_tokens, self.job.response_tokens)
+            chunk_sizes += [times * usual for times in (2, _MOST_USUAL_CHUNKS) if times * usual < 2 * longest]
+        else:
+            chunk_sizes = [config.chunk_size]
+        choices = [False, True] if self._is_auto("recompute_layers") and self.job.trains else [False]
+        return [self._minimal(chunk_size, recomputes) for recomputes in choices for chunk_size in chunk_sizes]
+
+    def _minimal(self, chunk_size: int, recompute_layers: bool) -> Sizes:
         config = self.job.config
-        policy_host_bytes, reference_host_bytes = self._host_bytes()
-        given = {name: getattr(config, name) for name in DERIVED if getattr(config, name) != "auto"}
-        candidates = []
-        for chunk_size in self._chunk_sizes():
-            least = Sizes(
-                chunk_size=chunk_size,
-                replay_batch_size=1,
-                sample_batch_size=1,
-                replay_tokens=chunk_size,
-                kept_tokens=0,
-                merge_lora=False,
-                tier_budget=TierBudget(config.capsule_ratio, 0, policy_host_bytes),
-                reference_tier_budget=TierBudget(config.capsule_ratio, 0, reference_host_bytes),
-                on_gpu=self.machine.on_gpu,
-                cp_size=self.job.cp_size,
-            )
-            candidates.append(replace(least, **given))
-        return candidates
-
-    def _chunk_sizes(self) -> list[int]:
-        """Return the user's chunk size, or else the powers of two that may be planned, the largest first."""
-        if self.job.config.chunk_size != "auto":
-            return [self.job.config.chunk_size]
-        largest = LARGEST_CHUNK[self.machine.on_gpu] * self.job.cp_size
-        chunk_sizes = [SMALLEST_CHUNK]
-        while 2 * chunk_sizes[0] <= largest:
-            chunk_sizes.insert(0, 2 * chunk_sizes[0])
-        return chunk_sizes
-
-    def _host_bytes(self) -> tuple[int, int]:
-        """Divide the host tier between the policy and the reference, whose state has no gradient."""
-        total = pinnable_bytes(self.machine.host_bytes, self.job.config.cpu_offload)
-        if not self.job.uses_reference:
-            return total, 0
-        reference = total // 4 if self.job.exact else total // 2
-        return total - reference, reference
-
-    def _with_batches_and_state(self, sizes: Sizes) -> Sizes:
-        for name in ("sample_batch_size", "replay_batch_size"):
-            if getattr(self.job.config, name) == "auto":
-                sizes = self._with_largest_batch(sizes, name)
-        sizes = sizes.with_capsule_bytes(self._bytes_left_for_state(sizes))
-        if self.job.uses_reference:
-            sizes = self._with_reference_capsule(sizes)
-        return sizes
-
-    def _with_largest_batch(self, sizes: Sizes, name: str) -> Sizes:
-        """Set the batch size `name` so that the sequences go in as few batches as fit, of even size."""
-
-        def overflows(batch_size: int) -> bool:
-            return not self._fits(_with_size(sizes, name, batch_size))
-
-        sequences = self.job.planning.batch_sequences
-        largest = bisect_left(range(1, sequences + 1), True, key=overflows)
-        batches = ceil_div(sequences, largest)
-        return _with_size(sizes, name, ceil_div(sequences, batches))
-
-    def _bytes_left_for_state(self, sizes: Sizes) -> int:
-        """Return the usable memory that all else leaves. What loading takes is free again before the first step."""
-        rest = footprint(self.job, sizes.with_capsule_bytes(0), self.machine)
-        return max(0, self.usable_bytes - rest.peak_bytes + rest.parts["loading"])
-
-    def _with_reference_capsule(self, sizes: Sizes) -> Sizes:
-        """Give the reference part of the device memory that the policy's state for one group leaves.
-
-        It gets enough for one prompt, and up to half of the rest for the documents that recur.
-        """
-        job = self.job
-        capsule_bytes = sizes.tier_budget.capsule_bytes or 0
-        one_group = replace(sizes, sample_batch_size=min(sizes.sample_batch_size, job.planning.batch_sequences))
-        policy_placements = job.placements(one_group)[:-1]  # the last one is the reference's
-        policy_bytes = sum(placement.bytes_with_gradient["device"] for placement in policy_placements)
-        spare_bytes = max(0, capsule_bytes - policy_bytes)
-
-        prompt_bytes = job.state_shape(sizes, job.prompt_tokens, exact=False).state_bytes() + job.boundary_bytes
-        recurring_bytes = job.state_shape(sizes, job.recurring_tokens, exact=False).state_bytes()
-        cache_bytes = min(recurring_bytes, max(0, spare_bytes - prompt_bytes) // 2)
-        reference_bytes = min(spare_bytes, prompt_bytes + cache_bytes)
-        return replace(
-            sizes.with_capsule_bytes(capsule_bytes - reference_bytes),
-            reference_tier_budget=replace(sizes.reference_tier_budget, capsule_bytes=reference_bytes),
+        least = Sizes(
+            chunk_size=chunk_size,
+            replay_batch_size=1,
+            sample_batch_size=1,
+            replay_tokens=chunk_size,
+            kept_tokens=0,
+            merge_lora=False,
+            recompute_layers=recompute_layers,
+            tier_budget=TierBudget(),
+            reference_tier_budget=TierBudget(),
+            on_gpu=self.machine.on_gpu,
+            cp_size=self.job.cp_size,
         )
+        given = {name: getattr(config, name) for name in DERIVED if not self._is_auto(name)}
+        return with_all_offloaded(self.job, self.machine, replace(least, **given))
 
-    def _with_speedups(self, sizes: Sizes) -> Sizes:
+    # The other sizes
+
+    def _best_from(self, start: Sizes) -> _Option | None:
+        """Raise the other sizes one after another, each to its fastest value beside those that have been chosen."""
+        best = self._option(start)
+        if best is None:
+            return None
+        job = self.job
+        best = self._best_of(best, self._batches())
+        if self._is_auto("replay_batch_size"):
+            sizes = even_batch_sizes(job.planning.batch_sequences)
+            best = self._best_of(best, ({"replay_batch_size": size} for size in sizes), prefers_more=True)
+        if self._is_auto("merge_lora") and job.gains_from_copied_weights(self.machine.on_gpu):
+            best = self._best_of(best, [{"merge_lora": True}])
+        if self._is_auto("keep_attention") and job.exact:
+            best = self._best_of(best, [{"keep_attention": True}])
+        if self._is_auto("replay_tokens") and self._is_auto("chunk_size"):  # a chunk that is set limits every graph
+            larger = [tokens for tokens in job.planning.useful_replay_tokens(start) if tokens > start.replay_tokens]
+            changes = ({"replay_tokens": tokens} for tokens in larger)
+            best = self._best_of(best, changes, prefers_more=job.planning.prefers_large_graphs)
+        return best
+
+    def _batches(self) -> Iterator[dict[str, Any]]:
+        """Yield the numbers of responses and of prompts to sample together, in rising order."""
+        job = self.job
+        if not job.response_tokens:
+            return
+        group_size = job.planning.batch_sequences
+        if self._is_auto("sample_batch_size"):
+            for size in even_batch_sizes(group_size):
+                yield {"sample_batch_size": size}
+        for prompts in even_batch_sizes(job.prompts)[1:]:
+            if self._is_auto("sample_batch_size"):
+                yield {"sample_batch_size": prompts * group_size, "open_prompts": prompts}
+            else:
+                yield {"open_prompts": prompts}
+
+    def _best_of(self, best: _Option, changes: Iterable[dict[str, Any]], prefers_more: bool = False) -> _Option:
+        """Return the fastest of `best` and its variants, which come in order of the memory that they need."""
+        base = best.sizes
+        for change in changes:
+            option = self._option(replace(base, **change))
+            if option is None:
+                break
+            if option.is_better_than(best, 0.9999 if prefers_more else 1.0001):
+                best = option
+        return best
+
+    def _with_spare_slots(self, best: _Option) -> _Option:
+        """Add slots where they cost nothing, for prompts that are shorter than the longest or share more."""
+        if not (self._is_auto("sample_batch_size") and self.job.response_tokens):
+            return best
+        group_size = self.job.planning.batch_sequences
+        sizes = [prompts * group_size for prompts in even_batch_sizes(self.job.prompts)]
+        changes = [{"sample_batch_size": size} for size in sizes if size > best.sizes.sample_batch_size]
+        return self._best_of(best, changes, prefers_more=True)
+
+    def _with_longer_queue(self, best: _Option) -> _Option:
+        """Open more prompts at once, so that a response that ends early has a successor. Predictions see no gain."""
         config = self.job.config
-        peak_bytes = self.peak_bytes(sizes)
-        spendable_share = 1 if config.budget_bytes else _SPEEDUP_SHARE_WITHOUT_BUDGET
-        limit_bytes = peak_bytes + (self.usable_bytes - peak_bytes) * spendable_share
-        for name, choices in SPEEDUPS.items():
-            if getattr(config, name) == "auto":
-                sizes = self._with_largest_affordable(sizes, name, choices(self.job, sizes), limit_bytes)
-        return sizes
+        if not self.job.response_tokens or config.min_completion_length == config.max_completion_length:
+            return best
+        counts = [count for count in even_batch_sizes(self.job.prompts) if count > best.sizes.open_prompts]
 
-    def _with_largest_affordable(self, sizes: Sizes, name: str, values: Sequence[int], limit_bytes: float) -> Sizes:
-        """Set the size `name` to the largest of `values` that is within the limit and moves no state off the device."""
-        job = self.job
+        def with_count(count: int) -> _Option | None:
+            option = self._option(replace(best.sizes, open_prompts=count))
+            return option if option and option.is_better_than(best, 1 / _LOSS_WORTH_A_LONGER_QUEUE) else None
 
-        def with_value(value: int) -> Sizes:
-            changed = _with_size(sizes, name, value)
-            capsule_bytes = min(self._bytes_left_for_state(changed), sizes.tier_budget.capsule_bytes or 0)
-            return changed.with_capsule_bytes(capsule_bytes)
+        affordable = bisect_left(counts, True, key=lambda count: with_count(count) is None)
+        return (with_count(counts[affordable - 1]) if affordable else None) or best
 
-        def costs_too_much(value: int) -> bool:
-            changed = with_value(value)
-            offloads_more_of_prompt = job.placements(changed)[0].device_start > job.placements(sizes)[0].device_start
-            starts_offloading = job.offloads(changed) and not job.offloads(sizes)
-            return offloads_more_of_prompt or starts_offloading or self.peak_bytes(changed) > limit_bytes
+    def _option(self, sizes: Sizes) -> _Option | None:
+        """Return `sizes` with the rest of the memory divided, and their time, or None if they cannot be used."""
+        job, machine = self.job, self.machine
+        divided = divide_memory(job, machine, sizes, self.usable_bytes)
+        if divided is None:
+            return None
+        placements = place(job, divided)
+        if job.open_documents(divided) > 1 and any(borrowed_from(placements, divided)):
+            return None  # a wave takes another document only if all of its pages are on the device while it samples
+        state_on_disk = tier_bytes(*(each for span in placements.spans for each in (span.state, span.gradient)))["disk"]
+        results_on_disk = tier_bytes(*(span.attention for span in placements.spans))["disk"]
+        if results_on_disk and not state_on_disk and self._is_auto("keep_attention"):
+            return None  # a run that needs no disk gets none
+        excess_bytes = machine.disk_excess_bytes(state_on_disk + results_on_disk)
+        return _Option(divided, step_seconds(job, divided, machine.assumed_rates), excess_bytes)
 
-        affordable = bisect_left(values, True, key=costs_too_much)
-        return with_value(values[affordable - 1]) if affordable else sizes
+    def _within_share_of_spare_memory(self) -> "SizeSearch":
+        """On a CPU with no budget, return the search that spends only part of what one group and its state leave."""
+        if self.machine.on_gpu or self.job.config.budget_bytes:
+            return self
+        sequences = self.job.planning.batch_sequences
+        plain = with_all_on_device(self.job, self._minimal_sizes[0])
+        batches = {name: sequences for name in ("sample_batch_size", "replay_batch_size") if self._is_auto(name)}
+        needed_bytes = self.peak_bytes(replace(plain, **batches))  # type: ignore[arg-type]
+        unspent_bytes = max(0, self.usable_bytes - needed_bytes) * (1 - _SPARE_SHARE_WITHOUT_BUDGET)
+        return replace(self, usable_bytes=self.usable_bytes - int(unspent_bytes))
 
-    def _open_prompt_bytes(self, sizes: Sizes) -> int:
-        """Return the bytes of state and gradient of all the prompts that are open at once."""
-        job = self.job
-        shape = job.state_shape(sizes, job.open_tokens(sizes), job.exact)
-        return shape.bytes_with_gradient() + job.open_prompts(sizes) * job.boundary_bytes
-
-
-def _with_size(sizes: Sizes, name: str, value: int) -> Sizes:
-    return replace(sizes, **{name: value})  # type: ignore[arg-type]
+    def _is_auto(self, name: str) -> bool:
+        return getattr(self.job.config, name) == "auto"
 
 
 def _without_capsules(sizes: Sizes) -> Sizes:
-    """Return the sizes with all state offloaded, both the policy's and the reference's."""
-    return sizes.with_tier_budgets(lambda budget: replace(budget, capsule_bytes=0))
+    """Return the sizes with nothing of any span on the device."""
+    offloaded = sizes.with_tier_budgets(lambda budget: replace(budget, capsule_bytes=0))
+    return replace(offloaded, sampling_bytes=0, open_bytes=0)

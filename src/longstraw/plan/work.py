@@ -14,11 +14,12 @@ FUSED_BACKWARD = 2.5  # the cost of attention's backward pass, as a multiple of 
 _UPDATE_BYTES_PER_PARAMETER = 60  # the bytes that an optimizer step reads and writes for each trained parameter
 
 
-@dataclass(frozen=True)
+@dataclass
 class Work:
     """An amount of work, summed over the ranks of one context-parallel group.
 
-    Each field but the last two is divided by the field of `Rates` that has the same name, to give seconds.
+    Each field but the last two is divided by the field of `Rates` that has the same name, to give seconds. The counts
+    of operations, syncs and collectives are those of one rank.
     """
 
     matmul_flops: float = 0
@@ -29,6 +30,8 @@ class Work:
     operations: float = 0
     host_bytes: float = 0
     disk_bytes: float = 0
+    syncs: float = 0  # waits of the host for the device
+    collectives: float = 0
     cp_group_bytes: float = 0  # sent within the context-parallel group
     world_bytes: float = 0  # sent in collectives of all ranks
 
@@ -63,21 +66,35 @@ class Work:
         """Return the time that a rank takes to send its tensors to other ranks."""
         cp_group_seconds = self.cp_group_bytes / rates.between(layout.cp_size)
         world_seconds = self.world_bytes / rates.between(layout.ranks)
-        return (cp_group_seconds + world_seconds) / layout.cp_size
+        return (cp_group_seconds + world_seconds) / layout.cp_size + self.collectives / rates.collectives
 
     def seconds(self, rates: Rates, layout: ParallelLayout, on_gpu: bool) -> float:
         """Return the wall-clock time of this work.
 
         The group's ranks divide the computation, but each reads all the weights and launches all the ops. A GPU
-        overlaps computation, launches and transfers, and a CPU does not. No rank computes while it waits for another.
+        overlaps computation, launches and transfers, and a CPU does not. A GPU's products take the longer of their
+        arithmetic and of reading their weights or pages. No rank computes while it waits for another.
         """
+        parts = self.seconds_by_cause(rates, layout)
+        wait_seconds = parts.pop("waiting for other ranks") + self.syncs / rates.syncs
+        if not on_gpu:
+            return sum(parts.values()) + wait_seconds
+        in_products = max(parts["matrix products"] + parts["attention"], parts["reading weights and pages"])
+        compute_seconds = in_products + parts["elementwise operators"]
+        return max(compute_seconds, parts["launching operators"], parts["moving state between tiers"]) + wait_seconds
+
+    def seconds_by_cause(self, rates: Rates, layout: ParallelLayout) -> dict[str, float]:
+        """Return the time that each kind of work would take alone."""
         product_seconds = self.matmul_flops / rates.matmul_flops + self.fp32_flops / rates.fp32_flops
-        other_seconds = self.attention_flops / rates.attention_flops + self.activation_bytes / rates.activation_bytes
-        compute_seconds = (product_seconds + other_seconds) / layout.cp_size + self.weight_bytes / rates.weight_bytes
-        launch_seconds = self.operations / rates.operations
-        local_times = (compute_seconds, launch_seconds, self.transfer_seconds(rates, layout))
-        local_seconds = max(local_times) if on_gpu else sum(local_times)
-        return local_seconds + self.traffic_seconds(rates, layout)
+        return {
+            "matrix products": product_seconds / layout.cp_size,
+            "attention": self.attention_flops / rates.attention_flops / layout.cp_size,
+            "elementwise operators": self.activation_bytes / rates.activation_bytes / layout.cp_size,
+            "reading weights and pages": self.weight_bytes / rates.weight_bytes,
+            "launching operators": self.operations / rates.operations,
+            "moving state between tiers": self.transfer_seconds(rates, layout),
+            "waiting for other ranks": self.traffic_seconds(rates, layout),
+        }
 
 
 def step_work(job: Job, sizes: Sizes) -> dict[str, Work]:
@@ -90,6 +107,31 @@ def step_work(job: Job, sizes: Sizes) -> dict[str, Work]:
 def step_seconds(job: Job, sizes: Sizes, rates: Rates) -> float:
     """Return the predicted time of one step."""
     return sum(work.seconds(rates, job.layout, sizes.on_gpu) for work in step_work(job, sizes).values())
+
+
+def sharded_weight_work(job: Job, tokens: float, calls: float, forward: int, backward: bool) -> Work:
+    """Return what FSDP and expert parallelism send for so many `calls`, each with `forward` passes over a block."""
+    plan, layout = job.layers, job.layout
+    if not layout.divides_weights:
+        return Work()
+    bytes_per_parameter = job.item_bytes
+    collectives_per_block = float(layout.shards_weights)
+    if backward:
+        bytes_per_parameter += job.item_bytes  # the shards are gathered again
+        collectives_per_block *= 2
+        if not job.weights.adapter:
+            bytes_per_parameter += WIDE_BYTES  # and their gradient is reduced in fp32
+    total_bytes = calls * job.gathered_parameters * bytes_per_parameter * job.cp_size
+    if layout.expert_parallel:
+        expert_visits = tokens * plan.experts_per_token * job.weights.shardable.expert_layers
+        # An input goes out and an output comes back. Backward, the input goes again, and so do both gradients.
+        tensors_per_visit = 2 * forward + 3 * backward
+        total_bytes += expert_visits * plan.hidden * job.item_bytes * tensors_per_visit
+        collectives_per_block += tensors_per_visit + 2 * (forward + backward)
+    return Work(
+        world_bytes=total_bytes * (layout.ranks - 1) / layout.ranks,
+        collectives=calls * plan.blocks * collectives_per_block,
+    )
 
 
 def _update_work_per_rank(job: Job) -> Work:

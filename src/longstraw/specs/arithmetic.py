@@ -9,3 +9,8 @@ def ceil_div(numerator: int, denominator: int) -> int:
 def round_up(count: int, unit: int) -> int:
     """Return the least multiple of `unit` that is at least `count`."""
     return ceil_div(count, unit) * unit
+
+
+def even_batch_sizes(count: int) -> list[int]:
+    """Return, in rising order, the least batch size for each number of batches into which `count` items can go."""
+    return sorted({ceil_div(count, batches) for batches in range(1, count + 1)})

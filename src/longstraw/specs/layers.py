@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from itertools import cycle, islice
 from math import ceil
 from typing import Self
@@ -37,6 +38,9 @@ class LayerSpec:
     pairs: Pairs | None = None  # None if it does not attend to earlier tokens
     operations: int = 0  # roughly how many ops one call launches
     has_gradient: bool = True
+    decode_operations: int = 20  # the same for one decoded token, without its projections and norms
+    operations_per_token: float = 0  # more of a call's ops, for a layer that loops over its tokens
+    norms: int = 0  # inside the layer, such as those of its queries and keys
 
     @property
     def window(self) -> int | None:
@@ -58,6 +62,19 @@ class LayerSpec:
     def sees_all(self) -> bool:
         """Whether it is full attention, which sees every earlier token."""
         return bool(self.pairs and not self.pairs.reach and self.has_gradient)
+
+    @property
+    def keeps_attention(self) -> bool:
+        """Whether the read can keep its result for the sweep, which it does where the work is quadratic."""
+        return bool(self.pairs and not self.pairs.reach)
+
+    def attention_bytes_per_token(self, item_bytes: int, cp_size: int) -> int:
+        """Return the bytes of that result for one token: the output and its LSE, or each rank's selection."""
+        if not (self.pairs and self.keeps_attention):
+            return 0
+        if not self.has_gradient:
+            return self.graph_fp32_per_token * WIDE_BYTES * cp_size
+        return self.query_width * item_bytes + self.query_width // self.pairs.head_width * WIDE_BYTES
 
     def graph_bytes_per_token(self, item_bytes: int) -> int:
         """Return the bytes that autograd saves for one token, at `item_bytes` for each element of the model's dtype."""
@@ -82,12 +99,21 @@ class LayerPlan:
         """How many layers there are of each kind."""
         return dict(Counter(layer.kind for layer in self.layers).most_common())
 
+    @cached_property
+    def alike(self) -> Counter[LayerSpec]:
+        """The distinct layers, each with its count."""
+        return Counter(self.layers)
+
     def __str__(self) -> str:
         return ", ".join(f"{count} {kind}" for kind, count in self.counts.items())
 
     def state_bytes_per_token(self, item_bytes: int) -> int:
         """Return the bytes of pages for one token, over all layers."""
-        return item_bytes * sum(layer.paged_per_token for layer in self.layers)
+        return item_bytes * sum(count * layer.paged_per_token for layer, count in self.alike.items())
+
+    def attention_bytes_per_token(self, item_bytes: int, cp_size: int) -> int:
+        """Return the bytes that the read keeps of attention's results for one token, over all layers and ranks."""
+        return sum(count * layer.attention_bytes_per_token(item_bytes, cp_size) for layer, count in self.alike.items())
 
     def as_observed(self, calls: int, paged_per_token: int) -> Self:
         """Return the plan corrected by a real pass, which made `calls` layer calls and stored `paged_per_token`.
@@ -102,7 +128,8 @@ class LayerPlan:
 
     def boundary_bytes(self, item_bytes: int) -> int:
         """Return the bytes of recurrent state at one chunk boundary, over all layers."""
-        return sum(layer.carried * item_bytes + layer.carried_fp32 * WIDE_BYTES for layer in self.layers)
+        counts = self.alike.items()
+        return sum(count * (layer.carried * item_bytes + layer.carried_fp32 * WIDE_BYTES) for layer, count in counts)
 
     def graph_bytes_per_token(self, item_bytes: int) -> int:
         """Return the bytes that autograd saves for one token, with LoRA on every linear layer."""
@@ -110,5 +137,5 @@ class LayerPlan:
         norm_input_item_bytes = item_bytes if self.has_fused_norms else WIDE_BYTES
         norm_bytes = 2 * self.hidden * (norm_input_item_bytes + item_bytes)
         mlp_bytes = (self.mlp_tensors * self.mlp + 2 * self.experts_per_token * self.hidden) * item_bytes
-        mixing_bytes = sum(layer.graph_bytes_per_token(item_bytes) for layer in self.layers)
+        mixing_bytes = sum(count * layer.graph_bytes_per_token(item_bytes) for layer, count in self.alike.items())
         return self.blocks * (norm_bytes + mlp_bytes) + mixing_bytes

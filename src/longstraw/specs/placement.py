@@ -54,9 +54,14 @@ class StateShape:
             total += tokens * bytes_per_token
         return total // self.cp_size
 
-    def bytes_with_gradient(self, start: int = 0, stop: int | None = None) -> int:
-        """Return the sum of `state_bytes` and `gradient_bytes`."""
-        return self.state_bytes(start, stop) + self.gradient_bytes(start, stop)
+    def page_bytes(self, start: int, stop: int) -> int:
+        """Return the bytes of the pages alone from `start` to `stop`."""
+        return (stop - start) * self._page_bytes_per_token // self.cp_size
+
+    def attention_bytes(self, start: int = 0, stop: int | None = None) -> int:
+        """Return the bytes of the results of attention for the tokens from `start` to `stop`."""
+        end = self.tokens if stop is None else stop
+        return (end - start) * self.plan.attention_bytes_per_token(self.item_bytes, self.cp_size) // self.cp_size
 
     @cached_property
     def _page_bytes_per_token(self) -> int:
@@ -70,81 +75,103 @@ class StateShape:
     def _gradient_bytes_per_token(self) -> Counter[int | None]:
         """The bytes of one token's fp32 gradient, summed over the layers that have the same window."""
         by_window: Counter[int | None] = Counter()
-        for layer in self.plan.layers:
+        for layer, count in self.plan.alike.items():
             if layer.has_gradient:
-                by_window[layer.window] += layer.paged_per_token * WIDE_BYTES
+                by_window[layer.window] += count * layer.paged_per_token * WIDE_BYTES
         return by_window
+
+
+BytesBetween = Callable[[int, int | None], int]  # from one position in a span to another, or to its end
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The tier of each position in a span: disk before `host_start`, then the host, and the device from `device_start`.
-
-    Its properties give bytes by tier.
-    """
+    """The tiers of one kind of a span's data: disk before `host_start`, then host, and device from `device_start`."""
 
     shape: StateShape
     host_start: int
     device_start: int
+    tier_bytes: dict[str, int]
 
-    @property
-    def state_bytes(self) -> dict[str, int]:
-        return self._by_tier(self.shape.state_bytes)
+    def tier_of(self, offset: int) -> str:
+        """Return the tier of the token that lies `offset` into the span."""
+        if offset >= self.device_start:
+            return "device"
+        return "host" if offset >= self.host_start else "disk"
 
-    @property
-    def gradient_bytes(self) -> dict[str, int]:
-        return self._by_tier(self.shape.gradient_bytes)
+    def first_borrowed(self, spare_bytes: int) -> int:
+        """Return from where on the offloaded pages fit in `spare_bytes` of the device, taking the newest first."""
 
-    @property
-    def bytes_with_gradient(self) -> dict[str, int]:
-        return self._by_tier(self.shape.bytes_with_gradient)
+        def fits_from(start: int) -> bool:
+            return self.shape.page_bytes(start, self.device_start) <= spare_bytes
 
-    def _by_tier(self, bytes_between: Callable[[int, int | None], int]) -> dict[str, int]:
-        return {
-            "device": bytes_between(self.device_start, None),
-            "host": bytes_between(self.host_start, self.device_start),
-            "disk": bytes_between(0, self.host_start),
-        }
+        return _first_page_start(self.shape, fits_from, self.device_start)
 
 
 @dataclass(frozen=True)
 class TierBudget:
-    """How much state the device and the host may hold. The rest goes to disk. None means no limit."""
+    """How much the device and the host may hold. The rest goes to disk. None means no limit.
+
+    Each method gives the device as many of the span's last pages as it may hold, and the host as many before those.
+    """
 
     capsule_ratio: float | None = None  # the most of a span's state that may be on the device
-    capsule_bytes: int | None = None  # the limit on state and gradient together, on the device
-    host_bytes: int = 0  # the limit on state and gradient together, in host memory
+    capsule_bytes: int | None = None  # the limit on the device
+    host_bytes: int = 0  # the limit in host memory
 
-    def assign_tiers(self, shape: StateShape) -> Placement:
-        """Give the device as many of the span's last pages as it may hold, and the host as many before those."""
+    def place_state(self, shape: StateShape) -> Placement:
+        return self._place(shape, shape.state_bytes, self._first_within_ratio(shape, shape.state_bytes))
 
-        def first_page_start(fits_from: Callable[[int], bool], stop: int) -> int:
-            page = bisect_left(range(0, stop, shape.page_size), True, key=fits_from)
-            return min(page * shape.page_size, stop)
+    def place_gradient(self, state: Placement) -> Placement:
+        """Place the gradient in what the state has left. It is on the device only where its pages are."""
+        return self._place(state.shape, state.shape.gradient_bytes, state.device_start if state.shape.exact else 0)
 
-        def fits_device_from(start: int) -> bool:
-            if self.capsule_ratio is not None and shape.state_bytes(start) > self.capsule_ratio * shape.state_bytes():
-                return False
-            return self.capsule_bytes is None or shape.bytes_with_gradient(start) <= self.capsule_bytes
-
-        def fits_host_from(start: int) -> bool:
-            return shape.bytes_with_gradient(start, device_start) <= self.host_bytes
-
-        device_start = first_page_start(fits_device_from, shape.tokens)
-        host_start = first_page_start(fits_host_from, device_start) if self.host_bytes else device_start
-        return Placement(shape, host_start, device_start)
+    def place_attention(self, shape: StateShape) -> Placement:
+        return self._place(shape, shape.attention_bytes, self._first_within_ratio(shape, shape.attention_bytes))
 
     def fits_on_device(self, size: int) -> bool:
         """Return whether `size` bytes of state would all stay on the device."""
         return self.capsule_ratio in (None, 1) and (self.capsule_bytes is None or size <= self.capsule_bytes)
 
-    def remaining_after(self, *taken: dict[str, int]) -> Self:
-        """Return the budget that is left beside some spans. Each argument is one span's bytes by tier."""
+    def remaining_after(self, *placements: Placement | None) -> Self:
+        """Return the budget that is left beside these."""
+        taken = [placement.tier_bytes for placement in placements if placement]
         capsule_bytes = self.capsule_bytes
         if capsule_bytes is not None:
-            capsule_bytes = max(0, capsule_bytes - sum(span["device"] for span in taken))
-        host_bytes = max(0, self.host_bytes - sum(span["host"] for span in taken))
+            capsule_bytes = max(0, capsule_bytes - sum(tiers["device"] for tiers in taken))
+        host_bytes = max(0, self.host_bytes - sum(tiers["host"] for tiers in taken))
         return replace(self, capsule_bytes=capsule_bytes, host_bytes=host_bytes)
+
+    def _first_within_ratio(self, shape: StateShape, bytes_between: BytesBetween) -> int:
+        if self.capsule_ratio is None:
+            return 0
+        most_bytes = self.capsule_ratio * bytes_between(0, None)
+        return _first_page_start(shape, lambda start: bytes_between(start, None) <= most_bytes, shape.tokens)
+
+    def _place(self, shape: StateShape, bytes_between: BytesBetween, first_on_device: int) -> Placement:
+        def fits_device_from(start: int) -> bool:
+            is_within_bytes = self.capsule_bytes is None or bytes_between(start, None) <= self.capsule_bytes
+            return start >= first_on_device and is_within_bytes
+
+        def fits_host_from(start: int) -> bool:
+            return bytes_between(start, device_start) <= self.host_bytes
+
+        device_start = _first_page_start(shape, fits_device_from, shape.tokens)
+        host_start = _first_page_start(shape, fits_host_from, device_start) if self.host_bytes else device_start
+        tier_bytes = {
+            "device": bytes_between(device_start, None),
+            "host": bytes_between(host_start, device_start),
+            "disk": bytes_between(0, host_start),
+        }
+        return Placement(shape, host_start, device_start, tier_bytes)
+
+
+def _first_page_start(shape: StateShape, fits_from: Callable[[int], bool], stop: int) -> int:
+    """Return the first start of a page from which all fits up to `stop`, or `stop` if there is none."""
+    if stop == 0 or fits_from(0):
+        return 0
+    page = bisect_left(range(0, stop, shape.page_size), True, key=fits_from)
+    return min(page * shape.page_size, stop)
 
 
 def whole_chunks(page_size: int, chunk_size: int) -> int:

@@ -1,7 +1,7 @@
 """The sizes that set a step's memory. They change its result only by floating-point rounding."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from longstraw.config.table import settings_with
@@ -11,12 +11,13 @@ from longstraw.specs.placement import TierBudget, whole_chunks
 
 # All count tokens, and tables are indexed by `on_gpu`. A CPU is fastest while a chunk's tensors stay in its cache.
 # A GPU needs thousands of tokens to hide the launch of each kernel.
-LARGEST_CHUNK = {False: 512, True: 8192}
+USUAL_CHUNK = {False: 512, True: 8192}
 PAGE_SIZE = {False: 4096, True: 32768}
 # The tokens of short rows that go in one graph. A larger graph is no faster.
 BATCH_TOKENS = {False: 2048, True: 65536}
 LEAST_SHARED_TOKENS = {False: 64, True: 512}  # a shorter prefix is cheaper to read again than to share
 QUESTION_TOKENS = 256  # assumed for each prompt of a wave after the first
+TOKENS_WORTH_A_COPY = 16  # in a response, from which sampling repays a faster copy of the weights
 SMALLEST_CHUNK = 64  # the smallest that the planner chooses
 _SMALLEST_SHRUNK_CHUNK = 8  # after running out of memory
 
@@ -28,7 +29,7 @@ DERIVED = settings_with(Trait.AUTO_SIZE)
 
 @dataclass(frozen=True)
 class Sizes:
-    """The sizes that a run uses now. The first six fields are the settings of the same names, resolved."""
+    """The sizes that a run uses now. The fields in `DERIVED` are the settings of the same names, resolved."""
 
     chunk_size: int
     replay_batch_size: int
@@ -40,7 +41,12 @@ class Sizes:
     reference_tier_budget: TierBudget
     on_gpu: bool
     cp_size: int = 1  # the ranks that share each chunk and each page
-    open_bytes: int = 0  # planned for the state and gradient of the prompts that are open at once
+    recompute_layers: bool = False
+    keep_attention: bool = False
+    attention_budget: TierBudget = field(default_factory=TierBudget)  # for the results that `keep_attention` keeps
+    sampling_bytes: int = 0  # the most of the device that the policy's spans take while sampling
+    open_prompts: int = 1  # how many of the longest prompts make a wave
+    open_bytes: int = 0  # the state of such a wave
     names: Sequence[str] = DERIVED  # the settings among the fields that apply to this model
 
     @property
@@ -69,6 +75,9 @@ class Sizes:
             replay_tokens=max(self.replay_tokens // 2, min(self.replay_tokens, chunk_size)),
             kept_tokens=self.kept_tokens // 2 if self.kept_tokens >= 2 * SMALLEST_CHUNK else 0,
             merge_lora=False,
+            sampling_bytes=self.sampling_bytes // 2,
+            open_prompts=ceil_div(self.open_prompts, 2),
+            open_bytes=self.open_bytes // 2,
         )
         return smaller.with_tier_budgets(lambda budget: replace(budget, capsule_bytes=(budget.capsule_bytes or 0) // 2))
 
@@ -87,9 +96,12 @@ class Sizes:
         return replace(self, tier_budget=replace(self.tier_budget, capsule_bytes=capsule_bytes))
 
     def with_tier_budgets(self, change: Callable[[TierBudget], TierBudget]) -> Self:
-        """Return the sizes with `change` applied to both the policy's and the reference's budget."""
+        """Return the sizes with `change` applied to each of the three budgets."""
         return replace(
-            self, tier_budget=change(self.tier_budget), reference_tier_budget=change(self.reference_tier_budget)
+            self,
+            tier_budget=change(self.tier_budget),
+            reference_tier_budget=change(self.reference_tier_budget),
+            attention_budget=change(self.attention_budget),
         )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.state.decoding import Decoding
 from longstraw.state.pages import Page, Tensors
 
 
@@ -28,6 +29,13 @@ class Past(Protocol):
         """Return this rank's pages of the earlier tokens, oldest first, without those that end before `since`."""
         ...
 
+    def reuse(self, compute: Callable[[], Tensors]) -> Tensors:
+        """Return what `compute` gives for the new tokens, or what it gave in an earlier pass over the same tokens.
+
+        It is for a result that has no graph, is costly, and is small. Each tensor has the batch as its first axis.
+        """
+        ...
+
 
 class Memory(Protocol):
     """A memory stores and returns state for one call of one layer, in the same way in every phase.
@@ -41,11 +49,17 @@ class Memory(Protocol):
         """Return how the new tokens are divided among the ranks. A layer is given only this rank's."""
         ...
 
+    @property
+    def decoding(self) -> Decoding | None:
+        """Return the decoder's tables and pool, or None in every other phase."""
+        ...
+
     def keep(self, *tensors: Tensor) -> Tensors:
         """Store the new tokens' state, such as keys and values, each `[batch, heads, tokens, width]`.
 
         Returns the state of this rank's tokens that are in no page, with the new ones last. Only in decoding are there
-        others: the response so far, which the context-parallel group's first rank holds.
+        others: the response so far, which the context-parallel group's first rank holds. A kind that
+        `decodes_from_tables` finds those through `decoding` instead.
         """
         ...
 

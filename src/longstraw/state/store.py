@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -12,8 +13,8 @@ from longstraw.compat.autograd import is_full_backward
 from longstraw.errors import StalePagesError, UserError
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors, accumulation_dtype
 from longstraw.state.partition import TokenPartition
-from longstraw.state.tiers.base import Fetch, RowIndex, Slab
-from longstraw.state.tiers.storage import Tiers
+from longstraw.state.tiers.base import DeviceSlab, Fetch, RowIndex, Slab
+from longstraw.state.tiers.storage import Claim, Tiers
 
 _AddGradient = Callable[[RowIndex, Sequence[Tensor]], None]
 
@@ -38,48 +39,50 @@ def require_whole_backward() -> None:
 
 
 class _Entry:
-    """The tensors of one page or boundary. Their gradient, once there is one, lies in the same tier."""
+    """The tensors of one page or boundary, and their gradient once there is one."""
 
-    def __init__(self, tiers: Tiers, offset: int | None, rows: int, like: Sequence[Tensor]) -> None:
-        """Allocate `rows` rows like those of each of `like`, in the tier that `tiers` has for `offset`."""
-        self._allocate = partial(tiers.allocate, offset)
-        self._shapes_and_dtypes = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
+    def __init__(self, slabs: Sequence[Slab], rows: int, like: Sequence[Tensor]) -> None:
+        """Each of `slabs` has `rows` rows like those of one of `like`."""
+        self.slabs = slabs
+        self.shapes_and_dtypes = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
         self.bytes = sum(rows * tensor[0].nbytes for tensor in like)
-        self.slabs = [self._allocate(shape, dtype) for shape, dtype in self._shapes_and_dtypes]
         self.gradients: list[Slab] = []
 
     def write(self, rows: slice, tensors: Sequence[Tensor]) -> None:
         for slab, tensor in zip(self.slabs, tensors, strict=True):
             slab.write(rows, tensor)
 
-    def add_gradient(self, rows: RowIndex, gradients: Sequence[Tensor]) -> None:
-        if not self.gradients:
-            self.gradients = [
-                self._allocate(shape, accumulation_dtype(dtype), zeroed=True)
-                for shape, dtype in self._shapes_and_dtypes
-            ]
-        for slab, gradient in zip(self.gradients, gradients, strict=True):
-            slab.add(rows, gradient)
-
 
 class PageStore:
     """Holds this rank's part of a span in every layer: pages of `page_size` tokens, and boundaries.
 
-    A page is larger than a chunk, so that attention makes few kernel calls. Writes and gradient reads
-    must not straddle pages.
+    A page is larger than a chunk, so that attention makes few kernel calls. Writes and gradient reads must not straddle
+    pages. A layer's pages on the device are parts of one tensor, which decoding attends to in one call.
     """
 
-    def __init__(self, partition: TokenPartition, page_size: int, keeps_gradient: bool, tiers: Tiers) -> None:
+    def __init__(self, partition: TokenPartition, page_size: int, claim: Claim, tiers: Tiers) -> None:
         self._partition = partition
         self._start = partition.start
         self._stop = partition.stop
         self._page_size = page_size
-        self._keeps_gradient = keeps_gradient
+        self._claim = claim
+        self._keeps_gradient = claim.state.shape.exact
         self._tiers = tiers
         self._pages: dict[tuple[int, int], _Entry] = {}  # keyed by layer and the page's first position
         self._boundaries: dict[tuple[int, int], _Entry] = {}  # keyed by layer and position
         self._layers: set[int] = set()
         self._closed = False
+        # The device's part of each layer's pages, and any copy of offloaded pages that lie just before that.
+        self._device_start = self._start + claim.state.device_start
+        self._borrowed_start = self._device_start
+        self._on_device: dict[int, list[DeviceSlab]] = {}
+        self._borrowed: dict[int, list[DeviceSlab]] = {}
+        self._joined: dict[int, list[_StoredPage]] = {}  # those two as pages
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether the device has all pages, or copies of them."""
+        return self._borrowed_start == self._start
 
     @property
     def state_bytes(self) -> int:
@@ -98,8 +101,7 @@ class PageStore:
             return
         self._layers.add(layer)
         if (layer, page_start) not in self._pages:
-            entry = _Entry(self._tiers, page_start - self._start, self._tokens_in_page(page_start), rows)
-            self._pages[layer, page_start] = entry
+            self._pages[layer, page_start] = self._new_page(layer, page_start, rows)
         self._pages[layer, page_start].write(slice(first_row, first_row + tokens), rows)
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
@@ -134,9 +136,42 @@ class PageStore:
                 continue
             entry = self._pages[layer, page_start]
             positions = range(page_start, min(page_start + self._page_size, before))
-            yield _StoredPage(
-                indices, positions, self._partition, entry, partial(load, page_start), self._gradient_adder(entry)
-            )
+            add_gradient = self._gradient_adder(entry, page_start)
+            yield _StoredPage(indices, positions, self._partition, entry.slabs, partial(load, page_start), add_gradient)
+
+    def joined_pages(self, layer: int, since: int) -> Iterator[Page]:
+        """Yield the pages from `since` on for decoding: each offloaded one, and then those on the device as one."""
+        if not self.is_on_device:
+            yield from self.pages(layer, since, self._borrowed_start)
+        if layer not in self._joined:
+            self.require_open()
+            self._joined[layer] = [
+                *self._as_page(self._borrowed.get(layer), self._borrowed_start, self._device_start),
+                *self._as_page(self._on_device.get(layer), self._device_start, self._stop),
+            ]
+        yield from (page for page in self._joined[layer] if page.positions.stop > since)
+
+    @contextmanager
+    def borrowing(self, first_offset: int) -> Iterator[None]:
+        """Copy the offloaded pages from `first_offset` on to the device, for the length of the block."""
+        start = self._start + first_offset
+        first = self._partition.local_index(start)
+        tokens = self._partition.local_index(self._device_start) - first
+        try:
+            for layer in sorted({layer for layer, _ in self._pages} if tokens else ()):
+                for page in self.pages(layer, start, self._device_start):
+                    rows = [_by_token(tensor) for tensor in page.tensors]
+                    if layer not in self._borrowed:
+                        self._borrowed[layer] = self._device_slabs(tokens, rows)
+                    for slab, tensor in zip(self._borrowed[layer], rows, strict=True):
+                        slab.write(slice(page.local_range.start - first, page.local_range.stop - first), tensor)
+            self._borrowed_start = start
+            self._joined.clear()
+            yield
+        finally:
+            self._borrowed_start = self._device_start
+            self._borrowed.clear()
+            self._joined.clear()
 
     def gather(self, layer: int, offsets: Tensor) -> Page:
         """Return some tokens as one page, whose own indices and positions mean nothing.
@@ -186,16 +221,21 @@ class PageStore:
         if not self._keeps_gradient:  # only a sweep needs the earlier boundaries
             self._boundaries.pop((layer, start), None)
         stays_on_device = stop == self._stop or not self._keeps_gradient
-        offset = None if stays_on_device else start - self._start
-        entry = _Entry(self._tiers, offset, 1, tensors)
+        slabs = self._device_slabs(1, tensors) if stays_on_device else self._placed_slabs(start, 1, tensors)
+        entry = _Entry(slabs, 1, tensors)
         self._boundaries[layer, stop] = entry
         entry.write(_ALL, tensors)
+
+    def last_boundaries(self) -> dict[int, Tensors]:
+        """Return each recurrent layer's state after the last chunk."""
+        layers = [layer for layer in self._layers if (layer, self._stop) in self._boundaries]
+        return {layer: self.boundary(layer, self._stop).tensors for layer in layers}
 
     def boundary(self, layer: int, position: int) -> Boundary:
         """Return the recurrent state after the chunk that ends at `position`."""
         self.require_open()
         entry = self._boundaries[layer, position]
-        add_gradient = self._gradient_adder(entry)
+        add_gradient = self._gradient_adder(entry, None)
         return Boundary(_read(entry.slabs, _ALL), partial(add_gradient, _ALL) if add_gradient else None)
 
     def require_open(self) -> None:
@@ -210,6 +250,34 @@ class PageStore:
         self._tiers.close()
         self._pages.clear()
         self._boundaries.clear()
+        self._on_device.clear()
+        self._joined.clear()
+
+    def _new_page(self, layer: int, page_start: int, like: Sequence[Tensor]) -> _Entry:
+        tokens = self._tokens_in_page(page_start)
+        if page_start < self._device_start:
+            return _Entry(self._placed_slabs(page_start, tokens, like), tokens, like)
+        if layer not in self._on_device:
+            device_tokens = len(self._partition.local_range(self._device_start, self._stop))
+            self._on_device[layer] = self._device_slabs(device_tokens, like)
+        first = len(self._partition.local_range(self._device_start, page_start))
+        return _Entry(
+            [DeviceSlab(slab.tensor[first : first + tokens]) for slab in self._on_device[layer]], tokens, like
+        )
+
+    def _device_slabs(self, rows: int, like: Sequence[Tensor]) -> list[DeviceSlab]:
+        return [self._tiers.allocate_on_device((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
+
+    def _placed_slabs(self, position: int, rows: int, like: Sequence[Tensor]) -> list[Slab]:
+        allocate = partial(self._tiers.allocate, self._claim.state, position - self._start)
+        return [allocate((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
+
+    def _as_page(self, slabs: Sequence[DeviceSlab] | None, start: int, stop: int) -> list["_StoredPage"]:
+        """Return slabs that hold this rank's tokens between two positions as a list of one page, or of none."""
+        if not slabs:
+            return []
+        load = partial(_read_by_head, slabs, _ALL)
+        return [_StoredPage(self._partition.local_range(start, stop), range(start, stop), self._partition, slabs, load)]
 
     def _entries(self) -> list[_Entry]:
         return [*self._pages.values(), *self._boundaries.values()]
@@ -223,14 +291,23 @@ class PageStore:
         """Return how many of a page's tokens this rank holds."""
         return len(self._partition.local_range(page_start, min(page_start + self._page_size, self._stop)))
 
-    def _gradient_adder(self, entry: _Entry) -> _AddGradient | None:
-        """Return the function that adds to the gradient of `entry`, or None if this span keeps no gradient."""
-        return partial(self._add_gradient, entry) if self._keeps_gradient else None
+    def _gradient_adder(self, entry: _Entry, page_start: int | None) -> _AddGradient | None:
+        """Return the function that adds to the gradient of a page or a boundary, or None if the span keeps none."""
+        return partial(self._add_gradient, entry, page_start) if self._keeps_gradient else None
 
-    def _add_gradient(self, entry: _Entry, rows: RowIndex, gradients: Sequence[Tensor]) -> None:
+    def _add_gradient(self, entry: _Entry, page_start: int | None, rows: RowIndex, gradients: Sequence[Tensor]) -> None:
         self.require_open()
         require_whole_backward()
-        entry.add_gradient(rows, gradients)
+        if not entry.gradients:
+            allocate: Callable[..., Slab] = self._tiers.allocate_on_device  # a boundary's is soon taken again
+            if page_start is not None:
+                assert self._claim.gradient is not None
+                allocate = partial(self._tiers.allocate, self._claim.gradient, page_start - self._start)
+            entry.gradients = [
+                allocate(shape, accumulation_dtype(dtype), zeroed=True) for shape, dtype in entry.shapes_and_dtypes
+            ]
+        for slab, gradient in zip(entry.gradients, gradients, strict=True):
+            slab.add(rows, gradient)
 
 
 @dataclass(frozen=True)
@@ -240,9 +317,9 @@ class _StoredPage:
     local_range: range
     positions: range  # the positions of the page's tokens on all ranks
     partition: TokenPartition
-    entry: _Entry
+    slabs: Sequence[Slab]
     load: Callable[[], Tensors]
-    add_to_entry: _AddGradient | None
+    add_to_entry: _AddGradient | None = None
 
     @property
     def runs(self) -> list[range]:
@@ -253,7 +330,7 @@ class _StoredPage:
         return self.load()
 
     def gather(self, tokens: Tensor) -> Tensors:
-        return _read_by_head(self.entry.slabs, tokens)
+        return _read_by_head(self.slabs, tokens)
 
     def add_gradient(self, tokens: RowIndex, *gradients: Tensor) -> None:
         if self.add_to_entry:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from longstraw.config.fields import AnyCase, Number, SettingsGroup, setting
+from longstraw.config.fields import AnyCase, Auto, Number, SettingsGroup, setting
 from longstraw.config.traits import Command, Trait
 
 
@@ -23,9 +23,9 @@ class EngineFields(SettingsGroup):
         scope="rollouts",
         affects=Command.PLANNING | Command.VERIFY,
     )
-    cuda_graphs: bool = setting(
-        False,
-        "On a GPU, decode with CUDA graphs. It is not for models with routed experts or a sparse-attention indexer.",
+    cuda_graphs: bool | Auto = setting(
+        "auto",
+        "On a GPU, decode each token as one CUDA graph. auto: do so unless the ranks divide the weights.",
         scope="engine",
         traits=Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,
         affects=Command.PLANNING | Command.INFERENCE,

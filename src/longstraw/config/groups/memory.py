@@ -73,10 +73,27 @@ class MemoryFields(SettingsGroup):
     )
     merge_lora: bool | Auto = setting(
         "auto",
-        "In float32, sample from a copy of the weights that has LoRA merged in. auto: chosen to fit the budget.",
+        "Sample from a faster copy of the weights: with LoRA merged in if they are float32, and packed on a CPU. "
+        "auto: chosen to fit the budget.",
         scope="engine",
         traits=_AUTO_SIZE_TRAITS,
         affects=Command.PLANNING | Command.INFERENCE,
+    )
+    recompute_layers: bool | Auto = setting(
+        "auto",
+        "Build one layer's autograd graph at a time, which allows a larger chunk for one more forward pass without "
+        "attention. auto: chosen to fit the budget.",
+        scope="engine",
+        traits=_AUTO_SIZE_TRAITS,
+        affects=Command.PLANNING,
+    )
+    keep_attention: bool | Auto = setting(
+        "auto",
+        "Keep attention's results from the read in the tiers, so that the sweep does not attend forward again. auto: "
+        "chosen to fit the budget.",
+        scope="engine",
+        traits=_AUTO_SIZE_TRAITS,
+        affects=Command.PLANNING,
     )
     capsule_ratio: Annotated[Number | None, BeforeValidator(none_if_auto)] = setting(
         None,

@@ -99,6 +99,14 @@ class ModelFields(SettingsGroup):
         affects=Command.PLANNING | Command.INFERENCE | Command.VERIFY,
         usual_in=Command.PLAN | Command.VERIFY,
     )
+    gpu_figures: dict[str, JsonValue] | None = setting(
+        None,
+        "For plan, the maker's figures of any GPU: memory_gib, tflops and memory_gb_per_second, and optionally more. "
+        "With a GPU's name as device, they replace some of its own.",
+        scope="engine",
+        traits=Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.PLANNING,
+    )
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = setting(
         "auto",
         "The floating-point type to compute in. auto: the fastest that the device supports in hardware.",

@@ -20,7 +20,7 @@ class RankFields(SettingsGroup):
     data_parallel_size: Whole = setting(
         1,
         "The number of data-parallel groups of ranks. Each group has its own prompts, and its ranks split each of "
-        "them.",
+        "them. Unless it, shard_weights or expert_parallel is set, the fastest layout is chosen.",
         ge=1,
         le=_MAX_RANKS,
         traits=Trait.PARALLEL_LAYOUT | Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,

@@ -1,111 +1,87 @@
-"""Decoding steps as CUDA graphs, which spare the launch of each small kernel.
+"""A decoding step as one CUDA graph, which spares the launch of each of its thousands of small kernels."""
 
-Only the layers that keep state see a shape that changes from step to step. So a step is recorded as one graph for each
-stretch between two of their calls, and those calls are made anew each time.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from longstraw.models.attach import AttachedModel, Memories
-from longstraw.models.layers.masks import never_packed
+from longstraw.attention.probing import are_close
+from longstraw.engine.decode.memory import SlotStates
+from longstraw.engine.decode.rows import Batch
+from longstraw.models.devices import is_out_of_memory
+from longstraw.parallel.groups import RankGroup
+
+Drawn = tuple[Tensor, Tensor]  # each row's token beside its log-probability, and this rank's logits
+Step = Callable[[], Drawn]
+
+_TOLERANCE = 0.02  # between the logits of a replayed step and of a plain one. Kernels may sum in another order.
 
 
-class CudaGraphs:
-    """The graphs of one step. They share a pool of memory, which is safe while they replay in order."""
+def record_graph(step: Step, device: torch.device) -> Step:
+    """Record `step` without running it. The result runs it, and returns the same tensors each time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        drawn = step()
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
+    def replay() -> Drawn:
+        graph.replay()
+        return drawn
 
-    @contextmanager
-    def stream(self) -> Iterator[None]:
-        """Run on a side stream, as the default one cannot be captured."""
-        usual = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(usual)
-        try:
-            with torch.cuda.stream(self._stream):
-                yield
-        finally:
-            usual.wait_stream(self._stream)
-
-    def begin(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
-
-    def end(self) -> Callable[[], None]:
-        self._graph.capture_end()
-        return self._graph.replay
+    return replay
 
 
 class CapturedSteps:
-    """A decoding step as graphs. They keep the rows that they were recorded with, and finished rows are padding."""
+    """Runs a decoder's steps as graphs, and records a new one whenever the batch's shape changes.
 
-    def __init__(self, model: AttachedModel, memories: Memories, rows: int) -> None:
-        self._model = model
-        self._memories = memories
-        self._graphs = CudaGraphs(model.device)
-        self._ids = torch.zeros(rows, 1, dtype=torch.long, device=model.device)
-        self._starts = torch.zeros_like(self._ids)
-        self.rows = rows
-        self._live = rows  # the first so many rows are still decoding
-        self._actions: list[Callable[[], object]] = []
-        self._logits: Tensor | None = None
+    The first graph is compared with a plain step. If it differs, or the model cannot be recorded, plain steps are used.
+    """
 
-    def __call__(self, ids: Tensor, starts: Tensor) -> Tensor:
-        """Return the logits, which the next call overwrites."""
-        self._live = len(ids)
-        with self._graphs.stream():
-            self._ids[: self._live] = ids
-            self._starts[: self._live] = starts
-            if self._actions:
-                with self._model.remembering(self._memories):
-                    for action in self._actions:
-                        action()
-            elif self._logits is None:  # libraries set themselves up at a first call, which cannot be recorded
-                self._logits = self._model.next_logits(ids, starts, self._memories)
-            else:
-                self._record()
-        assert self._logits is not None
-        return self._logits[: self._live]
+    def __init__(self, states: SlotStates, cp_group: RankGroup, device: torch.device) -> None:
+        self._states = states
+        self._cp_group = cp_group
+        self._device = device
+        self._batch: Batch | None = None  # the one that the graph reads
+        self._graph: Step | None = None
+        self._is_checked = False
+        self.is_usable = True
 
-    def _record(self) -> None:
-        self._graphs.begin()
+    def run(self, batch: Batch, step: Step) -> Drawn:
+        if not self._is_checked:
+            return self._run_both_ways(batch, step)
+        if batch is not self._batch or self._graph is None:
+            self._graph = None  # its memory is free for the next one
+            self._graph = record_graph(step, self._device)
+            self._batch = batch
+        return self._graph()
+
+    def _run_both_ways(self, batch: Batch, step: Step) -> Drawn:
+        """Run a plain step, in which libraries also set themselves up, and then the same step as a graph."""
+        self._is_checked = True
+        everything = slice(None)
+        before = self._states.copy_of(everything, "cpu")
+        _, wanted = step()
+        self._states.load(everything, before)
+        problem = None
         try:
-            with self._model.wrapping_layers(self._between_graphs), never_packed():
-                self._logits = self._model.next_logits(self._ids, self._starts, self._memories)
-        except BaseException:
-            with suppress(RuntimeError):  # it is not capturing, or the failure has spoiled the capture
-                self._graphs.end()
-            raise
-        self._end_graph()
+            self._graph = record_graph(step, self._device)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            problem = str(error).partition("\n")[0] or "recording failed"
+        problem = self._on_any_rank(problem)
+        if self._graph and not problem:
+            drawn = self._graph()
+            problem = self._on_any_rank(None if are_close([drawn[1]], [wanted], _TOLERANCE) else "its logits differ")
+            if not problem:
+                self._batch = batch
+                return drawn
+            self._states.load(everything, before)
 
-    def _end_graph(self) -> None:
-        self._actions.append(self._graphs.end())
-        self._actions[-1]()  # recording computes nothing
+        warnings.warn(f"Sampling runs without CUDA graphs, and so is slower: {problem}", stacklevel=2)
+        self._graph = None
+        self.is_usable = False
+        return step()
 
-    def _between_graphs(self, layer: Callable[..., Tensor], *given: Any, **named: Any) -> Tensor:
-        """End the graph before a stateful layer, run the layer on the live rows, and begin the next graph."""
-
-        def call() -> Tensor:
-            return layer(*map(self._live_rows, given), **{name: self._live_rows(one) for name, one in named.items()})
-
-        self._end_graph()
-        result = call()
-        padded = result.new_zeros(self.rows, *result.shape[1:])
-        padded[: self._live] = result
-        self._actions.append(lambda: padded[: self._live].copy_(call()))
-        self._graphs.begin()
-        return padded
-
-    def _live_rows(self, argument: Any) -> Any:
-        has_rows = isinstance(argument, Tensor) and argument.ndim >= 3 and argument.numel()
-        return argument[: self._live] if has_rows else argument
-
-    def close(self) -> None:
-        self._actions.clear()  # they refer to this object
+    def _on_any_rank(self, problem: str | None) -> str | None:
+        return next(filter(None, self._cp_group.all_gather_json(problem)), None)

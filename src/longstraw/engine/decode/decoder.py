@@ -1,135 +1,222 @@
-"""Decoding one token in each row, with no gradient. Rows may follow different spans, which may share ancestors.
+"""The decoder: a batch of slots, in each of which a row reads one token and draws the next, with no gradient.
 
-Each rank of a context-parallel group runs all rows, over its own pages.
+Rows may follow different spans and have different lengths, and they come and go between steps. Each rank of a
+context-parallel group runs all rows, over its own share of the pages and of the rows' blocks.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby, zip_longest
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
 
-from longstraw.engine.decode.capture import CapturedSteps
-from longstraw.engine.memory import SpanMemory
-from longstraw.engine.span import Span
+from longstraw.engine.decode.capture import CapturedSteps, Drawn
+from longstraw.engine.decode.memory import DecodeMemory, LockstepMemory, SlotStates
+from longstraw.engine.decode.rows import Batch, BatchShape, Row
+from longstraw.engine.decode.sampling import Noise, Sampling
+from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
-from longstraw.specs.tiles import DECODE_GROWTH
-from longstraw.state.memory import Past
-from longstraw.state.pages import Page, Tensors
+from longstraw.specs.arithmetic import ceil_div
+from longstraw.specs.parallel_layout import part_of
+from longstraw.specs.tiles import decode_block_tokens
+from longstraw.state.pages import Tensors
+from longstraw.state.pool import BlockPool
+
+
+class Draw(NamedTuple):
+    row: Row
+    token: int
+    logprob: float
 
 
 class Decoder:
-    def __init__(self, parents: Sequence[Span], captures: bool = False) -> None:
-        """Prepare to decode a batch of rows.
+    """Use it inside `model.decoding()`."""
 
-        `parents` has one span for each row. A span's pages are visited once for each run of rows under it.
+    def __init__(
+        self,
+        model: AttachedModel,
+        sampling: Sampling,
+        slots: int,
+        *,
+        row_tokens: int | None = None,
+        paused_rows: int = 0,
+        captures: bool = False,
+        compiles: bool = False,
+    ) -> None:
+        """Make room for `slots` rows and `paused_rows` more, of `row_tokens` each.
+
+        `captures` allows CUDA graphs, and `compiles` the CPU's compiled attention kernel.
         """
-        self._model = parents[0].model
-        self._rows = _DecodeRows(parents)
-        self._memories: dict[int, _DecodeMemory] = {}
-        self._captured = CapturedSteps(self._model, self._memory, len(parents)) if captures else None
+        self._compiles = compiles
+        self._model = model
+        self._sampling = sampling
+        self._most_slots = slots
+        self._share = SequenceShard(model.cp_group)
+        self._is_lockstep = not all(layer.decodes_from_tables for layer in model.layers)
+        self._ranks = 1 if self._is_lockstep else model.cp_group.size  # those that hold rows' blocks
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """Return the logits after one more token in each row."""
-        ids = tokens.unsqueeze(1)
-        starts = self._rows.starts + self._rows.length
-        logits = self._captured(ids, starts) if self._captured else self._model.next_logits(ids, starts, self._memory)
-        self._rows.length += 1
-        return logits
-
-    def close(self) -> None:
-        if self._captured:
-            self._captured.close()
+        row_tokens = row_tokens or sampling.max_new_tokens
+        block_tokens = decode_block_tokens(row_tokens, model.device.type == "cuda")
+        rows_per_rank = ceil_div(slots + paused_rows, self._ranks)
+        self._pool = BlockPool(rows_per_rank * ceil_div(row_tokens, block_tokens), block_tokens)
+        self._states = SlotStates(slots)
+        self._noise = Noise(ceil_div(slots, model.cp_group.size), model.device)
         self._captured = None
+        if captures and not self._is_lockstep:
+            self._captured = CapturedSteps(self._states, model.cp_group, model.device)
 
-    def keep(self, rows: list[int]) -> None:
-        """Drop all rows but these."""
-        self._rows.arrange([self._rows.parents[row] for row in rows])
-        index = torch.tensor(rows, device=self._model.device)
-        for memory in self._memories.values():
-            memory.keep_rows(index)
+        self._slots: list[Row | None] = []
+        self._rows_by_rank: list[set[Row]] = [set() for _ in range(self._ranks)]  # in a slot, or paused
+        self._batch: Batch | None = None
+        self._rows_have_changed = True
 
-    def _memory(self, layer: int) -> "_DecodeMemory":
-        if layer not in self._memories:
-            self._memories[layer] = _DecodeMemory(self._rows, layer, SequenceShard(self._model.cp_group))
-        return self._memories[layer]
+    @property
+    def rows(self) -> list[Row]:
+        """The rows that are in a slot."""
+        return [row for row in self._slots if row]
 
+    @property
+    def has_room(self) -> bool:
+        """Whether another row can be added now."""
+        rows = self.rows
+        if self._is_lockstep and any(row.length for row in rows):
+            return False
+        return len(rows) < self._most_slots
 
-class _DecodeRows:
-    """Which rows follow which spans."""
+    def add(self, row: Row) -> None:
+        """Put a new row into a free slot, or a paused one, which then reads any tokens that it has been given since."""
+        assert self.has_room and row.length < len(row.ids)
+        if row.carried is None:
+            row.rank = min(range(self._ranks), key=lambda rank: len(self._rows_by_rank[rank]))
+            self._rows_by_rank[row.rank].add(row)
+        if None not in self._slots:
+            self._slots.append(None)
+        slot = self._slots.index(None)
+        self._slots[slot] = row
+        self._states.load(slice(slot, slot + 1), row.parent.last_boundaries() if row.carried is None else row.carried)
+        row.carried = None
+        self._rows_have_changed = True
 
-    def __init__(self, parents: Sequence[Span]) -> None:
-        self.length = 0  # how many tokens of its own each row has
-        self.arrange(parents)
+    def pause(self, row: Row) -> None:
+        """Free a row's slot, and keep its state."""
+        slot = self._slots.index(row)
+        row.carried = self._states.copy_of(slice(slot, slot + 1))
+        self._vacate(slot)
 
-    def arrange(self, parents: Sequence[Span]) -> None:
-        self.parents = parents
-        self.starts = torch.tensor([[span.stop] for span in parents], device=parents[0].model.device)
-        self.branches = list(_runs(parents))  # each parent, with the rows that follow it
-        self.spans: list[tuple[slice, Span]] = []  # the same for all their ancestors too, level by level
-        for level in zip_longest(*(span.lineage for span in parents)):
-            self.spans += _runs(level)
+    def remove(self, row: Row) -> None:
+        """Free the state of a row, whether it is in a slot or paused."""
+        if row.carried is None:
+            self._vacate(self._slots.index(row))
+        self._rows_by_rank[row.rank].remove(row)
+        self._pool.give_back(row.blocks)
+        row.blocks, row.carried = [], None
 
+    def state_of(self, row: Row) -> tuple[dict[int, Tensors], dict[int, Tensors]]:
+        """Return what a paused row on a single rank has read: each layer's paged state, and its recurrent state."""
+        assert row.carried is not None and self._share.is_alone
+        paged = {}
+        for layer, tensors in self._pool.layers.items():
+            by_head = (tensor[row.blocks].transpose(0, 1).flatten(1, 2) for tensor in tensors)
+            paged[layer] = tuple(tensor[None, :, : row.length] for tensor in by_head)
+        return paged, row.carried
 
-def _runs(spans: Sequence[Span | None]) -> Iterator[tuple[slice, Span]]:
-    """Yield each run of neighbouring rows that have the same span."""
-    start = 0
-    for span, run in groupby(spans):
-        stop = start + len(list(run))
-        if span:
-            yield slice(start, stop), span
-        start = stop
+    @torch.no_grad()
+    def step(self) -> list[Draw]:
+        """Have each row read one token. Return the draws of those that have then read all of theirs."""
+        batch = self._prepare()
+        self._prepare_noise(ahead=0)
+        step = partial(self._forward_and_draw, batch)
+        drawn, _ = self._captured.run(batch, step) if self._captured and self._captures() else step()
+        self._prepare_noise(ahead=1)  # a GPU is still busy with the step, so this takes none of its time
 
+        draws = []
+        results = drawn.tolist()  # the step's one wait for the device
+        for row, (token, logprob) in zip(self._slots, results, strict=True):
+            if row is None:
+                continue
+            row.length += 1
+            if row.length == len(row.ids):
+                row.ids.append(int(token))
+                row.drawn += 1
+                draws.append(Draw(row, int(token), logprob))
+        return draws
 
-class _DecodeMemory:
-    """One layer's `Memory` while decoding. It holds the state of the rows' own tokens."""
+    def _forward_and_draw(self, batch: Batch) -> Drawn:
+        """Run all rows through the layers. Each rank then draws for its share of them, and tells the others."""
+        batch.tables.begin_step()
+        positions = batch.tables.positions.unsqueeze(1)
+        hidden = self._model.hidden_states(batch.ids.unsqueeze(1), positions, partial(self._memory, batch))
+        own = self._own_slots()
+        logits = self._model.logits(hidden[own, 0])
+        tokens, logprobs = self._sampling.draw(logits, self._noise, batch.drawn[own])
+        drawn = torch.stack([tokens.double(), logprobs.double()], dim=1)  # a double holds any id exactly
+        return self._share.by_token(drawn[None, None], batch.shape.batch)[0, 0], logits
 
-    def __init__(self, rows: _DecodeRows, layer: int, share: SequenceShard) -> None:
-        self._rows = rows
-        self._layer = layer
-        self.share = share
-        self._own: Tensors = ()  # kept: each [rows, heads, capacity, width]; carried: each [rows, ...]
+    def _own_slots(self) -> slice:
+        """Return the slots for which this rank draws. All ranks have equally many, so the last may be a repeat."""
+        group = self._model.cp_group
+        first = part_of(len(self._slots), group.rank, group.size).start
+        return slice(first, first + ceil_div(len(self._slots), group.size))
 
-    def keep(self, *tensors: Tensor) -> Tensors:
-        if self.share.cp_group.rank:  # the group's first rank holds all of it
-            return tuple(tensor[:, :, :0] for tensor in tensors)
-        length = self._rows.length
-        if length % DECODE_GROWTH == 0:
-            full = self._own or [tensor[:, :, :0] for tensor in tensors]
-            self._own = tuple(pad(held, (0, 0, 0, DECODE_GROWTH)) for held in full)
-        for held, tensor in zip(self._own, tensors, strict=True):
-            held.narrow(2, length, 1).copy_(tensor)
-        return tuple(held.narrow(2, 0, length + 1) for held in self._own)
+    def _prepare_noise(self, ahead: int) -> None:
+        self._noise.prepare([(row.key, row.drawn + ahead) if row else None for row in self._slots[self._own_slots()]])
 
-    def branches(self) -> Sequence[tuple[slice, Past]]:
-        length = self._rows.length
-        return [(rows, self._after(span, length)) for rows, span in self._rows.branches]
+    def _memory(self, batch: Batch, layer: int) -> DecodeMemory:
+        if self._is_lockstep:
+            return LockstepMemory(layer, batch, self._pool, self._states, self._share, self.rows)
+        return DecodeMemory(layer, batch, self._pool, self._states, self._share)
 
-    def shared_pages(self, q: Tensor, scale: float) -> Iterator[tuple[slice, Page]]:
-        for rows, span in self._rows.spans:
-            for page in span.pages_to_decode(self._layer, q[rows], scale):
-                yield rows, page
+    def _captures(self) -> bool:
+        """Return whether the next step can be a graph, which fetches no page and chooses no blocks."""
+        if self._captured is None or not self._captured.is_usable:
+            return False
+        parents = {row.parent for row in self.rows}
+        return all(span.decodes_on_device for parent in parents for span in parent.lineage)
 
-    def recall(self, *sources: Tensor) -> Tensors | None:
-        if self._own:
-            return self._own
-        parts = [self._after(span, 0).recall(sources[0][rows]) for rows, span in self._rows.branches]
-        if len(parts) == 1 or not any(parts):
-            return parts[0]
-        # Rows with an empty prompt start from zeros.
-        example = next(filter(None, parts))
-        filled = []
-        for part, (rows, _) in zip(parts, self._rows.branches, strict=True):
-            count = rows.stop - rows.start
-            filled.append(part or [tensor.new_zeros(count, *tensor.shape[1:]) for tensor in example])
-        return tuple(map(torch.cat, zip(*filled, strict=True)))
+    def _prepare(self) -> Batch:
+        """Give each row a place for its next token, and bring the tables up to date."""
+        captures = self._captures()
+        rows = self.rows
+        # A graph is recorded for one shape, so its batch shrinks only by halves.
+        if len(rows) < len(self._slots) and (not captures or 2 * len(rows) <= len(self._slots)):
+            self._close_gaps()
+        for row in rows:
+            if row.length % self._pool.block_tokens == 0:
+                self._rows_have_changed = True
+                if row.rank == self._model.cp_group.rank:
+                    row.blocks.append(self._pool.take())
 
-    def carry(self, *tensors: Tensor) -> None:
-        self._own = tensors
+        if self._batch is None or self._rows_have_changed:
+            shape = self._least_shape()
+            if self._batch is None or not (
+                shape.fits_in(self._batch.shape) if captures else shape == self._batch.shape
+            ):
+                shape = shape.with_room(self._pool.capacity) if captures else shape
+                self._pool.clear_up_to(shape.extent)
+                self._batch = Batch(shape, self._pool, self._model.device, self._compiles)
+            self._batch.set_rows(self._slots)
+            self._rows_have_changed = False
+        self._batch.set_tokens(self._slots)
+        return self._batch
 
-    def keep_rows(self, rows: Tensor) -> None:
-        self._own = tuple(held.index_select(0, rows) for held in self._own)
+    def _least_shape(self) -> BatchShape:
+        """Return the batch's shape, after packing the pool if attention would read more free blocks than used ones."""
+        shape = BatchShape.of(self._slots, self._pool.block_tokens)
+        if shape.extent <= max(1, 2 * self._pool.used):
+            return shape
+        self._pool.pack([row.blocks for rows in self._rows_by_rank for row in rows])
+        return BatchShape.of(self._slots, self._pool.block_tokens)
 
-    def _after(self, span: Span, tokens: int) -> SpanMemory:
-        return SpanMemory(span, self._layer, span.stop + tokens, self.share)
+    def _close_gaps(self) -> None:
+        """Move the last rows into the empty slots before them, and shorten the batch."""
+        slots = self._slots
+        while None in slots:
+            row = slots.pop()
+            if row is not None:
+                gap = slots.index(None)
+                slots[gap] = row
+                self._states.load(slice(gap, gap + 1), self._states.copy_of(slice(len(slots), len(slots) + 1)))
+        self._rows_have_changed = True
+
+    def _vacate(self, slot: int) -> None:
+        self._slots[slot] = None
+        self._rows_have_changed = True

@@ -1,17 +1,23 @@
-"""The sample phase: responses decode as one batch against one copy of their parents' pages."""
+"""The sample phase: responses decode in one batch against one copy of their parents' pages.
+
+The batching is continuous: a response that ends gives its slot to the next one in the queue.
+"""
 
 import math
+from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.decode.decoder import Decoder
+from longstraw.engine.decode.rows import Row
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Progress, Span
 from longstraw.errors import UserError
+
+FLOPS_WORTH_COMPILING = 2e10
 
 
 @dataclass(frozen=True)
@@ -23,49 +29,47 @@ class Start:
     key: int  # seeds the response's noise
 
 
+@torch.no_grad()
 def sample(
     starts: Sequence[Start],
     sampling: Sampling,
     batch_size: int,
     progress: Progress,
-    merges_lora: bool = False,
+    copies_weights: bool = False,
     captures: bool = False,
 ) -> list[Trajectory]:
-    """Decode one response for each of `starts`, at most `batch_size` at a time. `captures` turns on CUDA graphs."""
-    responses = []
-    with starts[0].parent.model.decoding(merges_lora):
-        for first in range(0, len(starts), batch_size):
-            batch = starts[first : first + batch_size]
-            with closing(Decoder([start.parent for start in batch], captures)) as decoder:
-                responses += _sample_batch(decoder, batch, sampling, progress)
-    return responses
+    """Decode one response for each of `starts`, at most `batch_size` at a time.
 
-
-@torch.no_grad()
-def _sample_batch(
-    decoder: Decoder, starts: Sequence[Start], sampling: Sampling, progress: Progress
-) -> list[Trajectory]:
+    `copies_weights` allows a faster copy of the weights, and `captures` allows CUDA graphs.
+    """
     model = starts[0].parent.model
-    responses = [Trajectory(truncated=True) for _ in starts]
-    live = list(range(len(starts)))  # the response that each row of the batch decodes
-    tokens = torch.tensor([start.last_token for start in starts], device=model.device)
-    for position in range(sampling.max_new_tokens):
-        tokens, logprobs = sampling.draw(decoder.step(tokens), [starts[i].key for i in live], position)
-        model.cp_group.broadcast([tokens, logprobs])  # or rounding could make the ranks draw different tokens
-        for i, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
-            _require_finite(logprob, model.lm.dtype)
-            responses[i].ids.append(token)
-            responses[i].logprobs.append(logprob)
-            responses[i].truncated = not sampling.ends(responses[i].ids)
-        progress(len(live))
-        rows = [row for row, i in enumerate(live) if responses[i].truncated]
-        if not rows:
-            break
-        if len(rows) < len(live):
-            live = [live[row] for row in rows]
-            tokens = tokens[rows]
-            decoder.keep(rows)
-    return responses
+    responses = {Row(start.parent, start.key, [start.last_token]): Trajectory(truncated=True) for start in starts}
+    queue = deque(responses)
+    slots = min(batch_size, len(starts))
+    with model.decoding(slots, copies_weights):
+        decoder = Decoder(model, sampling, slots, captures=captures, compiles=_is_worth_compiling(starts, sampling))
+        while queue or decoder.rows:
+            while queue and decoder.has_room:
+                decoder.add(queue.popleft())
+            draws = decoder.step()
+            for row, token, logprob in draws:
+                _require_finite(logprob, model.lm.dtype)
+                response = responses[row]
+                response.ids.append(token)
+                response.logprobs.append(logprob)
+                response.truncated = not sampling.ends(response.ids)
+                if not response.truncated or len(response.ids) == sampling.max_new_tokens:
+                    decoder.remove(row)
+            progress(len(draws))
+    return list(responses.values())
+
+
+def _is_worth_compiling(starts: Sequence[Start], sampling: Sampling) -> bool:
+    """Return whether a CPU has so much attention to do that a compiled kernel repays its second of compiling."""
+    model, tokens = starts[0].parent.model, sampling.max_new_tokens
+    flops_per_pair = sum(layer.pairs.flops for layer in model.plan.layers if layer.pairs and layer.sees_all)
+    pairs = sum(tokens * (start.parent.stop + tokens // 2) for start in starts)
+    return model.device.type == "cpu" and flops_per_pair * pairs >= FLOPS_WORTH_COMPILING
 
 
 def _require_finite(logprob: float, dtype: torch.dtype) -> None:

@@ -16,6 +16,34 @@ def noise_key(*parts: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
+class Noise:
+    """The random numbers of each slot's next draw. They depend only on its row's key and its count of earlier draws."""
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self._generator = torch.Generator(device)
+        self._wanted: Sequence[tuple[int, int] | None] = ()
+        self._held: list[tuple[int, int] | None] = [None] * slots
+        self._uniform: Tensor | None = None  # made at the first draw, which shows how many logits a row has
+
+    def prepare(self, draws: Sequence[tuple[int, int] | None]) -> None:
+        """Make the numbers for each slot's key and count, unless it has them. An empty slot has None."""
+        self._wanted = draws
+        if self._uniform is None:
+            return
+        for slot, draw in enumerate(draws):
+            if draw and draw != self._held[slot]:
+                self._uniform[slot].uniform_(generator=self._generator.manual_seed(noise_key(*draw)))
+                self._held[slot] = draw
+
+    def gumbel(self, rows: int, logits: int) -> Tensor:
+        """Return the prepared noise of the first `rows` slots."""
+        if self._uniform is None:
+            self._uniform = torch.zeros(len(self._held), logits, dtype=torch.float32, device=self._generator.device)
+            self.prepare(self._wanted)
+        # A draw of exactly 0 would give -inf, and rule out even the only token that a filter has left.
+        return self._uniform[:rows].clamp(min=2.0**-25).log_().neg_().log_().neg_()
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The settings of sampling. Bad ones raise `UserError`."""
@@ -45,18 +73,21 @@ class Sampling:
             if not holds:
                 raise UserError(f"Cannot sample: {rule}.")
 
-    def draw(self, logits: Tensor, keys: Sequence[int], position: int) -> tuple[Tensor, Tensor]:
+    def draw(self, logits: Tensor, noise: Noise, drawn: Tensor) -> tuple[Tensor, Tensor]:
         """Return a token for each row of `logits`, and its log-probability before any filter, as replay gives it.
 
-        The draw is Gumbel-max, with noise set by the row's key and the position. So a response does not
-        depend on the batch it is decoded in, and rounding changes a draw only where two scores nearly tie.
+        `drawn` counts each row's earlier draws. The draw is Gumbel-max, with noise set by the row's key and that count.
+        So a response does not depend on its batch, and rounding changes a draw only where two scores nearly tie.
         """
-        logprobs = log_softmax(logits, self.temperature or 1.0)
-        scores = logprobs.clone()
-        if position < self.min_new_tokens:
-            scores[:, [token for token in self.end_tokens if token < scores.size(1)]] = -torch.inf
+        scores = logprobs = log_softmax(logits, self.temperature or 1.0)
+        if self.min_new_tokens:
+            scores = logprobs.clone()
+            is_too_early = drawn < self.min_new_tokens
+            for token in self.end_tokens:
+                if token < scores.size(1):
+                    scores[:, token].masked_fill_(is_too_early, -torch.inf)
         if self.temperature:
-            scores = self._filter(scores) + _gumbel_noise(scores, keys, position)
+            scores = self._filter(scores) + noise.gumbel(*scores.shape)
         tokens = scores.argmax(-1)
         return tokens, logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1)
 
@@ -100,12 +131,3 @@ def end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
         listed = [listed]
     tokens = [*listed, getattr(tokenizer, "eos_token_id", None)]
     return tuple(sorted({token for token in tokens if token is not None}))
-
-
-def _gumbel_noise(like: Tensor, keys: Sequence[int], position: int) -> Tensor:
-    uniform = torch.empty(like.shape, dtype=torch.float32, device=like.device)
-    generator = torch.Generator(like.device)
-    for row, key in zip(uniform, keys, strict=True):
-        row.uniform_(generator=generator.manual_seed(noise_key(key, position)))
-    # A draw of exactly 0 would give -inf, and rule out even the only token that a filter has left.
-    return uniform.clamp_(min=2.0**-25).log_().neg_().log_().neg_()

@@ -51,6 +51,11 @@ def _forward(module: Any, x: Tensor) -> Tensor:
         return module.down_proj(product)
 
 
+def mlp_saving_all(module: Any, x: Tensor) -> Tensor:
+    """The fused forward of a block that is recomputed. The usual one's hooks would keep tensors past the block."""
+    return module.down_proj(_Gated.apply(module.gate_proj(x), module.up_proj(x)))
+
+
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate).mul_(up)
 

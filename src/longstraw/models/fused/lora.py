@@ -1,17 +1,15 @@
 """A fused forward for PEFT's plain LoRA layers, with dropout off."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from longstraw.compat.registries import parameter_slots
-from longstraw.models.fused.interface import Forward, Fusion, RandomTensor, is_untouched
+from longstraw.models.fused.interface import Fusion, RandomTensor, is_untouched
 
 _STAND_IN_INPUTS, _STAND_IN_OUTPUTS = 16, 24
 
@@ -49,27 +47,12 @@ class FusedLora:
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
-        out = linear(rows, self._weight, self.base.bias)
+        out = linear(rows, self.weight, self.base.bias)
         out.addmm_(linear(rows, self.down.to(out.dtype)), self.up.to(out.dtype).t(), alpha=self.scaling)
         return out.view(*x.shape[:-1], -1)
 
-    @torch.no_grad()
-    def for_decoding(self, merges: bool) -> Forward:
-        """Return a forward with no gradient, in which the adapter is cast once, or merged into a copy of the weight.
-
-        Merged into a 16-bit weight, a small update would round away, so only fp32 is merged.
-        """
-        down = self.down.to(self._weight.dtype)
-        up = self.up.to(self._weight.dtype)
-        if not merges or self._weight.element_size() < 4:
-            return replace(self, down=down, up=up)
-        # Stored as [inputs, outputs], a CPU multiplies a few rows by it a third faster.
-        merged = self._weight.t().clone(memory_format=torch.contiguous_format)
-        merged.addmm_(down.t(), up.t(), alpha=self.scaling)
-        return partial(linear, weight=merged.t(), bias=self.base.bias)
-
     @property
-    def _weight(self) -> Tensor:
+    def weight(self) -> Tensor:
         """The base layer's weight, as `[outputs, inputs]`."""
         return self.base.weight.t() if type(self.base) is Conv1D else self.base.weight
 

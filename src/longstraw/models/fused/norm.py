@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import rms_norm
 
 from longstraw.compat.registries import child_slots, parameter_slots
 from longstraw.models.fused.interface import Forward, Fusion, RandomTensor
@@ -19,6 +20,27 @@ def fused_norm(module: Any) -> Forward | None:
     if parameters.keys() != {"weight"} or parameters["weight"] is None:
         return None
     return partial(_forward, module)
+
+
+def decoding_norm(module: Any) -> Forward:
+    """Return a forward of as few operators as torch allows, with no gradient, for a module that has a fused one.
+
+    A GPU has one kernel for it. On a CPU, x / rms(x) is sqrt(width) x / hypot(|x|, sqrt(width epsilon)).
+    """
+    weight, epsilon = module.weight, module.variance_epsilon
+    width = weight.size(-1)
+    scaled_weight = weight.float() * width**0.5
+    least_norm = torch.tensor((width * epsilon) ** 0.5, dtype=torch.float32, device=weight.device)
+
+    def forward(x: Tensor) -> Tensor:
+        if x.dtype != weight.dtype or x.element_size() > 4 or weight.shape != x.shape[-1:]:
+            return type(module).forward(module, x)
+        if x.is_cuda:
+            return rms_norm(x, (width,), weight, epsilon)
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).hypot_(least_norm)
+        return (x / norm).mul_(scaled_weight).to(x.dtype)
+
+    return forward
 
 
 def _forward(module: Any, hidden_states: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from longstraw.attention.paged import Scoring, paged_attention
+from longstraw.attention.kernel import Scoring
+from longstraw.attention.paged import paged_attention
 from longstraw.models.code import family_namespaces
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.layers.masks import describe_mask, window_of
@@ -35,6 +36,8 @@ class Attention(Layer):
 
     Keeps pages of keys and values. The module's own forward runs, and only its attention function is replaced.
     """
+
+    decodes_from_tables = True
 
     @staticmethod
     def matches(module: Any) -> bool:
@@ -69,6 +72,8 @@ class Attention(Layer):
             graph_fp32_per_token=normed,
             pairs=pairs,
             operations=90 if normed else 70,
+            decode_operations=13,
+            norms=2 if normed else 0,
         )
 
     def _widths(self) -> tuple[int, int, int]:

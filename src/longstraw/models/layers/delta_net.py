@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
-from longstraw.attention.delta_rule import BLOCK, delta_rule
+from longstraw.attention.delta_rule import BLOCK, delta_rule, next_token_in_place
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec
@@ -67,6 +67,7 @@ class GatedDeltaNet(Layer):
 
     layer_types = ("linear_attention",)
     has_convolution = True
+    decodes_from_tables = True
 
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
@@ -95,7 +96,9 @@ class GatedDeltaNet(Layer):
             graph_fp32_per_token=rule,
             fp32_flops_per_token=module.num_v_heads * BLOCK * (5 * key + 3 * value) + 6 * state,
             by_head_per_token=2 * module.num_v_heads * (key + value),
-            operations=200,
+            operations=140,
+            operations_per_token=4 / BLOCK,
+            decode_operations=45,
         )
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
@@ -132,7 +135,8 @@ class GatedDeltaNet(Layer):
         qkv = torch.cat([last_inputs, qkv], dim=1)
         mixed = self._activation(_convolve(qkv, weight, bias)).to(qkv.dtype)
         q, k, v = self._split_all_heads(mixed) if share.is_alone else self._split_own_heads(mixed)
-        out, state = delta_rule(q, k, v, g, beta, state)
+        rule = next_token_in_place if memory.decoding else delta_rule
+        out, state = rule(q, k, v, g, beta, state)
         memory.carry(qkv[:, g.size(1) :], state)
 
         out = share.by_token(out, module.num_v_heads)

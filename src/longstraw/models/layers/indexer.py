@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longstraw.attention.topk import NO_KEY, select_keys
+from longstraw.attention.decode.sparse import DecodingSelection, select_while_decoding
+from longstraw.attention.topk import select_keys
 from longstraw.models.code import family_namespaces
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.patching import replaced
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec, Pairs
 from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
-from longstraw.state.memory import Memory, by_branch
+from longstraw.state.memory import Memory
 
 _SELECTION = "longstraw_selection"  # the attribute of the returned tensor that holds the selection
 
@@ -29,6 +30,8 @@ class Indexer(Layer):
 
     Keeps pages of index keys, which have no gradient, and selects each query's top-k among all of them.
     """
+
+    decodes_from_tables = True
 
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
@@ -47,6 +50,7 @@ class Indexer(Layer):
             graph_fp32_per_token=module.index_topk,
             pairs=Pairs(2 * heads * (module.head_dim + 1), unfused=heads, tile=tile),
             operations=60,
+            decode_operations=90,
             has_gradient=False,
         )
 
@@ -76,22 +80,29 @@ class Indexer(Layer):
         (keys,) = memory.keep(k.transpose(1, 2))
 
         selection = None  # while every key is selected
-        longest_past = max(past.start for _, past in memory.branches())
-        if longest_past + memory.share.total(q.size(1)) > module.index_topk:
+        if memory.decoding or self._has_more_keys_than_it_selects(memory, q.size(1)):
             selection = self._select(memory, hidden_states, q, keys)
         indices = torch.empty(1, 1, 0, dtype=torch.int32, device=q.device)
         setattr(indices, _SELECTION, selection)
         return indices
 
-    def _select(self, memory: Memory, hidden_states: Tensor, q: Tensor, keys: Tensor) -> Tensor:
+    def _has_more_keys_than_it_selects(self, memory: Memory, new_tokens: int) -> bool:
+        [(_, past)] = memory.branches()  # only decoding has several
+        return past.start + memory.share.total(new_tokens) > self.module.index_topk
+
+    def _select(self, memory: Memory, hidden_states: Tensor, q: Tensor, keys: Tensor) -> Tensor | DecodingSelection:
         """Return each query's selected positions. The stock scores have two more factors, which change no order."""
         projection = self.module.weights_proj
         if projection.weight.is_floating_point():  # or else it is quantized
             hidden_states = hidden_states.to(projection.weight.dtype)
         head_weights = projection(hidden_states)
         with torch.autocast(q.device.type, enabled=False):
-            select = partial(select_keys, count=self.module.index_topk)
-            return by_branch(memory, select, q, head_weights, keys, filler=NO_KEY)
+            if memory.decoding:
+                return select_while_decoding(q, head_weights, memory.decoding, memory.share, self.module.index_topk)
+            [(_, past)] = memory.branches()
+            count = self.module.index_topk
+            (selection,) = past.reuse(lambda: (select_keys(q, head_weights, keys, past, count=count),))
+            return selection
 
     def _find_rotation(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         """Return the rotary function that the stock forward calls. Families differ, and some define several."""
@@ -114,7 +125,7 @@ class Indexer(Layer):
         return rotation
 
 
-def selection_of(indices: Tensor) -> Tensor | None:
+def selection_of(indices: Tensor) -> Tensor | DecodingSelection | None:
     """Return the selection that an attention call's `indices` carry, or None if every key is selected."""
     if not hasattr(indices, _SELECTION):
         refuse("it selects keys in a way that is not implemented")

@@ -13,6 +13,9 @@ class Layer(ABC):
 
     layer_types: ClassVar[tuple[str, ...]] = ()  # the entries of a config's `layer_types` that need this kind
     has_convolution: ClassVar[bool] = False  # a Conv1d in a module of any other kind gets the model refused
+    # Whether it decodes through `Memory.decoding`, or only recalls and carries. A model with any other kind samples in
+    # batches of rows that begin together, and copies their state for each token.
+    decodes_from_tables: ClassVar[bool] = False
 
     def __init__(self, module: Any, config: Any) -> None:
         """Refuse here whatever the module does and this kind does not. Its weights may be on the meta device."""

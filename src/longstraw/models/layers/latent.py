@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longstraw.attention.paged import Scoring, paged_attention
+from longstraw.attention.decode.sparse import DecodingSelection, sparse_decode_attention
+from longstraw.attention.kernel import Scoring
+from longstraw.attention.paged import paged_attention
 from longstraw.attention.sparse import sparse_attention
 from longstraw.compat.modules import forward_hook_slots
 from longstraw.compat.registries import parameter_slots
@@ -28,6 +30,8 @@ from longstraw.state.memory import Memory, by_branch
 
 class LatentAttention(Layer):
     """The layer kind of latent attention. Keeps pages of latents and rotary keys, and never expands them."""
+
+    decodes_from_tables = True
 
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
@@ -59,7 +63,9 @@ class LatentAttention(Layer):
             graph_per_token=heads * (2 * width + expanded) + low_rank + width,
             graph_fp32_per_token=low_rank,
             pairs=pairs,
-            operations=130,
+            operations=110,
+            decode_operations=60 if pairs.scattered else 32,
+            norms=2,
         )
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
@@ -101,6 +107,9 @@ class LatentAttention(Layer):
         q = torch.cat([absorbed, q[..., plain_width:]], dim=3)
         if selection is None:
             out = paged_attention(q, latents, latents, memory, scoring, s_aux)
+        elif isinstance(selection, DecodingSelection):
+            assert memory.decoding
+            out = sparse_decode_attention(q, selection, memory.decoding, memory.share, scaling)
         else:
             out = by_branch(memory, partial(sparse_attention, scale=scaling), q, latents, selection)
         return torch.einsum("bthc,hdc->bthd", out[..., :rank], to_values).contiguous()

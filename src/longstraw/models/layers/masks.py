@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def describe_mask(
 def never_packed() -> AbstractContextManager[None]:
     """Tell transformers that no row packs several sequences.
 
-    While a CUDA graph is recorded it cannot look at the positions, and would build a mask for packed rows.
+    To find that out, it would wait for the device to compare the positions.
     """
     return replaced(vars(masking_utils), "find_packed_sequence_indices", lambda _positions: None)
 
@@ -53,6 +54,7 @@ def window_of(mask: Any, argument: int | None) -> int | None:
     return window
 
 
+@lru_cache(maxsize=8)
 def _is_causal_window(mask_function: Callable[..., Tensor], window: int) -> bool:
     """Return whether a far query sees just the last `window` keys, by asking about those at the edges."""
     keys = torch.tensor([0, max(0, _FAR - window), _FAR - window + 1, _FAR - 1, _FAR, _FAR + 1], device="cpu")
@@ -60,4 +62,4 @@ def _is_causal_window(mask_function: Callable[..., Tensor], window: int) -> bool
         seen = mask_function(0, 0, torch.tensor(_FAR, device="cpu"), keys)
     except (IndexError, RuntimeError):  # it looks tokens up in a table of its own
         return False
-    return torch.equal(seen, (keys <= _FAR) & (keys > _FAR - window))
+    return seen.tolist() == [_FAR - window < key <= _FAR for key in keys.tolist()]

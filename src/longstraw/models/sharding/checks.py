@@ -65,7 +65,7 @@ def _obstacles(config: LongStrawConfig, source: ModelSource, model: Any, lm: Any
         yield "needs a whole checkpoint as transformers saves it. Write one with `longstraw export`"
     if config.lora_experts:
         yield "cannot adapt routed experts. Unset lora_experts; lora_rank 0 trains them"
-    if config.cuda_graphs or (config.shard_weights and config.merge_lora is True):
+    if config.cuda_graphs is True or (config.shard_weights and config.merge_lora is True):
         yield "leaves no rank the whole weights that cuda_graphs and merge_lora need. Unset those"
     if source.adapter and not (_is_plain_lora(source.adapter) and config.lora_rank):
         yield "can only go on training a plain LoRA adapter. First merge it with `longstraw export --merge`"

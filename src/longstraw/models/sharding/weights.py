@@ -33,6 +33,11 @@ class ShardedWeights:
         self.units = FsdpUnits(fsdp_units(lm), shards - _parameters_of(experts), world)
         vars(lm)[_SHARDING] = self
 
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether the weights outside the routed experts are sharded too, and so are whole only while they run."""
+        return self._world.layout.shards_weights
+
     def imitate_on_one_rank(self, lm: Any) -> None:
         """Have `lm`, whose weights are whole stand-ins, run the same forwards as here, but with no collective."""
         world = World()

@@ -14,6 +14,8 @@ class ObjectivePlanning(ABC):
     To plan a new objective, subclass this or one of its subclasses, and name the class in the objective table.
     """
 
+    prefers_large_graphs = False  # a larger graph is taken even for no predicted gain, as sequences may be short
+
     def __init__(self, job: Job) -> None:
         self.job = job
 
@@ -38,16 +40,8 @@ class ObjectivePlanning(ABC):
         """How many sequences each rank of an ordinary data-parallel trainer would sample at once."""
 
     @abstractmethod
-    def open_prompts(self, sizes: Sizes) -> int:
-        """Return how many prompts hold state at the same time."""
-
-    @abstractmethod
     def work_per_prompt(self, sizes: Sizes) -> dict[str, Work]:
         """Return the work of each phase, in order, for one prompt or row of the greatest length."""
-
-    @abstractmethod
-    def faster_sample_batch_sizes(self, sizes: Sizes) -> Sequence[int]:
-        """Return the larger values of `sample_batch_size` that would speed the step up, in rising order."""
 
     @abstractmethod
     def useful_replay_tokens(self, sizes: Sizes) -> Sequence[int]:

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+from longstraw.plan.decoding_costs import sampling_work
 from longstraw.plan.objectives.base import ObjectivePlanning
 from longstraw.plan.pass_costs import PassCosts
+from longstraw.plan.placements import place
 from longstraw.plan.work import Work
-from longstraw.specs.arithmetic import ceil_div
-from longstraw.specs.sizes import Sizes
+from longstraw.specs.arithmetic import ceil_div, even_batch_sizes
+from longstraw.specs.sizes import BATCH_TOKENS, Sizes
+
+_PLACES_IN_A_WAVE = 3  # the most prompts of one wave whose work is worked out
 
 
 class GroupPlanning(ObjectivePlanning):
@@ -32,39 +36,39 @@ class GroupPlanning(ObjectivePlanning):
     def ordinary_sampled_sequences(self) -> int:
         return ceil_div(self.job.config.num_generations, self.job.layout.ranks)
 
-    def open_prompts(self, sizes: Sizes) -> int:
-        whole_groups = sizes.sample_batch_size // self.batch_sequences
-        return min(max(1, whole_groups), self.job.prompts)
-
     def work_per_prompt(self, sizes: Sizes) -> dict[str, Work]:
-        job, config = self.job, self.job.config
-        costs = PassCosts(job, sizes)
-        group_size = config.num_generations
-        document_share = 1 / config.questions_per_document  # its questions share one read and one sweep
-        sampling_share = 1 / config.num_iterations  # later iterations read again, but reuse the responses
-
-        read = costs.over_prompt(backward=False) * document_share
-        phases = {"read": read, "sample": costs.decoding(group_size) * sampling_share}
-        if config.beta:
-            phases["reference"] = (read + costs.over_responses(group_size, backward=False)) * sampling_share
-        phases["replay"] = costs.over_responses(group_size, backward=True)
-        if job.exact:
-            phases["sweep"] = costs.sweep(self._kept_tokens(sizes)) * self._swept_share(sizes) * document_share
-        return phases
-
-    def faster_sample_batch_sizes(self, sizes: Sizes) -> Sequence[int]:
-        """Return the sizes at which several prompts sample together. One whole group must fit first."""
-        group_size = self.batch_sequences
-        if sizes.sample_batch_size != group_size:
-            return ()
-        return range(2 * group_size, group_size * self.job.prompts + 1, group_size)
+        job = self.job
+        sampling = sampling_work(job, sizes) * (1 / job.config.num_iterations)  # later iterations reuse the responses
+        # Where a wave's state is offloaded, its first prompt has the best of the device and its last the most room.
+        documents = job.open_documents(sizes) if place(job, sizes).offloads else 1
+        places = sorted({(2 * part + 1) * documents // (2 * _PLACES_IN_A_WAVE) for part in range(_PLACES_IN_A_WAVE)})
+        by_place = [self._passes(sizes, PassCosts(job, sizes, earlier * job.read_tokens)) for earlier in places]
+        passes = {name: sum((each[name] for each in by_place), Work()) * (1 / len(places)) for name in by_place[0]}
+        return {"read": passes.pop("read"), "sample": sampling, **passes}
 
     def useful_replay_tokens(self, sizes: Sizes) -> Sequence[int]:
-        """Return the length of a response. One that fits in a graph needs no sweep of its own."""
-        return [self.job.response_tokens] if self.job.trains else []
+        """Return whole numbers of responses. One that fits in a graph needs no sweep, and several share its calls."""
+        job = self.job
+        if not job.trains:
+            return []
+        most_tokens = max(job.response_tokens, BATCH_TOKENS[sizes.on_gpu] * job.cp_size)
+        tokens = [count * job.response_tokens for count in even_batch_sizes(self.batch_sequences)]
+        return [count for count in tokens if count <= most_tokens]
 
     def gains_from_kept_graphs(self, sizes: Sizes) -> bool:
         return True
+
+    def _passes(self, sizes: Sizes, costs: PassCosts) -> dict[str, Work]:
+        job, config = self.job, self.job.config
+        document_share = 1 / job.prompts_per_document  # its questions share one read and one sweep
+        phases = {"read": costs.read() * document_share}
+        if job.uses_reference:
+            phases["reference"] = costs.reference(config.num_generations, document_share) * (1 / config.num_iterations)
+        if job.trains:
+            phases["replay"] = costs.replay(config.num_generations)
+        if job.exact:
+            phases["sweep"] = costs.sweep(self._kept_tokens(sizes)) * self._swept_share(sizes) * document_share
+        return phases
 
     def _kept_tokens(self, sizes: Sizes) -> int:
         """Return one prompt's part of `kept_tokens`, which all open prompts share."""

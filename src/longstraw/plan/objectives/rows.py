@@ -1,6 +1,5 @@
 """Planning for supervised objectives, whose rows hold the tokens to learn. The longest row stands for the prompt."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -16,6 +15,8 @@ class RowPlanning(ObjectivePlanning):
 
     A step runs rows of up to `replay_tokens` in one graph. It reads a longer row, and then sweeps back over it.
     """
+
+    prefers_large_graphs = True
 
     @property
     def batch_sequences(self) -> int:
@@ -33,23 +34,20 @@ class RowPlanning(ObjectivePlanning):
     def ordinary_sampled_sequences(self) -> int:
         return 0
 
-    def open_prompts(self, sizes: Sizes) -> int:
-        return 1
-
     def work_per_prompt(self, sizes: Sizes) -> dict[str, Work]:
         costs = PassCosts(self.job, sizes)
         if self._fits_one_graph(sizes):
-            return {"batch": costs.with_logits(range(self.job.prompt_tokens), calls=1, backward=True)}
-        return {"read": costs.over_prompt(backward=False), "sweep": self._sweep_work(costs, sizes)}
-
-    def faster_sample_batch_sizes(self, sizes: Sizes) -> Sequence[int]:
-        return ()
+            return {"batch": costs.whole_row()}
+        return {"read": costs.read(), "sweep": self._sweep_work(costs, sizes)}
 
     def useful_replay_tokens(self, sizes: Sizes) -> Sequence[int]:
         """Return the length of a row, which then needs no sweep, and the sizes at which short rows share a graph."""
         job = self.job
         batch_tokens = min(self.batch_sequences * job.prompt_tokens, BATCH_TOKENS[sizes.on_gpu] * job.cp_size)
-        return sorted([*range(0, batch_tokens, sizes.chunk_size), batch_tokens, job.prompt_tokens])
+        doubled = [
+            sizes.chunk_size << doublings for doublings in range((batch_tokens // sizes.chunk_size).bit_length())
+        ]
+        return sorted({*doubled, batch_tokens, job.prompt_tokens})
 
     @abstractmethod
     def _sweep_work(self, costs: PassCosts, sizes: Sizes) -> Work:
@@ -79,5 +77,4 @@ class PretrainPlanning(RowPlanning):
         return False
 
     def _sweep_work(self, costs: PassCosts, sizes: Sizes) -> Work:
-        tokens = self.job.prompt_tokens
-        return costs.with_logits(range(tokens), calls=math.ceil(tokens / sizes.chunk_size), backward=True)
+        return costs.sweep_with_logits()

@@ -79,12 +79,12 @@ class DeviceTier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool) -> Slab:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool) -> "DeviceSlab":
         # A page's first two axes are tokens and heads, and kernels are fastest with each head's tokens together.
         heads_first = (shape[1], shape[0], *shape[2:])
         create = torch.zeros if zeroed else torch.empty
         tensor = create(heads_first, dtype=dtype, device=self._device)
-        return _DeviceSlab(tensor.transpose(0, 1))
+        return DeviceSlab(tensor.transpose(0, 1))
 
     def close(self) -> None:
         """Do nothing, since the slabs are plain tensors."""
@@ -99,7 +99,9 @@ def add_to_rows(total: Tensor, rows: RowIndex, tensor: Tensor) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _DeviceSlab:
+class DeviceSlab:
+    """A slab that is a plain tensor, or a run of another one's rows."""
+
     tensor: Tensor
 
     def write(self, rows: slice, tensor: Tensor) -> None:

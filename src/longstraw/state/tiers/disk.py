@@ -139,6 +139,7 @@ class _DiskSlab:
     def add(self, rows: RowIndex, tensor: Tensor) -> None:
         values = self._to_host(tensor).flatten(1).numpy()  # sums are kept in types that numpy has
         indices = _for_numpy(rows)
+        self._tier.usage.moved_bytes += values.nbytes  # the sum so far is read, too
 
         def job() -> None:
             if isinstance(indices, slice):

@@ -1,17 +1,17 @@
-"""Describes which tiers a span's state may use, and allocates in them by position."""
+"""The budget that a tree's spans share, each span's claim on it, and the tiers in which a span allocates."""
 
 import math
 import os
 import tempfile
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
 
 import torch
 
-from longstraw.specs.placement import Placement, TierBudget
-from longstraw.state.tiers.base import DeviceTier, Slab, Tier, Usage
+from longstraw.specs.placement import Placement, StateShape, TierBudget
+from longstraw.state.tiers.base import DeviceSlab, DeviceTier, Slab, Tier, Usage
 from longstraw.state.tiers.disk import DiskTier
 from longstraw.state.tiers.host import HostTier
 
@@ -21,42 +21,107 @@ def scratch_folder(offload_dir: str | os.PathLike[str] | None) -> Path:
     return Path(offload_dir or tempfile.gettempdir()).expanduser()
 
 
+@dataclass(eq=False)
+class Claim:
+    """Where one span's data lies."""
+
+    parent: "Claim | None"
+    state: Placement
+    attention: Placement | None = None  # the results of attention, if the read keeps them
+    gradient: Placement | None = None  # placed only once a backward pass is near, so that until then it takes no room
+
+    @property
+    def lineage(self) -> list["Claim"]:
+        return [*self.parent.lineage, self] if self.parent else [self]
+
+
 @dataclass(frozen=True)
 class Storage:
-    """The budget and the folder for a prompt's state, and its usage so far. Spans under the prompt share it."""
+    """The budgets and the folder for the spans of one tree, with the claims of those that are open."""
 
-    budget: TierBudget = field(default_factory=TierBudget)
+    budget: TierBudget = field(default_factory=TierBudget)  # for state and its gradient
+    attention_budget: TierBudget | None = None  # for the results of attention. Without one they are not kept.
     offload_dir: str | os.PathLike[str] | None = None
     usage: Usage = field(default_factory=Usage)
+    siblings_share_budget: bool = True  # or else each span may take all that its ancestors leave
+    _claims: weakref.WeakSet[Claim] = field(default_factory=weakref.WeakSet)
 
-    def after(self, placement: Placement) -> Self:
-        """Return what is left for the descendants of a span that has this `placement`."""
-        return replace(self, budget=self.budget.remaining_after(placement.bytes_with_gradient))
+    @property
+    def device_bytes(self) -> int:
+        """All that the open spans have claimed of the device. It is the same on every rank."""
+        placements = [each for claim in self._claims for each in (claim.state, claim.gradient, claim.attention)]
+        return sum(placement.tier_bytes["device"] for placement in placements if placement)
+
+    def claim(self, shape: StateShape, parent: Claim | None) -> Claim:
+        """Place a new span's state in what the other spans leave."""
+        claim = Claim(parent, self._remaining(self._rivals(parent)).place_state(shape))
+        self._claims.add(claim)
+        return claim
+
+    def attention_placement(self, claim: Claim, tokens: int) -> Placement | None:
+        """Return where the results of attention for a span's first `tokens` would go now, if they are kept."""
+        if self.attention_budget is None or not claim.state.shape.exact or tokens <= 0:
+            return None
+        budget = self.attention_budget.remaining_after(*(rival.attention for rival in self._rivals(claim)))
+        return budget.place_attention(replace(claim.state.shape, tokens=tokens))
+
+    def gradient_placement(self, claim: Claim, asking: Claim) -> Placement:
+        """Return where the gradient of `claim` would go now. `asking` is that claim, or a descendant's."""
+        return self._remaining(self._rivals(asking)).place_gradient(claim.state)
+
+    def release(self, claim: Claim) -> None:
+        self._claims.discard(claim)
+
+    def _rivals(self, claim: Claim | None) -> list[Claim]:
+        if self.siblings_share_budget:
+            return list(self._claims)
+        return claim.lineage if claim else []
+
+    def _remaining(self, rivals: Iterable[Claim]) -> TierBudget:
+        return self.budget.remaining_after(*(each for rival in rivals for each in (rival.state, rival.gradient)))
 
 
 class Tiers:
-    """The tiers of one span. Its oldest tokens lie on disk, later ones in host memory, and the newest on the device."""
+    """The tiers of one span. Host memory and the disk are set up when the first slab goes there."""
 
-    def __init__(self, device: torch.device, placement: Placement, storage: Storage) -> None:
-        self._usage = storage.usage
-        # Each tier comes after the offset of its first token, with the newest tokens' tier first.
-        self._tiers: list[tuple[int, Tier]] = [(placement.device_start, DeviceTier(device))]
-        if placement.host_start < placement.device_start:
-            self._tiers.append((placement.host_start, HostTier(device, self._usage)))
-        if placement.host_start > 0:
-            folder = scratch_folder(storage.offload_dir)
-            needed_bytes = placement.bytes_with_gradient["disk"]
-            self._tiers.append((0, DiskTier(device, self._usage, folder, needed_bytes)))
+    def __init__(self, device: torch.device, storage: Storage, disk_bytes: int) -> None:
+        """`disk_bytes` is what the span is expected to keep on disk. That there is room for it is checked now."""
+        self._device = device
+        self._storage = storage
+        self._device_tier = DeviceTier(device)
+        self._others: dict[str, Tier] = {}
+        if disk_bytes:
+            self._open("disk", disk_bytes)
 
-    def allocate(self, offset: int | None, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool = False) -> Slab:
-        """Return a slab in the tier of the token that lies `offset` into the span, or on the device for None."""
-        tier = next(tier for start, tier in self._tiers if offset is None or offset >= start)
-        slab = tier.allocate(shape, dtype, zeroed)
-        size = math.prod(shape) * dtype.itemsize
-        self._usage.take(tier.name, size)
-        weakref.finalize(slab, self._usage.give_back, tier.name, size).atexit = False
+    def allocate(
+        self, placement: Placement, offset: int, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool = False
+    ) -> Slab:
+        """Return a slab in the tier that `placement` has for the token that lies `offset` into the span."""
+        name = placement.tier_of(offset)
+        if name == "device":
+            return self.allocate_on_device(shape, dtype, zeroed)
+        slab = self._open(name, placement.tier_bytes[name]).allocate(shape, dtype, zeroed)
+        self._count(slab, name, math.prod(shape) * dtype.itemsize)
+        return slab
+
+    def allocate_on_device(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool = False) -> DeviceSlab:
+        slab = self._device_tier.allocate(shape, dtype, zeroed)
+        self._count(slab, "device", slab.tensor.nbytes)
         return slab
 
     def close(self) -> None:
-        for _, tier in self._tiers:
+        for tier in self._others.values():
             tier.close()
+
+    def _open(self, name: str, needed_bytes: int) -> Tier:
+        if name not in self._others:
+            usage, folder = self._storage.usage, scratch_folder(self._storage.offload_dir)
+            is_host = name == "host"
+            self._others[name] = (
+                HostTier(self._device, usage) if is_host else DiskTier(self._device, usage, folder, needed_bytes)
+            )
+        return self._others[name]
+
+    def _count(self, slab: Slab, tier: str, size: int) -> None:
+        self._storage.usage.take(tier, size)
+        weakref.finalize(slab, self._storage.usage.give_back, tier, size).atexit = False

@@ -17,6 +17,8 @@ def check_settings(config: LongStrawConfig) -> None:
     if config.compress_checkpoints:
         require_compression()
     require_clients(config)
+    if config.gpu_figures:
+        raise UserError("gpu_figures is for `longstraw plan`. To compute, unset it.")
     choose_device(config.device)
     require_devices(config.parallel)
     ParallelLayout.of(config.parallel)

@@ -14,6 +14,7 @@ from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import Inputs
 from longstraw.plan.budget import PlannedSizing, Sizing
 from longstraw.plan.footprint import transit_bytes
+from longstraw.plan.placements import place
 from longstraw.records.output_dir import SET_ASIDE
 from longstraw.specs.parallel_layout import ParallelLayout
 from longstraw.state.tiers.storage import scratch_folder
@@ -75,9 +76,9 @@ def announce_resume(previous: PreviousRun, config: LongStrawConfig, continues: b
 def _describe_state(sizing: PlannedSizing) -> str:
     """Say how much of the longest prompt's state each tier holds."""
     config = sizing.job.config
-    prompt = sizing.job.placements(sizing.sizes)[0]
+    prompt = place(sizing.job, sizing.sizes).prompt.state
     tiers = {"device": "on the device", "host": "in host memory", "disk": f"in {scratch_folder(config.offload_dir)}"}
-    shares = ", ".join(f"{size(count)} {tiers[tier]}" for tier, count in prompt.state_bytes.items() if count)
+    shares = ", ".join(f"{size(count)} {tiers[tier]}" for tier, count in prompt.tier_bytes.items() if count)
     text = f"{shares or 'none'}, for the longest prompt"
     if config.num_gpus > 1:
         text += " on each rank"

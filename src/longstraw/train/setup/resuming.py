@@ -110,6 +110,11 @@ class PreviousRun:
             not_inherited.add("num_train_epochs")
 
         inherited = {name: value for name, value in self._changed_settings().items() if name not in not_inherited}
+        ranks = explicit.get("num_gpus", self.settings["num_gpus"])
+        if ranks > 1 and ranks == self.settings["num_gpus"]:  # or else the planner would choose a layout anew
+            inherited.setdefault("data_parallel_size", 1)
+        elif ranks % inherited.get("data_parallel_size", 1):
+            del inherited["data_parallel_size"]
         return LongStrawConfig(**{**inherited, **explicit})
 
     def last_sizes(self, config: LongStrawConfig) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class RunSpec:
     def from_message(cls, message: Mapping[str, Any]) -> Self:
         config = LongStrawConfig(**message["settings"])
         sizes = dict(message["sizes"])
-        for name in ("tier_budget", "reference_tier_budget"):
+        for name in ("tier_budget", "reference_tier_budget", "attention_budget"):
             sizes[name] = TierBudget(**sizes[name])
         tokenizer = None
         if message["tokenizer_files"]:

@@ -1,0 +1,103 @@
+"""Sparse attention while decoding: an indexer's selection of keys, and attention over the selected latents.
+
+A row's best keys may lie in any page or among its own tokens. Each of those places gives a fixed number of candidates,
+and the ones that are not among the row's best are masked. So no shape depends on the scores.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from longstraw.attention.decode.masked import as_bias, masked_kernel
+from longstraw.attention.decode.parts import Parts
+from longstraw.attention.topk import UNSEEN, priorities_of
+from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
+from longstraw.state.decoding import BatchTables, Decoding, gather_tokens
+from longstraw.state.pages import Page
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Some queries' best keys in one place. Both tensors are `[queries, candidates]`."""
+
+    tokens: Tensor
+    is_selected: Tensor
+
+
+@dataclass(frozen=True)
+class DecodingSelection:
+    own: Candidates  # its tokens count from each row's first own one
+    by_page: list[Candidates]  # in the order of `Decoding.span_pages`, for the rows of each page's span
+
+
+def select_while_decoding(
+    q: Tensor, weights: Tensor, decoding: Decoding, shard: SequenceShard, count: int
+) -> DecodingSelection:
+    """Select as `select_keys` does, for `[batch, 1, heads, width]` queries."""
+    tables = decoding.tables
+    q, weights = q.squeeze(1).float(), weights.float()
+    own = _best(_own_priorities(q, weights, decoding), count)
+    by_page = []
+    of_all_rows = [own.values]
+    for span, page in decoding.span_pages():
+        span_rows = tables.spans[span]
+        best = _best(_page_priorities(q[span_rows.rows], weights[span_rows.rows], tables, span, page), count)
+        by_page.append((span_rows.rows, best))
+        places = span_rows.places
+        of_all_rows.append(best.values[places.clamp(min=0)].masked_fill_((places < 0).unsqueeze(1), UNSEEN))
+
+    # No two keys have the same priority, so one threshold for each row keeps exactly the right number.
+    padding = own.values.new_full((len(q), count), UNSEEN)
+    candidates = _best(torch.cat([*of_all_rows, padding], dim=1), count).values
+    if not shard.is_alone:
+        candidates = _best(shard.parts(candidates, 0).transpose(0, 1).flatten(1), count).values
+    threshold = candidates.amin(1, keepdim=True).clamp_(min=UNSEEN + 1)
+    return DecodingSelection(
+        Candidates(own.indices, own.values >= threshold),
+        [Candidates(best.indices, best.values >= threshold[rows]) for rows, best in by_page],
+    )
+
+
+def sparse_decode_attention(
+    q: Tensor, selection: DecodingSelection, decoding: Decoding, shard: SequenceShard, scale: float
+) -> Tensor:
+    """Return the attention of `[batch, heads, 1, width]` queries over their selection, as `decode_attention`."""
+    tables = decoding.tables
+    grouped = q.transpose(1, 2).contiguous()  # latents have one head, whose queries are all the heads
+    kernel = masked_kernel(q)
+
+    def attend(queries: Tensor, latents: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor]:
+        return kernel(queries, latents, latents, as_bias(candidates.is_selected.unsqueeze(1), q.dtype), scale)
+
+    blocks, offsets, _ = tables.locate(selection.own.tokens)
+    own_latents = gather_tokens(decoding.pool[0], blocks, offsets)
+    parts = Parts(tables, *attend(grouped, own_latents, selection.own), is_by_block=False)
+    for (span, page), candidates in zip(decoding.span_pages(), selection.by_page, strict=True):
+        (latents,) = page.gather(candidates.tokens.flatten())
+        latents = latents[0, 0].unflatten(0, candidates.tokens.shape).unsqueeze(1)
+        parts.add(span, *attend(grouped[tables.spans[span].rows], latents, candidates))
+    return parts.merged(shard)
+
+
+def _best(priorities: Tensor, count: int) -> torch.return_types.topk:
+    return priorities.topk(min(count, priorities.size(1)), sorted=False)
+
+
+def _own_priorities(q: Tensor, weights: Tensor, decoding: Decoding) -> Tensor:
+    """Return the priority of every place in each row's blocks, as `[batch, most blocks * block_tokens]`."""
+    tables = decoding.tables
+    by_head = (q[tables.owners] @ decoding.pool[0].squeeze(1).float().mT).relu_()
+    by_block = (weights[tables.owners] @ by_head).squeeze(1)
+    tokens = torch.arange(tables.blocks.size(1) * tables.block_tokens, device=q.device).expand(len(q), -1)
+    blocks, offsets, exists = tables.locate(tokens)
+    return priorities_of(by_block[blocks, offsets], tokens + tables.starts.unsqueeze(1)).masked_fill_(~exists, UNSEEN)
+
+
+def _page_priorities(q: Tensor, weights: Tensor, tables: BatchTables, span: int, page: Page) -> Tensor:
+    keys_per_tile = max(1, INDEX_SCORES_PER_TILE[q.is_cuda] // q.shape[:2].numel())
+    scores = []
+    for keys in page.tensors[0][0, 0].split(keys_per_tile):
+        scores.append((weights @ (q @ keys.float().mT).relu_()).squeeze(1))
+    return priorities_of(torch.cat(scores, dim=1), tables.positions_in(span, page))

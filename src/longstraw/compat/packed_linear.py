@@ -1,0 +1,14 @@
+"""oneDNN's matrix product for weights that are packed in its own layout, which is the fastest on a CPU for few rows."""
+
+import torch
+from torch import Tensor
+
+
+def pack_weight(weight: Tensor, rows: int) -> Tensor:
+    """Return an opaque copy of an `[outputs, inputs]` weight, laid out for inputs of about so many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def packed_linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `linear(x, weight, bias)` from what `pack_weight` returned."""
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
