@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from longstraw.models.fused import frozen
 from longstraw.models.fused.find import FusedForwards
 from longstraw.models.fused.gated import fused_mlp
 from longstraw.models.fused.lora import FusedLora
@@ -78,3 +79,14 @@ def test_a_hook_on_an_adapters_dropout_is_honoured():
         lambda *given: 2 * given[2]
     )
     assert engine_error(model, random_ids(20), [random_ids(3)]) < 1e-4
+
+
+def test_the_gradient_is_exact_with_frozen_weights_multiplied_by_onednn(monkeypatch):
+    calls, packed_linear = [], frozen.packed_linear
+    monkeypatch.setattr(frozen, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(frozen, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(frozen, "packed_linear", lambda *given: calls.append(1) or packed_linear(*given))
+    for family in ("qwen2", "gpt2"):
+        model = tiny_model(family, lora=True)
+        assert engine_error(model, random_ids(70), [random_ids(20, seed=1)], chunk_size=32, page_size=32) < 1e-4
+    assert bool(calls) == torch.backends.mkldnn.is_available()

@@ -105,7 +105,7 @@ def describe_members(owner):
     members = {}
     for name in sorted(names.difference(INTERNAL.get(cls.__name__, ()))):
         member = getattr(cls, name, None)
-        members[name] = describe_function(member) if inspect.isroutine(member) else "attribute"
+        members[name] = describe_function(member) if inspect.isroutine(member) and callable(member) else "attribute"
     return members
 
 

@@ -10,5 +10,5 @@ def pack_weight(weight: Tensor, rows: int) -> Tensor:
 
 
 def packed_linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `linear(x, weight, bias)` from what `pack_weight` returned."""
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    """Compute `linear(x, weight, bias)` from what `pack_weight` returned, or from the weight itself."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")

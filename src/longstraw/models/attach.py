@@ -13,10 +13,11 @@ from longstraw.compat.registries import child_slots
 from longstraw.errors import StalePagesError
 from longstraw.models.code import family_namespaces, is_custom
 from longstraw.models.fused.find import FusedForwards
+from longstraw.models.fused.frozen import frozen_forward
 from longstraw.models.fused.gated import fused_mlp, mlp_saving_all
 from longstraw.models.fused.interface import Forward
 from longstraw.models.fused.norm import decoding_norm, fused_norm
-from longstraw.models.fused.projections import decoding_projections
+from longstraw.models.fused.projections import decoding_projections, is_stock_linear
 from longstraw.models.fused.rotary import ROTARY_FUNCTION, RotaryMatrices
 from longstraw.models.layers.attention import IMPLEMENTATION
 from longstraw.models.layers.find import find_layers, plan_of, text_decoder
@@ -98,6 +99,9 @@ class AttachedModel:
                     undo.enter_context(self._sharding.running())
                 for module, forward in self._fused_forwards.items():
                     undo.enter_context(replaced(vars(module), "forward", forward))
+                head = self.lm.get_output_embeddings()
+                if self.device.type == "cpu" and is_stock_linear(head):
+                    undo.enter_context(replaced(vars(head), "forward", partial(frozen_forward, head)))
                 for layer in self.layers:
                     for name, value in layer.patches(self._next_memory).items():
                         undo.enter_context(replaced(vars(layer.module), name, value))

@@ -16,6 +16,7 @@ from torch.nn.functional import linear, silu
 from longstraw.attention.select import select_kernel
 from longstraw.config.units import MIB
 from longstraw.models.devices import device_name, dtype_name, synchronize
+from longstraw.models.fused.frozen import frozen_linear
 from longstraw.plan.machines import ASSUMED_DISK_RATE, PRESETS, Preset, Rates
 from longstraw.plan.work import FUSED_BACKWARD
 from longstraw.specs.layers import LayerPlan
@@ -89,9 +90,8 @@ class _Trials:
         matrices = self._uncached(mlp, hidden)
         down = self._draw(_LORA_RANK, hidden)
         up = self._draw(_LORA_RANK, mlp)
-        product = self._draw(tokens, mlp)
         flops = 2 * tokens * (hidden * mlp + _LORA_RANK * (hidden + mlp))
-        return _Trial(flops, lambda: torch.mm(x, next(matrices).T, out=product).addmm_(linear(x, down), up))
+        return _Trial(flops, lambda: frozen_linear(x, next(matrices), None).addmm_(linear(x, down), up))
 
     def _small_fp32_products(self) -> _Trial:
         blocks = self._draw(self._tokens // 16, 64, 64).float()

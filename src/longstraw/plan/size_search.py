@@ -21,6 +21,7 @@ _SPARE_SHARE_WITHOUT_BUDGET = 0.5  # of a CPU's memory, which other programs sha
 _MOST_USUAL_CHUNKS = 4  # in the largest chunk that is tried
 _GAIN_WORTH_A_CHANGE = 1.005
 _GAIN_WORTH_A_LARGER_CHUNK = 1.015  # for each doubling past the usual size, as the time model knows of no caches
+_GAIN_WORTH_LEAVING_THE_CACHE = 1.03  # for a CPU's graph of responses that is larger than a chunk
 _LOSS_WORTH_A_LONGER_QUEUE = 1.02
 
 
@@ -183,7 +184,10 @@ class SizeSearch:
         if self._is_auto("replay_tokens") and self._is_auto("chunk_size"):  # a chunk that is set limits every graph
             larger = [tokens for tokens in job.planning.useful_replay_tokens(start) if tokens > start.replay_tokens]
             changes = ({"replay_tokens": tokens} for tokens in larger)
-            best = self._best_of(best, changes, prefers_more=job.planning.prefers_large_graphs)
+            with_larger = self._best_of(best, changes, prefers_more=job.planning.prefers_large_graphs)
+            is_free = self.machine.on_gpu or job.planning.prefers_large_graphs
+            if is_free or with_larger.is_better_than(best, _GAIN_WORTH_LEAVING_THE_CACHE):
+                best = with_larger
         return best
 
     def _batches(self) -> Iterator[dict[str, Any]]:

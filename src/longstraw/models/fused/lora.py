@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from longstraw.compat.registries import parameter_slots
+from longstraw.models.fused.frozen import frozen_linear
 from longstraw.models.fused.interface import Fusion, RandomTensor, is_untouched
 
 _STAND_IN_INPUTS, _STAND_IN_OUTPUTS = 16, 24
@@ -47,7 +48,7 @@ class FusedLora:
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
-        out = linear(rows, self.weight, self.base.bias)
+        out = frozen_linear(rows, self.weight, self.base.bias)
         out.addmm_(linear(rows, self.down.to(out.dtype)), self.up.to(out.dtype).t(), alpha=self.scaling)
         return out.view(*x.shape[:-1], -1)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from longstraw.attention.probing import are_close, seeded_normal, why_unusable
 from longstraw.compat.autograd import edit_count
 from longstraw.compat.packed_linear import pack_weight, packed_linear
 from longstraw.compat.registries import child_slots
+from longstraw.models.code import is_custom
 from longstraw.models.fused.interface import Forward, is_untouched
 from longstraw.models.fused.lora import FusedLora
 
@@ -54,13 +56,17 @@ def decoding_projections(
             yield member, partial(joint.output, index)
 
 
-def _projection_of(module: nn.Module, fused: Mapping[nn.Module, Forward]) -> _Projection | None:
+def is_stock_linear(module: Any) -> bool:
+    """Return whether the module is torch's own linear layer, unchanged and with a plain weight."""
+    is_plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
+    return is_plain and is_untouched(module) and not is_custom(nn.Linear.forward)
+
+
+def _projection_of(module: Any, fused: Mapping[nn.Module, Forward]) -> _Projection | None:
     forward = fused.get(module)
     if isinstance(forward, FusedLora):
         return _Projection(forward.weight, forward.base.bias, forward)
-    if type(module) is nn.Linear and type(module.weight) is nn.Parameter and is_untouched(module):
-        return _Projection(module.weight, module.bias)
-    return None
+    return _Projection(module.weight, module.bias) if is_stock_linear(module) else None
 
 
 def _groups(modules: Sequence[nn.Module], projections: Mapping[nn.Module, _Projection]) -> Iterator[list[nn.Module]]:
