@@ -1,10 +1,12 @@
-"""Recording the operators that torch runs."""
+"""Recording the operators that torch runs, and the collectives of a rank."""
 
 from itertools import pairwise
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from longstraw.parallel.groups import RankGroup
 
 aten = torch.ops.aten
 WAITING = (
@@ -43,3 +45,19 @@ class Operators(TorchDispatchMode):
 
     def count(self, op):
         return sum(called is op for called, _ in self.calls)
+
+
+class Mirrored(RankGroup):
+    """One of two ranks, whose peer always has the same tensors. It counts the collectives."""
+
+    def __init__(self, rank=0):
+        super().__init__()
+        self.rank, self.size, self.collectives = rank, 2, 0
+
+    def all_gather_json(self, value):
+        return [value, value]
+
+    def _run(self, _collective, tensor, *arguments):
+        self.collectives += 1
+        if arguments:
+            tensor.view(-1, arguments[0].numel()).copy_(arguments[0].view(-1))

@@ -40,6 +40,7 @@ class RunContext:
 
     def prompt_tree(self, model: AttachedModel | None = None, **changes: Any) -> PromptTree:
         """Return an empty tree for the current weights of `model`, or of the run's. `changes` alter its settings."""
+        model = model or attach(self.model, self.world.cp_group)
         settings = TreeSettings(
             chunk_size=self.sizes.chunk_size,
             page_size=self.sizes.page_size,
@@ -50,10 +51,9 @@ class RunContext:
             sampling_bytes=self.sizes.sampling_bytes,
             recomputes_layers=self.sizes.recompute_layers,
             copies_weights=self.sizes.merge_lora,
-            cuda_graphs=bool(self.config.cuda_graphs) and self.sizes.on_gpu and not self.world.layout.divides_weights,
+            cuda_graphs=self.sizes.on_gpu and self.config.may_record_graphs(model.plan.experts_per_token > 0),
             checks_weights_often=False,
         )
-        model = model or attach(self.model, self.world.cp_group)
         return PromptTree(model, replace(settings, **changes), self.monitor, self.counts)
 
     def training_batch(

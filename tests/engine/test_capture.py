@@ -11,7 +11,7 @@ from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach
 from longstraw.specs.tiles import DECODE_BLOCK
-from tests.operators import WAITING
+from tests.operators import WAITING, Mirrored
 from tests.tiny import random_ids, tiny_model
 
 SAMPLING = Sampling(30, end_tokens=tuple(range(20)))
@@ -96,3 +96,17 @@ def test_a_graph_that_cannot_be_recorded_or_is_wrong_gives_way_to_plain_steps(fa
         model.lm_head.register_forward_hook(lambda _, __, logits: logits.sum().item() and None)
     with pytest.warns(UserWarning, match="without CUDA graphs"):
         assert_same(sample(starts, SAMPLING, 8, no_progress, captures=True), wanted)
+
+
+def test_ranks_that_share_a_prompt_record_their_graphs_at_the_same_steps(monkeypatch):
+    monkeypatch.setitem(DECODE_BLOCK, False, 4)
+    monkeypatch.setattr(capture.CapturedSteps, "run", lambda _, batch, step: shapes.append(batch.shape) or step())
+    model, by_rank = tiny_model(), []
+    for rank in range(2):
+        shapes, starts = [], starts_of(model, lengths=[0])
+        starts[0].parent.model.cp_group = Mirrored(rank)
+        lengths = iter([3, 40, 9, 25, 5, 31] * 40)
+        monkeypatch.setattr(Sampling, "ends", lambda _, ids, lengths=lengths: len(ids) >= next(lengths))
+        sample(starts, Sampling(40), 6, no_progress, captures=True)
+        by_rank.append([(shape.batch, shape.most_blocks, shape.extent) for shape in shapes])
+    assert by_rank[0] == by_rank[1] and len(set(by_rank[0])) > 2

@@ -13,11 +13,10 @@ from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach
 from longstraw.models.load.source import find_source
-from longstraw.parallel.groups import RankGroup
 from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.decoding_costs import token_work
 from longstraw.plan.work import step_seconds, step_work
-from tests.operators import WAITING, Operators
+from tests.operators import WAITING, Mirrored, Operators
 from tests.tiny import qwen_27b, random_ids, read_rows, saved, tiny_model, write_rows
 
 KINDS = ["llama", "qwen3", "qwen3_5_text", "glm_moe_dsa"]
@@ -27,22 +26,6 @@ def sizing_of(model_name, tokens, **settings):
     config = LongStrawConfig(model_name=model_name, **settings)
     source = find_source(config, None, with_weights=False)
     return fit_job(source.settled(config), source, None, tokens)
-
-
-class Mirrored(RankGroup):
-    """The first of two ranks, whose peer always has the same tensors. It counts the collectives."""
-
-    def __init__(self):
-        super().__init__()
-        self.size, self.collectives = 2, 0
-
-    def all_gather_json(self, value):
-        return [value, value]
-
-    def _run(self, _collective, tensor, *arguments):
-        self.collectives += 1
-        if arguments:
-            tensor.view(-1, arguments[0].numel()).copy_(arguments[0].view(-1))
 
 
 @pytest.mark.parametrize("merge_lora", [False, True])

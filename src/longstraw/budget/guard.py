@@ -129,8 +129,10 @@ class Guard:
 
             readings = [pool.read() for pool in self._pools]  # so that an earlier peak is not blamed on this phase
             device_used, _ = readings[0]
-            if self._device.type == "cpu" and 0 < self.predicted_bytes < device_used:
-                gauges.trim()  # otherwise prompts of many lengths would fragment the heap ever more
+            # Prompts of many lengths fragment the heap, and what sampling allocates is too large for a graph's holes.
+            changes_use = name in ("sample", "replay") and bool(self._config.budget_bytes)
+            if self._device.type == "cpu" and (changes_use or 0 < self.predicted_bytes < device_used):
+                gauges.trim()
             self._in_engine_phase = True
             try:
                 yield progress_and_check

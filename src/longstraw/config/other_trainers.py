@@ -110,7 +110,7 @@ ADVICE = {
     "Set `shard_weights` to divide the weights and the optimizer's state among the ranks.": """
         fsdp fsdp_config fsdp_config.* deepspeed ds3_* actor.strategy ref.strategy megatron.*
     """,
-    "The `num_gpus` ranks split each prompt by default. `data_parallel_size` divides them into groups.": """
+    "The `num_gpus` ranks form `data_parallel_size` groups, each of which splits its prompts.": """
         context_parallel_size ulysses_sequence_parallel_size parallelism_config
     """,
     "Start the job on each machine with torchrun, which sets `num_gpus`.": "nnodes",

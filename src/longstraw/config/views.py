@@ -95,7 +95,6 @@ class CheckpointSettings(SettingsView):
     save_total_limit: int | None
     compress_checkpoints: bool
     ema_decay: float | None  # the moving average is saved beside the weights
-    cuda_graphs: bool | str  # decides whether a checkpoint can be written in the background
 
     @property
     def save_interval(self) -> int | None:

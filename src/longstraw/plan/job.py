@@ -149,8 +149,7 @@ class Job:
 
     def uses_graphs(self, on_gpu: bool) -> bool:
         """Return whether a token is decoded as one CUDA graph, once its pages are on the device."""
-        is_fixed = not (self.layout.divides_weights or self.config.sparse_sampling_tokens)
-        return on_gpu and bool(self.config.cuda_graphs) and is_fixed
+        return on_gpu and self.config.may_record_graphs(has_experts=self.layers.experts_per_token > 0)
 
     @property
     def _parameters_on_other_ranks(self) -> int:

@@ -9,7 +9,7 @@ _MAX_RANKS = 4096
 class RankFields(SettingsGroup):
     num_gpus: Whole = setting(
         1,
-        "The number of ranks (processes), one for each device. By default they split each prompt among them. Unset: 1, "
+        "The number of ranks (processes), one for each device. Unset: 1, "
         "or as many as a launcher such as torchrun started.",
         ge=1,
         le=_MAX_RANKS,

@@ -2,26 +2,32 @@
 
 import warnings
 from collections.abc import Callable
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longstraw.attention.probing import are_close
 from longstraw.engine.decode.memory import SlotStates
 from longstraw.engine.decode.rows import Batch
+from longstraw.models.attach import AttachedModel
 from longstraw.models.devices import is_out_of_memory
-from longstraw.parallel.groups import RankGroup
 
 Drawn = tuple[Tensor, Tensor]  # each row's token beside its log-probability, and this rank's logits
 Step = Callable[[], Drawn]
 
 _TOLERANCE = 0.02  # between the logits of a replayed step and of a plain one. Kernels may sum in another order.
+_UNRECORDABLE: WeakSet[nn.Module] = WeakSet()  # the models whose graph has failed once
 
 
 def record_graph(step: Step, device: torch.device) -> Step:
     """Record `step` without running it. The result runs it, and returns the same tensors each time."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(torch.cuda.current_stream()),  # after a failure, `graph` would not return to this stream
+        torch.cuda.graph(graph, capture_error_mode="thread_local"),
+    ):
         drawn = step()
 
     def replay() -> Drawn:
@@ -37,14 +43,18 @@ class CapturedSteps:
     The first graph is compared with a plain step. If it differs, or the model cannot be recorded, plain steps are used.
     """
 
-    def __init__(self, states: SlotStates, cp_group: RankGroup, device: torch.device) -> None:
+    def __init__(self, states: SlotStates, model: AttachedModel) -> None:
         self._states = states
-        self._cp_group = cp_group
-        self._device = device
+        self._lm = model.lm
+        self._cp_group = model.cp_group
+        self._device = model.device
         self._batch: Batch | None = None  # the one that the graph reads
         self._graph: Step | None = None
         self._is_checked = False
-        self.is_usable = True
+
+    @property
+    def is_usable(self) -> bool:
+        return self._lm not in _UNRECORDABLE
 
     def run(self, batch: Batch, step: Step) -> Drawn:
         if not self._is_checked:
@@ -68,7 +78,7 @@ class CapturedSteps:
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            problem = str(error).partition("\n")[0] or "recording failed"
+            problem = str(error.__context__ or error).partition("\n")[0] or "recording failed"
         problem = self._on_any_rank(problem)
         if self._graph and not problem:
             drawn = self._graph()
@@ -80,7 +90,7 @@ class CapturedSteps:
 
         warnings.warn(f"Sampling runs without CUDA graphs, and so is slower: {problem}", stacklevel=2)
         self._graph = None
-        self.is_usable = False
+        _UNRECORDABLE.add(self._lm)
         return step()
 
     def _on_any_rank(self, problem: str | None) -> str | None:

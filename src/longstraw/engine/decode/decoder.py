@@ -57,15 +57,18 @@ class Decoder:
         row_tokens = row_tokens or sampling.max_new_tokens
         block_tokens = decode_block_tokens(row_tokens, model.device.type == "cuda")
         rows_per_rank = ceil_div(slots + paused_rows, self._ranks)
-        self._pool = BlockPool(rows_per_rank * ceil_div(row_tokens, block_tokens), block_tokens)
+        capacity = rows_per_rank * ceil_div(row_tokens, block_tokens)
+        # Every rank follows all ranks' blocks, so that all take the same shapes and record graphs at the same steps.
+        self._pools = [BlockPool(capacity, block_tokens) for _ in range(model.cp_group.size)]
+        self._pool = self._pools[model.cp_group.rank]  # the only one that holds tensors
         self._states = SlotStates(slots)
         self._noise = Noise(ceil_div(slots, model.cp_group.size), model.device)
         self._captured = None
         if captures and not self._is_lockstep:
-            self._captured = CapturedSteps(self._states, model.cp_group, model.device)
+            self._captured = CapturedSteps(self._states, model)
 
         self._slots: list[Row | None] = []
-        self._rows_by_rank: list[set[Row]] = [set() for _ in range(self._ranks)]  # in a slot, or paused
+        self._rows_by_rank: list[list[Row]] = [[] for _ in range(self._ranks)]  # in a slot, or paused
         self._batch: Batch | None = None
         self._rows_have_changed = True
 
@@ -87,7 +90,7 @@ class Decoder:
         assert self.has_room and row.length < len(row.ids)
         if row.carried is None:
             row.rank = min(range(self._ranks), key=lambda rank: len(self._rows_by_rank[rank]))
-            self._rows_by_rank[row.rank].add(row)
+            self._rows_by_rank[row.rank].append(row)
         if None not in self._slots:
             self._slots.append(None)
         slot = self._slots.index(None)
@@ -107,7 +110,7 @@ class Decoder:
         if row.carried is None:
             self._vacate(self._slots.index(row))
         self._rows_by_rank[row.rank].remove(row)
-        self._pool.give_back(row.blocks)
+        self._pools[row.rank].give_back(row.blocks)
         row.blocks, row.carried = [], None
 
     def state_of(self, row: Row) -> tuple[dict[int, Tensors], dict[int, Tensors]]:
@@ -182,8 +185,7 @@ class Decoder:
         for row in rows:
             if row.length % self._pool.block_tokens == 0:
                 self._rows_have_changed = True
-                if row.rank == self._model.cp_group.rank:
-                    row.blocks.append(self._pool.take())
+                row.blocks.append(self._pools[row.rank].take())
 
         if self._batch is None or self._rows_have_changed:
             shape = self._least_shape()
@@ -193,7 +195,7 @@ class Decoder:
                 shape = shape.with_room(self._pool.capacity) if captures else shape
                 self._pool.clear_up_to(shape.extent)
                 self._batch = Batch(shape, self._pool, self._model.device, self._compiles)
-            self._batch.set_rows(self._slots)
+            self._batch.set_rows(self._slots, self._model.cp_group.rank)
             self._rows_have_changed = False
         self._batch.set_tokens(self._slots)
         return self._batch
@@ -201,9 +203,10 @@ class Decoder:
     def _least_shape(self) -> BatchShape:
         """Return the batch's shape, after packing the pool if attention would read more free blocks than used ones."""
         shape = BatchShape.of(self._slots, self._pool.block_tokens)
-        if shape.extent <= max(1, 2 * self._pool.used):
+        if shape.extent <= 2 * max(pool.used for pool in self._pools):
             return shape
-        self._pool.pack([row.blocks for rows in self._rows_by_rank for row in rows])
+        for pool, rows in zip(self._pools, self._rows_by_rank, strict=False):
+            pool.pack([row.blocks for row in rows])
         return BatchShape.of(self._slots, self._pool.block_tokens)
 
     def _close_gaps(self) -> None:

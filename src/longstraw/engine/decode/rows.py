@@ -48,7 +48,7 @@ class BatchShape:
             for span in row.parent.lineage:
                 queries[span] = queries.get(span, 0) + 1
         most_blocks = max(row.length for row in rows) // block_tokens + 1
-        extent = max(max(row.blocks, default=0) for row in rows) + 1
+        extent = max(max(row.blocks) for row in rows) + 1
         return cls(len(slots), most_blocks, extent, queries)
 
     def fits_in(self, other: "BatchShape") -> bool:
@@ -98,8 +98,8 @@ class Batch:
         values = [(row.ids[row.length], row.length, row.drawn) if row else (0, 0, 0) for row in slots]
         _fill(self._per_token, np.array(values).T)
 
-    def set_rows(self, slots: Sequence[Row | None]) -> None:
-        """Write where the rows' tokens lie, after any of them has begun, ended or taken a block."""
+    def set_rows(self, slots: Sequence[Row | None], rank: int) -> None:
+        """Write where the rows' tokens lie on `rank`, after any of them has begun, ended or taken a block."""
         tables = self.tables
         blocks = np.full(tables.blocks.shape, NO_BLOCK)
         owners = np.zeros(self.shape.extent, np.int64)
@@ -108,9 +108,10 @@ class Batch:
         for slot, row in enumerate(slots):
             if row is None:
                 continue
-            blocks[slot, : len(row.blocks)] = row.blocks
-            owners[row.blocks] = slot
-            block_starts[row.blocks] = np.arange(len(row.blocks)) * tables.block_tokens
+            if row.rank == rank:
+                blocks[slot, : len(row.blocks)] = row.blocks
+                owners[row.blocks] = slot
+                block_starts[row.blocks] = np.arange(len(row.blocks)) * tables.block_tokens
             for span in row.parent.lineage:
                 followers[span].append(slot)
         _fill(tables.starts, np.array([row.parent.stop if row else 0 for row in slots]))

@@ -53,7 +53,9 @@ class Checkpoints:
 
         model, tokenizer = learner.context.model, learner.context.tokenizer
         # While a CUDA graph is recorded, no other thread may copy from the GPU.
-        records_graphs = settings.cuda_graphs and learner.context.sizes.on_gpu
+        config = learner.context.config
+        samples_on_gpu = learner.context.sizes.on_gpu and config.objective_spec.samples_responses
+        records_graphs = samples_on_gpu and config.may_record_graphs(has_experts=False)
         self.overlaps_steps = not records_graphs
 
         with writing(folder.path):
