@@ -19,6 +19,7 @@ from benchmarks.harness.process import measure
 from benchmarks.harness.steps import MODEL, RESPONSES
 
 PROMPT_TOKENS, RESPONSE_TOKENS = 2048, 512
+TRANSFORMERS_TOKENS = 16  # it is slow, and its first tokens are its fastest
 REASONING = Case("SmolLM2-135M", PROMPT_TOKENS, RESPONSE_TOKENS, {"dtype": "float32"})
 REFERENCE = Case("SmolLM2-135M", PROMPT_TOKENS, 32, {"dtype": "float32"})
 ON_DISK = Case("SmolLM2-135M", 16_384, 32, {"dtype": "float32", "memory_budget": "2GiB", "capsule_ratio": 0.003})
@@ -47,18 +48,16 @@ def reasoning(arguments: argparse.Namespace) -> dict[str, bool]:
 def peers(arguments: argparse.Namespace) -> dict[str, bool]:
     """Time the decoding alone, of the same responses' length after the same prompt's, with no adapter for the peers."""
     print_row("Decoder", "A token of 8 rows", header=True)
-    sides = {
-        "longstraw": "longstraw",
-        "floor": "The machine's floor",
-        "transformers": "transformers, continuous batching",
-    }
-    milliseconds = {}
-    for side, label in sides.items():
-        seconds = measure("benchmarks.harness.decoders", side, str(PROMPT_TOKENS), str(RESPONSE_TOKENS))["seconds"]
-        milliseconds[side] = 1000 * seconds
-        print_row(label, f"{milliseconds[side]:.0f} ms")
+
+    def seconds(side: str, tokens: int = RESPONSE_TOKENS) -> float:
+        return measure("benchmarks.harness.decoders", side, str(PROMPT_TOKENS), str(tokens))["seconds"]
+
+    print_row("The machine's floor", f"{1000 * seconds('floor'):.0f} ms")
+    print_row("longstraw", f"{1000 * seconds('longstraw'):.0f} ms")
     if arguments.llama_cpp:
         print_row("llama.cpp, with the prompt shared", f"{1000 * _llama_cpp_seconds(arguments.llama_cpp):.0f} ms")
+    label = f"transformers' continuous batching, over the first {TRANSFORMERS_TOKENS} tokens"
+    print_row(label, f"{1000 * seconds('transformers', TRANSFORMERS_TOKENS):.0f} ms")
     return {}
 
 
