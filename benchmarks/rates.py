@@ -18,7 +18,7 @@ from longstraw.attention.select import select_kernel
 from longstraw.budget.fitting import fit_job
 from longstraw.models.load.source import find_source
 from longstraw.models.targets import add_lora
-from longstraw.plan.work import FUSED_BACKWARD, step_work
+from longstraw.plan.costs.work import FUSED_BACKWARD, step_work
 
 TOKENS, CHUNK_SIZE, PAGE_SIZE, LEAST_SHARE = 8192, 512, 4096, 0.75
 SECONDS_PER_LOOP = 0.1

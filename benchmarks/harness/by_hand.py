@@ -8,7 +8,7 @@ from longstraw import LongStrawConfig, plan_run
 from longstraw.budget.fitting import fit_job
 from longstraw.models.load.source import find_source
 from longstraw.plan.budget import PlannedSizing
-from longstraw.plan.work import step_seconds
+from longstraw.plan.costs.work import step_seconds
 
 _TOKENS = [size for power in range(7, 17) for size in (2**power, 5 * 2 ** (power - 2), 3 * 2 ** (power - 1))]
 BY_HAND = {

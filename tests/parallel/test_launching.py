@@ -63,7 +63,7 @@ def test_a_model_rows_and_a_closure_from_python_train_on_ranks_that_it_starts(ot
             calls.append(completion_ids)
             return varied(completion_ids)
 
-        LongStrawTrainer(LongStrawConfig(**settings, **layout), counted, model, tiny_tokenizer()).train(rows)
+        LongStrawTrainer(LongStrawConfig(**settings | layout), counted, model, tiny_tokenizer()).train(rows)
         return torch.cat([weight.flatten() for weight in model.parameters() if weight.requires_grad]).detach()
 
     wanted = weights_after(copy.deepcopy(given))

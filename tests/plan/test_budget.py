@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from longstraw import LongStrawConfig
 from longstraw.config.units import GIB, MIB
 from longstraw.plan.budget import PlannedSizing
+from longstraw.plan.costs.work import step_work
 from longstraw.plan.job import Job, Weights
 from longstraw.plan.machines import Machine
-from longstraw.plan.work import step_work
 from longstraw.specs.layers import LayerPlan, LayerSpec, Pairs
 
 ATTENTION = LayerSpec("attention", paged_per_token=512, graph_per_token=2048, pairs=Pairs(4096))
@@ -67,7 +67,7 @@ def test_sizes_give_way_as_the_budget_falls():
     assert roomy.sizes.settings == {
         "chunk_size": 512,
         "replay_batch_size": 64,
-        "replay_tokens": 2048,
+        "replay_tokens": 512,
         "sample_batch_size": 64,
         "kept_tokens": 49_999,
         "merge_lora": True,

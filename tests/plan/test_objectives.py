@@ -4,8 +4,8 @@ import pytest
 
 from longstraw.config.units import GIB
 from longstraw.objectives.registry import OBJECTIVES
+from longstraw.plan.costs.work import step_work
 from longstraw.plan.objectives.rows import SftPlanning
-from longstraw.plan.work import step_work
 from tests.plan.test_budget import LAYERS, WEIGHTS, fit
 
 

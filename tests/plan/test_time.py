@@ -14,8 +14,8 @@ from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach
 from longstraw.models.load.source import find_source
 from longstraw.plan.budget import PlannedSizing
-from longstraw.plan.decoding_costs import token_work
-from longstraw.plan.work import step_seconds, step_work
+from longstraw.plan.costs.decoding import token_work
+from longstraw.plan.costs.work import step_seconds, step_work
 from tests.operators import WAITING, Mirrored, Operators
 from tests.tiny import qwen_27b, random_ids, read_rows, saved, tiny_model, write_rows
 

@@ -17,8 +17,8 @@ from longstraw.attention.select import select_kernel
 from longstraw.config.units import MIB
 from longstraw.models.devices import device_name, dtype_name, synchronize
 from longstraw.models.fused.frozen import frozen_linear
+from longstraw.plan.costs.work import FUSED_BACKWARD
 from longstraw.plan.machines import ASSUMED_DISK_RATE, PRESETS, Preset, Rates
-from longstraw.plan.work import FUSED_BACKWARD
 from longstraw.specs.layers import LayerPlan
 from longstraw.specs.sizes import USUAL_CHUNK
 

@@ -1,7 +1,7 @@
 """The planner: it predicts a run's memory and time from the model's config alone, and needs no torch.
 
 - `job` and `machines` describe the input, and `objectives` describes each objective's step.
-- `placements` and `footprint` predict memory. `pass_costs`, `decoding_costs` and `work` predict time.
+- `placements` and `footprint` predict memory. `costs` predicts time.
 - `size_search` and `division` choose the sizes, `proposal` the parallel layout, and `advice` the most helpful change.
 - `budget` holds the result that a run uses, and `report` the `Plan` that a user sees.
 """

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from longstraw.plan.budget import PlannedSizing
+from longstraw.plan.costs.work import step_seconds
 from longstraw.plan.machines import Rates
-from longstraw.plan.work import step_seconds
 from longstraw.specs.sizes import DERIVED
 
 _GAIN_WORTH_ADVICE = 1.05

@@ -9,10 +9,10 @@ from typing import Protocol
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size, size_setting
+from longstraw.plan.costs.passes import model_flops
 from longstraw.plan.footprint import Footprint, footprint
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
-from longstraw.plan.pass_costs import model_flops
 from longstraw.plan.placements import place
 from longstraw.plan.size_search import SizeSearch
 from longstraw.specs.passes import Pass

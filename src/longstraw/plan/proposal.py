@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import product
 
 from longstraw.plan.budget import PlannedSizing
+from longstraw.plan.costs.work import step_seconds
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Rates
-from longstraw.plan.work import step_seconds
 from longstraw.specs.parallel_layout import LAYOUT_SETTINGS, ParallelLayout
 
 _SPEEDUP_WORTH_A_SETTING = 1.03  # how much faster a layout must be for each kind of parallelism that it adds

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 from longstraw.plan.advice import best_change
 from longstraw.plan.budget import PlannedSizing
+from longstraw.plan.costs.work import step_seconds, step_work
 from longstraw.plan.footprint import ordinary_footprint
 from longstraw.plan.machines import Rates
 from longstraw.plan.placements import place, tier_bytes
 from longstraw.plan.plan_text import format_plan
 from longstraw.plan.proposal import propose_layout
-from longstraw.plan.work import step_seconds, step_work
 from longstraw.specs.arithmetic import ceil_div
 
 

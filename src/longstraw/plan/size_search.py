@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from longstraw.plan.costs.work import step_seconds
 from longstraw.plan.division import divide_memory, with_all_offloaded, with_all_on_device
 from longstraw.plan.footprint import footprint
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
 from longstraw.plan.placements import borrowed_from, place, tier_bytes
-from longstraw.plan.work import step_seconds
 from longstraw.specs.arithmetic import even_batch_sizes
 from longstraw.specs.placement import TierBudget
 from longstraw.specs.sizes import DERIVED, SMALLEST_CHUNK, USUAL_CHUNK, Sizes

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from longstraw.plan.costs.work import Work
 from longstraw.plan.job import Job
-from longstraw.plan.work import Work
 from longstraw.specs.sizes import Sizes
 
 

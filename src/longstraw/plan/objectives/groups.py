@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from longstraw.plan.decoding_costs import sampling_work
+from longstraw.plan.costs.decoding import sampling_work
+from longstraw.plan.costs.passes import PassCosts
+from longstraw.plan.costs.work import Work
 from longstraw.plan.objectives.base import ObjectivePlanning
-from longstraw.plan.pass_costs import PassCosts
 from longstraw.plan.placements import place
-from longstraw.plan.work import Work
 from longstraw.specs.arithmetic import ceil_div, even_batch_sizes
 from longstraw.specs.sizes import BATCH_TOKENS, Sizes
 

@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from longstraw.plan.costs.passes import PassCosts
+from longstraw.plan.costs.work import Work
 from longstraw.plan.objectives.base import ObjectivePlanning
-from longstraw.plan.pass_costs import PassCosts
-from longstraw.plan.work import Work
 from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.sizes import BATCH_TOKENS, Sizes
 

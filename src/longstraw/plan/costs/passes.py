@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from longstraw.plan.costs.work import FUSED_BACKWARD, Work, sharded_weight_work
 from longstraw.plan.job import Job
 from longstraw.plan.placements import SpanPlacements, place
-from longstraw.plan.work import FUSED_BACKWARD, Work, sharded_weight_work
 from longstraw.specs.layers import WIDE_BYTES, LayerSpec
 from longstraw.specs.passes import Pass
 from longstraw.specs.placement import Placement

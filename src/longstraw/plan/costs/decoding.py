@@ -1,8 +1,8 @@
 """The work of sampling: what one token of a batch takes, and how many tokens and batches a prompt needs."""
 
+from longstraw.plan.costs.work import Work, sharded_weight_work
 from longstraw.plan.job import Job
 from longstraw.plan.placements import borrowed_from, place
-from longstraw.plan.work import Work, sharded_weight_work
 from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.layers import LayerSpec
 from longstraw.specs.sizes import Sizes
