@@ -16,8 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longstraw
-from longstraw.plan.placements import tier_bytes
-from longstraw.specs.placement import StateShape, TierBudget
+from longstraw.specs.placement import StateShape, TierBudget, tier_bytes
 from longstraw.state.tiers.disk import DiskTier
 from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, tiny_model
 

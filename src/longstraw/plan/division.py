@@ -6,8 +6,8 @@ from dataclasses import replace
 from longstraw.plan.footprint import fixed_bytes, footprint, kept_graph_bytes, transit_bytes
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
-from longstraw.plan.placements import Placements, place, tier_bytes
-from longstraw.specs.placement import TierBudget, pinnable_bytes
+from longstraw.plan.placements import Placements, place
+from longstraw.specs.placement import TierBudget, pinnable_bytes, tier_bytes
 from longstraw.specs.sizes import Sizes
 
 # The least share of a prompt's graphs that is worth keeping. Less would save under 2% of a step.
@@ -33,9 +33,8 @@ def with_all_offloaded(job: Job, machine: Machine, sizes: Sizes) -> Sizes:
 def with_all_on_device(job: Job, sizes: Sizes) -> Sizes:
     """Return the sizes with just the device memory that all spans need, as far as `capsule_ratio` allows them any."""
     wanted = place(job, _unbounded(sizes))
-    policy = [span for span in wanted.spans if span is not wanted.reference]
-    policy_bytes = tier_bytes(*(each for span in policy for each in (span.state, span.gradient)))["device"]
-    attention_bytes = tier_bytes(*(span.attention for span in policy))["device"]
+    policy_bytes = wanted.policy_bytes["device"]
+    attention_bytes = wanted.attention_bytes["device"]
     reference_bytes = job.state_shape(sizes, job.read_tokens, exact=False).state_bytes()
     return replace(
         sizes.with_capsule_bytes(policy_bytes),
@@ -70,9 +69,8 @@ def _unbounded(sizes: Sizes) -> Sizes:
 
 
 def _divided(job: Job, sizes: Sizes, wanted: Placements, training_room: int, sampling_room: int) -> Sizes:
-    policy = [span for span in wanted.spans if span is not wanted.reference]
     prompt_bytes = tier_bytes(*(span.state for span in wanted.prompts))["device"]
-    policy_bytes = tier_bytes(*(each for span in policy for each in (span.state, span.gradient)))["device"]
+    policy_bytes = wanted.policy_bytes["device"]
     if job.shares_document_between_waves(sizes):  # its gradient from the earlier waves is there while sampling
         prompt_bytes += tier_bytes(wanted.prompt.gradient)["device"]
     capsule_bytes = max(0, min(training_room, policy_bytes if prompt_bytes <= sampling_room else sampling_room))
@@ -83,7 +81,7 @@ def _divided(job: Job, sizes: Sizes, wanted: Placements, training_room: int, sam
     spare_bytes = max(0, min(training_room - capsule_bytes, sampling_room - prompt_bytes))
 
     reference_bytes = _reference_bytes(job, sizes, spare_bytes)
-    attention_bytes = min(spare_bytes - reference_bytes, tier_bytes(*(span.attention for span in policy))["device"])
+    attention_bytes = min(spare_bytes - reference_bytes, wanted.attention_bytes["device"])
     spare_bytes -= reference_bytes + attention_bytes
     graph_bytes = 0
     if job.config.kept_tokens == "auto":
@@ -104,9 +102,8 @@ def _divided(job: Job, sizes: Sizes, wanted: Placements, training_room: int, sam
 def _with_host_for_attention(job: Job, sizes: Sizes) -> Sizes:
     """Give attention's results as much as they need of the host memory that the state and its gradient leave."""
     placements = place(job, sizes)
-    policy = [span for span in placements.spans if span is not placements.reference]
-    taken = tier_bytes(*(each for span in policy for each in (span.state, span.gradient)))["host"]
-    needed = tier_bytes(*(span.attention for span in policy))["disk"]
+    taken = placements.policy_bytes["host"]
+    needed = placements.attention_bytes["disk"]
     host_bytes = max(0, min(needed, sizes.tier_budget.host_bytes - taken))
     return replace(
         sizes,

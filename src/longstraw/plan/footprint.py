@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from longstraw.config.units import MIB
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
-from longstraw.plan.placements import borrowed_from, place, tier_bytes
+from longstraw.plan.placements import borrowed_from, place
 from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.layers import WIDE_BYTES
+from longstraw.specs.placement import tier_bytes
 from longstraw.specs.sizes import Sizes
 from longstraw.specs.tiles import KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE, decode_block_tokens
 
@@ -58,7 +59,7 @@ def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
     placements = place(job, sizes)
     state = tier_bytes(*(span.state for span in placements.spans))
     gradient = tier_bytes(*(span.gradient for span in placements.spans))
-    attention = tier_bytes(*(span.attention for span in placements.spans))
+    attention = placements.attention_bytes
     offloads = placements.offloads or attention["host"] + attention["disk"] > 0
 
     training, sampling = _fixed_parts(job, sizes, machine)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from longstraw.plan.job import Job
-from longstraw.specs.placement import TIERS, Placement, TierBudget
+from longstraw.specs.placement import Placement, TierBudget, tier_bytes
 from longstraw.specs.sizes import Sizes
 
 
@@ -32,14 +32,23 @@ class Placements:
         return [span for span in (self.prompt, self.others) if span]
 
     @property
+    def policy(self) -> list[SpanPlacements]:
+        return [span for span in (self.prompt, self.others, self.response) if span]
+
+    @property
+    def policy_bytes(self) -> dict[str, int]:
+        """The policy's state and gradient in each tier, which share one budget."""
+        return tier_bytes(*(each for span in self.policy for each in (span.state, span.gradient)))
+
+    @property
+    def attention_bytes(self) -> dict[str, int]:
+        """The kept results of attention in each tier."""
+        return tier_bytes(*(span.attention for span in self.policy))
+
+    @property
     def offloads(self) -> bool:
         """Whether any state or gradient is kept off the device."""
         return any(each.device_start for span in self.spans for each in (span.state, span.gradient) if each)
-
-
-def tier_bytes(*placements: Placement | None) -> dict[str, int]:
-    """Return the sum of these placements' bytes in each tier."""
-    return {tier: sum(placement.tier_bytes[tier] for placement in placements if placement) for tier in TIERS}
 
 
 @lru_cache(maxsize=16)

@@ -9,10 +9,11 @@ from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.costs.work import step_seconds, step_work
 from longstraw.plan.footprint import ordinary_footprint
 from longstraw.plan.machines import Rates
-from longstraw.plan.placements import place, tier_bytes
+from longstraw.plan.placements import place
 from longstraw.plan.plan_text import format_plan
 from longstraw.plan.proposal import propose_layout
 from longstraw.specs.arithmetic import ceil_div
+from longstraw.specs.placement import tier_bytes
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from longstraw.plan.division import divide_memory, with_all_offloaded, with_all_
 from longstraw.plan.footprint import footprint
 from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
-from longstraw.plan.placements import borrowed_from, place, tier_bytes
+from longstraw.plan.placements import borrowed_from, place
 from longstraw.specs.arithmetic import even_batch_sizes
-from longstraw.specs.placement import TierBudget
+from longstraw.specs.placement import TierBudget, tier_bytes
 from longstraw.specs.sizes import DERIVED, SMALLEST_CHUNK, USUAL_CHUNK, Sizes
 
 _SPARE_SHARE_WITHOUT_BUDGET = 0.5  # of a CPU's memory, which other programs share
@@ -249,7 +249,7 @@ class SizeSearch:
         if job.open_documents(divided) > 1 and any(borrowed_from(placements, divided)):
             return None  # a wave takes another document only if all of its pages are on the device while it samples
         state_on_disk = tier_bytes(*(each for span in placements.spans for each in (span.state, span.gradient)))["disk"]
-        results_on_disk = tier_bytes(*(span.attention for span in placements.spans))["disk"]
+        results_on_disk = placements.attention_bytes["disk"]
         if results_on_disk and not state_on_disk and self._is_auto("keep_attention"):
             return None  # a run that needs no disk gets none
         excess_bytes = machine.disk_excess_bytes(state_on_disk + results_on_disk)

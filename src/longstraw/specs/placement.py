@@ -135,11 +135,11 @@ class TierBudget:
 
     def remaining_after(self, *placements: Placement | None) -> Self:
         """Return the budget that is left beside these."""
-        taken = [placement.tier_bytes for placement in placements if placement]
+        taken = tier_bytes(*placements)
         capsule_bytes = self.capsule_bytes
         if capsule_bytes is not None:
-            capsule_bytes = max(0, capsule_bytes - sum(tiers["device"] for tiers in taken))
-        host_bytes = max(0, self.host_bytes - sum(tiers["host"] for tiers in taken))
+            capsule_bytes = max(0, capsule_bytes - taken["device"])
+        host_bytes = max(0, self.host_bytes - taken["host"])
         return replace(self, capsule_bytes=capsule_bytes, host_bytes=host_bytes)
 
     def _first_within_ratio(self, shape: StateShape, bytes_between: BytesBetween) -> int:
@@ -158,12 +158,17 @@ class TierBudget:
 
         device_start = _first_page_start(shape, fits_device_from, shape.tokens)
         host_start = _first_page_start(shape, fits_host_from, device_start) if self.host_bytes else device_start
-        tier_bytes = {
+        by_tier = {
             "device": bytes_between(device_start, None),
             "host": bytes_between(host_start, device_start),
             "disk": bytes_between(0, host_start),
         }
-        return Placement(shape, host_start, device_start, tier_bytes)
+        return Placement(shape, host_start, device_start, by_tier)
+
+
+def tier_bytes(*placements: Placement | None) -> dict[str, int]:
+    """Return the sum of these placements' bytes in each tier."""
+    return {tier: sum(placement.tier_bytes[tier] for placement in placements if placement) for tier in TIERS}
 
 
 def _first_page_start(shape: StateShape, fits_from: Callable[[int], bool], stop: int) -> int:

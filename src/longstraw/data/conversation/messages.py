@@ -36,13 +36,19 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "video", "audio", "input_audio", "file")
 
 
-def text_or_messages(value: Any, name: str, notices: Notices) -> str | Messages:
-    """Validate the column `name`, and return it as a string or as messages."""
+def text_or_list(value: Any, name: str) -> str | list[Any]:
+    """Return the column `name` as a string or a list, neither of which may be empty."""
     if isinstance(value, dict | bool):
         raise BadRow(f"'{name}' must be a string or a list of messages, not {brief(value)}")
     given = value if isinstance(value, list) else as_text(name, value)
     if not given:
         raise BadRow(f"'{name}' is empty")
+    return given
+
+
+def text_or_messages(value: Any, name: str, notices: Notices) -> str | Messages:
+    """Validate the column `name`, and return it as a string or as messages."""
+    given = text_or_list(value, name)
     if isinstance(given, str):
         if _WRITTEN_MESSAGES.match(given):
             notices.add(f"'{name}' is a string that looks like a list of messages. It is taken as plain text")

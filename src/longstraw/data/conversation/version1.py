@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from longstraw.data.conversation.columns import Conversation
-from longstraw.data.conversation.messages import Messages
+from longstraw.data.conversation.messages import Messages, text_or_list
 from longstraw.data.conversation.template import ChatTemplate
 from longstraw.data.conversation.texts import common_prefix_length
 from longstraw.data.parsing.columns import as_text
@@ -25,11 +25,7 @@ _FEW_TURNS = 16
 
 def read_column(value: Any, name: str) -> str | Messages:
     """Validate the column `name`, and return it as a string or as messages with a `role` and a `content`."""
-    if isinstance(value, dict | bool):
-        raise BadRow(f"'{name}' must be a string or a list of messages, not {brief(value)}")
-    prompt = value if isinstance(value, list) else as_text(name, value)
-    if not prompt:
-        raise BadRow(f"'{name}' is empty")
+    prompt = text_or_list(value, name)
     if isinstance(prompt, str):
         if name in ("messages", "conversations"):
             raise BadRow(f"'{name}' must be a list of messages, not {brief(prompt)}")

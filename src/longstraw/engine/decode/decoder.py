@@ -125,10 +125,11 @@ class Decoder:
     @torch.no_grad()
     def step(self) -> list[Draw]:
         """Have each row read one token. Return the draws of those that have then read all of theirs."""
-        batch = self._prepare()
+        captures = self._captures()
+        batch = self._prepare(captures)
         self._prepare_noise(ahead=0)
         step = partial(self._forward_and_draw, batch)
-        drawn, _ = self._captured.run(batch, step) if self._captured and self._captures() else step()
+        drawn, _ = self._captured.run(batch, step) if self._captured and captures else step()
         self._prepare_noise(ahead=1)  # a GPU is still busy with the step, so this takes none of its time
 
         draws = []
@@ -175,9 +176,8 @@ class Decoder:
         parents = {row.parent for row in self.rows}
         return all(span.decodes_on_device for parent in parents for span in parent.lineage)
 
-    def _prepare(self) -> Batch:
+    def _prepare(self, captures: bool) -> Batch:
         """Give each row a place for its next token, and bring the tables up to date."""
-        captures = self._captures()
         rows = self.rows
         # A graph is recorded for one shape, so its batch shrinks only by halves.
         if len(rows) < len(self._slots) and (not captures or 2 * len(rows) <= len(self._slots)):

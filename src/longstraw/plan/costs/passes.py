@@ -13,7 +13,7 @@ from longstraw.plan.job import Job
 from longstraw.plan.placements import SpanPlacements, place
 from longstraw.specs.layers import WIDE_BYTES, LayerSpec
 from longstraw.specs.passes import Pass
-from longstraw.specs.placement import Placement
+from longstraw.specs.placement import Placement, tier_bytes
 from longstraw.specs.sizes import Sizes
 
 # Ops that one call launches.
@@ -167,9 +167,8 @@ class PassCosts:
 
     def _moving(self, *placements: Placement | None) -> Work:
         """Return the transfer of all that is offloaded of these, once."""
-        tiers = [placement.tier_bytes for placement in placements if placement]
-        moved = Work(host_bytes=sum(each["host"] for each in tiers), disk_bytes=sum(each["disk"] for each in tiers))
-        return moved * self._job.cp_size
+        moved = tier_bytes(*placements)
+        return Work(host_bytes=moved["host"], disk_bytes=moved["disk"]) * self._job.cp_size
 
     def _fetching_for_sweep(self, span: SpanPlacements) -> Work:
         """Return the transfer of what a sweep takes of each chunk: its gradient, kept results and boundary."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from longstraw.specs.placement import Placement, StateShape, TierBudget
+from longstraw.specs.placement import Placement, StateShape, TierBudget, tier_bytes
 from longstraw.state.tiers.base import DeviceSlab, DeviceTier, Slab, Tier, Usage
 from longstraw.state.tiers.disk import DiskTier
 from longstraw.state.tiers.host import HostTier
@@ -50,7 +50,7 @@ class Storage:
     def device_bytes(self) -> int:
         """All that the open spans have claimed of the device. It is the same on every rank."""
         placements = [each for claim in self._claims for each in (claim.state, claim.gradient, claim.attention)]
-        return sum(placement.tier_bytes["device"] for placement in placements if placement)
+        return tier_bytes(*placements)["device"]
 
     def claim(self, shape: StateShape, parent: Claim | None) -> Claim:
         """Place a new span's state in what the other spans leave."""
