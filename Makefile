@@ -59,9 +59,7 @@ test-newest: install-newest
 	$(call check,$(NEWEST_VENV))
 
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA GPU.')"
-	$(BIN)/pytest -q -m cuda
-	$(BIN)/python -m benchmarks.reference --device cuda
+	$(BIN)/python -m benchmarks.gpu
 
 BENCHMARKS := reference 'reference --work questions' 'reference --work short' decoding jobs survival grouper rates \
 	estimates sparse long exactness steady predictions lengths ranks \

@@ -8,36 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.command import Case, gib, print_row, require_parts
+from benchmarks.harness.full_size import SHAPES
 from benchmarks.harness.process import measure
 
 MOST_GAIN_BY_HAND, MOST_PEAK_ERROR, MOST_MOVED_ERROR = 1.05, 0.15, 0.1
-
-_QWEN3 = {
-    "model_type": "qwen3",
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151_936,
-    "max_position_embeddings": 40_960,
-}
-SHAPES = {
-    "Qwen3-4B": {**_QWEN3, "hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
-    "Qwen3-8B": {**_QWEN3, "hidden_size": 4096, "intermediate_size": 12_288},
-    "Qwen3.6-27B": {
-        "model_type": "qwen3_5_text",
-        "hidden_size": 5120,
-        "intermediate_size": 17_408,
-        "num_hidden_layers": 64,
-        "num_attention_heads": 24,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 48,
-        "vocab_size": 248_320,
-        "max_position_embeddings": 262_144,
-    },
-}
 
 
 @dataclass(frozen=True)

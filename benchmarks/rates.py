@@ -14,8 +14,9 @@ import longstraw
 from benchmarks.estimates import RESPONSE_TOKENS, english_ids, smol
 from benchmarks.harness.command import print_row, require
 from benchmarks.harness.steps import LORA_RANK, RESPONSES
-from longstraw.attention.select import select_kernel
+from longstraw.attention.dense.select import ATTENTION
 from longstraw.budget.fitting import fit_job
+from longstraw.kernels.registry import Case
 from longstraw.models.load.source import find_source
 from longstraw.models.targets import add_lora
 from longstraw.plan.costs.work import FUSED_BACKWARD, step_work
@@ -36,7 +37,8 @@ def bare_loops(model: Any) -> Loops:
     x, weight = draw(CHUNK_SIZE, shape.hidden_size), draw(shape.intermediate_size, shape.hidden_size)
     out = draw(CHUNK_SIZE, shape.intermediate_size)
     q, k = draw(1, heads, 3 * CHUNK_SIZE, shape.head_dim), draw(1, heads, PAGE_SIZE, shape.head_dim)
-    kernel, pairs = select_kernel(q.device, q.dtype, shape.head_dim, shape.head_dim), 4 * q.numel() * PAGE_SIZE
+    kernel = ATTENTION.choose(Case(q.device, q.dtype, shape.head_dim, shape.head_dim)).kernel
+    pairs = 4 * q.numel() * PAGE_SIZE
     result = kernel.forward(q, k, k, False, 0.1)
     return {
         "matrices": (2 * CHUNK_SIZE * weight.numel(), lambda: torch.mm(x, weight.T, out=out)),

@@ -18,7 +18,7 @@ WAITING = (
     aten.unique_consecutive,
 )
 # Like views, these launch nothing.
-_FREE = (aten._unsafe_view, aten.empty, aten.empty_like, aten.new_empty, aten.scalar_tensor)
+FREE = (aten._unsafe_view, aten.empty, aten.empty_like, aten.new_empty, aten.scalar_tensor)
 
 
 class Operators(TorchDispatchMode):
@@ -30,7 +30,7 @@ class Operators(TorchDispatchMode):
         self._marks = []
 
     def __torch_dispatch__(self, op, _types, given=(), named=None):
-        if not (op.is_view or op.overloadpacket in _FREE):
+        if not (op.is_view or op.overloadpacket in FREE):
             tensors = [leaf for leaf in tree_leaves((given, named)) if isinstance(leaf, torch.Tensor)]
             self.calls.append((op.overloadpacket, [tuple(tensor.shape) for tensor in tensors]))
         return op(*given, **(named or {}))

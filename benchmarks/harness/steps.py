@@ -91,7 +91,7 @@ def longstraw_step(prompts: list[str], response_tokens: int, steps: int, folder:
 
 
 def trl_step(
-    model: str,
+    model: Any,
     prompt: str,
     response_tokens: int,
     checkpointing: bool,
@@ -99,7 +99,9 @@ def trl_step(
     dtype: str,
     steps: int,
     folder: Path,
+    tokenizer: Any = None,
 ) -> Step:
+    """`model` is a name, or a model that comes with its `tokenizer` and is left as it was."""
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -118,7 +120,7 @@ def trl_step(
 
     config = GRPOConfig(
         output_dir=str(folder),
-        model_init_kwargs={"dtype": getattr(torch, dtype)},
+        model_init_kwargs=None if tokenizer else {"dtype": getattr(torch, dtype)},
         use_cpu=device == "cpu",
         bf16=dtype == "bfloat16",
         fp16=dtype == "float16",
@@ -135,13 +137,17 @@ def trl_step(
     )
     rows = Dataset.from_list([{"prompt": prompt}] * steps)
     adapter = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
-    trainer = GRPOTrainer(model, place_in_group, config, rows, peft_config=adapter, callbacks=[Clock()])
+    trainer = GRPOTrainer(
+        model, place_in_group, config, rows, processing_class=tokenizer, peft_config=adapter, callbacks=[Clock()]
+    )
     trainer.train()
     assert any(getattr(module, "gradient_checkpointing", False) for module in trainer.model.modules()) == checkpointing
     last = trainer.state.log_history[steps - 1]
     prompt_tokens = int(last["num_tokens"]) // steps // RESPONSES - response_tokens
     lengths = (prompt_tokens, last["completions/min_length"])
-    return Step(marks[-1] - marks[-2], last["grad_norm"], *lengths, trained_weights(trainer.model))
+    step = Step(marks[-1] - marks[-2], last["grad_norm"], *lengths, trained_weights(trainer.model))
+    trainer.model.unload()
+    return step
 
 
 def main() -> None:

@@ -51,7 +51,7 @@ class RunContext:
             sampling_bytes=self.sizes.sampling_bytes,
             recomputes_layers=self.sizes.recompute_layers,
             copies_weights=self.sizes.merge_lora,
-            cuda_graphs=self.sizes.on_gpu and self.config.may_record_graphs(model.plan.experts_per_token > 0),
+            cuda_graphs=self.sizes.on_gpu and self.config.may_record_graphs,
             checks_weights_often=False,
         )
         return PromptTree(model, replace(settings, **changes), self.monitor, self.counts)

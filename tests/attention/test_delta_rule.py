@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from longstraw.attention import delta_rule
+from longstraw.kernels.registry import Case
 
 CPU = torch.device("cpu")
 
@@ -43,4 +44,4 @@ def test_flash_linear_attention_must_agree_in_the_states_gradient(keeps_state_gr
         return torch_chunk_gated_delta_rule(*tensors, initial_state=state, **options)
 
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=kernel))
-    assert delta_rule.agrees_with_torch(delta_rule.in_fla, CPU, torch.bfloat16, 16, 16) == keeps_state_gradient
+    assert delta_rule.DELTA_RULE.agrees(delta_rule.in_fla, Case(CPU, torch.bfloat16, 16, 16)) == keeps_state_gradient

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import longstraw
-from longstraw.attention import select, shifted
-from longstraw.attention.cpu import CpuFlash
-from longstraw.attention.cuda import CudaEfficient, CudaFlash
-from longstraw.attention.shifted import Shifted
-from longstraw.attention.tiled import Tiled
+from longstraw.attention.dense import select, shifted
+from longstraw.attention.dense.cpu import CpuFlash
+from longstraw.attention.dense.cuda import CudaEfficient, CudaFlash
+from longstraw.attention.dense.shifted import Shifted
+from longstraw.attention.dense.tiled import Tiled
+from longstraw.kernels.registry import Case, Registry
 
 CPU = torch.device("cpu")
 
@@ -24,7 +25,7 @@ def by_formula(q, k, v, causal=False):
     return scores.softmax(-1) @ v, scores.logsumexp(-1)
 
 
-@pytest.mark.parametrize("kernel", [CpuFlash(), Tiled(scores_per_tile=500)], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", [CpuFlash(), Tiled(scores_per_tile=500)], ids=lambda kernel: type(kernel).__name__)
 @given(
     batch=st.integers(1, 2),
     key_heads=st.integers(1, 3),
@@ -91,12 +92,12 @@ def test_cuda_calls_have_the_right_shapes_and_types(kernel, dtype, queries, keys
 def test_a_cpu_gets_the_fused_kernel_unless_that_would_idle_its_units(dtype, units, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(units, True))
     wanted = Shifted if (dtype, len(units)) == (torch.bfloat16, 1) else CpuFlash
-    assert isinstance(select.select_kernel.__wrapped__(CPU, dtype, 64, 64), wanted)
+    assert type(Registry().choose(select.ATTENTION, Case(CPU, dtype, 64, 64)).kernel) is wanted
 
 
 def test_the_tiled_kernel_takes_what_the_fused_one_rejects():
     with pytest.warns(UserWarning, match="tiled"):
-        assert isinstance(select.select_kernel.__wrapped__(CPU, torch.float32, 24, 16), Tiled)
+        assert isinstance(Registry().choose(select.ATTENTION, Case(CPU, torch.float32, 24, 16)).kernel, Tiled)
 
 
 def test_a_kernel_that_runs_but_is_wrong_is_not_used(monkeypatch):
@@ -105,9 +106,9 @@ def test_a_kernel_that_runs_but_is_wrong_is_not_used(monkeypatch):
             out, lse = super().forward(*arguments)
             return out, lse * 1.4427
 
-    monkeypatch.setitem(select.FUSED_KERNELS, "cpu", (BaseTwo(),))
+    monkeypatch.setattr(select, "CpuFlash", BaseTwo)
     with pytest.warns(UserWarning, match="its result is wrong"):
-        assert isinstance(select.select_kernel.__wrapped__(CPU, torch.bfloat16, 16, 16), Tiled)
+        assert isinstance(Registry().choose(select.ATTENTION, Case(CPU, torch.float16, 16, 16)).kernel, Tiled)
 
 
 @given(cut=st.integers(1, 19), size=st.sampled_from([1.0, 300.0]))

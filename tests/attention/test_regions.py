@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longstraw.attention.regions import regions
+from longstraw.attention.dense.regions import regions
 
 
 @settings(max_examples=400)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from longstraw import UserError
-from longstraw.attention.cpu import CpuFlash
+from longstraw.attention.dense.cpu import CpuFlash
 from longstraw.config.units import GIB
 from longstraw.engine.batch import PromptBatch
 from longstraw.engine.verify import admission

@@ -2,28 +2,23 @@
 
 import ast
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import longstraw
-from longstraw.attention.select import select_kernel
 from longstraw.compat import attention_ops, autograd
+from longstraw.kernels import registry
 from tests.tiny import random_ids, tiny_model
 
 DCP_EXTENSION = "torch.distributed.checkpoint._extension"
 
 
-@contextmanager
 def choosing_kernels_afresh():
-    select_kernel.cache_clear()
-    try:
-        yield
-    finally:
-        select_kernel.cache_clear()
+    return patch.object(registry, "REGISTRY", registry.Registry())
 
 
 def gradient():

@@ -1,5 +1,6 @@
 """The decoder: its fixed shapes, its continuous batching, and rows that pause and become spans."""
 
+import shutil
 from functools import cache
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longstraw
-from longstraw.attention.decode import cpu_kernel, dense
+from longstraw.attention.decode import cpu_kernel, dense, operators
 from longstraw.engine.decode import sample as sample_module
 from longstraw.engine.decode.decoder import Decoder
 from longstraw.engine.decode.rows import Row
@@ -18,6 +19,7 @@ from longstraw.engine.prompt import Prompt
 from longstraw.engine.span import no_progress
 from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach
+from longstraw.kernels.registry import Case
 from longstraw.models.layers.attention import Attention
 from longstraw.specs.placement import TierBudget
 from longstraw.specs.tiles import DECODE_BLOCK
@@ -181,9 +183,10 @@ def test_the_compiled_kernel_and_packed_weights_give_the_models_logprobs(dtype, 
     document = tree.read(random_ids(300), keeps_gradient=False)
     parents = [tree.read(random_ids(length), document, keeps_gradient=False) for length in (0, 5)]
     starts = [Start(parent, 50, 9 * number + key) for number, parent in enumerate(parents) for key in range(4)]
-    if cpu_kernel.cpu_kernel((torch.zeros(1, 1, 1, 16, dtype=dtype),)) is None:
+    if not shutil.which("gcc"):
         pytest.skip("gcc is not installed")
-    monkeypatch.setattr(dense, "_over_page", pytest.fail)
+    dense.DECODING.choose(Case(torch.device("cpu"), dtype, 16, 16, 2))  # which compares it with the operators
+    monkeypatch.setattr(operators, "_over_page", pytest.fail)
     responses = tree.sample(starts, Sampling(140, end_tokens=(5, 6)), 5, copies_weights=True)
     assert max(len(response.ids) for response in responses) > 128
     assert_on_policy(model.float(), starts, responses, tolerance)
@@ -194,7 +197,7 @@ def test_without_a_compiler_sampling_warns_and_goes_on(monkeypatch):
     monkeypatch.setattr(cpu_kernel, "_COMPILER", ("no-such-compiler",))
     model = tiny_model("qwen3", head_dim=32)
     starts = [Start(tree_of(model).read(random_ids(9), keeps_gradient=False), 50, 0)]
-    with pytest.warns(UserWarning, match="needs gcc"):
+    with pytest.warns(UserWarning, match="compiled by gcc is skipped"):
         assert_on_policy(model, starts, sample(starts, Sampling(4), 1, no_progress))
 
 

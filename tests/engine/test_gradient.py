@@ -12,8 +12,10 @@ from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig
 from transformers import DynamicCache
 
 import longstraw
-from longstraw.attention import select, shifted
-from longstraw.attention.tiled import Tiled
+from longstraw.attention import paged
+from longstraw.attention.dense import shifted
+from longstraw.attention.dense.by_regions import ByRegions
+from longstraw.attention.dense.tiled import Tiled
 from longstraw.engine import logprobs, replay
 from longstraw.models.support import FAMILIES
 from tests.tiny import (
@@ -97,7 +99,7 @@ def test_other_adapters_and_partly_frozen_models_are_exact(adapter):
 
 
 def test_the_tiled_kernel_is_exact(monkeypatch):
-    monkeypatch.setattr(select, "select_kernel", lambda *_: Tiled(scores_per_tile=100))
+    monkeypatch.setattr(paged, "kernel_for", lambda *_: ByRegions(Tiled(scores_per_tile=100)))
     assert error_of(tiny_model()) < 1e-4
 
 
@@ -105,7 +107,7 @@ def test_the_tiled_kernel_is_exact(monkeypatch):
 def test_the_shifted_kernel_errs_no_more_than_the_stock_model_in_bfloat16(family, monkeypatch):
     model = tiny_model(family, num_experts_per_tok=4).bfloat16()  # all experts, so that no tie can tip
     longstraw.read(model, PROMPT)  # the check on attaching is in float32, which this kernel does not take
-    monkeypatch.setattr(select, "select_kernel", lambda *_: shifted.Shifted(None))
+    monkeypatch.setattr(paged, "kernel_for", lambda *_: ByRegions(shifted.Shifted(None)))
     monkeypatch.setattr(shifted, "_is_below", lambda *_: False)
     wanted = stock_gradient(copy.deepcopy(model).float(), PROMPT, RESPONSES)
     found = engine_gradient(model, PROMPT, RESPONSES, chunk_size=8, page_size=16)

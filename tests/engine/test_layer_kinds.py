@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import longstraw
-from longstraw.attention import sparse, topk
+from longstraw.attention.selected import gathered, topk
 from longstraw.models.layers import indexer
 from longstraw.models.stock import as_reference
 from longstraw.models.targets import add_lora
@@ -149,7 +149,7 @@ def test_dora_on_the_expansion_of_latents_is_exact():
 
 def test_sparse_attention_in_small_tiles_is_exact(monkeypatch):
     monkeypatch.setitem(topk.INDEX_SCORES_PER_TILE, False, 1500)
-    monkeypatch.setitem(sparse.GATHERED_PER_TILE, False, 700)
+    monkeypatch.setitem(gathered.GATHERED_PER_TILE, False, 700)
     assert error_of(shared_model("glm_moe_dsa", False)) < 1e-4
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longstraw
-from longstraw.attention.cpu import CpuFlash
+from longstraw.attention.dense.cpu import CpuFlash
 from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress

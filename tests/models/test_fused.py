@@ -1,5 +1,7 @@
 """When the fused forwards apply, and what they save. The exactness tests cover their gradients."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -83,7 +85,8 @@ def test_a_hook_on_an_adapters_dropout_is_honoured():
 
 def test_the_gradient_is_exact_with_frozen_weights_multiplied_by_onednn(monkeypatch):
     calls, packed_linear = [], frozen.packed_linear
-    monkeypatch.setattr(frozen, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    onednn = replace(frozen.FROZEN_PRODUCTS.candidates[0], suits=lambda _: torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(frozen, "FROZEN_PRODUCTS", replace(frozen.FROZEN_PRODUCTS, candidates=[onednn]))
     monkeypatch.setattr(frozen, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(frozen, "packed_linear", lambda *given: calls.append(1) or packed_linear(*given))
     for family in ("qwen2", "gpt2"):

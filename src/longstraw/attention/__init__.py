@@ -1,5 +1,5 @@
 """The operations that mix tokens: dense and sparse attention over pages, and the gated delta rule.
 
-`paged` and `sparse` are where a layer enters. A `kernel` computes attention over one page, `select` chooses one, and
-`merge` joins the pages' results by their log-sum-exp (LSE).
+`paged` and `sparse` are where a layer enters. Their kernels are in `dense` and `selected`, and those of decoding in
+`decode`. `merge` joins partial results by their log-sum-exp (LSE).
 """

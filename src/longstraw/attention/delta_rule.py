@@ -5,21 +5,23 @@ With S a head's `[key width, value width]` state, and q and k scaled to unit len
     S = exp(g) S;   S = S + k (beta (v - k S));   out = q S / sqrt(key width)
 """
 
-import warnings
 from collections.abc import Callable
-from functools import cache, partial
-from importlib.util import find_spec
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from longstraw.attention.probing import are_close, seeded_normal, why_unusable
+from longstraw.kernels.probing import are_close, seeded_normal
+from longstraw.kernels.registry import Candidate, Case, FastPath, Package, Trial
 from longstraw.state.pages import accumulation_dtype
 
 DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 BLOCK = 64  # tokens solved together
+
+_FLA = Package("fla", "pip install 'longstraw[cuda]'")
+_TOLERANCE = 0.05  # the library keeps a block's intermediate results in 16 bits
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,15 +32,18 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
     """
     rule: DeltaRule = in_torch
     if q.size(1) > 1:
-        rule = select_delta_rule(v.device, v.dtype, k.size(3), v.size(3))
+        rule = DELTA_RULE.choose(Case(v.device, v.dtype, k.size(3), v.size(3)))
     with torch.autocast(q.device.type, enabled=False):
         return rule(q, k, v, g, beta, state)
 
 
-def next_token_in_place(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Compute `delta_rule` for one token with no gradient, and overwrite `state` with the next state.
+def next_token(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute `delta_rule` for one token with no gradient. It may overwrite `state` with the next state."""
+    return DELTA_RULE_STEP.choose(Case(v.device, v.dtype, k.size(3), v.size(3)))(q, k, v, g, beta, state)
+
+
+def _step_in_place(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute `next_token` with torch's own operators.
 
     Both q and k read the old state, in one pass over it: the new one gives q S + (q . k) W, where W is what k writes.
     """
@@ -58,8 +63,7 @@ def in_torch(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Te
     """Compute the rule with torch's own operators, in the state's dtype."""
     dtype = v.dtype
     q, k, v, g, beta = (t.transpose(1, 2).to(state.dtype) for t in (q, k, v, g.unsqueeze(3), beta.unsqueeze(3)))
-    solve = _one_token if q.size(2) == 1 else _in_blocks
-    out, state = solve(_unit(q) * q.size(3) ** -0.5, _unit(k), v, g, beta, state)
+    out, state = _in_blocks(_unit(q) * q.size(3) ** -0.5, _unit(k), v, g, beta, state)
     return out.transpose(1, 2).to(dtype), state
 
 
@@ -73,52 +77,16 @@ def in_fla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tens
     )
 
 
-@cache
-def select_delta_rule(device: torch.device, dtype: torch.dtype, key_width: int, value_width: int) -> DeltaRule:
-    """Return `in_fla` where its library is installed, applies, and agrees with `in_torch`. Else return `in_torch`."""
-    if device.type != "cuda" or dtype.itemsize != 2 or find_spec("fla") is None:
-        return in_torch
-    reason = why_unusable(partial(agrees_with_torch, in_fla, device, dtype, key_width, value_width))
-    if reason is None:
-        return in_fla
-    warnings.warn(f"flash-linear-attention is not used, so Gated DeltaNet layers are slower: {reason}", stacklevel=2)
-    return in_torch
+def _step_in_fla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
 
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def agrees_with_torch(
-    rule: DeltaRule, device: torch.device, dtype: torch.dtype, key_width: int, value_width: int
-) -> bool:
-    """Return whether `rule` gives the results and gradients of `in_torch`, with a gradient for the last state too."""
-    draw = seeded_normal(device, accumulation_dtype(dtype))
-    shape = (2, 70, 2)  # batch, tokens, heads
-    state_shape = (2, 2, key_width, value_width)
-    q = draw(*shape, key_width).to(dtype)
-    k = draw(*shape, key_width).to(dtype)
-    v = draw(*shape, value_width).to(dtype)
-    out_grad = draw(*shape, value_width).to(dtype)
-    g = draw(*shape).sigmoid() / -20
-    beta = draw(*shape).sigmoid().to(dtype)
-    state = draw(*state_shape)
-    state_grad = draw(*state_shape)
-
-    inputs = [tensor.requires_grad_() for tensor in (q, k, v, g, beta, state)]
-    results = []
-    for candidate in (rule, in_torch):
-        outputs = candidate(*inputs)
-        results.append((*outputs, *torch.autograd.grad(outputs, inputs, (out_grad, state_grad))))
-    return are_close(results[0], results[1], tolerance=0.05)
+    return fused_recurrent_gated_delta_rule(
+        q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
+    )
 
 
 def _unit(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-
-
-def _one_token(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    state = state * g.exp()
-    state = state.addcmul(k.mT, beta * (v - k @ state))
-    return q @ state, state
 
 
 def _in_blocks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,3 +121,57 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
         state = (block_keys @ written[-1]).addcmul(state, block_decay)
     out = (q * from_start) @ torch.stack(states, 2) + (q @ k.mT * decay) @ torch.stack(written, 2)
     return out.flatten(2, 3)[:, :, :tokens], state
+
+
+def _sample_inputs(case: Case, batch: int, tokens: int, heads: int) -> list[Tensor]:
+    draw = seeded_normal(case.device, accumulation_dtype(case.dtype))
+    q, k, v = (draw(batch, tokens, heads, width).to(case.dtype) for width in (case.width, case.width, case.value_width))
+    g = draw(batch, tokens, heads).sigmoid() / -20
+    beta = draw(batch, tokens, heads).sigmoid().to(case.dtype)
+    return [q, k, v, g, beta, draw(batch, heads, case.width, case.value_width)]
+
+
+@torch.enable_grad()
+def _with_gradients(rule: DeltaRule, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    """Return the results and the inputs' gradients, with a gradient for the last state too."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    outputs = rule(*inputs)
+    slopes = (inputs[2].detach().flip(1), inputs[5].detach().flip(2))
+    return (*outputs, *torch.autograd.grad(outputs, inputs, slopes))
+
+
+def _agrees(rule: DeltaRule, case: Case) -> bool:
+    inputs = _sample_inputs(case, 2, 70, 2)
+    return are_close(_with_gradients(rule, inputs), _with_gradients(in_torch, inputs), _TOLERANCE)
+
+
+def _trial(rule: DeltaRule, case: Case) -> Trial:
+    """Count the FLOPs of the plain recurrence, and twice as many for its backward pass."""
+    tokens, heads = (4096, 32) if case.on_gpu else (512, 2)
+    flops = 3 * 6 * tokens * heads * case.width * case.value_width
+    return Trial(flops, "FLOP", partial(_with_gradients, rule, _sample_inputs(case, 1, tokens, heads)))
+
+
+def _step_agrees(rule: DeltaRule, case: Case) -> bool:
+    return are_close(rule(*_sample_inputs(case, 3, 1, 2)), in_torch(*_sample_inputs(case, 3, 1, 2)), _TOLERANCE)
+
+
+def _step_trial(rule: DeltaRule, case: Case) -> Trial:
+    inputs = _sample_inputs(case, 64 if case.on_gpu else 8, 1, 32)
+    return Trial(2 * inputs[5].nbytes, "B", partial(rule, *inputs))
+
+
+DELTA_RULE = FastPath[DeltaRule](
+    "gated delta rule",
+    [Candidate("flash-linear-attention", lambda _: in_fla, lambda case: case.has_tensor_cores, _FLA)],
+    Candidate("torch's operators", lambda _: in_torch),
+    _agrees,
+    _trial,
+)
+DELTA_RULE_STEP = FastPath[DeltaRule](
+    "gated delta rule while decoding",
+    [Candidate("flash-linear-attention", lambda _: _step_in_fla, lambda case: case.has_tensor_cores, _FLA)],
+    Candidate("torch's operators", lambda _: _step_in_place),
+    _step_agrees,
+    _step_trial,
+)

@@ -1,13 +1,16 @@
-"""The interface of an attention kernel, and the handling of grouped-query heads that kernels share."""
+"""The interfaces of attention kernels, and the handling of grouped-query heads that kernels share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from longstraw.state.pages import accumulation_dtype
+from longstraw.state.pages import Page, accumulating, accumulation_dtype
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # the gradients of the query, key and value
+Attended = tuple[Tensor, Tensor]  # an output, and the log-sum-exp (LSE) of its scores
 
 
 @dataclass(frozen=True)
@@ -23,16 +26,72 @@ class Scoring:
         return max(0, query - self.window + 1) if self.window else 0
 
 
-class Kernel(Protocol):
-    """A kernel computes attention over one set of keys, and also returns the log-sum-exp (LSE) of its scores.
+@dataclass(frozen=True)
+class KeyRun:
+    """A page's tokens at consecutive positions. They lie among the queries' positions, or before all of them."""
 
-    Tensors are `[batch, heads, tokens, width]`, and the LSE is `[batch, heads, queries]`. Keys and values
-    may have fewer heads than queries. `causal` is only asked for with as many queries as keys.
+    page: Page
+    tokens: slice
+    positions: range
+
+    @property
+    def keys_and_values(self) -> tuple[Tensor, Tensor]:
+        return self.page.tensors[0][:, :, self.tokens], self.page.tensors[-1][:, :, self.tokens]
+
+    def part(self, tokens: slice) -> "KeyRun":
+        """Return a part of the run, whose `tokens` count from the run's first."""
+        positions = self.positions[tokens]
+        first = self.tokens.start + positions.start - self.positions.start
+        return KeyRun(self.page, slice(first, first + len(positions)), positions)
+
+    def add_gradient(self, dk: Tensor, dv: Tensor) -> None:
+        if len(self.page.tensors) == 1:  # one tensor is both keys and values
+            self.page.add_gradient(self.tokens, dk.to(accumulation_dtype(dk.dtype)) + dv)
+        else:
+            self.page.add_gradient(self.tokens, dk, dv)
+
+    @contextmanager
+    def gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the tensors to which a kernel adds the gradients of the keys and of the values."""
+        with accumulating(self.page, self.tokens) as totals:
+            yield totals[0], totals[-1]
+
+
+class Backward(NamedTuple):
+    """The queries' side of a backward pass. Each tensor has the tokens as its third axis."""
+
+    grad: Tensor
+    q: Tensor
+    out: Tensor  # over all keys, as is `lse`
+    lse: Tensor
+    dq: Tensor  # the sum so far, in fp32 or wider
+    positions: range
+    keys_need_gradient: bool
+
+
+class PageKernel(Protocol):
+    """A page kernel takes one run of keys after another into a chunk's causal attention.
+
+    Tensors are `[batch, heads, tokens, width]`, and the LSE is `[batch, heads, queries]`. Keys and values may have
+    fewer heads than queries, and one batch row for all.
     """
 
-    name: str
+    def attend(self, q: Tensor, positions: range, run: KeyRun, scoring: Scoring, so_far: Attended | None) -> Attended:
+        """Return the attention over `run` and over the keys `so_far`, whose tensors it may overwrite."""
+        ...
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def add_gradients(self, queries: Backward, run: KeyRun, scoring: Scoring) -> None:
+        """Add the run's contribution to `queries.dq`, and its own gradient to its page."""
+        ...
+
+
+class Kernel(Protocol):
+    """A kernel computes attention with no mask or a causal one, as libraries do. `ByRegions` makes it a page kernel.
+
+    `causal` is only asked for with as many queries as keys.
+    """
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Attended:
         """Return the output and the LSE."""
         ...
 

@@ -21,6 +21,12 @@ def merge_lse(output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor) 
     return torch.lerp(output_a.to(dtype), output_b.to(dtype), weight_b), torch.logaddexp(lse_a, lse_b)
 
 
+def over_no_keys(q: Tensor, value_width: int) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE of attention over no keys, which a merge leaves without effect."""
+    dtype = accumulation_dtype(q.dtype)
+    return q.new_zeros(*q.shape[:3], value_width, dtype=dtype), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+
+
 def merge_ranks(
     shard: SequenceShard, output: Tensor, lse: Tensor, axis: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:

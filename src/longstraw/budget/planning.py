@@ -1,6 +1,7 @@
 """`plan_run`, which predicts a run's memory and time from its settings and its model's config."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from longstraw.budget.fitting import fit_job, memory_warnings, planned_dtype
@@ -10,13 +11,14 @@ from longstraw.config.units import size
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, dtype_name
 from longstraw.models.load.source import ModelSource, find_source
-from longstraw.models.rates import measure_rates
+from longstraw.models.rates import machine_name, measure_rates
 from longstraw.models.rope import rope_settings
 from longstraw.models.sharding.checks import can_shard_model
 from longstraw.parallel.launch.resources import sharing_cores
 from longstraw.plan.budget import PlannedSizing
 from longstraw.plan.machines import GPUS_PER_MACHINE, Rates, planned_gpu
 from longstraw.plan.report import Plan
+from longstraw.plan.saved_rates import rates_file, saved_rates
 from longstraw.state.gauges import HOST, free_bytes
 from longstraw.state.tiers.storage import scratch_folder
 
@@ -48,13 +50,26 @@ def plan_of_fit(sizing: PlannedSizing, source: ModelSource) -> Plan:
 
 
 def _rates(sizing: PlannedSizing, source: ModelSource) -> Rates:
-    """Return a named GPU's assumed throughput, or measure this machine's."""
+    """Return a named GPU's assumed throughput, or measure this machine's. The doctor's rates replace assumed ones."""
     config, footprint = sizing.config, sizing.footprint
+    saved = saved_rates(name, config.dtype) if (name := _measured_machine(config)) else {}
     if gpu := planned_gpu(config.device, config.gpu_figures):
-        return gpu.rates(config.dtype)
+        return replace(gpu.rates(config.dtype), **saved)
     disk_is_cached = footprint.tier_bytes("disk") + footprint.peak_bytes < free_bytes(HOST)
     with sharing_cores(sizing.machine.ranks):
-        return measure_rates(choose_device(config.device), planned_dtype(config, None), source.plan, disk_is_cached)
+        rates = measure_rates(choose_device(config.device), planned_dtype(config, None), source.plan, disk_is_cached)
+    if disk_is_cached:
+        saved.pop("disk_bytes", None)
+    return replace(rates, **saved | rates.of_one_device())
+
+
+def _measured_machine(config: LongStrawConfig) -> str | None:
+    """Return the name under which the doctor has saved the planned device's rates, if it has."""
+    if config.gpu_figures:
+        return None
+    gpu = planned_gpu(config.device, None)
+    name = gpu.name if gpu else machine_name(choose_device(config.device))
+    return name if rates_file(name, config.dtype).is_file() else None
 
 
 def _notes(sizing: PlannedSizing, source: ModelSource) -> Iterator[str]:
@@ -71,9 +86,12 @@ def _notes(sizing: PlannedSizing, source: ModelSource) -> Iterator[str]:
     yield from memory_warnings(sizing)
     if source.is_extended:
         yield f"The model's own {source.own_length:,} positions would be extended with YaRN."
+    if measured := _measured_machine(config):
+        yield f"This uses the rates that `longstraw doctor` measured, from {rates_file(measured, config.dtype)}."
     if planned_gpu(config.device, config.gpu_figures):
         disk = "" if config.offload_dir else ", and a disk that takes the rest"
         yield f"This assumes {size(sizing.machine.host_bytes)} of host memory for each GPU{disk}."
-        yield "Speeds are an assumed share of the maker's figures. No prediction has been checked on a GPU."
+        if not measured:
+            yield "Speeds are an assumed share of the maker's figures. `longstraw doctor` on that GPU measures them."
         if config.num_gpus > 1:
             yield f"A machine is taken to have {GPUS_PER_MACHINE} GPUs, each with 400 Gbit/s to other machines."

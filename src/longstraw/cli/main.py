@@ -6,7 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from longstraw import __version__
-from longstraw.cli.commands import check, export, generate, goodput, needles, plan, report, status, stop, train, verify
+from longstraw.cli.commands import (
+    check,
+    doctor,
+    export,
+    generate,
+    goodput,
+    needles,
+    plan,
+    report,
+    status,
+    stop,
+    train,
+    verify,
+)
 from longstraw.cli.commands import eval as eval_command
 from longstraw.config.files import load_environment
 from longstraw.errors import RankFailure, UserError, brief, did_you_mean, exit_code, printable
@@ -24,6 +37,7 @@ COMMANDS = {
     "generate": generate,
     "export": export,
     "verify": verify,
+    "doctor": doctor,
     "needles": needles,
 }
 

@@ -103,12 +103,11 @@ class LongStrawConfig(SettingsTable):
             return self.batch_size
         return self.prompts_per_step // self.accumulation(0)
 
-    def may_record_graphs(self, has_experts: bool) -> bool:
-        """Return whether sampling on a GPU uses CUDA graphs. Routed experts wait for the host on most GPUs."""
+    @property
+    def may_record_graphs(self) -> bool:
+        """Whether sampling on a GPU tries CUDA graphs."""
         divides_weights = self.num_gpus > 1 and (self.shard_weights or self.expert_parallel)
-        if divides_weights or self.sparse_sampling_tokens:
-            return False
-        return not has_experts if self.cuda_graphs == "auto" else self.cuda_graphs
+        return self.cuda_graphs is not False and not (divides_weights or self.sparse_sampling_tokens)
 
     def accumulation(self, epoch: int) -> int:
         """Return the number of batches in each step of `epoch`, which counts from 0."""

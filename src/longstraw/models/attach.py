@@ -16,6 +16,7 @@ from longstraw.models.fused.find import FusedForwards
 from longstraw.models.fused.frozen import frozen_forward
 from longstraw.models.fused.gated import fused_mlp, mlp_saving_all
 from longstraw.models.fused.interface import Forward
+from longstraw.models.fused.lora import FusedLora
 from longstraw.models.fused.norm import decoding_norm, fused_norm
 from longstraw.models.fused.projections import decoding_projections, is_stock_linear
 from longstraw.models.fused.rotary import ROTARY_FUNCTION, RotaryMatrices
@@ -115,11 +116,16 @@ class AttachedModel:
         """
         forwards: dict[nn.Module, Forward] = {}
         gathers_weights = self._sharding is not None and self._sharding.gathers_weights
-        if not (gathers_weights or self._autocast):  # the weights are there, and are used in their own type
+        if gathers_weights:  # an adapted layer must call its base layer, and not read that one's weight
+            adapted = (module for module, forward in self._fused_forwards.items() if isinstance(forward, FusedLora))
+            forwards = {module: partial(type(module).forward, module) for module in adapted}
+        elif not self._autocast:  # the weights are there, and are used in their own type
             with torch.no_grad():
                 forwards.update(decoding_projections(self._text_modules(), self._fused_forwards, rows, copies_weights))
                 forwards.update({norm: decoding_norm(norm) for norm in filter(fused_norm, self._fused_forwards)})
         with self.running(), never_packed(), ExitStack() as undo:
+            if self._sharding:
+                undo.enter_context(self._sharding.decoding())
             for module, forward in forwards.items():
                 undo.enter_context(replaced(vars(module), "forward", forward))
             # Some families would wait for the device to see whether a token is padding.
@@ -136,6 +142,8 @@ class AttachedModel:
         """
         positions = (torch.arange(ids.size(1), device=self.device) + start).expand_as(ids)
         recomputes = recomputes and torch.is_grad_enabled()
+        if self._sharding:
+            self._sharding.begin_layers(len(ids))
         this_pass = _Pass(cache(memories) if recomputes else memories)
         with self._in_pass(this_pass), ExitStack() as undo:
             if recomputes:
@@ -160,6 +168,8 @@ class AttachedModel:
         Some families scale or cap their logits after the LM head. So this runs the model's own forward, with
         a stand-in for the layers that hands it `hidden`.
         """
+        if self._sharding:
+            self._sharding.begin_head()
         stand_in = _TrunkStandIn(child_slots(self.lm)[self._trunk], _TrunkOutput(hidden.unsqueeze(0)))
         with self.running(), self._precision(), replaced(child_slots(self.lm), self._trunk, stand_in):
             return self.lm(inputs_embeds=hidden.unsqueeze(0), use_cache=False, return_dict=True).logits.squeeze(0)

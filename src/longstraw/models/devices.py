@@ -56,12 +56,6 @@ def device_name(device: torch.device) -> str:
     return f"{torch.cpu.get_capabilities().get('cpu_name') or 'CPU'}, {torch.get_num_threads()} threads"
 
 
-def synchronize(device: torch.device) -> None:
-    """Wait until the device has finished its queued work."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def bound_kernel_caches() -> None:
     """Limit oneDNN's kernel caches, which by default keep half a MiB for each of 1,024 shapes of 16-bit matrices.
 

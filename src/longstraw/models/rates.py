@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from longstraw.attention.select import select_kernel
+from longstraw.attention.dense.select import ATTENTION
 from longstraw.config.units import MIB
-from longstraw.models.devices import device_name, dtype_name, synchronize
+from longstraw.kernels.probing import synchronize
+from longstraw.kernels.registry import Case
+from longstraw.models.devices import device_name, dtype_name
 from longstraw.models.fused.frozen import frozen_linear
-from longstraw.plan.costs.work import FUSED_BACKWARD
 from longstraw.plan.machines import ASSUMED_DISK_RATE, PRESETS, Preset, Rates
 from longstraw.specs.layers import LayerPlan
 from longstraw.specs.sizes import USUAL_CHUNK
@@ -99,18 +100,10 @@ class _Trials:
         return _Trial(2 * blocks.numel() * 64, lambda: torch.bmm(blocks, blocks.mT, out=squares))
 
     def _attention(self) -> _Trial:
-        """Return a trial of two forward passes and a backward one, as in a read and a sweep."""
         width = max((layer.pairs.head_width for layer in self._layers.layers if layer.pairs), default=64)
-        q = self._draw(1, 2, self._tokens, width)
-        keys = self._draw(1, 2, 2 * self._tokens, width)
-        kernel = select_kernel(q.device, q.dtype, width, width)
-
-        def run() -> None:
-            kernel.forward(q, keys, keys, False, 0.1)
-            out, lse = kernel.forward(q, keys, keys, False, 0.1)
-            kernel.backward(q, q, keys, keys, out, lse, False, 0.1)
-
-        return _Trial((2 + FUSED_BACKWARD) * 4 * q.numel() * keys.size(2), run)
+        case = Case(self._device, self._dtype, width, width)
+        flops, _, run = ATTENTION.trial(ATTENTION.choose(case), case)
+        return _Trial(flops, run)
 
     def _gated_activation(self) -> _Trial:
         gates = self._uncached(self._tokens, max(self._mlp, 512))
@@ -162,6 +155,12 @@ def known_gpu(device: torch.device) -> Preset | None:
     presets = PRESETS.keys() & words
     is_other_variant = bool(words & {"pcie", "nvl", "laptop"})
     return PRESETS[presets.pop()] if device.type == "cuda" and presets and not is_other_variant else None
+
+
+def machine_name(device: torch.device) -> str:
+    """Return the name under which the device's rates are saved. A known GPU has that of its preset."""
+    gpu = known_gpu(device)
+    return gpu.name if gpu else device_name(device)
 
 
 @cache

@@ -97,13 +97,9 @@ def _optimizer_bytes(weight: _TrainedWeight, has_average: bool) -> int:
 def _shardable(lm: Any, ranks: int) -> Shardable:
     """Return how much of the model so many ranks could divide, and the largest unit that is gathered at once."""
     dense, experts = weights_to_shard(lm, ParallelLayout(ranks, shards_weights=True, expert_parallel=True))
-    largest_unit = largest_dense_unit = 0
-    for unit in fsdp_units(lm):
-        weights = set(nn.ModuleList(unit).parameters())
-        largest_unit = max(largest_unit, _total(weights & (dense | experts)))
-        largest_dense_unit = max(largest_dense_unit, _total(weights & dense))
+    largest_unit = max(_total(set(nn.ModuleList(unit).parameters()) & dense) for unit in fsdp_units(lm))
     counts = [module.num_experts for module in routed_experts(lm)]
-    return Shardable(_total(dense), _total(experts), len(counts), math.gcd(*counts), largest_unit, largest_dense_unit)
+    return Shardable(_total(dense), _total(experts), len(counts), math.gcd(*counts), largest_unit)
 
 
 def _shape(weight: Tensor) -> torch.Size:

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from longstraw.config.units import size
 from longstraw.errors import printable
-from longstraw.models.devices import synchronize
+from longstraw.kernels.probing import synchronize
 
 SECONDS_BETWEEN_LOG_LINES = 30.0  # a phase writes its first line after a sixth of that
 

@@ -1,138 +1,140 @@
-"""Gathers sharded weights through FSDP2, one unit of modules at a time.
+"""Fully sharded weights (FSDP): each unit of modules is gathered while a pass is in it, and the next one meanwhile.
 
-FSDP2's own hooks expect whole passes, in the same order on all ranks. Here a forward pass may end inside a block, a
-backward pass may begin inside one, and replicas make different passes. So FSDP2 wraps a module that is never called,
-and the hooks below tell it when to gather and when to free.
+torch's FSDP2 expects whole passes, in the same order on all ranks. Here a forward pass may end inside a block, a
+backward pass may begin inside one, and replicas make different passes.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
 
 from longstraw.compat.autograd import call_after_backward
-from longstraw.compat.registries import discarding_new_state_dict_hooks, parameter_slots
-from longstraw.parallel.groups import RankGroup
-from longstraw.parallel.shards import reduce_scatter_gradient
+from longstraw.compat.registries import parameter_slots
+from longstraw.parallel.shards import local_tensor, reduce_scatter_gradient, rows_per_rank
 from longstraw.parallel.world import World
 
-_Slot = tuple[dict[str, Any], str, Tensor]  # a module's parameters, the name of one of them, and that sharded weight
+
+class _WholeWeight:
+    """A sharded weight's whole self. Its storage is emptied and filled again, so what a graph has saved stays valid."""
+
+    def __init__(self, shard: Tensor, ranks: int) -> None:
+        self.shard = shard
+        self.shape = (ranks, rows_per_rank(len(shard), ranks), *shard.shape[1:])
+        self.by_rank = local_tensor(shard).detach().new_empty(self.shape)
+        # `.data` has its own count of edits, so autograd takes no gather for a change of the weight.
+        self.parameter = nn.Parameter(self.by_rank.flatten(0, 1)[: len(shard)].data, shard.requires_grad)
+        self.free()
+
+    def allocated(self) -> Tensor:
+        self.by_rank.untyped_storage().resize_(self.by_rank.nbytes)
+        return self.by_rank
+
+    def free(self) -> None:
+        self.by_rank.untyped_storage().resize_(0)
 
 
-class _Container(nn.Module):
-    """The module that FSDP2 wraps. It is never called."""
-
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.parts = nn.ModuleList(modules)
-
-
-class _WatchedAllGather:
-    """An all-gather for FSDP2 that the watchdog can interrupt. FSDP2's own would not notice that a rank has died."""
-
-    def __init__(self, world_group: RankGroup) -> None:
-        self._world_group = world_group
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
-        self._world_group.all_gather_into(output_tensor, input_tensor)
-
-
-class _Unit:
-    """Modules whose sharded weights are gathered together."""
+class Unit:
+    """The sharded weights of some modules, which are gathered together."""
 
     def __init__(self, modules: Sequence[nn.Module], shards: Collection[Tensor], world: World) -> None:
         self.modules = modules
-        # Whether this rank uses the unit. It also gathers for other ranks' sake, and then keeps nothing.
-        self.is_in_use = False
-        self._world_group = world.world_group
+        self._group = world.weights_group
+        self._scheduler = world.scheduler
+        self._weights: dict[Tensor, _WholeWeight] = {}  # keyed by shard, so that tied weights stay tied
+        self._slots: list[tuple[dict[str, Any], str, _WholeWeight]] = []  # a module's parameters, and one's name
+        for module in nn.ModuleList(modules).modules():
+            parameters = parameter_slots(module)
+            for name, shard in parameters.items():
+                if shard in shards:
+                    if shard not in self._weights:
+                        self._weights[shard] = _WholeWeight(shard, self._group.size)
+                    self._slots.append((parameters, name, self._weights[shard]))
+        self._trained = [weight for weight in self._weights.values() if weight.shard.requires_grad]
+        self._waits: list[Callable[[], None]] | None = None  # None unless it is gathered, or on its way
+        self._gather_number = world.scheduler.register(self._send_only)
+        self._reduce_number = world.scheduler.register(partial(self._reduce, has_gradient=False))
 
-        container = _Container(modules)
-        submodules = list(container.modules())
-        slots = _slots_of_shards(submodules, shards)
-        self._fsdp = _wrap_in_fsdp(container, slots, shards, world)
+    def prefetch(self) -> None:
+        """Begin to gather the weights, unless that has been done."""
+        if self._waits is None and self._weights:
+            self._waits = self._scheduler.run(self._gather_number, self._start_gathering)
 
-        self._gathered_by_shard: dict[Tensor, Tensor] = {}  # holds only the trained weights
-        # FSDP2's hook would free the weights in use when another thread takes a state dict.
-        with discarding_new_state_dict_hooks(submodules):
-            self._fsdp.unshard()
-            for parameters, name, shard in slots:
-                if shard.requires_grad:
-                    self._gathered_by_shard[shard] = parameters[name]
-            self._fsdp.reshard()
+    def enter(self) -> None:
+        """Put the whole weights into their modules. Call `prefetch` first."""
+        self._wait()
+        for parameters, name, weight in self._slots:
+            parameters[name] = weight.parameter
 
-        # The scheduler's numbers for this unit's collectives.
-        self.gather_number = world.scheduler.register(self._gather)
-        self.reduce_number = world.scheduler.register(self._reduce) if self._gathered_by_shard else None
+    def reduce(self) -> None:
+        """Sum all ranks' gradients of the trained weights into their shards."""
+        if self._trained:
+            self._scheduler.run(self._reduce_number, partial(self._reduce, has_gradient=True))
 
-    def free(self) -> None:
-        self.is_in_use = False
-        self._fsdp.reshard()
+    def free(self, waits: bool = True) -> None:
+        """Put the shards back. After a failure, a gather that is under way keeps its memory and is not waited for."""
+        for parameters, name, weight in self._slots:
+            parameters[name] = weight.shard
+        if waits:
+            self._wait()
+        if not self._waits:
+            for weight in self._weights.values():
+                weight.free()
+        self._waits = None
 
-    def _gather(self) -> None:
-        """Gather the weights. FSDP2 fills the same storage again, so those that a graph has saved become valid too."""
-        self._fsdp.reshard()
-        self._fsdp.unshard()
-        if not self.is_in_use:
-            self._fsdp.reshard()
+    def _wait(self) -> None:
+        while self._waits:
+            self._waits[0]()
+            del self._waits[0]
 
-    def _reduce(self) -> None:
-        for shard, gathered in self._gathered_by_shard.items():
-            reduce_scatter_gradient(shard, gathered.grad, self._world_group)
-            gathered.grad = None
+    def _start_gathering(self) -> list[Callable[[], None]]:
+        return [self._start(weight, weight.allocated()) for weight in self._weights.values()]
 
+    def _send_only(self) -> None:
+        """Take part for the sake of other ranks, and keep nothing."""
+        for weight in self._weights.values():
+            self._start(weight, weight.by_rank.new_empty(weight.shape))()
 
-def _slots_of_shards(modules: Iterable[nn.Module], shards: Collection[Tensor]) -> list[_Slot]:
-    slots = []
-    for module in modules:
-        parameters = parameter_slots(module)
-        for name, weight in parameters.items():
-            if weight in shards:
-                slots.append((parameters, name, weight))
-    return slots
+    @torch.no_grad()
+    def _start(self, weight: _WholeWeight, by_rank: Tensor) -> Callable[[], None]:
+        own = local_tensor(weight.shard).detach()
+        if len(own) < by_rank.size(1):  # the last rank may have fewer rows
+            own = torch.cat([own, own.new_zeros(by_rank.size(1) - len(own), *own.shape[1:])])
+        return self._group.start_all_gather(by_rank.view(-1), own.reshape(-1))
 
-
-def _wrap_in_fsdp(container: nn.Module, slots: Sequence[_Slot], shards: Collection[Tensor], world: World) -> Any:
-    """Have FSDP2 manage weights that are sharded already.
-
-    It wants to shard whole weights itself, but accepts any that are loaded afterwards. So it is given placeholders.
-    """
-    replicated = {weight for weight in container.parameters() if weight not in shards}
-    placeholders = {}  # keyed by shard, so that tied weights stay tied
-    for parameters, name, shard in slots:
-        if shard not in placeholders:
-            empty = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
-            placeholders[shard] = nn.Parameter(empty, requires_grad=False)
-        parameters[name] = placeholders[shard]
-    fsdp: Any = fully_shard(container, mesh=world.mesh, ignored_params=replicated)
-    fsdp.set_custom_all_gather(_WatchedAllGather(world.world_group))
-    for parameters, name, shard in slots:
-        parameters[name] = shard
-    return fsdp
+    def _reduce(self, has_gradient: bool) -> None:
+        for weight in self._trained:
+            reduce_scatter_gradient(weight.shard, weight.parameter.grad if has_gradient else None, self._group)
+            if has_gradient:
+                weight.parameter.grad = None
 
 
 class FsdpUnits:
-    """All units of one model, of which at most one is gathered at a time.
+    """All units of one model, of which one is in use at a time.
 
     That suffices for the backward pass too: autograd runs the newest nodes first, so it finishes one unit before the
     next.
     """
 
-    def __init__(self, groups: Iterable[Sequence[nn.Module]], shards: Collection[Tensor], world: World) -> None:
+    def __init__(
+        self,
+        blocks: Iterable[nn.Module],
+        others: Iterable[Sequence[nn.Module]],
+        shards: Collection[Tensor],
+        world: World,
+    ) -> None:
+        """A pass goes through `blocks` in order, so each of those prefetches its neighbour."""
         self._scheduler = world.scheduler
-        self._units = []
-        for modules in groups:
-            if any(weight in shards for weight in nn.ModuleList(modules).parameters()):
-                self._units.append(_Unit(modules, shards, world))
-        self._current: _Unit | None = None
-        self._is_in_backward = False
-        world.add_command_cleanup(self._free_current)
+        self._blocks = [Unit([block], shards, world) for block in blocks]
+        self._units = [*self._blocks, *(Unit(modules, shards, world) for modules in others)] if shards else []
+        self._current: Unit | None = None
+        self._prefetched: Unit | None = None
+        self._has_gradient = False  # whether a backward pass has reached the current unit
+        self._is_paused = False
+        world.add_command_cleanup(partial(self._free_all, waits=False))
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -145,8 +147,18 @@ class FsdpUnits:
             try:
                 yield
             finally:
-                if not self._is_in_backward:
+                if not self._scheduler.is_in_backward:
                     self._free_current()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Gather nothing inside the block."""
+        self._free_all()
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def note_roots(self, tensors: Iterable[Tensor]) -> None:
         """Note tensors at which a backward pass may enter the current unit, which must then be gathered again."""
@@ -154,32 +166,53 @@ class FsdpUnits:
             if self._current and tensor.grad_fn:
                 tensor.grad_fn.register_prehook(partial(self._before_backward, self._current))
 
-    def _enter(self, unit: _Unit, *_: Any) -> None:
-        if unit is not self._current:
-            self._leave_current()
-            self._current = unit
-            unit.is_in_use = True
-            self._scheduler.run(unit.gather_number)
+    def _enter(self, unit: Unit, *_: Any) -> None:
+        if unit is self._current or self._is_paused:
+            return
+        self._leave_current()
+        if self._prefetched and self._prefetched is not unit:
+            self._prefetched.free()
+        self._current, self._prefetched = unit, self._successor(unit)
+        unit.prefetch()
+        if self._prefetched:
+            self._prefetched.prefetch()
+        unit.enter()
+
+    def _successor(self, unit: Unit) -> Unit | None:
+        if unit not in self._blocks:
+            return None
+        index = self._blocks.index(unit) + (-1 if self._scheduler.is_in_backward else 1)
+        return self._blocks[index] if 0 <= index < len(self._blocks) else None
 
     def _after_forward(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
         self.note_roots([output if isinstance(output, Tensor) else output[0]])
 
-    def _before_backward(self, unit: _Unit, _gradients: Any) -> None:
+    def _before_backward(self, unit: Unit, _gradients: Any) -> None:
+        if not self._has_gradient:
+            call_after_backward(self._after_backward)
+        self._scheduler.begin_backward()
         self._enter(unit)
-        if not self._is_in_backward:
-            self._is_in_backward = True
-            call_after_backward(self._leave_current)
+        self._has_gradient = True
+
+    def _after_backward(self) -> None:
+        self._leave_current()
+        self._free_all()
 
     def _leave_current(self) -> None:
         """Free the current unit, and reduce its gradients if a backward pass went through it."""
-        unit = self._current
-        has_gradient = self._is_in_backward
+        unit, has_gradient = self._current, self._has_gradient
         self._free_current()
-        if unit and has_gradient and unit.reduce_number is not None:
-            self._scheduler.run(unit.reduce_number)
+        if unit and has_gradient:
+            unit.reduce()
 
     def _free_current(self) -> None:
         if self._current:
-            self._current.free()
+            self._current.free(waits=False)
         self._current = None
-        self._is_in_backward = False
+        self._has_gradient = False
+
+    def _free_all(self, waits: bool = True) -> None:
+        self._free_current()
+        if self._prefetched:
+            self._prefetched.free(waits)
+        self._prefetched = None

@@ -25,12 +25,12 @@ class RankGroup:
         self._watchdog = watchdog
         self.rank: int = process_group.rank() if process_group else 0
         self.size: int = process_group.size() if process_group else 1
-        self._running_work: Any = None
+        self._running_work: list[Any] = []
 
     @property
     def has_unfinished_collective(self) -> bool:
         """Whether an exception has left a collective behind that is still running."""
-        return self._running_work is not None and not self._running_work.is_completed()
+        return not all(work.is_completed() for work in self._running_work)
 
     def check(self) -> None:
         """Raise if the job has ended. NCCL is then aborted, and the results of its last collectives are worthless."""
@@ -42,12 +42,12 @@ class RankGroup:
         if self.size == 1:
             return tensor.unsqueeze(0)
         gathered = tensor.new_empty(self.size, *tensor.shape)
-        self.all_gather_into(gathered.view(-1), tensor.detach().contiguous().view(-1))
+        self._run(_all_gather, gathered.view(-1), tensor.detach().contiguous().view(-1))
         return gathered
 
-    def all_gather_into(self, output: Tensor, tensor: Tensor) -> None:
-        """Write every rank's flat tensor into `output`, end to end."""
-        self._run(_all_gather, output, tensor)
+    def start_all_gather(self, output: Tensor, tensor: Tensor) -> Callable[[], None]:
+        """Begin to write every rank's flat tensor into `output`, end to end, and return the function that waits."""
+        return self._start(_all_gather, output, tensor)
 
     def all_to_all(
         self, tensor: Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None
@@ -104,15 +104,24 @@ class RankGroup:
                 tensor.copy_(part.view_as(tensor))
 
     def _run(self, collective: Callable[..., Any], tensor: Tensor, *arguments: Any) -> None:
-        """Run a collective. gloo is waited for a moment at a time, so that a signal or a rank's death is noticed."""
-        assert self._watchdog is not None
-        with self._watchdog.collective():
+        self._start(collective, tensor, *arguments)()
+
+    def _start(self, collective: Callable[..., Any], tensor: Tensor, *arguments: Any) -> Callable[[], None]:
+        """Begin a collective. gloo is waited for a moment at a time, so that a signal or a rank's death is noticed."""
+        watchdog = self._watchdog
+        assert watchdog is not None
+        with watchdog.collective():
             work = collective(tensor, *arguments, group=self.process_group, async_op=True)
-            self._running_work = work
-            while not (tensor.is_cuda or _finishes_soon(work)):
-                self._watchdog.check()
-            work.wait()
-            self._running_work = None
+            self._running_work.append(work)
+
+        def wait() -> None:
+            with watchdog.collective(is_new=False):
+                while not (tensor.is_cuda or _finishes_soon(work)):
+                    watchdog.check()
+                work.wait()
+                self._running_work.remove(work)
+
+        return wait
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

@@ -24,7 +24,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 def can_shard(weight: Tensor, ranks: int) -> bool:
     """Return whether `weight` is a matrix of which torch's way of chunking leaves the last rank some rows."""
-    return weight.ndim >= 2 and _rows_per_rank(len(weight), ranks) * (ranks - 1) < len(weight)
+    return weight.ndim >= 2 and rows_per_rank(len(weight), ranks) * (ranks - 1) < len(weight)
 
 
 def meta_shard(weight: Tensor, mesh: DeviceMesh) -> nn.Parameter:
@@ -51,7 +51,7 @@ def reduce_scatter_gradient(weight: Tensor, whole_gradient: Tensor | None, world
     """Sum all ranks' gradients of the whole weight, and add this rank's rows of the sum to its `local_gradient`."""
     local = local_gradient(weight)
     ranks = world_group.size
-    padded = local.new_zeros(_rows_per_rank(len(weight), ranks) * ranks, *local.shape[1:])
+    padded = local.new_zeros(rows_per_rank(len(weight), ranks) * ranks, *local.shape[1:])
     if whole_gradient is not None:
         padded[: len(whole_gradient)] = whole_gradient
     local += world_group.all_to_all(padded.unflatten(0, (ranks, -1))).sum(0)[: len(local)]
@@ -63,10 +63,10 @@ def gather_on_rank0(local: Tensor, rows: int, world_group: RankGroup) -> Tensor:
     sent = [len(local)] + [0] * (ranks - 1)
     received = [0] * ranks
     if world_group.rank == 0:
-        most = _rows_per_rank(rows, ranks)
+        most = rows_per_rank(rows, ranks)
         received = [min(most, rows - rank * most) for rank in range(ranks)]
     return world_group.all_to_all(local, sent, received).cpu()
 
 
-def _rows_per_rank(rows: int, ranks: int) -> int:
+def rows_per_rank(rows: int, ranks: int) -> int:
     return -(-rows // ranks)

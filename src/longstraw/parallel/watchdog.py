@@ -143,11 +143,11 @@ class Watchdog:
             self._in_timed_work = False
 
     @contextmanager
-    def collective(self) -> Iterator[None]:
+    def collective(self, is_new: bool = True) -> Iterator[None]:
         """Mark a collective. If it fails, raise an error that names the rank at fault in place of the backend's."""
         self.check()
         self._in_collective = True
-        self._collectives += 1
+        self._collectives += is_new  # or else one that was begun earlier is waited for
         try:
             yield
         except RuntimeError as error:

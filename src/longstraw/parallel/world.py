@@ -37,11 +37,12 @@ class World:
         self._device_type = device_type
         self._signals = signals
         self._defers_signals = False
-        self._cleanups: list[Callable[[], None]] = []
         self.world_group = self._new_group(range(dist.get_world_size())) if watchdog else RankGroup()
         self.cp_group = RankGroup()
+        self.weights_group = RankGroup()  # all ranks again, so that no activation queues behind a prefetch
         self.layout = ParallelLayout()
         self.scheduler = CollectiveScheduler(self.world_group, self._deferred_signal)
+        self._cleanups: list[Callable[[], None]] = [self.scheduler.end_pass]
         self.is_in_sync = True  # false once a command has failed half way, after which no other can be run
 
     @property
@@ -52,6 +53,10 @@ class World:
     def dp_rank(self) -> int:
         """The number of this rank's replica."""
         return self.world_group.rank // self.layout.cp_size
+
+    @property
+    def has_unfinished_collective(self) -> bool:
+        return any(group.has_unfinished_collective for group in (self.world_group, self.cp_group, self.weights_group))
 
     @cached_property
     def mesh(self) -> DeviceMesh:
@@ -67,6 +72,8 @@ class World:
             firsts = range(0, layout.dp_size * layout.cp_size, layout.cp_size)
             groups = [self._new_group(range(first, first + layout.cp_size)) for first in firsts]
             self.cp_group = groups[self.dp_rank]
+        if layout.shards_weights:
+            self.weights_group = self._new_group(range(layout.ranks))
 
     def defer_signals(self) -> None:
         """On rank 0, have a signal interrupt later commands only where all ranks can stop and stay in sync."""

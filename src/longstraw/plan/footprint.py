@@ -196,14 +196,13 @@ def _gathered_bytes(job: Job) -> int:
     shardable, layout = job.weights.shardable, job.layout
     if not layout.shards_weights:
         return 0
-    unit_parameters = shardable.largest_dense_unit if layout.expert_parallel else shardable.largest_unit
-    copies = 2  # one copy as the unit arrives, and one as it is used
+    copies = 2  # the unit in use, and the next one
     if layout.dp_size > 1:
         copies += 1  # and another context-parallel group's unit beside it
     bytes_per_parameter = copies * job.item_bytes
     if not job.weights.adapter:
         bytes_per_parameter += 2 * WIDE_BYTES  # its gradient is reduced in fp32
-    return unit_parameters * bytes_per_parameter
+    return shardable.largest_unit * bytes_per_parameter
 
 
 # Sampling
@@ -290,7 +289,7 @@ def _new_gradient_bytes(job: Job) -> int:
     if not job.trains:
         return 0
     parameters = job.weights.largest_trained
-    if job.layout.expert_parallel:
+    if job.layout.divides_weights and job.weights.shardable.experts:
         parameters //= job.layout.ranks
     return 2 * parameters * job.item_bytes
 

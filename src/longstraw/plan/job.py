@@ -26,8 +26,7 @@ class Shardable:
     experts: int = 0  # parameters of the routed experts
     expert_layers: int = 0
     expert_count: int = 0  # experts in each of those layers
-    largest_unit: int = 0  # parameters of the largest FSDP unit, which is gathered as one
-    largest_dense_unit: int = 0  # the same, without routed experts
+    largest_unit: int = 0  # parameters of the largest FSDP unit, without routed experts
 
 
 @dataclass(frozen=True)
@@ -107,17 +106,12 @@ class Job:
     @property
     def gathered_parameters(self) -> int:
         """The parameters that FSDP shards, and so gathers in each pass."""
-        if not self.layout.shards_weights:
-            return 0
-        shardable = self.weights.shardable
-        if self.layout.expert_parallel:
-            return shardable.dense
-        return shardable.dense + shardable.experts
+        return self.weights.shardable.dense if self.layout.shards_weights else 0
 
     @property
     def sharded_parameters(self) -> int:
         """The parameters that are divided among the ranks, by FSDP or by expert parallelism."""
-        divided_experts = self.weights.shardable.experts if self.layout.expert_parallel else 0
+        divided_experts = self.weights.shardable.experts if self.layout.divides_weights else 0
         return self.gathered_parameters + divided_experts
 
     @property
@@ -149,7 +143,8 @@ class Job:
 
     def uses_graphs(self, on_gpu: bool) -> bool:
         """Return whether a token is decoded as one CUDA graph, once its pages are on the device."""
-        return on_gpu and self.config.may_record_graphs(has_experts=self.layers.experts_per_token > 0)
+        may_wait = self.layers.experts_per_token > 0 and self.config.cuda_graphs == "auto"  # they do before Hopper
+        return on_gpu and self.config.may_record_graphs and not may_wait
 
     @property
     def _parameters_on_other_ranks(self) -> int:

@@ -50,6 +50,11 @@ class Rates:
     collectives: float = 3e3  # small ones, one after another. This default is for gloo on CPUs.
     syncs: float = 2e4
 
+    def of_one_device(self) -> dict[str, float]:
+        """Return the rates that can be measured with no disk and no other rank."""
+        names = ("matmul_flops", "fp32_flops", "attention_flops", "activation_bytes", "weight_bytes", "operations")
+        return {name: getattr(self, name) for name in (*names, "host_bytes")}
+
     def between(self, ranks: int) -> float:
         """Return the bytes per second that a rank sends within a group of so many ranks."""
         return self.near_bytes if ranks <= GPUS_PER_MACHINE else self.far_bytes

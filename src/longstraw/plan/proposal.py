@@ -59,4 +59,5 @@ def _possible_layouts(job: Job, can_shard_model: bool) -> Iterator[ParallelLayou
         if experts and experts % ranks == 0:
             expert_choices.append(True)
     for dp_size, shards_weights, expert_parallel in product(dp_sizes, sharding_choices, expert_choices):
-        yield ParallelLayout(ranks, dp_size, shards_weights, expert_parallel)
+        if not (shards_weights and expert_parallel):  # sharding divides the experts too
+            yield ParallelLayout(ranks, dp_size, shards_weights, expert_parallel)

@@ -9,6 +9,7 @@ LOGITS_PER_BLOCK = 2**25  # a block's logits are held in the model's dtype, with
 LOGITS_PER_TILE = {False: 2**20, True: 2**24}  # the part of a block that is widened to fp32 at once
 INDEX_SCORES_PER_TILE = {False: 2**21, True: 2**27}
 GATHERED_PER_TILE = {False: 2**22, True: 2**27}  # elements of the latents that sparse attention selected
+EXPANDED_PER_TILE = {False: 2**22, True: 2**27}  # elements of the keys that latents expand to
 UNFUSED_SCORES_PER_TILE = 2**24
 DECODE_BLOCK = {False: 128, True: 256}  # tokens in a block of the decoder's pool
 KEY_BLOCK = 64  # tokens that sparse sampling ranks as one block

@@ -38,6 +38,7 @@ class BatchTables:
     owners: Tensor  # [extent]: the row of each block at the front of the pool
     block_starts: Tensor  # [extent]: how many of its row's tokens come before each block
     spans: tuple[SpanRows, ...]
+    longest_span: int = 0  # in tokens
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:

@@ -1,6 +1,7 @@
 """The forms in which a layer sees stored state: pages of state for each token, and boundaries of recurrent state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -43,6 +44,22 @@ class Page(Protocol):
         """Add to the gradient of these tokens, one for each of `tensors`. A span that keeps no gradient drops it."""
         ...
 
+    def device_gradients(self) -> Tensors:
+        """Return the gradient of each of `tensors` if those lie on the device, for a kernel to add to, or else none."""
+        ...
+
+
+@contextmanager
+def accumulating(page: Page, tokens: slice) -> Iterator[Tensors]:
+    """Yield tensors to which a kernel adds the gradient of these tokens, whichever tier that gradient is in."""
+    if held := page.device_gradients():
+        yield tuple(gradient[:, :, tokens] for gradient in held)
+        return
+    parts = [tensor[:, :, tokens] for tensor in page.tensors]
+    totals = tuple(torch.zeros_like(part, dtype=accumulation_dtype(part.dtype)) for part in parts)
+    yield totals
+    page.add_gradient(tokens, *totals)
+
 
 @dataclass(frozen=True)
 class OwnPage:
@@ -67,6 +84,9 @@ class OwnPage:
     def add_gradient(self, tokens: RowIndex, *gradients: Tensor) -> None:
         for total, gradient in zip(self.gradients, gradients, strict=True):
             add_to_rows(total.movedim(2, 0), tokens, gradient.movedim(2, 0))
+
+    def device_gradients(self) -> Tensors:
+        return self.gradients
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,10 +12,9 @@ from longstraw.compat.autograd import is_full_backward
 from longstraw.errors import StalePagesError, UserError
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors, accumulation_dtype
 from longstraw.state.partition import TokenPartition
-from longstraw.state.tiers.base import DeviceSlab, Fetch, RowIndex, Slab
+from longstraw.state.stored_page import StoredPage, add_rows, by_head, by_token, read_by_head, read_rows
+from longstraw.state.tiers.base import DeviceSlab, Fetch, Slab
 from longstraw.state.tiers.storage import Claim, Tiers
-
-_AddGradient = Callable[[RowIndex, Sequence[Tensor]], None]
 
 _ALL = slice(None)
 _PARTIAL_BACKWARD = (
@@ -77,7 +75,7 @@ class PageStore:
         self._borrowed_start = self._device_start
         self._on_device: dict[int, list[DeviceSlab]] = {}
         self._borrowed: dict[int, list[DeviceSlab]] = {}
-        self._joined: dict[int, list[_StoredPage]] = {}  # those two as pages
+        self._joined: dict[int, list[StoredPage]] = {}  # those two as pages
 
     @property
     def is_on_device(self) -> bool:
@@ -95,7 +93,7 @@ class PageStore:
     def write(self, layer: int, start: int, tensors: Sequence[Tensor]) -> None:
         """Store the state of this rank's tokens of the chunk at `start`."""
         page_start, first_row = self._locate(start)
-        rows = [_by_token(tensor) for tensor in tensors]
+        rows = [by_token(tensor) for tensor in tensors]
         tokens = len(rows[0])
         if not tokens:
             return
@@ -128,7 +126,7 @@ class PageStore:
             next_start = page_start + self._page_size
             if local_range(next_start):  # the next page arrives while this one is attended to
                 prefetched[next_start] = start_reading(next_start)
-            return tuple(_by_head(fetch()) for fetch in fetches)
+            return tuple(by_head(fetch()) for fetch in fetches)
 
         for page_start in range(first_page_start, before, self._page_size):
             indices = local_range(page_start)
@@ -136,8 +134,8 @@ class PageStore:
                 continue
             entry = self._pages[layer, page_start]
             positions = range(page_start, min(page_start + self._page_size, before))
-            add_gradient = self._gradient_adder(entry, page_start)
-            yield _StoredPage(indices, positions, self._partition, entry.slabs, partial(load, page_start), add_gradient)
+            gradients = partial(self._gradient_slabs, entry, page_start) if self._keeps_gradient else None
+            yield StoredPage(indices, positions, self._partition, entry.slabs, partial(load, page_start), gradients)
 
     def joined_pages(self, layer: int, since: int) -> Iterator[Page]:
         """Yield the pages from `since` on for decoding: each offloaded one, and then those on the device as one."""
@@ -160,7 +158,7 @@ class PageStore:
         try:
             for layer in sorted({layer for layer, _ in self._pages} if tokens else ()):
                 for page in self.pages(layer, start, self._device_start):
-                    rows = [_by_token(tensor) for tensor in page.tensors]
+                    rows = [by_token(tensor) for tensor in page.tensors]
                     if layer not in self._borrowed:
                         self._borrowed[layer] = self._device_slabs(tokens, rows)
                     for slab, tensor in zip(self._borrowed[layer], rows, strict=True):
@@ -187,7 +185,7 @@ class PageStore:
             fetches_by_page.append([slab.read(page_offsets % tokens_per_page) for slab in slabs])
         tensors = []
         for fetches in zip(*fetches_by_page, strict=True):  # those of the keys, and then those of the values
-            tensors.append(_by_head(torch.cat([fetch() for fetch in fetches])))
+            tensors.append(by_head(torch.cat([fetch() for fetch in fetches])))
         return OwnPage(0, tuple(tensors))
 
     def gradients(self, start: int, stop: int) -> dict[int, Tensors]:
@@ -197,10 +195,10 @@ class PageStore:
         by_layer = {}
         for layer in self._layers:
             if (layer, stop) in self._boundaries:
-                by_layer[layer] = _read(self._boundaries[layer, stop].gradients, _ALL)
+                by_layer[layer] = read_rows(self._boundaries[layer, stop].gradients, _ALL)
             elif tokens:
                 rows = slice(first_row, first_row + tokens)
-                by_layer[layer] = _read_by_head(self._pages[layer, page_start].gradients, rows)
+                by_layer[layer] = read_by_head(self._pages[layer, page_start].gradients, rows)
         return {layer: gradients for layer, gradients in by_layer.items() if gradients}
 
     def take_gradients(self, start: int, stop: int) -> dict[int, Tensors]:
@@ -235,8 +233,8 @@ class PageStore:
         """Return the recurrent state after the chunk that ends at `position`."""
         self.require_open()
         entry = self._boundaries[layer, position]
-        add_gradient = self._gradient_adder(entry, None)
-        return Boundary(_read(entry.slabs, _ALL), partial(add_gradient, _ALL) if add_gradient else None)
+        add_gradient = partial(add_rows, partial(self._gradient_slabs, entry, None), _ALL)
+        return Boundary(read_rows(entry.slabs, _ALL), add_gradient if self._keeps_gradient else None)
 
     def require_open(self) -> None:
         if self._closed:
@@ -272,12 +270,12 @@ class PageStore:
         allocate = partial(self._tiers.allocate, self._claim.state, position - self._start)
         return [allocate((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
 
-    def _as_page(self, slabs: Sequence[DeviceSlab] | None, start: int, stop: int) -> list["_StoredPage"]:
+    def _as_page(self, slabs: Sequence[DeviceSlab] | None, start: int, stop: int) -> list[StoredPage]:
         """Return slabs that hold this rank's tokens between two positions as a list of one page, or of none."""
         if not slabs:
             return []
-        load = partial(_read_by_head, slabs, _ALL)
-        return [_StoredPage(self._partition.local_range(start, stop), range(start, stop), self._partition, slabs, load)]
+        load = partial(read_by_head, slabs, _ALL)
+        return [StoredPage(self._partition.local_range(start, stop), range(start, stop), self._partition, slabs, load)]
 
     def _entries(self) -> list[_Entry]:
         return [*self._pages.values(), *self._boundaries.values()]
@@ -291,11 +289,8 @@ class PageStore:
         """Return how many of a page's tokens this rank holds."""
         return len(self._partition.local_range(page_start, min(page_start + self._page_size, self._stop)))
 
-    def _gradient_adder(self, entry: _Entry, page_start: int | None) -> _AddGradient | None:
-        """Return the function that adds to the gradient of a page or a boundary, or None if the span keeps none."""
-        return partial(self._add_gradient, entry, page_start) if self._keeps_gradient else None
-
-    def _add_gradient(self, entry: _Entry, page_start: int | None, rows: RowIndex, gradients: Sequence[Tensor]) -> None:
+    def _gradient_slabs(self, entry: _Entry, page_start: int | None) -> Sequence[Slab]:
+        """Return the gradient of a page or a boundary, to which a backward pass is about to add."""
         self.require_open()
         require_whole_backward()
         if not entry.gradients:
@@ -306,52 +301,4 @@ class PageStore:
             entry.gradients = [
                 allocate(shape, accumulation_dtype(dtype), zeroed=True) for shape, dtype in entry.shapes_and_dtypes
             ]
-        for slab, gradient in zip(entry.gradients, gradients, strict=True):
-            slab.add(rows, gradient)
-
-
-@dataclass(frozen=True)
-class _StoredPage:
-    """A `Page` in a tier. Nothing is fetched until `tensors` or `gather` asks for it."""
-
-    local_range: range
-    positions: range  # the positions of the page's tokens on all ranks
-    partition: TokenPartition
-    slabs: Sequence[Slab]
-    load: Callable[[], Tensors]
-    add_to_entry: _AddGradient | None = None
-
-    @property
-    def runs(self) -> list[range]:
-        return self.partition.runs(self.positions.start, self.positions.stop)
-
-    @cached_property
-    def tensors(self) -> Tensors:
-        return self.load()
-
-    def gather(self, tokens: Tensor) -> Tensors:
-        return _read_by_head(self.slabs, tokens)
-
-    def add_gradient(self, tokens: RowIndex, *gradients: Tensor) -> None:
-        if self.add_to_entry:
-            self.add_to_entry(tokens, [_by_token(gradient) for gradient in gradients])
-
-
-def _read(slabs: Sequence[Slab], rows: RowIndex) -> Tensors:
-    """Return the same rows of each slab. All reads are started before any is waited for."""
-    fetches = [slab.read(rows) for slab in slabs]
-    return tuple(fetch() for fetch in fetches)
-
-
-def _read_by_head(slabs: Sequence[Slab], tokens: RowIndex) -> Tensors:
-    return tuple(_by_head(rows) for rows in _read(slabs, tokens))
-
-
-def _by_token(tensor: Tensor) -> Tensor:
-    """View `[1, heads, tokens, width]` as `[tokens, heads, width]`, in which a tier keeps a run of tokens together."""
-    return tensor[0].transpose(0, 1)
-
-
-def _by_head(rows: Tensor) -> Tensor:
-    """Undo `_by_token`."""
-    return rows.transpose(0, 1).unsqueeze(0)
+        return entry.gradients

@@ -180,7 +180,7 @@ class LongStrawTrainer:
                 keep_base_model(self.model, folder)
 
             # Train.
-            spec = RunSpec(config, sizing.sizes, end_tokens, self.tokenizer)
+            spec = RunSpec(config, sizing.sizes, end_tokens, self.tokenizer, folder.record.kernels)
             with build_loop(setup, spec, sizing, optimizer, inputs, folder, terminal, stopper) as loop:
                 loop.run(previous.progress if previous else None)
 

@@ -1,100 +1,138 @@
-"""Full and windowed attention while decoding.
+"""Full and windowed attention while decoding: the fast path, and the batches on which its kernels are tried."""
 
-It takes two kernel calls: all rows of a prompt over its pages, and every block of the pool under its own row's query.
-A prompt in several spans takes one call for each, and so does each page that is offloaded.
-"""
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from longstraw.attention.decode.cpu_kernel import cpu_kernel, is_laid_out_by_head
-from longstraw.attention.decode.masked import as_bias, masked_kernel
-from longstraw.attention.decode.parts import Parts, finished
+from longstraw.attention.decode import cpu_kernel
+from longstraw.attention.decode.operators import in_operators
+from longstraw.attention.decode.parts import Decoded, finished
 from longstraw.attention.kernel import Scoring
-from longstraw.attention.select import kernel_for
+from longstraw.kernels.probing import are_close, rounding_tolerance, seeded_normal
+from longstraw.kernels.registry import TRITON, Candidate, Case, FastPath, Trial
 from longstraw.parallel.context_parallel import SequenceShard
-from longstraw.state.decoding import BatchTables, Decoding, gather_tokens
-from longstraw.state.pages import Page
+from longstraw.specs.arithmetic import ceil_div
+from longstraw.state.decoding import NO_BLOCK, BatchTables, Decoding, SpanRows
+from longstraw.state.pages import OwnPage, Page, Tensors
 
-_GATHER_COST = 3  # a gathered token is read, written and read again
+# It takes `[batch, heads, width]` queries, the tables, the pool, the pages after their spans' indices, the scoring and
+# how many channels of the values are wanted.
+DecodeKernel = Callable[[Tensor, BatchTables, Tensors, Iterable[tuple[int, Page]], Scoring, int], Decoded]
+
+_WIDEST_VALUES = 512
 
 
 def decode_attention(
-    q: Tensor, decoding: Decoding, shard: SequenceShard, scoring: Scoring, sinks: Tensor | None
+    q: Tensor, decoding: Decoding, shard: SequenceShard, scoring: Scoring, sinks: Tensor | None, value_width: int
 ) -> Tensor:
-    """Return the attention of `[batch, heads, 1, width]` queries, as `[batch, 1, heads, width]`."""
-    tables = decoding.tables
-    if decoding.compiles and not (scoring.window or scoring.softcap) and (kernel := cpu_kernel(decoding.pool)):
-        pages = [(span, page.tensors) for span, page in decoding.span_pages()]
-        if all(is_laid_out_by_head(tensors) for _, tensors in pages):
-            out, lse = kernel(q.squeeze(2).float() * scoring.scale, tables, decoding.pool, pages)
-            return finished(out.unsqueeze(1).to(q.dtype), lambda: lse.unsqueeze(1), shard, sinks)
-
-    # The query heads that share a key head are that head's queries: [batch, key heads, group, width].
-    grouped = q.squeeze(2).unflatten(1, (decoding.pool[0].size(1), -1))
-    tokens_per_row = len(tables.owners) * tables.block_tokens // len(q)
-    if scoring.window and _GATHER_COST * scoring.window < tokens_per_row:
-        parts = Parts(tables, *_over_own_window(grouped, decoding, scoring, scoring.window), is_by_block=False)
-    else:
-        parts = Parts(tables, *_over_own_blocks(grouped, decoding, scoring), is_by_block=True)
+    """Return the attention of `[batch, heads, 1, width]` queries, as `[batch, 1, heads, value_width]`."""
+    tables, pool = decoding.tables, decoding.pool
+    kernel: DecodeKernel = in_operators
+    if q.is_cuda or decoding.compiles:
+        shape = (q.size(3), value_width, q.size(1) // pool[0].size(1))
+        kernel = DECODING.choose(Case(q.device, q.dtype, *shape, bool(scoring.window), scoring.softcap, len(pool) == 1))
 
     def scaled_queries(span: int) -> Tensor:
         return q[tables.spans[span].rows] * scoring.scale
 
-    for span, page in decoding.span_pages(scoring.window, scaled_queries):
-        parts.add(span, *_over_page(grouped, tables, span, page, scoring))
-    return parts.merged(shard, sinks)
+    pages = decoding.span_pages(scoring.window, scaled_queries)
+    return finished(kernel(q.squeeze(2), tables, pool, pages, scoring, value_width), shard, sinks)
 
 
-def _over_own_blocks(grouped: Tensor, decoding: Decoding, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    tables = decoding.tables
+class SampleBatch(NamedTuple):
+    """The lengths of a made-up batch. Its first rows follow one prompt, and the last `strangers` follow none."""
 
-    def bias() -> Tensor:
-        tokens = tables.block_starts.unsqueeze(1) + torch.arange(tables.block_tokens, device=grouped.device)
-        ages = tables.lengths[tables.owners].unsqueeze(1) - tokens
-        is_visible = ages >= 0
-        if scoring.window:
-            is_visible &= ages < scoring.window
-        return as_bias(is_visible.unsqueeze(1), grouped.dtype)
+    own_tokens: tuple[int, ...]  # of each row, with the new one
+    strangers: int
+    prompt_tokens: int
+    key_heads: int
+    block_tokens: int
+    window: int  # if the case has one
 
-    return masked_kernel(grouped, scoring.softcap)(
-        grouped.index_select(0, tables.owners),
-        decoding.pool[0],
-        decoding.pool[-1],
-        tables.once(("own bias", scoring.window, grouped.dtype), bias),
-        scoring.scale,
-    )
+    def arguments(self, case: Case) -> tuple[Tensor, BatchTables, Tensors, list[tuple[int, Page]], Scoring, int]:
+        """Return what a `DecodeKernel` takes, with seeded queries, keys and values."""
+        draw = seeded_normal(case.device, case.dtype)
+        tables = self._tables(case.device)
+        widths = (case.width,) if case.is_latent else (case.width, case.value_width)
+        q = draw(len(self.own_tokens), self.key_heads * case.group, case.width) * (case.softcap or 1) ** 0.5
+        pool = tuple(draw(len(tables.owners), self.key_heads, self.block_tokens, width) for width in widths)
+        page = OwnPage(0, tuple(draw(1, self.key_heads, self.prompt_tokens, width) for width in widths))
+        scoring = Scoring(case.width**-0.5, self.window if case.has_window else None, case.softcap)
+        return q, tables, pool, [(0, page)], scoring, case.value_width
+
+    def _tables(self, device: torch.device) -> BatchTables:
+        """Give the rows their blocks in turns, so that no row's are neighbours."""
+        counts = [ceil_div(tokens, self.block_tokens) for tokens in self.own_tokens]
+        blocks = [[NO_BLOCK] * max(counts) for _ in counts]
+        owners: list[int] = []
+        block_starts = []
+        for turn in range(max(counts)):
+            for row in (row for row, count in enumerate(counts) if turn < count):
+                blocks[row][turn] = len(owners)
+                owners.append(row)
+                block_starts.append(turn * self.block_tokens)
+        followers = list(range(len(counts) - self.strangers))
+        new = partial(torch.tensor, dtype=torch.long, device=device)
+        return BatchTables(
+            block_tokens=self.block_tokens,
+            scratch_block=len(owners),
+            starts=new([self.prompt_tokens] * len(followers) + [0] * self.strangers),
+            lengths=new(self.own_tokens) - 1,
+            blocks=new(blocks),
+            owners=new(owners),
+            block_starts=new(block_starts),
+            spans=(SpanRows(new(followers + followers[-1:] * self.strangers), new(followers + [-1] * self.strangers)),),
+            longest_span=self.prompt_tokens,
+        )
 
 
-def _over_own_window(grouped: Tensor, decoding: Decoding, scoring: Scoring, window: int) -> tuple[Tensor, Tensor]:
-    """Gather each row's last tokens, which is less to read than all of its blocks."""
-    tables = decoding.tables
-
-    def places() -> tuple[Tensor, Tensor, Tensor]:
-        tokens = tables.lengths.unsqueeze(1) - torch.arange(window, device=grouped.device)
-        blocks, offsets, exists = tables.locate(tokens)
-        return blocks, offsets, as_bias(exists.unsqueeze(1), grouped.dtype)
-
-    blocks, offsets, bias = tables.once(("own window", window, grouped.dtype), places)
-    gathered = [gather_tokens(tensor, blocks, offsets) for tensor in decoding.pool]
-    return masked_kernel(grouped, scoring.softcap)(grouped.contiguous(), gathered[0], gathered[-1], bias, scoring.scale)
+_PROBE = SampleBatch((20, 1, 300, 3), strangers=1, prompt_tokens=530, key_heads=2, block_tokens=256, window=50)
+_TIMED = {  # indexed by `on_gpu`
+    False: SampleBatch((512,) * 8, strangers=0, prompt_tokens=4096, key_heads=4, block_tokens=128, window=1024),
+    True: SampleBatch((2048,) * 8, strangers=0, prompt_tokens=32_768, key_heads=8, block_tokens=256, window=1024),
+}
 
 
-def _over_page(grouped: Tensor, tables: BatchTables, span: int, page: Page, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """Attend with all of a span's rows as the queries of one batch entry, so that the page is read once."""
-    rows, group = tables.spans[span].rows, grouped.size(2)
-    q = grouped.transpose(0, 1).index_select(1, rows).flatten(1, 2).unsqueeze(0)
-    keys, values = page.tensors[0], page.tensors[-1]
-    window = scoring.window
-    if window:
+def _agrees(kernel: DecodeKernel, case: Case) -> bool:
+    q, tables, pool, [(span, page)], scoring, width = _PROBE.arguments(case)
+    found = kernel(q, tables, pool, [(span, page)], scoring, width)
+    wide_pool, wide_page = (tuple(tensor.float() for tensor in tensors) for tensors in (pool, page.tensors))
+    wanted = in_operators(q.float(), tables, wide_pool, [(span, OwnPage(0, wide_page))], scoring, width)
+    return are_close((found.out, found.lse()), (wanted.out, wanted.lse()), rounding_tolerance(case.dtype))
 
-        def bias() -> Tensor:
-            ages = tables.positions[rows].unsqueeze(1) - tables.positions_in(span, page)[-window:]
-            return as_bias((ages < window).unsqueeze(1).expand(-1, group, -1).flatten(0, 1).unsqueeze(0), q.dtype)
 
-        page_bias = tables.once(("page bias", span, page.local_range, window, group, q.dtype), bias)
-        kernel = masked_kernel(q, scoring.softcap)
-        out, lse = kernel(q, keys[:, :, -window:], values[:, :, -window:], page_bias, scoring.scale)
-    else:
-        out, lse = kernel_for(q, values, scoring).forward(q, keys, values, False, scoring.scale)
-    return out[0].unflatten(1, (-1, group)).transpose(0, 1), lse[0].unflatten(1, (-1, group)).transpose(0, 1)
+def _trial(kernel: DecodeKernel, case: Case) -> Trial:
+    batch = _TIMED[case.on_gpu]._replace(key_heads=1) if case.is_latent else _TIMED[case.on_gpu]
+    arguments = batch.arguments(case)
+    tokens = len(batch.own_tokens) * batch.window if case.has_window else batch.prompt_tokens + sum(batch.own_tokens)
+    token_bytes = sum(tensor[0, :, 0].nbytes for tensor in arguments[2])
+    return Trial(tokens * token_bytes, "B", partial(kernel, *arguments))
+
+
+def _in_triton(_case: Case) -> DecodeKernel:
+    from longstraw.kernels.triton.decode import attend
+
+    def kernel(
+        q: Tensor, tables: BatchTables, pool: Tensors, pages: Iterable[tuple[int, Page]], scoring: Scoring, width: int
+    ) -> Decoded:
+        out, lse = attend(q, tables, pool, pages, width, scoring.scale, scoring.window, scoring.softcap)
+        return Decoded(out, lambda: lse)
+
+    return kernel
+
+
+DECODING = FastPath[DecodeKernel](
+    "decoding",
+    [
+        Candidate(
+            "Triton", _in_triton, lambda case: case.has_tensor_cores and case.value_width <= _WIDEST_VALUES, TRITON
+        ),
+        Candidate("C, compiled by gcc", cpu_kernel.compile_for, cpu_kernel.suits),
+    ],
+    Candidate("torch's operators", lambda _: in_operators),
+    _agrees,
+    _trial,
+)

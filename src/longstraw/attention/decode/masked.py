@@ -1,14 +1,14 @@
 """Attention of a few queries under a mask, which decoding needs for the rows' own tokens and for windows."""
 
-import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from longstraw.attention.probing import are_close, seeded_normal, why_unusable
 from longstraw.compat.attention_ops import cpu_flash_masked, cuda_efficient_masked
+from longstraw.kernels.probing import are_close, rounding_tolerance, seeded_normal
+from longstraw.kernels.registry import Candidate, Case, FastPath, Trial
 from longstraw.specs.arithmetic import round_up
 from longstraw.state.pages import accumulation_dtype
 
@@ -16,7 +16,6 @@ from longstraw.state.pages import accumulation_dtype
 # the scale. It returns the output and the LSE.
 MaskedKernel = Callable[[Tensor, Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
-FUSED_MASKED_KERNELS: dict[str, MaskedKernel] = {"cpu": cpu_flash_masked, "cuda": cuda_efficient_masked}
 _BIAS_ALIGNMENT = 16  # elements, for each row of a bias on a GPU
 
 
@@ -38,7 +37,7 @@ def masked_kernel(q: Tensor, softcap: float | None = None) -> MaskedKernel:
     """Return the fastest kernel that is correct for queries like `q`."""
     if softcap:
         return partial(in_products, softcap=softcap)
-    return _select(q.device, q.dtype, q.size(-1))
+    return MASKED_ATTENTION.choose(Case(q.device, q.dtype, q.size(-1)))
 
 
 def in_products(
@@ -52,23 +51,9 @@ def in_products(
     return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
 
 
-@cache
-def _select(device: torch.device, dtype: torch.dtype, width: int) -> MaskedKernel:
-    kernel = FUSED_MASKED_KERNELS.get(device.type)
-    reason = why_unusable(partial(_agrees_with_products, kernel, device, dtype, width)) if kernel else "there is none"
-    if kernel and reason is None:
-        return kernel
-    warnings.warn(
-        f"No fused attention kernel takes a mask with {dtype} heads of width {width} on {device}, so sampling uses "
-        f"plain matrix products: {reason}",
-        stacklevel=2,
-    )
-    return in_products
-
-
-@torch.no_grad()
-def _agrees_with_products(kernel: MaskedKernel, device: torch.device, dtype: torch.dtype, width: int) -> bool:
+def _agrees(kernel: MaskedKernel, case: Case) -> bool:
     """Compare on three rows: one that sees some keys, one that sees all, and one that sees none."""
+    device, dtype, width = case.device, case.dtype, case.width
     draw = seeded_normal(device, dtype)
     q, k, v = draw(3, 2, 3, width), draw(3, 2, 21, width), draw(3, 2, 21, width)
     seen = torch.tensor([5, 21, 0], device=device).view(3, 1, 1)
@@ -76,5 +61,22 @@ def _agrees_with_products(kernel: MaskedKernel, device: torch.device, dtype: tor
     out, lse = kernel(q, k, v, bias, width**-0.5)
     wanted_out, wanted_lse = in_products(q.float(), k.float(), v.float(), bias.float(), width**-0.5)
     has_no_weight = bool(out[2].isfinite().all() and (lse[2] < hidden_score(dtype) / 2).all())
-    tolerance = max(8 * torch.finfo(dtype).eps, 2e-3)
-    return has_no_weight and are_close((out[:2], lse[:2]), (wanted_out[:2], wanted_lse[:2]), tolerance)
+    return has_no_weight and are_close((out[:2], lse[:2]), (wanted_out[:2], wanted_lse[:2]), rounding_tolerance(dtype))
+
+
+def _trial(kernel: MaskedKernel, case: Case) -> Trial:
+    draw = seeded_normal(case.device, case.dtype)
+    q, k, v = draw(8, 4, 8, case.width), draw(8, 4, 2048, case.width), draw(8, 4, 2048, case.width)
+    return Trial(k.nbytes + v.nbytes, "B", partial(kernel, q, k, v, as_bias(k[:, :1, :, 0] > 0, case.dtype), 0.1))
+
+
+MASKED_ATTENTION = FastPath[MaskedKernel](
+    "masked attention",
+    [
+        Candidate("memory-efficient", lambda _: cuda_efficient_masked, lambda case: case.on_gpu),
+        Candidate("CPU flash", lambda _: cpu_flash_masked, lambda case: case.on_cpu),
+    ],
+    Candidate("matrix products", lambda _: in_products),
+    _agrees,
+    _trial,
+)

@@ -1,6 +1,7 @@
 """Merging each row's partial results by their log-sum-exp (LSE), in the same few operators however many there are."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,13 @@ from longstraw.attention.decode.masked import hidden_score
 from longstraw.attention.merge import merge_ranks
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.decoding import BatchTables
+
+
+class Decoded(NamedTuple):
+    """Each row's attention over its keys on this rank."""
+
+    out: Tensor  # [batch, heads, width]
+    lse: Callable[[], Tensor]  # computes `[batch, heads]`, which only ranks and sinks need
 
 
 class Parts:
@@ -34,8 +42,7 @@ class Parts:
         self._outs.append(out)
         self._lses.append(lse)
 
-    def merged(self, shard: SequenceShard, sinks: Tensor | None = None) -> Tensor:
-        """Return each row's attention over all of its keys on all ranks, as `[batch, 1, heads, width]`."""
+    def merged(self) -> Decoded:
         outs, lses = torch.cat(self._outs), torch.cat(self._lses)
         heads, width = lses[0].numel(), outs.size(-1)
         key = ("parts", self._is_by_block, tuple(self._spans), heads)
@@ -43,7 +50,7 @@ class Parts:
         lse = lses.view(-1)[index]
         weights = lse.softmax(1).to(outs.dtype).view(-1)
         out = embedding_bag(index.view(-1), outs.view(-1, width), bag_starts, mode="sum", per_sample_weights=weights)
-        return finished(out.view(-1, 1, heads, width), lambda: lse.logsumexp(1).view(-1, 1, heads), shard, sinks)
+        return Decoded(out.view(-1, heads, width), lambda: lse.logsumexp(1).view(-1, heads))
 
     def _index(self, heads: int) -> tuple[Tensor, Tensor]:
         """Return, for each row and head, where its parts lie among all parts' heads, and where that list starts."""
@@ -61,11 +68,12 @@ class Parts:
         return index, torch.arange(0, index.numel(), index.size(1), device=device)
 
 
-def finished(out: Tensor, get_lse: Callable[[], Tensor], shard: SequenceShard, sinks: Tensor | None) -> Tensor:
-    """Return this rank's `[batch, 1, heads, width]` output merged with the other ranks' and with the sinks."""
+def finished(decoded: Decoded, shard: SequenceShard, sinks: Tensor | None) -> Tensor:
+    """Return this rank's output merged with the other ranks' and with the sinks, as `[batch, 1, heads, width]`."""
+    out = decoded.out.unsqueeze(1)
     if shard.is_alone and sinks is None:
         return out
-    merged, lse = merge_ranks(shard, out, get_lse(), 0, out.dtype)
+    merged, lse = merge_ranks(shard, out, decoded.lse().unsqueeze(1), 0, out.dtype)
     if sinks is not None:  # a sink is one more key, whose value is zero
         merged = merged * (lse - sinks.view(-1)).sigmoid().unsqueeze(-1)
     return merged.to(out.dtype)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from longstraw.attention.decode.masked import as_bias, masked_kernel
-from longstraw.attention.decode.parts import Parts
-from longstraw.attention.topk import UNSEEN, priorities_of
+from longstraw.attention.decode.parts import Parts, finished
+from longstraw.attention.selected.select import index_kernel
+from longstraw.attention.selected.topk import UNSEEN, priorities_of, scores_per_tile
 from longstraw.parallel.context_parallel import SequenceShard
-from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
 from longstraw.state.decoding import BatchTables, Decoding, gather_tokens
 from longstraw.state.pages import Page
 
@@ -37,7 +37,6 @@ def select_while_decoding(
 ) -> DecodingSelection:
     """Select as `select_keys` does, for `[batch, 1, heads, width]` queries."""
     tables = decoding.tables
-    q, weights = q.squeeze(1).float(), weights.float()
     own = _best(_own_priorities(q, weights, decoding), count)
     by_page = []
     of_all_rows = [own.values]
@@ -78,7 +77,7 @@ def sparse_decode_attention(
         (latents,) = page.gather(candidates.tokens.flatten())
         latents = latents[0, 0].unflatten(0, candidates.tokens.shape).unsqueeze(1)
         parts.add(span, *attend(grouped[tables.spans[span].rows], latents, candidates))
-    return parts.merged(shard)
+    return finished(parts.merged(), shard, None)
 
 
 def _best(priorities: Tensor, count: int) -> torch.return_types.topk:
@@ -88,16 +87,15 @@ def _best(priorities: Tensor, count: int) -> torch.return_types.topk:
 def _own_priorities(q: Tensor, weights: Tensor, decoding: Decoding) -> Tensor:
     """Return the priority of every place in each row's blocks, as `[batch, most blocks * block_tokens]`."""
     tables = decoding.tables
-    by_head = (q[tables.owners] @ decoding.pool[0].squeeze(1).float().mT).relu_()
-    by_block = (weights[tables.owners] @ by_head).squeeze(1)
+    by_block = index_kernel(q).scores(q[tables.owners], weights[tables.owners], decoding.pool[0].squeeze(1)).squeeze(1)
     tokens = torch.arange(tables.blocks.size(1) * tables.block_tokens, device=q.device).expand(len(q), -1)
     blocks, offsets, exists = tables.locate(tokens)
     return priorities_of(by_block[blocks, offsets], tokens + tables.starts.unsqueeze(1)).masked_fill_(~exists, UNSEEN)
 
 
 def _page_priorities(q: Tensor, weights: Tensor, tables: BatchTables, span: int, page: Page) -> Tensor:
-    keys_per_tile = max(1, INDEX_SCORES_PER_TILE[q.is_cuda] // q.shape[:2].numel())
-    scores = []
-    for keys in page.tensors[0][0, 0].split(keys_per_tile):
-        scores.append((weights @ (q @ keys.float().mT).relu_()).squeeze(1))
-    return priorities_of(torch.cat(scores, dim=1), tables.positions_in(span, page))
+    kernel = index_kernel(q)
+    q, weights = q.transpose(0, 1), weights.transpose(0, 1)  # the rows are the queries of one batch entry
+    tiles = page.tensors[0][0].split(max(1, scores_per_tile(kernel, q) // q.size(1)), dim=1)
+    scores = torch.cat([kernel.scores(q, weights, keys)[0] for keys in tiles], dim=1)
+    return priorities_of(scores, tables.positions_in(span, page))

@@ -25,8 +25,7 @@ class EngineFields(SettingsGroup):
     )
     cuda_graphs: bool | Auto = setting(
         "auto",
-        "On a GPU, decode each token as one CUDA graph. auto: do so unless the model has routed experts or the ranks "
-        "divide the weights.",
+        "On a GPU, decode each token as one CUDA graph. auto: do so unless the ranks divide the weights.",
         scope="engine",
         traits=Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,
         affects=Command.PLANNING | Command.INFERENCE,

@@ -28,7 +28,7 @@ class RankFields(SettingsGroup):
     )
     shard_weights: bool = setting(
         False,
-        "Shard the weights over all ranks, with FSDP2.",
+        "Shard the weights over all ranks, with FSDP.",
         scope="engine",
         traits=Trait.PARALLEL_LAYOUT | Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,
         affects=Command.PLANNING,

@@ -7,9 +7,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from longstraw.attention.probing import are_close
 from longstraw.engine.decode.memory import SlotStates
 from longstraw.engine.decode.rows import Batch
+from longstraw.kernels.probing import are_close
 from longstraw.models.attach import AttachedModel
 from longstraw.models.devices import is_out_of_memory
 
@@ -35,6 +35,19 @@ def record_graph(step: Step, device: torch.device) -> Step:
         return drawn
 
     return replay
+
+
+def count_waits(step: Callable[[], object]) -> int:
+    """Run `step`, and return how often the host waited for the device. Recording a wait would fail half way."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 class CapturedSteps:
@@ -66,19 +79,21 @@ class CapturedSteps:
         return self._graph()
 
     def _run_both_ways(self, batch: Batch, step: Step) -> Drawn:
-        """Run a plain step, in which libraries also set themselves up, and then the same step as a graph."""
+        """Run a plain step, in which kernels are also chosen, and then the same step as a graph."""
         self._is_checked = True
         everything = slice(None)
         before = self._states.copy_of(everything, "cpu")
         _, wanted = step()
         self._states.load(everything, before)
-        problem = None
-        try:
-            self._graph = record_graph(step, self._device)
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            problem = str(error.__context__ or error).partition("\n")[0] or "recording failed"
+        problem = self._on_any_rank("the model waits for the GPU inside a step" if count_waits(step) else None)
+        self._states.load(everything, before)
+        if not problem:
+            try:
+                self._graph = record_graph(step, self._device)
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
+                problem = str(error.__context__ or error).partition("\n")[0] or "recording failed"
         problem = self._on_any_rank(problem)
         if self._graph and not problem:
             drawn = self._graph()

@@ -91,6 +91,7 @@ class Batch:
             owners=new(shape.extent),
             block_starts=new(shape.extent),
             spans=tuple(SpanRows(new(count), new(shape.batch)) for count in shape.queries.values()),
+            longest_span=max((span.stop - span.start for span in self.spans), default=0),
         )
 
     def set_tokens(self, slots: Sequence[Row | None]) -> None:

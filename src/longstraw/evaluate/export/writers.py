@@ -129,9 +129,10 @@ def _write_adapter(model: PeftModel, source: ModelSource, tokenizer: Any, folder
 def _reload(folder: Path) -> Any:
     """Load the export as a user would, in the type that it was written in. An adapter's base is in float32."""
     if not (folder / ADAPTER_CONFIG).is_file():
-        return AutoModelForCausalLM.from_pretrained(folder)
+        return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
     base = folder / KEPT_BASE if (folder / KEPT_BASE).is_dir() else named_base(folder)
-    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), folder)
+    lm = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, use_kernels=False)
+    return PeftModel.from_pretrained(lm, folder)
 
 
 @torch.no_grad()

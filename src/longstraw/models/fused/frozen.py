@@ -3,7 +3,8 @@
 In fp32 torch multiplies with MKL, which does not use AVX-512 on AMD's processors and is then under half as fast.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
-from longstraw.attention.probing import are_close, seeded_normal, why_unusable
 from longstraw.compat.packed_linear import packed_linear
+from longstraw.kernels.probing import are_close, seeded_normal
+from longstraw.kernels.registry import Candidate, Case, FastPath, Trial
+
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**16  # a smaller product is quicker to compute than to set up
 
@@ -22,8 +26,8 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
     is_large = weight.numel() >= _LEAST_WEIGHTS and x.numel() >= _LEAST_ROWS * x.size(-1)
     is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if is_frozen and is_large and is_plain and onednn_is_faster():
-        return _FrozenProduct.apply(x, weight, bias)
+    if is_frozen and is_large and is_plain:
+        return FROZEN_PRODUCTS.choose(Case(x.device, x.dtype))(x, weight, bias)
     return linear(x, weight, bias)
 
 
@@ -45,19 +49,30 @@ class _FrozenProduct(torch.autograd.Function):
         return packed_linear(gradient, weight.t(), None), None, None
 
 
-@cache
-def onednn_is_faster() -> bool:
-    """Go by the processor and not by a timing, so that the same run always rounds alike."""
+def _suits_onednn(case: Case) -> bool:
     capabilities = torch.cpu.get_capabilities()
-    return "AMD" in str(capabilities.get("cpu_name")) and bool(capabilities.get("avx512_f")) and _is_correct()
+    has_idle_units = "AMD" in str(capabilities.get("cpu_name")) and bool(capabilities.get("avx512_f"))
+    return case.on_cpu and case.dtype == torch.float32 and has_idle_units
 
 
-def _is_correct() -> bool:
-    def agrees() -> bool:
-        draw = seeded_normal(torch.device("cpu"), torch.float32)
-        x, weight, bias, gradient = draw(5, 40), draw(24, 40), draw(24), draw(5, 24)
-        found = (packed_linear(x, weight, bias), packed_linear(gradient, weight.t(), None))
-        return are_close(found, (linear(x, weight, bias), gradient @ weight), 1e-6)
+@torch.enable_grad()
+def _agrees(product: Linear, case: Case) -> bool:
+    draw = seeded_normal(case.device, case.dtype)
+    x, weight, bias, gradient = draw(5, 40).requires_grad_(), draw(24, 40), draw(24), draw(5, 24)
+    out = product(x, weight, bias)
+    return are_close((out, *torch.autograd.grad(out, x, gradient)), (linear(x, weight, bias), gradient @ weight), 1e-6)
 
-    with torch.no_grad():
-        return why_unusable(agrees) is None
+
+def _trial(product: Linear, case: Case) -> Trial:
+    draw = seeded_normal(case.device, case.dtype)
+    x, weight = draw(512, 1024), draw(2048, 1024)
+    return Trial(2 * len(x) * weight.numel(), "FLOP", partial(product, x, weight, None))
+
+
+FROZEN_PRODUCTS = FastPath[Linear](
+    "products with frozen weights",
+    [Candidate("oneDNN", lambda _: _FrozenProduct.apply, _suits_onednn)],
+    Candidate("torch's operators", lambda _: linear),
+    _agrees,
+    _trial,
+)

@@ -47,6 +47,8 @@ def _forward(module: Any, hidden_states: Tensor) -> Tensor:
     x, weight = hidden_states, module.weight
     if x.dtype != weight.dtype or x.element_size() > 4 or weight.shape != x.shape[-1:]:
         return type(module).forward(module, x)
+    if x.is_cuda and not (weight.requires_grad and torch.is_grad_enabled()):
+        return rms_norm(x, weight.shape, None, module.variance_epsilon).to(x.dtype) * weight  # torch has fused it
     if torch.is_grad_enabled():
         return _Norm.apply(x, weight, module.variance_epsilon)
     return _normalize(x, weight, module.variance_epsilon)[0]

@@ -5,7 +5,7 @@ Layers that take the same input, such as the projections of queries, keys and va
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,13 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from longstraw.attention.probing import are_close, seeded_normal, why_unusable
 from longstraw.compat.autograd import edit_count
-from longstraw.compat.packed_linear import pack_weight, packed_linear
+from longstraw.compat.packed_linear import can_pack, pack_weight, packed_linear
 from longstraw.compat.registries import child_slots
+from longstraw.kernels.probing import are_close, seeded_normal
+from longstraw.kernels.registry import Candidate, Case, FastPath, Trial
 from longstraw.models.code import is_custom
 from longstraw.models.fused.interface import Forward, is_untouched
 from longstraw.models.fused.lora import FusedLora
+
+# It takes a weight, a bias and about how many rows will come, and returns the product with that weight.
+Preparation = Callable[[Tensor, Tensor | None, int], Callable[[Tensor], Tensor]]
 
 _SAME_INPUT = (
     ("q_proj", "k_proj", "v_proj"),
@@ -130,7 +134,7 @@ def _from_own_weights(group: Sequence[_Projection]) -> Callable[[Tensor], Tensor
 def _gains_from_copy(group: Sequence[_Projection]) -> bool:
     weight = group[0].weight
     can_merge = weight.element_size() >= 4 and any(projection.lora for projection in group)
-    return can_merge or _can_pack(weight.device, weight.dtype)
+    return can_merge or (weight.is_cpu and _preparation_for(weight) is _packed)
 
 
 def _from_copy(group: Sequence[_Projection], rows: int) -> Callable[[Tensor], Tensor]:
@@ -160,9 +164,7 @@ def _from_copy(group: Sequence[_Projection], rows: int) -> Callable[[Tensor], Te
 
 
 def _product_with(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
-    if _can_pack(weight.device, weight.dtype):
-        return partial(packed_linear, packed=pack_weight(weight.contiguous(), rows), bias=bias)
-    return partial(linear, weight=weight, bias=bias)
+    return (_preparation_for(weight) if weight.is_cpu else _plain)(weight, bias, rows)
 
 
 def _joint_adapter(group: Sequence[_Projection]) -> tuple[Tensor, Tensor]:
@@ -184,14 +186,39 @@ def _joint_bias(group: Sequence[_Projection]) -> Tensor | None:
     return torch.cat([each.weight.new_zeros(len(each.weight)) if each.bias is None else each.bias for each in group])
 
 
-@cache
-def _can_pack(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether oneDNN has a packed product for this type on this processor, and computes it correctly."""
+def _preparation_for(weight: Tensor) -> Preparation:
+    return PRODUCTS_OF_FEW_ROWS.choose(Case(weight.device, weight.dtype))
 
-    def agrees() -> bool:
-        draw = seeded_normal(device, dtype)
-        x, weight, bias = draw(3, 1, 40), draw(24, 40), draw(24)
-        found = packed_linear(x, pack_weight(weight, 3), bias)
-        return are_close([found], [linear(x, weight, bias)], 8 * torch.finfo(dtype).eps)
 
-    return device.type == "cpu" and why_unusable(agrees) is None
+def _plain(weight: Tensor, bias: Tensor | None, _rows: int) -> Callable[[Tensor], Tensor]:
+    return partial(linear, weight=weight, bias=bias)
+
+
+def _packed(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    return partial(packed_linear, packed=pack_weight(weight.contiguous(), rows), bias=bias)
+
+
+def _suits_packing(case: Case) -> bool:
+    """Return whether oneDNN has a product in this type for this processor."""
+    return case.on_cpu and can_pack(case.dtype)
+
+
+def _agrees(prepare: Preparation, case: Case) -> bool:
+    draw = seeded_normal(case.device, case.dtype)
+    x, weight, bias = draw(3, 1, 40), draw(24, 40), draw(24)
+    return are_close([prepare(weight, bias, 3)(x)], [linear(x, weight, bias)], 8 * torch.finfo(case.dtype).eps)
+
+
+def _trial(prepare: Preparation, case: Case) -> Trial:
+    draw = seeded_normal(case.device, case.dtype)
+    x, weight = draw(8, 2048), draw(8192, 2048)
+    return Trial(weight.nbytes, "B", partial(prepare(weight, None, len(x)), x))
+
+
+PRODUCTS_OF_FEW_ROWS = FastPath[Preparation](
+    "products of a few rows",
+    [Candidate("oneDNN, packed", lambda _: _packed, _suits_packing)],
+    Candidate("torch's operators", lambda _: _plain),
+    _agrees,
+    _trial,
+)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from longstraw.attention.probing import are_close, why_unusable
+from longstraw.kernels.probing import are_close, why_unusable
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb"  # its name in each of transformers' modeling files
 _MOST_TABLES = 4  # a model has one table of angles for each kind of layer

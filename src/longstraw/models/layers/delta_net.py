@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
-from longstraw.attention.delta_rule import BLOCK, delta_rule, next_token_in_place
+from longstraw.attention.delta_rule import BLOCK, delta_rule, next_token
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec
@@ -135,7 +135,7 @@ class GatedDeltaNet(Layer):
         qkv = torch.cat([last_inputs, qkv], dim=1)
         mixed = self._activation(_convolve(qkv, weight, bias)).to(qkv.dtype)
         q, k, v = self._split_all_heads(mixed) if share.is_alone else self._split_own_heads(mixed)
-        rule = next_token_in_place if memory.decoding else delta_rule
+        rule = next_token if memory.decoding else delta_rule
         out, state = rule(q, k, v, g, beta, state)
         memory.carry(qkv[:, g.size(1) :], state)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from longstraw.attention.decode.sparse import DecodingSelection, select_while_decoding
-from longstraw.attention.topk import select_keys
+from longstraw.attention.selected.topk import select_keys
 from longstraw.models.code import family_namespaces
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.patching import replaced

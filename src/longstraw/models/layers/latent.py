@@ -2,7 +2,8 @@
 
 The stock layer expands each latent c to a key Wk c and a value Wv c for every head. But q . (Wk c) is (q Wk) . c,
 and a weighted sum of Wv c is Wv times that sum of c. So the queries and the outputs take the two matrices, and all
-heads attend over the latents themselves.
+heads attend over the latents themselves. That takes several times the FLOPs for each pair, at a width that no flash
+kernel has. So dense attention of a chunk does expand the latents, one tile at a time.
 """
 
 from collections.abc import Callable
@@ -11,10 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from longstraw.attention.decode.dense import decode_attention
 from longstraw.attention.decode.sparse import DecodingSelection, sparse_decode_attention
+from longstraw.attention.expansion import Expansion
 from longstraw.attention.kernel import Scoring
-from longstraw.attention.paged import paged_attention
+from longstraw.attention.paged import expanded_attention, paged_attention
 from longstraw.attention.sparse import sparse_attention
 from longstraw.compat.modules import forward_hook_slots
 from longstraw.compat.registries import parameter_slots
@@ -29,7 +33,7 @@ from longstraw.state.memory import Memory, by_branch
 
 
 class LatentAttention(Layer):
-    """The layer kind of latent attention. Keeps pages of latents and rotary keys, and never expands them."""
+    """The layer kind of latent attention. Keeps pages of latents and rotary keys."""
 
     decodes_from_tables = True
 
@@ -52,10 +56,10 @@ class LatentAttention(Layer):
         expanded = module.qk_nope_head_dim + module.v_head_dim
         projection = next(part for part in module.kv_b_proj.modules() if isinstance(part, nn.Linear))
         heads = projection.out_features // expanded
-        pairs = Pairs(4 * heads * width, head_width=width)
+        pairs = Pairs(4 * heads * self._expanded_width, head_width=self._expanded_width)
         if selected := getattr(self.config, "index_topk", None):
             tile = (GATHERED_PER_TILE[False], GATHERED_PER_TILE[True])
-            pairs = Pairs(pairs.flops, selected, scattered=True, unfused=width, tile=tile)
+            pairs = Pairs(4 * heads * width, selected, scattered=True, unfused=width, tile=tile)
         low_rank = (getattr(module, "q_lora_rank", None) or 0) + module.kv_lora_rank  # each passes through a norm
         return LayerSpec(
             "latent",
@@ -102,17 +106,40 @@ class LatentAttention(Layer):
             expansion = self._expansion(q.dtype, q.device)
         else:
             expansion = constant_expansion(q.dtype, q.device)
-        to_keys, to_values = expansion.unflatten(0, (q.size(1), -1)).tensor_split([plain_width], dim=1)
+        expansion = expansion.unflatten(0, (q.size(1), -1))
+        if selection is None and not memory.decoding and self._repays_expanding(q, memory):
+            [(_, past)] = memory.branches()
+            width = self._expanded_width
+            q = pad(q, (0, width - q.size(3)))
+            out = expanded_attention(q, latents, Expansion(expansion, plain_width, width), past, scoring, s_aux)
+            return out[..., : self.module.v_head_dim].contiguous()
+
+        to_keys, to_values = expansion.tensor_split([plain_width], dim=1)
         absorbed = torch.einsum("bhtd,hdc->bhtc", q[..., :plain_width], to_keys)
         q = torch.cat([absorbed, q[..., plain_width:]], dim=3)
-        if selection is None:
+        if selection is None and memory.decoding:
+            out = decode_attention(q, memory.decoding, memory.share, scoring, s_aux, rank)
+        elif selection is None:
             out = paged_attention(q, latents, latents, memory, scoring, s_aux)
         elif isinstance(selection, DecodingSelection):
             assert memory.decoding
             out = sparse_decode_attention(q, selection, memory.decoding, memory.share, scaling)
         else:
-            out = by_branch(memory, partial(sparse_attention, scale=scaling), q, latents, selection)
+            out = by_branch(memory, partial(sparse_attention, scale=scaling, value_width=rank), q, latents, selection)
         return torch.einsum("bthc,hdc->bthd", out[..., :rank], to_values).contiguous()
+
+    @property
+    def _expanded_width(self) -> int:
+        return max(self.module.qk_nope_head_dim + self.module.qk_rope_head_dim, self.module.v_head_dim)
+
+    def _repays_expanding(self, q: Tensor, memory: Memory) -> bool:
+        """Return whether expanding a key costs less than it saves. On a GPU the fused kernel always repays it."""
+        module = self.module
+        queries = len(q) * memory.share.total(q.size(2))
+        saved_per_query = 2 * (module.kv_lora_rank + module.qk_rope_head_dim - self._expanded_width)
+        return q.is_cuda or queries * saved_per_query > module.kv_lora_rank * (
+            module.qk_nope_head_dim + module.v_head_dim
+        )
 
     def _expansion(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return `kv_b_proj` as one matrix. Its image of the identity includes any adapter and undoes quantization."""

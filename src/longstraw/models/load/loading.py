@@ -115,6 +115,7 @@ def _from_pretrained(
                 device_map=device,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                use_kernels=False,  # or transformers would fetch code from the Hub
                 **options,
             )
     finally:

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from longstraw.compat.pretrained import float32_patterns
 from longstraw.compat.registries import parameter_slots
 from longstraw.models.layers.find import text_decoder
 from longstraw.models.patching import replaced
 from longstraw.parallel.experts import ParallelExperts
-from longstraw.parallel.fsdp import FsdpUnits
+from longstraw.parallel.fsdp import FsdpUnits, Unit
 from longstraw.parallel.shards import as_shard, can_shard, is_shard, local_tensor, meta_shard
+from longstraw.parallel.tensor_parallel import InPlaceLayer
 from longstraw.parallel.world import World
 from longstraw.specs.parallel_layout import ParallelLayout
 
@@ -27,10 +29,18 @@ class ShardedWeights:
 
     def __init__(self, lm: Any, world: World) -> None:
         self._world = world
-        experts = _parallel_experts(lm, world.layout)
-        self._experts = [ParallelExperts(module, lm.config.get_text_config().hidden_size, world) for module in experts]
-        shards = {weight for weight in lm.parameters() if is_shard(weight)}
-        self.units = FsdpUnits(fsdp_units(lm), shards - _parameters_of(experts), world)
+        config, experts = lm.config.get_text_config(), _parallel_experts(lm, world.layout)
+        self._experts = [
+            ParallelExperts(each, config.hidden_size, config.num_experts_per_tok, world) for each in experts
+        ]
+        shards = {weight for weight in lm.parameters() if is_shard(weight)} - _parameters_of(experts)
+        self.units = FsdpUnits(_blocks(lm), _outer_units(lm), shards, world)
+
+        head = lm.get_output_embeddings()
+        in_place = [module for name, module in lm.named_modules() if _decodes_in_place(name, module, shards)]
+        self._in_place = [InPlaceLayer(module, world, is_divided=module is head) for module in in_place]
+        self._held_to_decode = Unit([lm], shards - {module.weight for module in in_place}, world)
+        self._is_decoding = False
         vars(lm)[_SHARDING] = self
 
     @property
@@ -41,8 +51,18 @@ class ShardedWeights:
     def imitate_on_one_rank(self, lm: Any) -> None:
         """Have `lm`, whose weights are whole stand-ins, run the same forwards as here, but with no collective."""
         world = World()
-        world.set_layout(ParallelLayout(expert_parallel=self._world.layout.expert_parallel))
+        world.set_layout(ParallelLayout(expert_parallel=bool(self._experts)))
         ShardedWeights(lm, world)
+
+    def begin_layers(self, rows: int) -> None:
+        """Say that a pass through the layers begins, with so many rows in its batch."""
+        kind = (self, "layers", self._is_decoding, torch.is_grad_enabled())
+        self._world.scheduler.begin_pass(kind, rows if self._is_decoding else 0)
+
+    def begin_head(self) -> None:
+        """Say that a pass through the LM head begins. While decoding, it is the end of the token's one pass."""
+        if not self._is_decoding:
+            self._world.scheduler.begin_pass((self, "head"))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -50,6 +70,23 @@ class ShardedWeights:
         with self.units.hooked(), ExitStack() as undo:
             for experts in self._experts:
                 undo.enter_context(replaced(vars(experts.module), "forward", experts.forward))
+            yield
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Inside the block, which must lie inside `running`, the weights are used where they lie.
+
+        The few that no linear layer multiplies by, such as a router's, are gathered once for the whole block.
+        """
+        with self.units.paused(), replaced(vars(self), "_is_decoding", True), ExitStack() as undo:
+            self._world.scheduler.end_pass()
+            undo.callback(self._held_to_decode.free, waits=False)
+            self._held_to_decode.prefetch()
+            self._held_to_decode.enter()
+            for layer in self._in_place:
+                undo.enter_context(replaced(vars(layer.module), "forward", layer.forward))
+            for experts in self._experts:
+                undo.enter_context(replaced(vars(experts.module), "forward", experts.decoding_forward))
             yield
 
 
@@ -84,13 +121,25 @@ def fsdp_units(lm: Any) -> list[Sequence[nn.Module]]:
 
     Each decoder block is one, and so are the embeddings and the LM head. If those two are tied, they are one group.
     """
-    blocks = next(module for module in text_decoder(lm).modules() if isinstance(module, nn.ModuleList))
-    units: list[Sequence[nn.Module]] = [[block] for block in blocks]
+    return [*([block] for block in _blocks(lm)), *_outer_units(lm)]
+
+
+def _blocks(lm: Any) -> nn.ModuleList:
+    return next(module for module in text_decoder(lm).modules() if isinstance(module, nn.ModuleList))
+
+
+def _outer_units(lm: Any) -> list[Sequence[nn.Module]]:
     embeddings = lm.get_input_embeddings()
     head = lm.get_output_embeddings()
     if lm.config.get_text_config().tie_word_embeddings or embeddings.weight is head.weight:
-        return [*units, (embeddings, head)]
-    return [*units, [embeddings], [head]]
+        return [(embeddings, head)]
+    return [[embeddings], [head]]
+
+
+def _decodes_in_place(name: str, module: nn.Module, shards: set[nn.Parameter]) -> bool:
+    """Return whether the module is a sharded matrix that is only ever called. Latent attention splits kv_b_proj."""
+    is_called = type(module) in (nn.Linear, Conv1D) or isinstance(module, nn.Embedding)
+    return is_called and module.weight in shards and "kv_b_proj" not in name
 
 
 def weights_to_shard(lm: Any, layout: ParallelLayout) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
@@ -100,7 +149,7 @@ def weights_to_shard(lm: Any, layout: ParallelLayout) -> tuple[set[nn.Parameter]
     if layout.shards_weights:
         for unit in fsdp_units(lm):
             fsdp_weights.update(weight for weight in _parameters_of(unit) if can_shard(weight, layout.ranks))
-    # FSDP2 gathers weights of one dtype, and transformers keeps a few small ones, such as routers, in float32.
+    # The few that transformers keeps in float32, such as routers, stay whole.
     return fsdp_weights - expert_weights - _float32_weights(lm), expert_weights
 
 
@@ -150,7 +199,9 @@ def unsharded_stand_ins(lm: nn.Module) -> Iterator[None]:
 
 
 def _parallel_experts(lm: Any, layout: ParallelLayout) -> list[Any]:
-    return routed_experts(lm) if layout.expert_parallel else []
+    """Return the experts that tokens travel to. Sharded experts are among them, since tokens are fewer bytes."""
+    experts = routed_experts(lm) if layout.divides_weights else []
+    return [each for each in experts if all(can_shard(weight, layout.ranks) for weight in each.parameters())]
 
 
 def _parameters_of(modules: Iterable[nn.Module]) -> set[nn.Parameter]:

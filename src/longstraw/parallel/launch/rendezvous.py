@@ -89,7 +89,7 @@ class Rendezvous:
                 self._local_workers.close(waits=error is None)
             elif watchdog and cause:
                 wait_for_others_to_poll()
-                if self.world.world_group.has_unfinished_collective or self.world.cp_group.has_unfinished_collective:
+                if self.world.has_unfinished_collective:
                     atexit.register(os._exit, exit_code(cause))  # torch would wait for that collective for ever
                     self._undo.pop_all()
         if cause and cause is not error:

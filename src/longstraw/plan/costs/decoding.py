@@ -1,6 +1,6 @@
 """The work of sampling: what one token of a batch takes, and how many tokens and batches a prompt needs."""
 
-from longstraw.plan.costs.work import Work, sharded_weight_work
+from longstraw.plan.costs.work import ROUND_COLLECTIVES, Work
 from longstraw.plan.job import Job
 from longstraw.plan.placements import borrowed_from, place
 from longstraw.specs.arithmetic import ceil_div
@@ -15,6 +15,7 @@ _OPERATIONS_PER_STOCK_NORM = 8
 _OPERATIONS_PER_BLOCK = 4  # the two residual sums, and the MLP's activation
 _OPERATIONS_PER_EXPERT_BLOCK = 15
 _OPERATIONS_PER_FURTHER_PAGE = 2
+_OPERATIONS_PER_EXCHANGE = 4
 _PRODUCTS_PER_BLOCK = {"plain": 7, "adapted": 15, "merged": 4, "joined": 8}
 
 # Bytes of device memory that are read and written.
@@ -49,7 +50,9 @@ def token_work(job: Job, sizes: Sizes, rows: int, prompts: float) -> Work:
     drawing = Work(matmul_flops=2 * head, activation_bytes=plan.vocabulary * _TRAFFIC_PER_SAMPLED_LOGIT)
     drawn_rows = ceil_div(rows, job.cp_size)  # each rank draws for its share
     work = (on_every_rank + drawing * drawn_rows) * job.cp_size
-    work += sharded_weight_work(job, rows * job.cp_size, 1, 1, backward=False)
+    if job.layout.divides_weights:
+        work += _exchange_work(job, rows)
+        weight_bytes = _divided_weight_bytes(job, rows)
     work += Work(weight_bytes=weight_bytes, activation_bytes=_TRAFFIC_PER_RECURRENT_BYTE * rows * job.boundary_bytes)
     for layer, count in plan.alike.items():
         work += _mixing_work(job, sizes, layer, rows, prompts) * count
@@ -61,6 +64,30 @@ def token_work(job: Job, sizes: Sizes, rows: int, prompts: float) -> Work:
         launches = 1
     # Each row's noise is an operator of its own. The host waits once, for the tokens that the ranks have gathered.
     return work + fetched + Work(operations=launches + drawn_rows, syncs=1, collectives=int(job.cp_size > 1))
+
+
+def _divided_weight_bytes(job: Job, rows: int) -> int:
+    """Return the bytes that one rank reads of weights that are used where they lie, for the rows of all replicas."""
+    weights, layout = job.weights, job.layout
+    whole = weights.in_layers - weights.shardable.experts + job.layers.vocabulary * job.layers.hidden
+    experts = min(weights.shardable.experts, weights.per_token * rows * layout.dp_size) // layout.ranks
+    return ((whole // layout.ranks if layout.shards_weights else whole) + experts + weights.adapter) * job.item_bytes
+
+
+def _exchange_work(job: Job, rows: int) -> Work:
+    """Return the collectives in which one token's activations go to such weights and come back."""
+    plan, layout = job.layers, job.layout
+    calls = job.weights.shardable.expert_layers
+    elements = calls * 2 * plan.hidden
+    if layout.shards_weights:
+        calls += plan.blocks * _PRODUCTS_PER_BLOCK["plain"] + 2  # with the embedding and the LM head
+        elements += plan.blocks * (5 * plan.hidden + 2 * plan.mlp) + plan.vocabulary // job.cp_size
+    ways = 2 if layout.dp_size > 1 else 1  # one replica's ranks have the inputs already
+    return Work(
+        world_bytes=ways * rows * elements * job.item_bytes * job.cp_size,
+        collectives=ways * calls + ROUND_COLLECTIVES,
+        operations=_OPERATIONS_PER_EXCHANGE * ways * calls,
+    )
 
 
 def _wave_work(job: Job, sizes: Sizes, prompts: int, group_size: int) -> Work:

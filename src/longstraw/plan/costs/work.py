@@ -11,6 +11,7 @@ from longstraw.specs.parallel_layout import ParallelLayout
 from longstraw.specs.sizes import Sizes
 
 FUSED_BACKWARD = 2.5  # the cost of attention's backward pass, as a multiple of its forward pass
+ROUND_COLLECTIVES = 20  # the hosts' agreement before a pass over divided weights takes as long as so many
 _UPDATE_BYTES_PER_PARAMETER = 60  # the bytes that an optimizer step reads and writes for each trained parameter
 
 
@@ -115,22 +116,25 @@ def sharded_weight_work(job: Job, tokens: float, calls: float, forward: int, bac
     if not layout.divides_weights:
         return Work()
     bytes_per_parameter = job.item_bytes
-    collectives_per_block = float(layout.shards_weights)
+    collectives_per_block = float(layout.shards_weights)  # a block's gathers are begun together
     if backward:
         bytes_per_parameter += job.item_bytes  # the shards are gathered again
         collectives_per_block *= 2
         if not job.weights.adapter:
             bytes_per_parameter += WIDE_BYTES  # and their gradient is reduced in fp32
     total_bytes = calls * job.gathered_parameters * bytes_per_parameter * job.cp_size
-    if layout.expert_parallel:
+    syncs_per_block = 0
+    if job.weights.shardable.experts:
         expert_visits = tokens * plan.experts_per_token * job.weights.shardable.expert_layers
         # An input goes out and an output comes back. Backward, the input goes again, and so do both gradients.
         tensors_per_visit = 2 * forward + 3 * backward
         total_bytes += expert_visits * plan.hidden * job.item_bytes * tensors_per_visit
-        collectives_per_block += tensors_per_visit + 2 * (forward + backward)
+        syncs_per_block = forward + backward  # for the counts of tokens, which the ranks exchange first
+        collectives_per_block += tensors_per_visit + syncs_per_block
     return Work(
         world_bytes=total_bytes * (layout.ranks - 1) / layout.ranks,
-        collectives=calls * plan.blocks * collectives_per_block,
+        collectives=calls * (plan.blocks * collectives_per_block + ROUND_COLLECTIVES * (1 + backward)),
+        syncs=calls * plan.blocks * syncs_per_block,
     )
 
 

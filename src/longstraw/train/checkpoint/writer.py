@@ -55,7 +55,7 @@ class Checkpoints:
         # While a CUDA graph is recorded, no other thread may copy from the GPU.
         config = learner.context.config
         samples_on_gpu = learner.context.sizes.on_gpu and config.objective_spec.samples_responses
-        records_graphs = samples_on_gpu and config.may_record_graphs(has_experts=False)
+        records_graphs = samples_on_gpu and config.may_record_graphs
         self.overlaps_steps = not records_graphs
 
         with writing(folder.path):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.kernels.registry import REGISTRY
 from longstraw.models.rates import peak_flops
 from longstraw.monitor.terminal import Terminal
 from longstraw.plan.budget import Sizing
@@ -37,6 +38,7 @@ class Recorder:
         self._tracking = tracking
         self._heartbeat = heartbeat
         self._peak_flops = _peak_flops_of_all_ranks(learner.context.config, learner.device)
+        self._shown_kernels: set[str] = set()
         self._step_started = 0.0
         self.step_seconds = 0.0  # how long the last step took
 
@@ -68,6 +70,7 @@ class Recorder:
         values.pop("step", None)  # a reward function may log a metric of that name
         metrics = {"step": step, **dict(sorted(values.items()))}
 
+        self._note_new_kernels()
         self._folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
         self._folder.append("metrics.jsonl", [metrics])
         self._ledger.mark("training", step=step, flops=flops, peak_flops_per_second=self._peak_flops)
@@ -79,6 +82,16 @@ class Recorder:
         self._heartbeat.note_step(metrics["step"], self.step_seconds)
         self._tracking.add_step(metrics, samples)
         self._terminal.show_step(metrics, self._learner.context.config.num_steps or 0)
+
+    def _note_new_kernels(self) -> None:
+        """Show and record the kernels that this step was the first to use, but for those of checks in float32."""
+        used = REGISTRY.used(getattr(torch, self._learner.context.config.dtype))
+        new = {label: name for label, name in used.items() if label not in self._shown_kernels}
+        for label, name in new.items():
+            self._terminal.say(f"kernel for {label}: {name}")
+        if new:
+            self._shown_kernels.update(new)
+            self._folder.record.note_kernels(new)
 
 
 def _peak_flops_of_all_ranks(config: LongStrawConfig, device: torch.device) -> float:

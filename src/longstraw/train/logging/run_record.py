@@ -43,6 +43,15 @@ class RunRecord:
         """Return the run's id, which is the same through every restart."""
         return self._fields["id"]
 
+    @property
+    def kernels(self) -> dict[str, str]:
+        """Return the kernel that the run has used for each fast path and case."""
+        return self._fields.get("kernels", {})
+
+    def note_kernels(self, kernels: Mapping[str, str]) -> None:
+        self._fields["kernels"] = {**self.kernels, **kernels}
+        self._write_status("running")
+
     def log(self, message: str) -> None:
         """Write a message to `train.log`, or keep it until there is one."""
         if self._log is None:

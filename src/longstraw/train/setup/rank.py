@@ -15,6 +15,7 @@ from longstraw.context import RunContext
 from longstraw.data.supervised.arrays import Arrays
 from longstraw.errors import UserError
 from longstraw.evaluate.evaluator import Evaluator
+from longstraw.kernels.registry import REGISTRY
 from longstraw.models.devices import bound_kernel_caches
 from longstraw.models.load.opening import Say, say_nothing
 from longstraw.monitor.interface import Monitor, QuietMonitor
@@ -117,6 +118,7 @@ class RankSetup:
         before any checkpoint loads.
         """
         model, world = self.loaded.model, self.world
+        REGISTRY.begin_run(spec.kernels)
         objective_spec = spec.config.objective_spec
         guard = Guard(self._monitor, sizing, model.device, self._host_peak_before_run)
         context = RunContext(model, spec.tokenizer, spec.config, guard, spec.sizes, world, spec.end_tokens)

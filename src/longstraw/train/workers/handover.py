@@ -33,6 +33,7 @@ class RunSpec:
     sizes: Sizes
     end_tokens: tuple[int, ...]
     tokenizer: Any
+    kernels: Mapping[str, str]  # those that the run's earlier starts have used
 
     def as_message(self, world: World) -> dict[str, Any]:
         """Return the spec as JSON. It includes the tokenizer only if there are workers that must find stop strings."""
@@ -41,6 +42,7 @@ class RunSpec:
             "settings": explicit_settings(self.config),
             "sizes": asdict(self.sizes),
             "end_tokens": self.end_tokens,
+            "kernels": self.kernels,
             "tokenizer_files": _tokenizer_files(self.tokenizer) if sends_tokenizer else {},
         }
 
@@ -53,7 +55,7 @@ class RunSpec:
         tokenizer = None
         if message["tokenizer_files"]:
             tokenizer = _tokenizer_from_files(message["tokenizer_files"], config.trust_remote_code)
-        return cls(config, Sizes(**sizes), tuple(message["end_tokens"]), tokenizer)
+        return cls(config, Sizes(**sizes), tuple(message["end_tokens"]), tokenizer, message["kernels"])
 
 
 def explicit_settings(config: LongStrawConfig) -> dict[str, Any]:

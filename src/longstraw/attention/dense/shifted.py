@@ -34,8 +34,6 @@ _Index = tuple[slice, slice]  # selects heads and tokens
 class Shifted:
     """Attention from bfloat16 products with a shift inside each sum. Small inputs go to the fused kernel."""
 
-    name = "shifted"
-
     def __init__(self, for_small_inputs: Kernel) -> None:
         self._fused = for_small_inputs
 

@@ -1,9 +1,6 @@
-"""Decoding as a CUDA graph. On a CPU, a stand-in records the operators and repeats them."""
+"""Decoding as a CUDA graph, on a GPU and on the stand-in."""
 
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from longstraw.engine.decode import capture
 from longstraw.engine.decode.sample import Start, sample
@@ -11,52 +8,15 @@ from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach
 from longstraw.specs.tiles import DECODE_BLOCK
-from tests.operators import WAITING, Mirrored
+from tests.operators import Mirrored
 from tests.tiny import random_ids, tiny_model
 
 SAMPLING = Sampling(30, end_tokens=tuple(range(20)))
 
 
-class Recording(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ops, self.overwritten = [], []
-
-    def __torch_dispatch__(self, op, _types, given=(), named=None):
-        if op.overloadpacket in WAITING:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        if op._schema.is_mutable:
-            self.overwritten.append((given[0], given[0].clone()))
-        result = op(*given, **(named or {}))
-        self.ops.append((op, given, named or {}, result))
-        return result
-
-
-def record_operators(step, _device):
-    """As a CUDA graph does, change nothing now, and later repeat the same operators on the same memory."""
-    recording = Recording()
-    try:
-        with recording:
-            drawn = step()
-    finally:
-        for tensor, before in reversed(recording.overwritten):
-            tensor.copy_(before)
-
-    def replay():
-        for op, given, named, result in recording.ops:
-            if op.is_view:
-                continue
-            for old, new in zip(tree_leaves(result), tree_leaves(op(*given, **named)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-        return drawn
-
-    return replay
-
-
 def starts_of(model, lengths=(0, 5, 30)):
     attached = attach(model)
-    spans = [Span(attached, random_ids(length), 8, 16, False) for length in lengths]
+    spans = [Span(attached, random_ids(length).to(model.device), 8, 16, False) for length in lengths]
     for span in spans:
         span.read(no_progress)
     return [Start(span, 50, 10 * number + key) for number, span in enumerate(spans) for key in range(6)]
@@ -67,14 +27,14 @@ def assert_same(found, wanted):
         assert ours.ids == theirs.ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-4)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["stand_in", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_5_text", "glm_moe_dsa"])
-def test_captured_steps_sample_the_same_as_rows_end_and_begin(family, device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setattr(capture, "record_graph", record_operators)
-        monkeypatch.setitem(DECODE_BLOCK, False, 16)
-    dense = {"first_k_dense_replace": 4} if family == "glm_moe_dsa" and device == "cuda" else {}
-    model, passes, steps = tiny_model(family, lora=True, **dense).to(device), [], []
+def test_captured_steps_sample_the_same_as_rows_end_and_begin(family, device, monkeypatch, request):
+    if device == "stand_in":
+        request.getfixturevalue(device)
+    monkeypatch.setitem(DECODE_BLOCK, True, 16)
+    dense = {"first_k_dense_replace": 4} if family == "glm_moe_dsa" else {}  # in float32, routed experts wait
+    model, passes, steps = tiny_model(family, lora=True, **dense).cuda(), [], []
     starts = starts_of(model)
     wanted = sample(starts, SAMPLING, 8, no_progress)
     model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
@@ -83,13 +43,15 @@ def test_captured_steps_sample_the_same_as_rows_end_and_begin(family, device, mo
 
 
 @pytest.mark.parametrize("fault", ["waits", "differs"])
-def test_a_graph_that_cannot_be_recorded_or_is_wrong_gives_way_to_plain_steps(fault, monkeypatch):
+def test_a_graph_that_cannot_be_recorded_or_is_wrong_gives_way_to_plain_steps(fault, stand_in, monkeypatch):
+    record = capture.record_graph
+
     def record_wrongly(step, device):
-        replay = record_operators(step, device)
+        replay = record(step, device)
         return lambda: tuple(tensor.flip(0) for tensor in replay())
 
-    monkeypatch.setattr(capture, "record_graph", record_operators if fault == "waits" else record_wrongly)
-    model = tiny_model("qwen3_5_text")
+    monkeypatch.setattr(capture, "record_graph", pytest.fail if fault == "waits" else record_wrongly)
+    model = tiny_model("qwen3_5_text").cuda()
     starts = starts_of(model)
     wanted = sample(starts, SAMPLING, 8, no_progress)
     if fault == "waits":

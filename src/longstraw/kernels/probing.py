@@ -1,9 +1,13 @@
-"""Tries a fast kernel on a small input before its first use, since its limits vary with the release and the device."""
+"""Seeded inputs, comparisons and timings, with which a kernel is tried before its first use."""
 
+import time
 from collections.abc import Callable, Iterable
+from statistics import median
 
 import torch
 from torch import Tensor
+
+_TIMED_CALLS = 5
 
 
 def why_unusable(agrees_with_reference: Callable[[], bool]) -> str | None:
@@ -18,12 +22,17 @@ def why_unusable(agrees_with_reference: Callable[[], bool]) -> str | None:
 
 def seeded_normal(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
     """Return a function that draws normal tensors of a given shape, and leaves the global generator alone."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(device).manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
 
     return draw
+
+
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """Return the relative error that rounding to `dtype` explains. Its floor allows for TF32 matrix products."""
+    return max(8 * torch.finfo(dtype).eps, 2e-3)
 
 
 def are_close(found: Iterable[Tensor], wanted: Iterable[Tensor], tolerance: float) -> bool:
@@ -33,3 +42,21 @@ def are_close(found: Iterable[Tensor], wanted: Iterable[Tensor], tolerance: floa
         if not error <= tolerance * reference.float().norm():
             return False
     return True
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished its queued work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def seconds_of(call: Callable[[], object], device: torch.device) -> float:
+    """Return the median time of a few calls, after one in which the kernels are compiled and loaded."""
+    times = []
+    for _ in range(1 + _TIMED_CALLS):
+        synchronize(device)
+        started = time.perf_counter()
+        call()
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return median(times[1:])

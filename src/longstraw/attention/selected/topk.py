@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from longstraw.attention.selected.kernel import NO_KEY
+from longstraw.attention.selected.select import IndexKernel, index_kernel
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Past, new_and_kept
 
-NO_KEY = -1
-
 _LAST_POSITION = 2**32 - 1  # also the mask of a priority's low bits
 UNSEEN = -(2**63)  # the priority of a key that the query does not see
+_FLOATS_PER_FUSED_SCORE = 8  # what a score takes until its tile's top-k is found
 
 
 def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int) -> Tensor:
@@ -24,22 +25,21 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count:
     """
     shard = past.share
     new, kept = new_and_kept(past, q.size(1), own_keys.size(2))
-    q = shard.whole(q, 1).float()
-    weights = shard.whole(weights, 1).float().unsqueeze(2)
-    batch, _, heads, _ = q.shape
+    kernel = index_kernel(q)
+    q, weights = shard.whole(q, 1), shard.whole(weights, 1)
+    batch = len(q)
     local_positions = [q.new_empty(0, dtype=torch.long)]  # the position of each local index, on several ranks
     best = torch.full((batch, len(new), count), UNSEEN, device=q.device)  # the priorities of the best keys so far
     query_positions = torch.arange(new.start, new.stop, device=q.device).unsqueeze(1)
     for runs, keys in _keys_by_page(own_keys, kept, past):
-        keys = keys.float().mT  # [1 or batch, width, keys]
+        keys = keys if kernel.is_fused else keys.float()  # once, for all tiles
         positions = torch.cat([torch.arange(run.start, run.stop, device=q.device) for run in runs])
         if not shard.is_alone:
             local_positions.append(positions)
-        queries_per_tile = max(1, INDEX_SCORES_PER_TILE[q.is_cuda] // (batch * heads * keys.size(2)))
+        queries_per_tile = max(1, scores_per_tile(kernel, q) // (batch * keys.size(1)))
         for first in range(0, len(new), queries_per_tile):
             rows = slice(first, first + queries_per_tile)
-            by_head = (q[:, rows].flatten(1, 2) @ keys).relu_().unflatten(1, (-1, heads))
-            priorities = priorities_of((weights[:, rows] @ by_head).squeeze(2), positions)
+            priorities = priorities_of(kernel.scores(q[:, rows], weights[:, rows], keys), positions)
             if runs[-1].stop > new.start:  # only the new tokens' keys can come after a query
                 priorities.masked_fill_(positions > query_positions[rows], UNSEEN)
             best[:, rows] = torch.cat([best[:, rows], priorities], dim=2).topk(count, sorted=False).values
@@ -52,6 +52,11 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count:
     return torch.where(best == UNSEEN, NO_KEY, indices).int()
 
 
+def scores_per_tile(kernel: IndexKernel, q: Tensor) -> int:
+    """Return how many pairs of a query and a key are scored at once."""
+    return INDEX_SCORES_PER_TILE[q.is_cuda] // (_FLOATS_PER_FUSED_SCORE if kernel.is_fused else q.size(-2))
+
+
 def _best_of_all_ranks(best: Tensor, shard: SequenceShard) -> Tensor:
     """Return those of this rank's `best` priorities that are also among the best of all ranks.
 
@@ -60,6 +65,8 @@ def _best_of_all_ranks(best: Tensor, shard: SequenceShard) -> Tensor:
     candidates = shard.parts(best, 1).movedim(0, 2).flatten(2)
     threshold = shard.whole(candidates.topk(best.size(2), sorted=False).values.amin(2, keepdim=True), 1)
     best = best.masked_fill(best < threshold, UNSEEN)
+    if best.is_cuda:  # a narrower selection is not worth a wait for the device
+        return best
     most_kept = int((best != UNSEEN).sum(2).max())
     return best.topk(max(1, most_kept), sorted=False).values
 

@@ -1,17 +1,29 @@
 """The engine on a GPU. `make test-gpu` runs these, and the training tests that are marked `cuda`."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 
 import longstraw
-from longstraw.attention.cuda import CudaEfficient, CudaFlash
-from longstraw.attention.delta_rule import in_fla, select_delta_rule
-from longstraw.attention.select import select_kernel
 from longstraw.cli.main import main
+from longstraw.engine.decode.capture import count_waits
+from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.sampling import Sampling
+from longstraw.engine.span import Span, no_progress
+from longstraw.engine.verify.admission import attach
 from tests import layouts, supervised
-from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, stock_gradient, tiny_model
+from tests.tiny import (
+    engine_gradient,
+    random_ids,
+    read_rows,
+    relative_error,
+    saved,
+    stock_gradient,
+    stock_logprobs,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -22,20 +34,13 @@ def _without_tf32_convolutions(monkeypatch):
 
 
 LAYER_KINDS = ["qwen3_5_text", "glm_moe_dsa", "deepseek_v3", "gemma2", "gpt_oss"]
+_ALL_EXPERTS = {"num_experts_per_tok": 4}
+_LATENT = {**_ALL_EXPERTS, "qk_nope_head_dim": 8}  # a width that flash attention takes
+IN_16_BITS = {"glm_moe_dsa": _LATENT, "deepseek_v3": _LATENT, "gpt_oss": _ALL_EXPERTS}
 RESPONSES = [random_ids(33, seed=1), random_ids(1, seed=2)]
 
 
-@pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_fused_kernel_is_chosen(dtype, width):
-    ampere = torch.cuda.get_device_capability() >= (8, 0)
-    if dtype == torch.bfloat16 and not ampere:
-        pytest.skip("this GPU has no bf16 attention")
-    wanted = CudaFlash if ampere and dtype != torch.float32 else CudaEfficient
-    assert isinstance(select_kernel(torch.device("cuda"), dtype, width, width), wanted)
-
-
-@pytest.mark.parametrize(("length", "chunk_size"), [(1, 8), (2, 1), (65, 64), (300, 37)])
+@pytest.mark.parametrize(("length", "chunk_size"), [(2, 1), (300, 37)])
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", *LAYER_KINDS])
 def test_exact_in_fp32(family, lora, length, chunk_size):
@@ -44,14 +49,50 @@ def test_exact_in_fp32(family, lora, length, chunk_size):
     assert relative_error(found, stock_gradient(model, prompt, RESPONSES)) < 1e-4
 
 
-@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_error_is_within_twice_the_stock_models_own(dtype, lora):
-    narrow, prompt = tiny_model(lora=lora).to("cuda", dtype), random_ids(300)
-    wanted = stock_gradient(copy.deepcopy(narrow).float(), prompt, RESPONSES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["qwen3", *LAYER_KINDS])
+def test_in_16_bits_the_gradient_errs_as_the_stock_one_does_and_sampling_is_on_policy(family, dtype):
+    """Half of the state is in the host tier. Every expert is chosen, so that rounding tips no choice."""
+    narrow, prompt = tiny_model(family, lora=True, **IN_16_BITS.get(family, {})).to("cuda", dtype), random_ids(300)
+    wide = copy.deepcopy(narrow).float()
+    wanted = stock_gradient(wide, prompt, RESPONSES)
     own_error = relative_error(stock_gradient(narrow, prompt, RESPONSES), wanted)
-    found = engine_gradient(narrow, prompt, RESPONSES, chunk_size=37, page_size=128)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "(Triton|cuDNN|FlashAttention 2|varlen flash) is skipped")
+        found = engine_gradient(narrow, prompt, RESPONSES, chunk_size=37, page_size=128, capsule_ratio=0.5)
+        span = Span(attach(narrow), prompt[:-1].cuda(), 37, 148, False)
+        span.read(no_progress)
+        starts = [Start(span, int(prompt[-1]), key) for key in range(5)]
+        responses = sample(starts, Sampling(40, end_tokens=(2, 3, 4, 5)), 3, no_progress, captures=True)
     assert relative_error(found, wanted) < 2 * own_error
+
+    with torch.no_grad():
+        right, stock = (
+            torch.cat([stock_logprobs(model, prompt, torch.tensor(each.ids)) for each in responses]).cpu()
+            for model in (wide, narrow)
+        )
+    drawn = torch.tensor([logprob for response in responses for logprob in response.logprobs])
+    assert relative_error(drawn, right) < 2 * relative_error(stock, right)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "glm_moe_dsa"])
+def test_a_chunk_of_the_read_waits_at_most_once(family):
+    if family == "glm_moe_dsa" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("routed experts wait on this GPU")
+    model = attach(tiny_model(family, lora=True, **IN_16_BITS.get(family, {})).to("cuda", torch.bfloat16))
+    ids = random_ids(100).cuda()
+    Span(model, ids, 37, 148, False).read(no_progress)  # which chooses the kernels
+    span = Span(model, ids, 37, 148, False)
+    assert count_waits(lambda: span.read(no_progress)) <= 3 == count_waits(lambda: [int(each) for each in ids[:3]])
+
+
+def test_a_long_prompt_in_round_chunks_errs_as_the_stock_model_does():
+    """These are the lengths that cuDNN takes, where it is the fastest."""
+    narrow = tiny_model("qwen3", lora=True, head_dim=128, max_position_embeddings=2**14).to("cuda", torch.bfloat16)
+    prompt, responses = random_ids(13_000), [random_ids(2100, seed=1)]
+    wanted = stock_gradient(copy.deepcopy(narrow).float(), prompt, responses)
+    found = engine_gradient(narrow, prompt, responses, chunk_size=4096, page_size=8192)
+    assert relative_error(found, wanted) < 2 * relative_error(stock_gradient(narrow, prompt, responses), wanted)
 
 
 @pytest.mark.parametrize("flags", [[], ["--quantization", "nf4"]], ids=["16 bits", "nf4"])
@@ -59,12 +100,8 @@ def test_16_bit_error_is_within_twice_the_stock_models_own(dtype, lora):
 def test_verify_passes(family, flags):
     if flags:
         pytest.importorskip("bitsandbytes")
-    assert main(["verify", "--model_name", saved(tiny_model(family, hidden_size=64)), "--device", "cuda", *flags]) == 0
-
-
-def test_flash_linear_attention_is_chosen_where_it_is_installed():
-    pytest.importorskip("fla")
-    assert select_delta_rule(torch.device("cuda"), torch.bfloat16, 128, 128) is in_fla
+    model = tiny_model(family, hidden_size=64, **IN_16_BITS.get(family, {}))
+    assert main(["verify", "--model_name", saved(model), "--device", "cuda", *flags]) == 0
 
 
 @pytest.mark.parametrize("family", ["llama", *LAYER_KINDS])

@@ -15,8 +15,6 @@ _MIN_QUERIES_PER_TASK = 32
 class CpuFlash:
     """The CPU operator behind `scaled_dot_product_attention`, with its backward pass spread over more threads."""
 
-    name = "CPU flash"
-
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         return cpu_flash_forward(q, k, v, causal, scale)
 

@@ -16,10 +16,8 @@ class Region:
     keys: slice
     shape: Shape  # a triangle is always square
 
-    def shifted(self, by_queries: int, by_keys: int) -> "Region":
-        queries = slice(self.queries.start + by_queries, self.queries.stop + by_queries)
-        keys = slice(self.keys.start + by_keys, self.keys.stop + by_keys)
-        return Region(queries, keys, self.shape)
+    def shifted(self, by_queries: int) -> "Region":
+        return Region(slice(self.queries.start + by_queries, self.queries.stop + by_queries), self.keys, self.shape)
 
 
 def regions(queries: range, keys: range, window: int | None) -> Iterator[Region]:
@@ -28,7 +26,7 @@ def regions(queries: range, keys: range, window: int | None) -> Iterator[Region]
     A query sees itself and the `window - 1` keys before it. `keys` are the queries' own positions, or all come before
     them.
     """
-    window = window or queries.stop
+    window = window or max(1, queries.stop - keys.start)
 
     def region(rows: range, columns: range, shape: Shape) -> Iterator[Region]:
         if rows and columns:

@@ -16,8 +16,6 @@ class Tiled:
     Keys come a page at a time, so tiling the queries is enough to bound the memory that the scores take.
     """
 
-    name = "tiled"
-
     def __init__(self, scores_per_tile: int = UNFUSED_SCORES_PER_TILE, softcap: float | None = None) -> None:
         self._scores_per_tile = scores_per_tile
         self._softcap = softcap
