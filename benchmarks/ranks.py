@@ -5,7 +5,7 @@ import os
 
 from benchmarks.harness.command import PHASES, Case, gib, print_row, require_parts
 
-LEAST_SPEEDUP, MOST_EXCESS = 1.5, 0.1
+LEAST_SPEEDUP, MOST_EXCESS, MOST_SLOWDOWN = 1.5, 0.1, 8
 
 
 def speed() -> dict[str, bool]:
@@ -28,7 +28,7 @@ def speed() -> dict[str, bool]:
 
 def memory() -> dict[str, bool]:
     """A model that is large beside its step, so that the peak shows whether any rank ever held it whole."""
-    print_row("Layout", "A rank's weights", "Its state", "Its peak (predicted)", "Step", header=True)
+    print_row("Layout", "A rank's weights", "Its state", "Its peak (predicted)", "Step", "Sampling", header=True)
     targets, alone = {}, None
     layouts = {
         "1 rank": {},
@@ -46,8 +46,10 @@ def memory() -> dict[str, bool]:
         )
         peak = f"{gib(step['memory/peak_bytes'])} ({step['memory/predicted_peak_bytes'] / 2**30:.2f})"
         held = f"{gib(step['memory/weight_bytes_per_rank'])}, {weights:.0%}"
-        print_row(name, held, f"{state:.0%}", peak, f"{step['time/step']:.1f} s")
+        print_row(name, held, f"{state:.0%}", peak, f"{step['time/step']:.1f} s", f"{step['time/sample']:.1f} s")
         if layout.get("shard_weights"):
+            is_quick = step["time/step"] <= MOST_SLOWDOWN * alone["time/step"]
+            targets[f"{name}: the step takes at most {MOST_SLOWDOWN} times one rank's"] = is_quick
             targets[f"{name}: a rank holds its share"] = max(weights, state) <= 1 / 4 + MOST_EXCESS
             is_less = step["memory/peak_bytes"] < alone["memory/weight_bytes_per_rank"]
             targets[f"{name}: no rank's peak could hold the model"] = is_less

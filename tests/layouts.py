@@ -1,14 +1,20 @@
 """Jobs on several ranks, beside the same jobs on one. As a program under torchrun, it trains a file of jobs."""
 
 import json
+import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
 
 from longstraw import LongStrawConfig, LongStrawTrainer
+from longstraw.engine.decode.decoder import Decoder
+from longstraw.parallel.groups import RankGroup
+from longstraw.parallel.scheduler import CollectiveScheduler
 from longstraw.train.checkpoint.tensor_files import load_tensors
 from tests.tiny import EVERY_LAYER, read_rows, relative_error, saved, tiny_model, varied, write_rows
 
@@ -18,6 +24,7 @@ MODELS = {
     "qwen": ("qwen3_5_text", {}),
     "qwen-moe": ("qwen3_5_moe_text", {"num_experts": 12}),
     "glm": ("glm_moe_dsa", {"n_routed_experts": 12}),
+    "uneven": ("qwen3_moe", {"num_experts": 5}),
     "gpt-oss": ("gpt_oss", {"num_local_experts": 12}),
 }
 _DOCUMENT = "".join(f"{i * 7919 % 1000} " for i in range(19))
@@ -47,7 +54,7 @@ JOB = {
 def job(model, **changes):
     """Writes its model and rows, once."""
     if not Path(model).exists():
-        family, shape = MODELS[model]
+        family, shape = MODELS.get(model, (model, {}))
         built = tiny_model(family, **shape)
         built.generation_config.eos_token_id = list(range(1, 30))
         saved(built, model)
@@ -75,7 +82,28 @@ def train_on_ranks(ranks, jobs):
 
 def main():
     for settings in json.loads(Path("jobs.json").read_text()):
-        train({"rank_timeout": "2m", **settings})
+        with counting_traffic() as tokens:
+            run = train({"rank_timeout": "2m", **settings})
+        (run / f"tokens-{os.environ['RANK']}.json").write_text(json.dumps(tokens))
+
+
+@contextmanager
+def counting_traffic():
+    """Yield a list that gets, for each decoded token, its count of gathered weights and of the hosts' rounds."""
+    tokens, step = [], Decoder.step
+    with (
+        patch.object(RankGroup, "start_all_gather", autospec=True, side_effect=RankGroup.start_all_gather) as gather,
+        patch.object(CollectiveScheduler, "_round", autospec=True, side_effect=CollectiveScheduler._round) as agree,
+    ):
+
+        def counted_step(decoder):
+            gather.reset_mock(), agree.reset_mock()
+            draws = step(decoder)
+            tokens.append((gather.call_count, agree.call_count))
+            return draws
+
+        with patch.object(Decoder, "step", counted_step):
+            yield tokens
 
 
 def gradient(run, step=1):

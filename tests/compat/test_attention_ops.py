@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -8,6 +10,9 @@ SCALE = 0.3
 CPU_FLASH = (ops.cpu_flash_forward, ops.cpu_flash_backward)
 CUDA_FLASH = (ops.cuda_flash_forward, ops.cuda_flash_backward)
 CUDA_EFFICIENT = (ops.cuda_efficient_forward, ops.cuda_efficient_backward)
+CUDNN = (ops.cudnn_forward, ops.cudnn_backward)
+FLASH_3 = (ops.flash3_forward, ops.flash3_backward)
+needs_flash_3 = pytest.mark.skipif(not find_spec("flash_attn_interface"), reason="FlashAttention 3 is not installed")
 
 every_operator = pytest.mark.parametrize(
     ("forward", "backward", "device", "dtype", "tolerance"),
@@ -15,6 +20,8 @@ every_operator = pytest.mark.parametrize(
         pytest.param(*CPU_FLASH, "cpu", torch.float64, 1e-10, id="cpu flash"),
         pytest.param(*CUDA_FLASH, "cuda", torch.bfloat16, 3e-2, id="cuda flash", marks=pytest.mark.cuda),
         pytest.param(*CUDA_EFFICIENT, "cuda", torch.float32, 2e-3, id="cuda efficient", marks=pytest.mark.cuda),
+        pytest.param(*CUDNN, "cuda", torch.bfloat16, 3e-2, id="cudnn", marks=pytest.mark.cuda),
+        pytest.param(*FLASH_3, "cuda", torch.bfloat16, 3e-2, id="flash 3", marks=[pytest.mark.cuda, needs_flash_3]),
     ],
 )
 
@@ -61,7 +68,9 @@ def test_backward_over_some_keys_gives_their_part_of_the_gradient(forward, backw
     assert_near(found, by_formula(grad, q, k, v, False)[2:], tolerance)
 
 
-@pytest.mark.parametrize(("forward", "backward"), [CUDA_FLASH, CUDA_EFFICIENT], ids=["flash", "efficient"])
+@pytest.mark.parametrize(
+    ("forward", "backward"), [CUDA_FLASH, CUDA_EFFICIENT, CUDNN], ids=["flash", "efficient", "cudnn"]
+)
 def test_the_cuda_operators_take_our_arguments_even_without_a_gpu(forward, backward):
     with FakeTensorMode():
         q, k = (torch.empty(2, 3, tokens, 64, dtype=torch.bfloat16, device="meta") for tokens in (37, 50))

@@ -13,8 +13,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import longstraw
+from longstraw.attention import expansion
 from longstraw.attention.selected import gathered, topk
 from longstraw.models.layers import indexer
+from longstraw.models.layers.latent import LatentAttention
 from longstraw.models.stock import as_reference
 from longstraw.models.targets import add_lora
 from longstraw.state.store import PageStore
@@ -153,6 +155,13 @@ def test_sparse_attention_in_small_tiles_is_exact(monkeypatch):
     assert error_of(shared_model("glm_moe_dsa", False)) < 1e-4
 
 
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
+def test_latents_that_are_expanded_in_small_tiles_are_exact(lora, monkeypatch):
+    monkeypatch.setitem(expansion.EXPANDED_PER_TILE, False, 400)
+    monkeypatch.setattr(LatentAttention, "_repays_expanding", lambda *_: True)
+    assert error_of(shared_model("deepseek_v3", lora)) < 1e-4
+
+
 def test_tied_keys_go_to_the_earliest_at_any_chunk_size():
     model = tiny_model("glm_moe_dsa", index_n_heads=1, indexer_types=["full", "shared", "shared", "full"])
     with as_reference(model):
@@ -185,6 +194,7 @@ def test_latent_layers_keep_only_latents_and_build_nothing_that_grows(family):
             assert prompt.state_bytes == (length - 1) * 4 * (2 * (16 + 8) + 16 * (family == "glm_moe_dsa"))
         return watch.numbers
 
+    largest(97)  # which also tries the kernels
     assert largest(385) == largest(97)
 
 

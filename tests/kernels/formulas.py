@@ -37,12 +37,13 @@ def zeros(like):
 
 def paged(case, batch, tokens, page_tokens, window, has_sinks):
     draw, kernel = seeded_normal(case.device, case.dtype), Accumulating()
-    scoring, heads = Scoring(case.width**-0.5, window, case.softcap), 2 * case.group
+    key_heads = 2 if case.group <= 2 else 1
+    scoring, heads = Scoring(case.width**-0.5, window, case.softcap), key_heads * case.group
     q, grad = draw(2, batch, tokens, heads, case.width).transpose(2, 3)
     sinks = draw(heads).float() if has_sinks else None
     runs, start = [], 0
     for rows, length in [*((1, length) for length in page_tokens), (batch, tokens)]:
-        k, v = draw(2, rows, 2, length, case.width)
+        k, v = draw(2, rows, key_heads, length, case.width)
         runs.append(KeyRun(OwnPage(0, (k, v), (zeros(k), zeros(v))), slice(0, length), range(start, start + length)))
         start += length
     new = runs[-1].positions

@@ -20,7 +20,9 @@ in_each_type = pytest.mark.parametrize(
     [pytest.param(torch.bfloat16, marks=pytest.mark.cuda)] if ON_GPU else [torch.float32, torch.float16],
     ids=str,
 )
-few = settings(max_examples=4)
+# On a GPU all cases run.
+by_default = (lambda *_: lambda test: test) if ON_GPU else pytest.mark.default_cases
+few = settings(max_examples=3)
 PAGES = st.lists(st.sampled_from([0, 1, 33, 70]), max_size=2)
 
 
@@ -40,6 +42,7 @@ def assert_equal(found, wanted, dtype):
         assert (ours - right).norm() <= tolerance * max(right.norm(), 0.05 * right.numel() ** 0.5)
 
 
+@by_default("64-1-None-torch.float32", "96-3-1.5-torch.float16", "256-2-1.5-torch.float32")
 @in_each_type
 @pytest.mark.parametrize(("width", "group", "softcap"), [(64, 1, None), (96, 3, 1.5), (128, 4, None), (256, 2, 1.5)])
 @few

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from longstraw.models.support import FAMILIES
 from longstraw.specs.parallel_layout import LAYOUT_SETTINGS
 from tests import supervised
 from tests.layouts import gradient, job, require_same_run, train, train_on_ranks
@@ -33,7 +34,7 @@ CASES = {
 
 
 def compare(ranks, cases):
-    jobs = [job(model, **changes, output_dir=f"run-{i}") for i, (model, changes) in enumerate(cases)]
+    jobs = [job(model, **changes, output_dir=f"run-{ranks}-{i}") for i, (model, changes) in enumerate(cases)]
     train_on_ranks(ranks, jobs)
     alone, errors = {}, []
     for settings in jobs:
@@ -51,6 +52,10 @@ def compare(ranks, cases):
             assert state <= settings.get("data_parallel_size", 1) / ranks + 0.1
         if settings.get("shard_weights") and not settings["lora_rank"]:
             assert weights <= 1 / ranks + 0.1
+        if settings.get("shard_weights") or settings.get("expert_parallel"):
+            gathers, rounds = zip(*json.loads((run / "tokens-0.json").read_text()), strict=True)
+            assert set(rounds[1:]) == {1}  # the first token shows what the others will need
+            assert not any(gathers) or settings["data_parallel_size"] > 1  # another replica may be reading
         print(f"{ranks} ranks {run}: error {errors[-1]:.1e}, state {state:.0%}, weights {weights:.0%}")
     print(f"{ranks} ranks, {len(cases)} jobs: the largest error is {max(errors):.1e}")
 
@@ -69,6 +74,13 @@ def test_every_layout_gives_the_run_of_one_process(ranks, model):
     experts = [{}, EXPERTS] if model in ("qwen-moe", "glm") else [{}]
     choices = product(dp_sizes, ({}, SHARDED), experts, ({}, FULL))
     compare(ranks, [(model, a | b | c | d) for a, b, c, d in choices])
+
+
+@pytest.mark.exhaustive
+def test_every_family_decodes_with_sharded_weights_and_experts_that_the_ranks_do_not_divide_evenly():
+    settings = {**SHARDED, "num_steps": 1, "prompts_per_step": 3}
+    compare(3, [("uneven", settings | FULL), ("uneven", settings | {"data_parallel_size": 3})])
+    compare(2, [(family, settings) for family in FAMILIES])
 
 
 @pytest.mark.default_cases("sft-mlm")

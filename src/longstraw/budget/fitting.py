@@ -4,15 +4,18 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from longstraw.attention.delta_rule import DELTA_RULE, in_torch
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size
 from longstraw.errors import UserError
+from longstraw.kernels.registry import TRITON, Case
 from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
 from longstraw.models.load.source import ModelSource
 from longstraw.models.rates import known_gpu
@@ -28,6 +31,8 @@ from longstraw.specs.layers import LayerPlan
 from longstraw.state import gauges
 from longstraw.state.tiers.disk import open_scratch_file
 from longstraw.state.tiers.storage import scratch_folder
+
+_USUAL_RECURRENT_WIDTH = 128
 
 
 def planned_dtype(config: LongStrawConfig, model: Any) -> torch.dtype:
@@ -53,7 +58,15 @@ def fit_job(
     require_shardable(config, source, model)
     dtype = planned_dtype(config, model)
     weights = count_weights(config, source, model, dtype)
-    job = Job(config, source.plan, weights, dtype.itemsize, prompt_tokens, trains, recurring_tokens)
+    job = Job(
+        config,
+        source.plan.with_fused(_fused_kinds(config, source.plan, dtype)),
+        weights,
+        dtype.itemsize,
+        prompt_tokens,
+        trains,
+        recurring_tokens,
+    )
     disk_bytes = _free_disk_bytes(scratch_folder(config.offload_dir))
     if gpu := planned_gpu(config.device, config.gpu_figures):
         # This disk says something about the named GPU's machine only if the user chose the folder.
@@ -67,13 +80,26 @@ def fit_job(
     return with_chosen_layout(sizing, lambda: model is None and can_shard_model(config, source)) if trains else sizing
 
 
+def _fused_kinds(config: LongStrawConfig, layers: LayerPlan, dtype: torch.dtype) -> frozenset[str]:
+    """Return the kinds of layer that will have a GPU's fused kernels. A named GPU is taken to have the `cuda` extra."""
+    kinds = frozenset(layers.counts)
+    if gpu := planned_gpu(config.device, config.gpu_figures):
+        return kinds if gpu.dtype == "bfloat16" and dtype.itemsize == 2 else frozenset()
+    case = Case(choose_device(config.device), dtype, _USUAL_RECURRENT_WIDTH, _USUAL_RECURRENT_WIDTH)
+    if not (case.has_tensor_cores and find_spec(TRITON.module)):
+        return frozenset()
+    if "recurrent" in kinds and DELTA_RULE.choose(case) is in_torch:
+        return kinds - {"recurrent"}
+    return kinds
+
+
 def refit(sizing: PlannedSizing, layers: LayerPlan, world_group: RankGroup | None = None) -> PlannedSizing:
     """Plan again, with the layers as a real pass showed them and the memory of the rank that has the least."""
     own = sizing.machine
     gathered = (world_group or RankGroup()).all_gather_json([own.device_bytes, own.host_bytes])
     device_bytes, host_bytes = zip(*gathered, strict=True)
     machine = replace(own, device_bytes=min(device_bytes), host_bytes=min(host_bytes))
-    refitted = PlannedSizing(replace(sizing.job, layers=layers), machine)
+    refitted = PlannedSizing(replace(sizing.job, layers=layers.with_fused(sizing.job.layers.fused_kinds)), machine)
     require_room(refitted)
     return refitted
 

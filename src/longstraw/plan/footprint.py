@@ -10,7 +10,7 @@ from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.layers import WIDE_BYTES
 from longstraw.specs.placement import tier_bytes
 from longstraw.specs.sizes import Sizes
-from longstraw.specs.tiles import KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE, decode_block_tokens
+from longstraw.specs.tiles import EXPANDED_PER_TILE, KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE, decode_block_tokens
 
 # Measured on Linux with torch's CPU build.
 _LIBRARY_BYTES = 400 * MIB  # Python with torch and transformers imported
@@ -280,7 +280,9 @@ def _attention_scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
         gradient_elements = 0 if pairs.scattered else 2 * page_keys * layer.paged_per_token
         keys_per_query = min(page_keys, pairs.reach or page_keys)
         tile_elements = min(queries * keys_per_query * pairs.unfused, pairs.tile[sizes.on_gpu])
-        most_elements = max(most_elements, gradient_elements + 3 * tile_elements)
+        expanded_elements = min(page_keys * pairs.expanded_per_key, EXPANDED_PER_TILE[sizes.on_gpu])
+        elements = gradient_elements + 3 * tile_elements + 6 * expanded_elements + queries * pairs.sums_per_query
+        most_elements = max(most_elements, elements)
     return most_elements * WIDE_BYTES
 
 

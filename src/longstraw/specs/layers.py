@@ -18,9 +18,12 @@ class Pairs:
     flops: int
     reach: int | None = None  # the most keys that a query sees, or None for all earlier ones
     scattered: bool = False  # each query selects its own keys, which are gathered one by one
-    unfused: int = 0  # the fp32 elements that a pair makes, if no fused kernel computes it
+    unfused: int = 0  # the fp32 elements that a pair makes outside a fused kernel
     tile: tuple[int, int] = (0, 0)  # the most of those elements in one tile, on a CPU and on a GPU
     head_width: int = 64  # a fused kernel's speed depends on it
+    in_fp32: bool = False  # whether its products are computed in fp32, whatever the model's dtype
+    sums_per_query: int = 0  # the fp32 elements of a query's running results, if they outweigh its layer's graph
+    expanded_per_key: int = 0  # the elements of the key that a latent is expanded to
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class LayerSpec:
     decode_operations: int = 20  # the same for one decoded token, without its projections and norms
     operations_per_token: float = 0  # more of a call's ops, for a layer that loops over its tokens
     norms: int = 0  # inside the layer, such as those of its queries and keys
+    on_gpu: "LayerSpec | None" = None  # the layer with the GPU's fused kernel for 16 bits, where that differs
 
     @property
     def window(self) -> int | None:
@@ -93,6 +97,7 @@ class LayerPlan:
     experts_per_token: int = 0
     mlp_tensors: int = 4  # how many tensors of the MLP's width a graph saves
     has_fused_norms: bool = False  # a norm that is not fused saves its input in fp32
+    fused_kinds: frozenset[str] = frozenset()  # the kinds of layer that have their `on_gpu` sizes
 
     @property
     def counts(self) -> dict[str, int]:
@@ -114,6 +119,14 @@ class LayerPlan:
     def attention_bytes_per_token(self, item_bytes: int, cp_size: int) -> int:
         """Return the bytes that the read keeps of attention's results for one token, over all layers and ranks."""
         return sum(count * layer.attention_bytes_per_token(item_bytes, cp_size) for layer, count in self.alike.items())
+
+    def with_fused(self, kinds: frozenset[str]) -> Self:
+        """Return the plan for a GPU that has the fused kernels of these kinds of layer."""
+        layers = list(self.layers)
+        for number, layer in enumerate(layers):
+            if layer.on_gpu and layer.kind in kinds:
+                layers[number] = replace(layer.on_gpu, paged_per_token=layer.paged_per_token)
+        return replace(self, layers=tuple(layers), fused_kinds=kinds)
 
     def as_observed(self, calls: int, paged_per_token: int) -> Self:
         """Return the plan corrected by a real pass, which made `calls` layer calls and stored `paged_per_token`.

@@ -8,6 +8,7 @@ from longstraw.specs.arithmetic import round_up
 LOGITS_PER_BLOCK = 2**25  # a block's logits are held in the model's dtype, with an autograd graph
 LOGITS_PER_TILE = {False: 2**20, True: 2**24}  # the part of a block that is widened to fp32 at once
 INDEX_SCORES_PER_TILE = {False: 2**21, True: 2**27}
+FLOATS_PER_FUSED_SCORE = 8  # what a score of a fused indexer takes, until its tile's top-k is found
 GATHERED_PER_TILE = {False: 2**22, True: 2**27}  # elements of the latents that sparse attention selected
 EXPANDED_PER_TILE = {False: 2**22, True: 2**27}  # elements of the keys that latents expand to
 UNFUSED_SCORES_PER_TILE = 2**24

@@ -8,12 +8,11 @@ from torch import Tensor
 from longstraw.attention.selected.kernel import NO_KEY
 from longstraw.attention.selected.select import IndexKernel, index_kernel
 from longstraw.parallel.context_parallel import SequenceShard
-from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
+from longstraw.specs.tiles import FLOATS_PER_FUSED_SCORE, INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Past, new_and_kept
 
 _LAST_POSITION = 2**32 - 1  # also the mask of a priority's low bits
 UNSEEN = -(2**63)  # the priority of a key that the query does not see
-_FLOATS_PER_FUSED_SCORE = 8  # what a score takes until its tile's top-k is found
 
 
 def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int) -> Tensor:
@@ -54,7 +53,7 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count:
 
 def scores_per_tile(kernel: IndexKernel, q: Tensor) -> int:
     """Return how many pairs of a query and a key are scored at once."""
-    return INDEX_SCORES_PER_TILE[q.is_cuda] // (_FLOATS_PER_FUSED_SCORE if kernel.is_fused else q.size(-2))
+    return INDEX_SCORES_PER_TILE[q.is_cuda] // (FLOATS_PER_FUSED_SCORE if kernel.is_fused else q.size(-2))
 
 
 def _best_of_all_ranks(best: Tensor, shard: SequenceShard) -> Tensor:

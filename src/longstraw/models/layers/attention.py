@@ -60,12 +60,10 @@ class Attention(Layer):
         queries, keys, values = self._widths()
         window = self._window()
         pairs = Pairs(4 * queries, window, head_width=getattr(self.module, "head_dim", None) or Pairs.head_width)
-        if getattr(self.config, "attn_logit_softcapping", None):
-            pairs = replace(pairs, unfused=self.config.num_attention_heads, tile=(UNFUSED_SCORES_PER_TILE,) * 2)
         normed = queries + keys if has_parts(self.module, "q_norm") else 0
         # A query projection of twice the width holds a gate: its sigmoid and the gated output are saved too.
         gate = 2 * queries if self._outputs_of("q_proj") == 2 * queries else 0
-        return LayerSpec(
+        spec = LayerSpec(
             "sliding attention" if window else "attention",
             paged_per_token=2 * max(keys, values),  # the narrower is padded
             graph_per_token=2 * queries + keys + values + gate,
@@ -75,6 +73,11 @@ class Attention(Layer):
             decode_operations=13,
             norms=2 if normed else 0,
         )
+        if not getattr(self.config, "attn_logit_softcapping", None):
+            return spec
+        tile = (UNFUSED_SCORES_PER_TILE,) * 2
+        tiled = replace(pairs, unfused=self.config.num_attention_heads, tile=tile, in_fp32=True)
+        return replace(spec, pairs=tiled, on_gpu=spec)
 
     def _widths(self) -> tuple[int, int, int]:
         """Return the widths of the queries, keys and values of all heads together.

@@ -1,7 +1,7 @@
 """Gated DeltaNet (Qwen3.5, Qwen3.6, Qwen3-Next): a short convolution, then the gated delta rule."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -88,7 +88,7 @@ class GatedDeltaNet(Layer):
         key, value = module.head_k_dim, module.head_v_dim
         # The rule and its norm save about ten key-sized and ten value-sized tensors, and a state for each block.
         rule = module.num_v_heads * (10 * key + 10 * value + 7 * BLOCK) + 2 * state // BLOCK
-        return LayerSpec(
+        spec = LayerSpec(
             "recurrent",
             carried=channels * (taps - 1),
             carried_fp32=state,
@@ -100,6 +100,17 @@ class GatedDeltaNet(Layer):
             operations_per_token=4 / BLOCK,
             decode_operations=45,
         )
+        # flash-linear-attention saves its inputs and each block's solution in 16 bits. The norm's tensors remain.
+        fused = replace(
+            spec,
+            graph_per_token=spec.graph_per_token + module.num_v_heads * (3 * key + 2 * value + BLOCK),
+            graph_fp32_per_token=4 * module.value_dim,
+            fp32_flops_per_token=0,
+            operations=70,
+            operations_per_token=0,
+            decode_operations=30,
+        )
+        return replace(spec, on_gpu=fused)
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"forward": partial(self._forward, next_memory)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.patching import replaced
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec, Pairs
-from longstraw.specs.tiles import INDEX_SCORES_PER_TILE
+from longstraw.specs.tiles import FLOATS_PER_FUSED_SCORE, INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Memory
 
 _SELECTION = "longstraw_selection"  # the attribute of the returned tensor that holds the selection
@@ -44,15 +45,17 @@ class Indexer(Layer):
     def spec(self) -> LayerSpec:
         module, heads = self.module, self.module.weights_proj.out_features
         tile = (INDEX_SCORES_PER_TILE[False], INDEX_SCORES_PER_TILE[True])
-        return LayerSpec(
+        pairs = Pairs(2 * heads * (module.head_dim + 1), unfused=FLOATS_PER_FUSED_SCORE, tile=tile)
+        fused = LayerSpec(
             "indexer",
             paged_per_token=module.head_dim,
             graph_fp32_per_token=module.index_topk,
-            pairs=Pairs(2 * heads * (module.head_dim + 1), unfused=heads, tile=tile),
+            pairs=pairs,
             operations=60,
             decode_operations=90,
             has_gradient=False,
         )
+        return replace(fused, pairs=replace(pairs, unfused=heads, in_fp32=True), on_gpu=fused)
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"forward": partial(self._forward, next_memory)}

@@ -7,6 +7,7 @@ kernel has. So dense attention of a chunk does expand the latents, one tile at a
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -56,21 +57,26 @@ class LatentAttention(Layer):
         expanded = module.qk_nope_head_dim + module.v_head_dim
         projection = next(part for part in module.kv_b_proj.modules() if isinstance(part, nn.Linear))
         heads = projection.out_features // expanded
-        pairs = Pairs(4 * heads * self._expanded_width, head_width=self._expanded_width)
-        if selected := getattr(self.config, "index_topk", None):
-            tile = (GATHERED_PER_TILE[False], GATHERED_PER_TILE[True])
-            pairs = Pairs(4 * heads * width, selected, scattered=True, unfused=width, tile=tile)
         low_rank = (getattr(module, "q_lora_rank", None) or 0) + module.kv_lora_rank  # each passes through a norm
-        return LayerSpec(
+        head_width = self._expanded_width
+        dense = LayerSpec(
             "latent",
             paged_per_token=width,
-            graph_per_token=heads * (2 * width + expanded) + low_rank + width,
+            graph_per_token=heads * (2 * head_width + module.v_head_dim) + low_rank + width,
             graph_fp32_per_token=low_rank,
-            pairs=pairs,
+            pairs=Pairs(4 * heads * head_width, head_width=head_width, expanded_per_key=heads * head_width),
             operations=110,
-            decode_operations=60 if pairs.scattered else 32,
+            decode_operations=32,
             norms=2,
         )
+        selected = getattr(self.config, "index_topk", None)
+        if not selected:
+            return dense
+        pairs = Pairs(4 * heads * width, selected, scattered=True)
+        sparse = replace(dense, graph_per_token=heads * (2 * width + expanded) + low_rank + width, decode_operations=60)
+        gathered = replace(pairs, unfused=width, tile=(GATHERED_PER_TILE[False], GATHERED_PER_TILE[True]), in_fp32=True)
+        fused = replace(sparse, pairs=replace(pairs, sums_per_query=2 * heads * width))
+        return replace(sparse, pairs=gathered, on_gpu=fused)
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"expand_kv": _unexpanded, ATTEND: partial(self._attend, next_memory, cache(self._expansion))}
