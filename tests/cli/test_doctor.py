@@ -9,7 +9,6 @@ from longstraw.attention.dense import select
 from longstraw.attention.dense.cpu import CpuFlash
 from longstraw.cli.main import main
 from longstraw.doctor import kernels
-from longstraw.kernels import probing
 from longstraw.kernels.registry import Case, FastPath
 from longstraw.models import rates
 from longstraw.plan.saved_rates import rates_file, save_rates
@@ -20,7 +19,6 @@ ON_THE_CPU = ["doctor", "--device", "cpu", "--dtype", "float32"]
 
 @pytest.fixture(autouse=True)
 def _with_short_timings(monkeypatch):
-    monkeypatch.setattr(probing, "_TIMED_CALLS", 1)
     monkeypatch.setattr(rates, "_ROUNDS", 1)
 
 

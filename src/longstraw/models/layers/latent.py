@@ -62,7 +62,7 @@ class LatentAttention(Layer):
         dense = LayerSpec(
             "latent",
             paged_per_token=width,
-            graph_per_token=heads * (2 * head_width + module.v_head_dim) + low_rank + width,
+            graph_per_token=heads * 2 * head_width + low_rank + width,
             graph_fp32_per_token=low_rank,
             pairs=Pairs(4 * heads * head_width, head_width=head_width, expanded_per_key=heads * head_width),
             operations=110,
