@@ -93,3 +93,6 @@ def test_the_gradient_is_exact_with_frozen_weights_multiplied_by_onednn(monkeypa
         model = tiny_model(family, lora=True)
         assert engine_error(model, random_ids(70), [random_ids(20, seed=1)], chunk_size=32, page_size=32) < 1e-4
     assert bool(calls) == torch.backends.mkldnn.is_available()
+
+    overlapping, x = torch.randn(40).as_strided((20, 20), (1, 1)), torch.randn(16, 20)  # as a shard's stand-in is
+    torch.testing.assert_close(frozen.frozen_linear(x, overlapping, None), x @ overlapping.T)

@@ -26,7 +26,7 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
     is_large = weight.numel() >= _LEAST_WEIGHTS and x.numel() >= _LEAST_ROWS * x.size(-1)
     is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if is_frozen and is_large and is_plain:
+    if is_frozen and is_large and is_plain and (weight.is_contiguous() or weight.t().is_contiguous()):
         return FROZEN_PRODUCTS.choose(Case(x.device, x.dtype))(x, weight, bias)
     return linear(x, weight, bias)
 
