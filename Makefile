@@ -58,7 +58,11 @@ test-lowest: install-lowest
 test-newest: install-newest
 	$(call check,$(NEWEST_VENV))
 
-test-gpu: $(VENV)/.installed-dev
+$(VENV)/.installed-cuda: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[cuda]'
+	touch $@
+
+test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/python -m benchmarks.gpu
 
 BENCHMARKS := reference 'reference --work questions' 'reference --work short' decoding jobs survival grouper rates \

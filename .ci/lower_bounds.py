@@ -7,8 +7,9 @@ from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
 requirements = list(project["dependencies"])
-for extra in project["optional-dependencies"].values():
-    requirements += extra
+for name, extra in project["optional-dependencies"].items():
+    if name != "cuda":  # the tests do not install it, and its Triton needs a later torch than the lowest
+        requirements += extra
 
 for requirement in requirements:
     if requirement.startswith(f"{project['name']}["):
