@@ -314,6 +314,7 @@ def standing_in():
 
     with ExitStack() as undo:
         undo.enter_context(patch.multiple(torch.cuda, **_cuda_functions(gpu)))
+        undo.enter_context(patch("longstraw.state.gauges.empty_pinned_cache"))
         undo.enter_context(patch.object(Tensor, "record_stream", lambda *_: None))
         undo.enter_context(patch.object(torch, "Generator", _AnyGenerator))
         undo.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))

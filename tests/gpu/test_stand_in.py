@@ -57,7 +57,7 @@ def test_each_layer_kind_has_the_stock_gradient_with_some_pages_on_the_host(fami
 @pytest.mark.parametrize("family", KINDS)
 def test_each_layer_kind_trains_a_step_and_samples_from_the_policy(family, stand_in, train):
     folder = saved(tiny_model(family, **KINDS[family]))
-    _, result = train(model_name=folder, num_steps=1, **ON_THE_GPU)
+    _, result = train(lambda completions, **_: [0.0, 1.0], model_name=folder, num_steps=1, **ON_THE_GPU)
     (step,) = read_rows(result.output_dir / "metrics.jsonl")
     assert step["grad_norm"] > 0 and step["sampling/sampling_logp_difference/max"] < 0.05
     kernels = json.loads((result.output_dir / "run.json").read_text())["kernels"]
