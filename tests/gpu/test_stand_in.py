@@ -101,7 +101,7 @@ def test_a_run_with_the_host_tier_resumes_evaluates_and_exports(stand_in, train,
     scoring = ["--eval_data", settings_for_tiny["train_data"], "--reward", "tests.tiny:varied", "--device", "cuda"]
     launches = stand_in.launches
     assert main(["eval", "cut", *scoring, "--max_eval_samples", "1"]) == 0 and stand_in.launches > launches
-    assert main(["export", "cut", "merged", "--merge"]) == 0
+    assert main(["export", "cut", "--to", "merged", "--merge"]) == 0
 
 
 def test_a_resumed_run_takes_the_recorded_kernel(stand_in, train, capsys):
