@@ -70,12 +70,20 @@ def test_a_missing_package_is_named_only_if_the_reference_must_serve():
 def test_a_recorded_kernel_displaces_a_faster_one_and_its_absence_is_reported():
     registry, path = Registry(), path_of(taking("fast"), taking("slow", 0.02))
     assert registry.choose(path, ON_GPU).name == "fast"
-    for recorded in ("slow", "plain"):
+    for recorded, wanted in (({LABEL: "slow"}, "slow"), ({}, "fast")):
+        registry.begin_run(recorded)
+        assert not registry.used() and registry.choose(path, ON_GPU).name == wanted
+    for recorded in ("gone", "plain"):
         registry.begin_run({LABEL: recorded})
-        assert not registry.used() and registry.choose(path, ON_GPU).name == recorded
-    registry.begin_run({LABEL: "gone"})
-    with pytest.warns(UserWarning, match="began with gone, which is not usable here"):
-        assert registry.choose(path, ON_GPU).name == "fast"
+        with pytest.warns(UserWarning, match=f"began with {recorded}, but the usable kernels have changed"):
+            assert registry.choose(path, ON_GPU).name == "fast"
+
+
+def test_a_compilers_reason_is_kept():
+    def compile_kernel():
+        raise RuntimeError("at 36:21:\n    scores = f(x)\n    ^") from TypeError("at 3:4:\n    if x:\n    ^\nno floats")
+
+    assert probing.why_unusable(compile_kernel) == "TypeError: no floats"
 
 
 def test_a_first_use_inside_a_checkpoint_leaves_its_graph_alone():

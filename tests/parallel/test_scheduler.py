@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -72,3 +73,13 @@ def test_only_the_first_pass_of_a_kind_has_a_round_inside_it():
     forward, backward = ("forward", [0, 1, 2]), ("backward", [2, 3, 1, 3, 0])
     first, second = run_ranks([[forward, forward, backward, forward, backward], [backward] * 3])
     assert [bool(count) for count in first] == [True, False, True, False, False] and second[1:] == [0, 0]
+
+
+def test_a_pass_of_the_same_kind_can_follow_one_that_was_abandoned():
+    errors = [None, KeyboardInterrupt()]
+    scheduler = CollectiveScheduler(Meeting(0, [None], threading.Barrier(1)), errors.pop)
+    scheduler.begin_pass("read")
+    with pytest.raises(KeyboardInterrupt):
+        scheduler.run(0, pytest.fail)
+    scheduler.begin_pass("read")
+    assert scheduler.run(0, lambda: "own") == "own"

@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ import psutil
 import torch
 
 from longstraw.attention.delta_rule import DELTA_RULE, in_torch
+from longstraw.attention.selected.select import INDEX_SCORES
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size
 from longstraw.errors import UserError
-from longstraw.kernels.registry import TRITON, Case
+from longstraw.kernels.registry import Case
 from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
 from longstraw.models.load.source import ModelSource
 from longstraw.models.rates import known_gpu
@@ -32,7 +32,7 @@ from longstraw.state import gauges
 from longstraw.state.tiers.disk import open_scratch_file
 from longstraw.state.tiers.storage import scratch_folder
 
-_USUAL_RECURRENT_WIDTH = 128
+_USUAL_WIDTH = 128  # of a head
 
 
 def planned_dtype(config: LongStrawConfig, model: Any) -> torch.dtype:
@@ -82,14 +82,16 @@ def fit_job(
 
 def _fused_kinds(config: LongStrawConfig, layers: LayerPlan, dtype: torch.dtype) -> frozenset[str]:
     """Return the kinds of layer that will have a GPU's fused kernels. A named GPU is taken to have the `cuda` extra."""
-    kinds = frozenset(layers.counts)
+    kinds = frozenset(layer.kind for layer in layers.alike if layer.on_gpu)
     if gpu := planned_gpu(config.device, config.gpu_figures):
         return kinds if gpu.dtype == "bfloat16" and dtype.itemsize == 2 else frozenset()
-    case = Case(choose_device(config.device), dtype, _USUAL_RECURRENT_WIDTH, _USUAL_RECURRENT_WIDTH)
-    if not (case.has_tensor_cores and find_spec(TRITON.module)):
+    case = Case(choose_device(config.device), dtype, _USUAL_WIDTH, _USUAL_WIDTH)
+    if not case.has_tensor_cores:
         return frozenset()
     if "recurrent" in kinds and DELTA_RULE.choose(case) is in_torch:
-        return kinds - {"recurrent"}
+        kinds -= {"recurrent"}
+    if kinds - {"recurrent"} and not INDEX_SCORES.choose(case).is_fused:  # the smallest kernel shows if Triton works
+        kinds &= {"recurrent"}
     return kinds
 
 

@@ -17,7 +17,15 @@ def why_unusable(agrees_with_reference: Callable[[], bool]) -> str | None:
     except torch.OutOfMemoryError:
         raise  # this says nothing about the kernel, and the choice is cached
     except Exception as error:  # a removed operator raises AttributeError, and Triton has classes of its own
-        return f"{type(error).__name__}: {error}".splitlines()[0]
+        return _one_line(error)
+
+
+def _one_line(error: BaseException) -> str:
+    """Describe the error's first cause. Triton's compiler shows the source, and gives its reason last."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    return f"{type(error).__name__}: {lines[-1] if lines[0].startswith('at ') else lines[0]}"
 
 
 def seeded_normal(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:

@@ -164,9 +164,12 @@ class Registry:
         key = (path, case)
         if key not in self._used:
             recorded = self._recorded.get(label(path, case))
-            if key not in self._chosen or recorded not in (None, self._chosen[key].name):
-                self._chosen[key] = _first_use(path, case, recorded)
-            self._used[key] = self._chosen[key]
+            verdict = self._chosen.get(key)
+            if verdict is None or recorded not in (None, verdict.name):
+                verdict = _first_use(path, case, recorded)
+            if recorded is None:  # a later run is not bound by this one's record
+                self._chosen[key] = verdict
+            self._used[key] = verdict
         return self._used[key].kernel
 
     def begin_run(self, recorded: Mapping[str, str]) -> None:
@@ -183,10 +186,8 @@ REGISTRY = Registry()
 
 
 def _first_use(path: FastPath[K], case: Case, recorded: str | None) -> Verdict:
-    """Try the candidates, warn of each one that cannot be used, and return the choice."""
+    """Try the candidates, warn of each that cannot be used, and return the choice. A recorded reference gives way."""
     reference = Verdict(path.reference.name, "ok", kernel=path.reference.load(case))
-    if recorded == reference.name:
-        return reference
     verdicts = try_candidates(path, case)
     chosen = next((verdict for verdict in verdicts if (verdict.name, verdict.status) == (recorded, "ok")), None)
     if chosen is None:
@@ -199,7 +200,9 @@ def _first_use(path: FastPath[K], case: Case, recorded: str | None) -> Verdict:
         if verdict.status == "failed" or (verdict.status == "skipped" and chosen is reference):
             warnings.warn(f"{verdict.name} is skipped, and {outcome}: {verdict.problem}", stacklevel=2)
     if recorded not in (None, chosen.name):
-        warnings.warn(f"The run began with {recorded}, which is not usable here, so {outcome}.", stacklevel=2)
+        warnings.warn(
+            f"The run began with {recorded}, but the usable kernels have changed, so {outcome}.", stacklevel=2
+        )
     return chosen
 
 

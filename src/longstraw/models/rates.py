@@ -25,9 +25,10 @@ from longstraw.specs.sizes import USUAL_CHUNK
 
 _ROUNDS = 15  # trials take turns, so that a busy moment spoils only one round of each
 _SECONDS_PER_TRIAL = 0.04
-# Both are keyed by whether the device is a GPU.
+# These are keyed by whether the device is a GPU.
 _WIDEST = {False: 2048, True: 8192}
 _SQUARE_SIDE = {False: 512, True: 4096}
+_STREAMED_MATRIX = {False: (1024, 1024), True: (8192, 4096)}  # it takes longer to read than to launch
 _STREAMED_BYTES = 128 * MIB  # more than a cache holds
 _DECODED_ROWS = 8
 _LORA_RANK = 16
@@ -111,8 +112,8 @@ class _Trials:
         return _Trial(5 * gated.nbytes, lambda: silu(torch.mul(next(gates), next(gates), out=gated), inplace=True))
 
     def _decoding_projection(self) -> _Trial:
-        weights = self._uncached(1024, 1024)
-        rows = self._draw(_DECODED_ROWS, 1024)
+        weights = self._uncached(*_STREAMED_MATRIX[self._on_gpu])
+        rows = self._draw(_DECODED_ROWS, next(weights).size(1))
         return _Trial(next(weights).nbytes, lambda: linear(rows, next(weights)))
 
     def _tiny_operations(self) -> _Trial:
@@ -121,7 +122,7 @@ class _Trials:
         return _Trial(2, lambda: linear(rows, weight).float().square().mean(-1))
 
     def _copy_from_host(self) -> _Trial:
-        sources = self._uncached(1024, 1024)
+        sources = self._uncached(*_STREAMED_MATRIX[self._on_gpu])
         target = torch.empty_like(next(sources))
         if self._on_gpu:
             sources = cycle([target.cpu().pin_memory()])
@@ -145,6 +146,8 @@ def _rate(trial: _Trial, device: torch.device) -> float:
     while time.perf_counter() - started < _SECONDS_PER_TRIAL:
         trial.run()
         calls += 1
+        if calls.bit_count() == 1:  # or a GPU would be given seconds of work in that time
+            synchronize(device)
     synchronize(device)
     return trial.amount * calls / (time.perf_counter() - started)
 

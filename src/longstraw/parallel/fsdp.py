@@ -74,6 +74,10 @@ class Unit:
         if self._trained:
             self._scheduler.run(self._reduce_number, partial(self._reduce, has_gradient=True))
 
+    def drop_gradient(self) -> None:
+        for weight in self._trained:
+            weight.parameter.grad = None
+
     def free(self, waits: bool = True) -> None:
         """Put the shards back. After a failure, a gather that is under way keeps its memory and is not waited for."""
         for parameters, name, weight in self._slots:
@@ -108,8 +112,8 @@ class Unit:
     def _reduce(self, has_gradient: bool) -> None:
         for weight in self._trained:
             reduce_scatter_gradient(weight.shard, weight.parameter.grad if has_gradient else None, self._group)
-            if has_gradient:
-                weight.parameter.grad = None
+        if has_gradient:
+            self.drop_gradient()
 
 
 class FsdpUnits:
@@ -134,7 +138,7 @@ class FsdpUnits:
         self._prefetched: Unit | None = None
         self._has_gradient = False  # whether a backward pass has reached the current unit
         self._is_paused = False
-        world.add_command_cleanup(partial(self._free_all, waits=False))
+        world.add_command_cleanup(self._clean_up)
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -210,6 +214,12 @@ class FsdpUnits:
             self._current.free(waits=False)
         self._current = None
         self._has_gradient = False
+
+    def _clean_up(self) -> None:
+        """Leave nothing behind of a command, which may have ended in the middle of a backward pass."""
+        if self._current:
+            self._current.drop_gradient()
+        self._free_all(waits=False)
 
     def _free_all(self, waits: bool = True) -> None:
         self._free_current()

@@ -73,7 +73,7 @@ class CollectiveScheduler:
         """Request a collective. `own_part` runs in place of the registered function, and gives the result."""
         rank = self._world_group.rank
         if not self._requests:
-            expected = self._last_passes.get((self._kind, number), [number])
+            expected = self._last_passes.get((self._kind, number)) or [number]  # an abandoned pass leaves none
             if self._kind is not None:
                 self._last_passes[self._kind, number] = self._requests
             self._round(expected)

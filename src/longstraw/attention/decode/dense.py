@@ -89,7 +89,8 @@ class SampleBatch(NamedTuple):
         )
 
 
-_PROBE = SampleBatch((20, 1, 300, 3), strangers=1, prompt_tokens=530, key_heads=2, block_tokens=256, window=50)
+_QUERY_TILES = (16, 32, 64)
+_PROBE = SampleBatch((300, 3), strangers=1, prompt_tokens=530, key_heads=2, block_tokens=256, window=50)
 _TIMED = {  # indexed by `on_gpu`
     False: SampleBatch((512,) * 8, strangers=0, prompt_tokens=4096, key_heads=4, block_tokens=128, window=1024),
     True: SampleBatch((2048,) * 8, strangers=0, prompt_tokens=32_768, key_heads=8, block_tokens=256, window=1024),
@@ -97,7 +98,14 @@ _TIMED = {  # indexed by `on_gpu`
 
 
 def _agrees(kernel: DecodeKernel, case: Case) -> bool:
-    q, tables, pool, [(span, page)], scoring, width = _PROBE.arguments(case)
+    """Compare at each number of a prompt's queries for which a GPU's kernel is compiled anew."""
+    short_rows = {max(0, queries // case.group - len(_PROBE.own_tokens)) for queries in _QUERY_TILES if case.on_gpu}
+    batches = (_PROBE._replace(own_tokens=(2,) * rows + _PROBE.own_tokens) for rows in short_rows or {0})
+    return all(_agrees_on(batch, kernel, case) for batch in batches)
+
+
+def _agrees_on(batch: SampleBatch, kernel: DecodeKernel, case: Case) -> bool:
+    q, tables, pool, [(span, page)], scoring, width = batch.arguments(case)
     found = kernel(q, tables, pool, [(span, page)], scoring, width)
     wide_pool, wide_page = (tuple(tensor.float() for tensor in tensors) for tensors in (pool, page.tensors))
     wanted = in_operators(q.float(), tables, wide_pool, [(span, OwnPage(0, wide_page))], scoring, width)

@@ -1,7 +1,7 @@
 """Attention of a chunk's queries over one run of keys, which adds to the running output and to the gradients.
 
 Query i sees key j if `0 <= distance + i - j < window`. Tensors are `[batch, heads, tokens, width]`, and keys may have
-one batch row for all. The running output, the LSE and the gradients are in fp32.
+one batch row for all. The running output, the LSE and the gradients are in fp32, and the LSE is contiguous.
 """
 
 from typing import Any
@@ -46,7 +46,8 @@ def attend(
     k, v = (tensor.expand(batch, -1, -1, -1) for tensor in (k, v))
     grid = (triton.cdiv(queries, constants["OUTER"]), heads, batch)
     lengths = (queries, k.size(2), distance, window or NO_WINDOW)
-    _forward[grid](*_strided(q, k, v, out, lse), *lengths, scale, HAS_WINDOW=bool(window), **constants)
+    assert lse.is_contiguous()
+    _forward[grid](*_strided(q, k, v, out), lse, *lengths, scale, HAS_WINDOW=bool(window), **constants)
 
 
 def add_gradients(
@@ -68,13 +69,13 @@ def add_gradients(
     dq, *dk_and_dv = gradients
     constants = _constants(q, k, softcap) | _tiles(q, is_backward=True)
     k, v = (tensor.expand(batch, -1, -1, -1) for tensor in (k, v))
-    expected = lse.new_empty(lse.shape)
+    lse, expected = lse.contiguous(), lse.new_empty(lse.shape)
     lengths = (queries, keys, distance, window or NO_WINDOW)
     grid = (triton.cdiv(queries, constants["OUTER"]), heads, batch)
-    _query_gradient[grid](*_strided(q, k, v, grad, lse, expected, out, dq), *lengths, scale, **constants)
+    _query_gradient[grid](*_strided(q, k, v, grad, out, dq), lse, expected, *lengths, scale, **constants)
     if dk_and_dv:
         grid = (triton.cdiv(keys, constants["OUTER"]), key_heads, key_rows)
-        tensors = _strided(q, k, v, grad, lse, expected, *dk_and_dv)
+        tensors = (*_strided(q, k, v, grad, *dk_and_dv), lse, expected)
         _key_gradients[grid](*tensors, *lengths, batch // key_rows, scale, **constants)
 
 
@@ -103,7 +104,8 @@ def _tiles(q: Tensor, is_backward: bool) -> dict[str, int]:
 @triton.jit
 def _starts(strided: tl.tuple, row: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Return the pointers to some tokens of one batch row and head."""
-    return strided[0] + row.to(tl.int64) * strided[1] + head.to(tl.int64) * strided[2] + tokens * strided[3]
+    first = strided[0] + row.to(tl.int64) * strided[1] + head.to(tl.int64) * strided[2]
+    return first + tokens.to(tl.int64) * strided[3]
 
 
 @triton.jit
@@ -129,7 +131,7 @@ def _forward(
     k: tl.tuple,
     v: tl.tuple,
     out: tl.tuple,
-    lse: tl.tuple,
+    lse: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     distance: tl.tensor,
@@ -145,10 +147,10 @@ def _forward(
 ) -> None:
     first, head, row = tl.program_id(0) * OUTER, tl.program_id(1), tl.program_id(2)
     i = first + tl.arange(0, OUTER)
-    is_query = i < queries
+    is_query, slots = i < queries, (row * tl.num_programs(1) + head).to(tl.int64) * queries + i
     tile_q = load_rows(_starts(q, row, head, i), is_query, WIDTH, TILE)
     tile_out = load_rows(_starts(out, row, head, i), is_query, WIDTH, TILE)
-    best, total = resume_softmax(tl.load(_starts(lse, row, head, i), is_query, 0.0))
+    best, total = resume_softmax(tl.load(lse + slots, is_query, 0.0))
 
     # The first loop takes the tiles of keys that all of these queries see, and the second those that need a mask.
     start = tl.maximum(0, distance + first - window + 1)
@@ -167,7 +169,7 @@ def _forward(
 
     tile_out, tile_lse = finish_softmax(tile_out, best, total)
     store_rows(_starts(out, row, head, i), is_query, tile_out, WIDTH, TILE)
-    tl.store(_starts(lse, row, head, i), tile_lse, is_query)
+    tl.store(lse + slots, tile_lse, is_query)
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
@@ -176,10 +178,10 @@ def _query_gradient(
     k: tl.tuple,
     v: tl.tuple,
     grad: tl.tuple,
-    lse: tl.tuple,
-    expected: tl.tuple,
     out: tl.tuple,
     dq: tl.tuple,
+    lse: tl.tensor,
+    expected: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     distance: tl.tensor,
@@ -195,13 +197,13 @@ def _query_gradient(
     """Add to `dq`, and write `expected`: the mean gradient of a query's weights, which is grad . out."""
     first, head, row = tl.program_id(0) * OUTER, tl.program_id(1), tl.program_id(2)
     i = first + tl.arange(0, OUTER)
-    is_query = i < queries
+    is_query, slots = i < queries, (row * tl.num_programs(1) + head).to(tl.int64) * queries + i
     tile_q = load_rows(_starts(q, row, head, i), is_query, WIDTH, TILE)
     tile_grad = load_rows(_starts(grad, row, head, i), is_query, WIDTH, TILE)
     tile_out = load_rows(_starts(out, row, head, i), is_query, WIDTH, TILE)
     tile_expected = tl.sum(tile_grad.to(tl.float32) * tile_out.to(tl.float32), 1)
-    tl.store(_starts(expected, row, head, i), tile_expected, is_query)
-    tile_lse = tl.load(_starts(lse, row, head, i), is_query, float("inf")) * LOG2_E
+    tl.store(expected + slots, tile_expected, is_query)
+    tile_lse = tl.load(lse + slots, is_query, float("inf")) * LOG2_E
 
     tile_dq = tl.zeros((OUTER, TILE), tl.float32)
     start = tl.maximum(0, distance + first - window + 1)
@@ -223,10 +225,10 @@ def _key_gradients(
     k: tl.tuple,
     v: tl.tuple,
     grad: tl.tuple,
-    lse: tl.tuple,
-    expected: tl.tuple,
     dk: tl.tuple,
     dv: tl.tuple,
+    lse: tl.tensor,
+    expected: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     distance: tl.tensor,
@@ -255,11 +257,11 @@ def _key_gradients(
         row, head = key_row + sharer // GROUP, key_head * GROUP + sharer % GROUP
         for first in range(start, stop, INNER):
             i = first + tl.arange(0, INNER)
-            is_query = i < queries
+            is_query, slots = i < queries, (row * tl.num_programs(1) * GROUP + head).to(tl.int64) * queries + i
             tile_q = load_rows(_starts(q, row, head, i), is_query, WIDTH, TILE)
             tile_grad = load_rows(_starts(grad, row, head, i), is_query, WIDTH, TILE)
-            tile_lse = tl.load(_starts(lse, row, head, i), is_query, float("inf")) * LOG2_E
-            tile_expected = tl.load(_starts(expected, row, head, i), is_query, 0.0)
+            tile_lse = tl.load(lse + slots, is_query, float("inf")) * LOG2_E
+            tile_expected = tl.load(expected + slots, is_query, 0.0)
             scores = to_scores(product(tile_k, tl.trans(tile_q)), scale, SOFTCAP)
             is_seen = _is_visible(distance + i[None, :] - j[:, None], window) & is_key[:, None]
             weights = tl.where(is_seen, tl.exp2(scores - tile_lse[None, :]), 0.0)
