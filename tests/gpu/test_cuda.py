@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import longstraw
 from longstraw.cli.main import main
@@ -13,6 +14,7 @@ from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach
+from longstraw.models.stock import _without_kernel
 from tests import layouts, supervised
 from tests.tiny import (
     engine_gradient,
@@ -29,14 +31,23 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture(autouse=True)
-def _without_tf32_convolutions(monkeypatch):
+def _with_a_stock_model_in_full_float32(monkeypatch):
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):  # or it would call a library's
+        monkeypatch.setattr(modeling_qwen3_5, name, _without_kernel(getattr(modeling_qwen3_5, name)))
     monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
 
 
 LAYER_KINDS = ["qwen3_5_text", "glm_moe_dsa", "deepseek_v3", "gemma2", "gpt_oss"]
 _ALL_EXPERTS = {"num_experts_per_tok": 4}
 _LATENT = {**_ALL_EXPERTS, "qk_nope_head_dim": 8}  # a width that flash attention takes
-IN_16_BITS = {"glm_moe_dsa": _LATENT, "deepseek_v3": _LATENT, "gpt_oss": _ALL_EXPERTS}
+# The heads that the doctor tries, for which flash-linear-attention has then tuned its kernels.
+_RECURRENT = {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+IN_16_BITS = {"qwen3_5_text": _RECURRENT, "glm_moe_dsa": _LATENT, "deepseek_v3": _LATENT, "gpt_oss": _ALL_EXPERTS}
 RESPONSES = [random_ids(33, seed=1), random_ids(1, seed=2)]
 
 
@@ -165,3 +176,10 @@ def test_two_gpus_give_the_run_of_one(model, dp_size, sharded):
     settings = layouts.job(model, device="cuda", lora_rank=0)
     layout = {"num_gpus": 2, "data_parallel_size": dp_size, "shard_weights": sharded, "expert_parallel": sharded}
     layouts.require_same_run(layouts.train(settings | layout), layouts.train(settings), 1e-3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+def test_a_model_need_not_be_on_the_current_gpu():
+    model, prompt = tiny_model("gemma2", lora=True).bfloat16(), random_ids(100)
+    wanted, found = (engine_gradient(model.to(gpu), prompt, RESPONSES, chunk_size=37) for gpu in ("cuda:0", "cuda:1"))
+    assert relative_error(found, wanted) < 0.02

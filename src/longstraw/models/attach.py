@@ -96,6 +96,8 @@ class AttachedModel:
             if not self._running:
                 undo.enter_context(replaced(vars(self), "_running", True))
                 undo.enter_context(repeatable(self._modules, IMPLEMENTATION))
+                if self.device.type == "cuda":  # Triton launches on the current GPU, wherever its tensors are
+                    undo.enter_context(torch.cuda.device(self.device))
                 if self._sharding:
                     undo.enter_context(self._sharding.running())
                 for module, forward in self._fused_forwards.items():
