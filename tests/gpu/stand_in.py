@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -107,7 +108,7 @@ class _Functions(TorchFunctionMode):
             self.gpu.wait(name)
         named.pop("pin_memory", None)
         on_gpu = any(map(is_on_gpu, _tensors(given, named)))
-        is_placed = named.get("device") is not None
+        is_placed = named.get("device") is not None and not isinstance(function, OpOverload)  # which C++ calls
         if is_placed:
             on_gpu = _as_device(named["device"]).type == "cuda"
             named["device"] = CPU if on_gpu else named["device"]
