@@ -201,6 +201,17 @@ def test_without_a_compiler_sampling_warns_and_goes_on(monkeypatch):
         assert_on_policy(model, starts, sample(starts, Sampling(4), 1, no_progress))
 
 
+def test_a_token_holds_no_result_for_each_offloaded_page():
+    def most_joined(length):
+        tree = tree_of(shared_model("llama"), tier_budget=TierBudget(capsule_bytes=0))
+        starts = [Start(tree.read(random_ids(length), keeps_gradient=False), 50, 0)]
+        with Operators() as operators:
+            sample(starts, Sampling(2), 1, operators.mark)
+        return max(len(shapes) for op, shapes in operators.by_token[0] if op is torch.ops.aten.cat)
+
+    assert most_joined(400) == most_joined(100)
+
+
 @pytest.mark.parametrize("family", KINDS)
 def test_offloaded_pages_cross_once_when_sampling_has_room_for_them(family):
     model, moved, held = shared_model(family), {}, {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from longstraw.attention.decode.masked import hidden_score
-from longstraw.attention.merge import merge_ranks
+from longstraw.attention.merge import merge_lse, merge_ranks
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.decoding import BatchTables
 
@@ -37,13 +37,20 @@ class Parts:
         self._lses = [nothing[1], lse]
 
     def add(self, span: int, out: Tensor, lse: Tensor) -> None:
-        """Add the result of a span's rows over one of its pages."""
+        """Add the result of a span's rows over one of its pages.
+
+        A span's results are merged as they come. Held apart, they would pin the holes that fetched pages leave in the
+        heap, and memory would grow with the prompt.
+        """
+        if self._spans and self._spans[-1] == span:
+            self._outs[-1], self._lses[-1] = merge_lse(self._outs[-1], self._lses[-1], out, lse)
+            return
         self._spans.append(span)
         self._outs.append(out)
         self._lses.append(lse)
 
     def merged(self) -> Decoded:
-        outs, lses = torch.cat(self._outs), torch.cat(self._lses)
+        outs, lses = torch.cat(self._outs).to(self._outs[0].dtype), torch.cat(self._lses)
         heads, width = lses[0].numel(), outs.size(-1)
         key = ("parts", self._is_by_block, tuple(self._spans), heads)
         index, bag_starts = self._tables.once(key, lambda: self._index(heads))
