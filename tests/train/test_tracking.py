@@ -101,7 +101,7 @@ def test_the_csv_follows_the_metrics_as_columns_appear(train):
 @pytest.mark.default_cases("all weights")
 @pytest.mark.parametrize("lora_rank", [0, 8], ids=["all weights", "lora"])
 def test_the_ledgers_flops_are_near_what_torch_counts(train, lora_rank):
-    settings = {"lora_rank": lora_rank, "peak_tflops": 2, "chunk_size": 64, "min_completion_length": 8, "num_steps": 4}
+    settings = {"lora_rank": lora_rank, "peak_tflops": 2, "chunk_size": 64, "min_completion_length": 8}
     aten = torch.ops.aten
 
     def attention(q, k, is_causal):
@@ -116,8 +116,13 @@ def test_the_ledgers_flops_are_near_what_torch_counts(train, lora_rank):
             2.5 * attention(args[1], args[2], args[7])
         ),
     }
-    with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
-        folder = train(**settings)[1].output_dir
-    ledger = run_status(folder).ledger
-    assert ledger.flops == pytest.approx(counter.get_total_flops(), rel=0.1)
+
+    def counted(steps):
+        with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
+            folder = train(**settings, num_steps=steps)[1].output_dir
+        return run_status(folder).ledger, counter.get_total_flops()
+
+    train(**settings, num_steps=1)  # it tries the kernels. The check of each run's model cancels in the difference.
+    (short, short_flops), (ledger, flops) = counted(1), counted(4)
+    assert ledger.flops - short.flops == pytest.approx(flops - short_flops, rel=0.1)
     assert ledger.mfu == pytest.approx(ledger.flops / ledger.seconds["training"] / 2e12)
