@@ -12,7 +12,7 @@ from longstraw.attention.delta_rule import DELTA_RULE, DELTA_RULE_STEP
 from longstraw.attention.dense.select import ATTENTION
 from longstraw.attention.selected.select import INDEX_SCORES, SPARSE_ATTENTION
 from longstraw.doctor.check import Check
-from longstraw.kernels.registry import Case, FastPath, Verdict, best, label, timed, try_candidates
+from longstraw.kernels.registry import Case, FastPath, best, label, reference_verdict, timed, try_candidates
 from longstraw.models.fused.frozen import FROZEN_PRODUCTS
 from longstraw.models.fused.projections import PRODUCTS_OF_FEW_ROWS
 
@@ -41,7 +41,7 @@ def check_kernels(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
         verdicts = [timed(path, verdict, case) for verdict in try_candidates(path, case)]
         chosen = best(verdicts, case)
         if chosen is None:
-            chosen = timed(path, Verdict(path.reference.name, "ok", kernel=path.reference.load(case)), case)
+            chosen = timed(path, reference_verdict(path, case), case)
             verdicts.append(chosen)
         for each in verdicts:
             name = f"{label(path, case)}: {each.name}"

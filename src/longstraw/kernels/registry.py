@@ -118,6 +118,11 @@ def try_candidates(path: FastPath[K], case: Case) -> list[Verdict]:
         return [_compare(path, candidate, case) for candidate in path.candidates if candidate.suits(case)]
 
 
+def reference_verdict(path: FastPath[K], case: Case) -> Verdict:
+    """Return the path's reference as a usable kernel. It needs no comparison."""
+    return Verdict(path.reference.name, "ok", kernel=path.reference.load(case))
+
+
 def timed(path: FastPath[K], verdict: Verdict, case: Case) -> Verdict:
     """Return a usable kernel's verdict with its rate. It fails after all if it cannot run the larger input."""
     results = []
@@ -187,7 +192,7 @@ REGISTRY = Registry()
 
 def _first_use(path: FastPath[K], case: Case, recorded: str | None) -> Verdict:
     """Try the candidates, warn of each that cannot be used, and return the choice. A recorded reference gives way."""
-    reference = Verdict(path.reference.name, "ok", kernel=path.reference.load(case))
+    reference = reference_verdict(path, case)
     verdicts = try_candidates(path, case)
     chosen = next((verdict for verdict in verdicts if (verdict.name, verdict.status) == (recorded, "ok")), None)
     if chosen is None:

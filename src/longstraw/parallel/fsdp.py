@@ -23,8 +23,8 @@ class _WholeWeight:
 
     def __init__(self, shard: Tensor, ranks: int) -> None:
         self.shard = shard
-        self.shape = (ranks, rows_per_rank(len(shard), ranks), *shard.shape[1:])
-        self.by_rank = local_tensor(shard).detach().new_empty(self.shape)
+        shape = (ranks, rows_per_rank(len(shard), ranks), *shard.shape[1:])
+        self.by_rank = local_tensor(shard).detach().new_empty(shape)
         # `.data` has its own count of edits, so autograd takes no gather for a change of the weight.
         self.parameter = nn.Parameter(self.by_rank.flatten(0, 1)[: len(shard)].data, shard.requires_grad)
         self.free()
@@ -100,7 +100,7 @@ class Unit:
     def _send_only(self) -> None:
         """Take part for the sake of other ranks, and keep nothing."""
         for weight in self._weights.values():
-            self._start(weight, weight.by_rank.new_empty(weight.shape))()
+            self._start(weight, weight.by_rank.new_empty(weight.by_rank.shape))()
 
     @torch.no_grad()
     def _start(self, weight: _WholeWeight, by_rank: Tensor) -> Callable[[], None]:

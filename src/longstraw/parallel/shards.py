@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from longstraw.compat.distributed import local_shard
 from longstraw.parallel.groups import RankGroup
+from longstraw.specs.arithmetic import ceil_div
 
 _GRADIENT = "_longstraw_gradient"  # the attribute of a sharded weight that holds its gradient
 
@@ -69,4 +70,5 @@ def gather_on_rank0(local: Tensor, rows: int, world_group: RankGroup) -> Tensor:
 
 
 def rows_per_rank(rows: int, ranks: int) -> int:
-    return -(-rows // ranks)
+    """Return the rows of a shard. The last rank may have fewer."""
+    return ceil_div(rows, ranks)
