@@ -43,7 +43,7 @@ def template(name):
 
 
 @cache
-def chat_tokenizer(name):
+def chat_tokenizer(name, with_plain_markers=True):
     """Return a byte tokenizer that has a template of TRL's, and that template's markers as tokens."""
     source = template(name)
     vocabulary = {char: index for index, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
@@ -54,7 +54,8 @@ def chat_tokenizer(name):
     if "'<|' + message" in source:  # Phi builds its markers from the role
         markers.update(("<|user|>", "<|assistant|>", "<|system|>"))
     backend.add_special_tokens(sorted(markers))
-    backend.add_tokens([AddedToken(each, normalized=True) for each in sorted(set(_PLAIN_MARKER.findall(source)))])
+    if with_plain_markers:
+        backend.add_tokens([AddedToken(each, normalized=True) for each in sorted(set(_PLAIN_MARKER.findall(source)))])
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>", chat_template=source)
 
 

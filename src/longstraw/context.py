@@ -10,6 +10,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.tokens import Ids
 from longstraw.engine.batch import PromptBatch
 from longstraw.engine.decode.sampling import Sampling, end_tokens
+from longstraw.engine.episodes.batch import EpisodeBatch
 from longstraw.engine.prefixes import PrefixTrie, PromptPath
 from longstraw.engine.tree import PromptTree, TreeSettings, WorkCounts
 from longstraw.engine.verify.admission import attach
@@ -61,14 +62,18 @@ class RunContext:
     ) -> PromptBatch:
         """Return a step's prompts, with any approximations that the settings ask for."""
         config = self.config
-        sweep_share = config.sweep_share if config.gradient == "sampled" else None
-        tree = self.prompt_tree(sweep_share=sweep_share, visible_tokens=config.sparse_sampling_tokens)
+        tree = self.prompt_tree(sweep_share=self._sweep_share, visible_tokens=config.sparse_sampling_tokens)
         keeps_gradient = keeps_gradient and config.gradient != "detached"
         return PromptBatch(tree, paths, self.sizes, keeps_gradient, (config.seed, step), skipped)
 
     def inference_batch(self, paths: Mapping[int, PromptPath]) -> PromptBatch:
         """Return prompts that are only to be answered. They keep no gradient, and are attended to in full."""
         return PromptBatch(self.prompt_tree(), paths, self.sizes, keeps_gradient=False)
+
+    def episode_batch(self, paths: Mapping[int, PromptPath], trains: bool) -> EpisodeBatch:
+        """Return an empty tree for these rows' episodes."""
+        changes: dict[str, Any] = {"sweep_share": self._sweep_share} if trains else {"attention_budget": None}
+        return EpisodeBatch(self.prompt_tree(shares_tiers=True, **changes), paths, self.sizes, trains)
 
     def sampling(self, greedy: bool = False) -> Sampling:
         config = self.config
@@ -83,3 +88,7 @@ class RunContext:
             stop_strings=tuple(config.stop_strings or ()),
             tokenizer=self.tokenizer,
         )
+
+    @property
+    def _sweep_share(self) -> float | None:
+        return self.config.sweep_share if self.config.gradient == "sampled" else None

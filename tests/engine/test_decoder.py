@@ -1,4 +1,4 @@
-"""The decoder: its fixed shapes, its continuous batching, and rows that pause and become spans."""
+"""The decoder: its fixed shapes and its continuous batching."""
 
 import shutil
 from functools import cache
@@ -11,11 +11,8 @@ from hypothesis import strategies as st
 import longstraw
 from longstraw.attention.decode import cpu_kernel, dense, operators
 from longstraw.engine.decode import sample as sample_module
-from longstraw.engine.decode.decoder import Decoder
-from longstraw.engine.decode.rows import Row
 from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
-from longstraw.engine.prompt import Prompt
 from longstraw.engine.span import no_progress
 from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach
@@ -27,12 +24,8 @@ from tests.operators import WAITING, Operators
 from tests.tiny import (
     random_ids,
     read_rows,
-    relative_error,
-    stock_gradient,
     stock_logprobs,
-    take_gradient,
     tiny_model,
-    weighted_loss,
     write_rows,
 )
 
@@ -111,42 +104,6 @@ def test_a_steps_prompts_share_one_queue(train, monkeypatch, tmp_path):
     rows = write_rows(tmp_path / "six.jsonl", [{"prompt": f"{number} is a prompt"} for number in range(6)])
     train(train_data=str(rows), prompts_per_step=6, num_generations=2, sample_batch_size=3, num_steps=1)
     assert [(len(starts), batch_size) for starts, _, batch_size, *_ in queues] == [(12, 3)]
-
-
-@pytest.mark.parametrize("given_tokens", [3, 14])
-@pytest.mark.parametrize("family", KINDS)
-def test_a_paused_row_is_given_tokens_goes_on_and_becomes_a_span_with_the_exact_gradient(family, given_tokens):
-    model, prompt = tiny_model(family, lora=True), random_ids(21)
-    tree = tree_of(model)
-    parent = tree.read(prompt[:-1], keeps_gradient=True)
-    row, other = (Row(parent, key, [int(prompt[-1])]) for key in range(2))
-    with tree.model.decoding(1, copies_weights=False):
-        decoder = Decoder(tree.model, Sampling(30), 1, paused_rows=1)
-        decoder.add(row)
-        draws = decoder.step() + decoder.step()
-        decoder.pause(row)
-        decoder.add(other)
-        decoder.step()
-        decoder.remove(other)
-        row.ids += random_ids(given_tokens).tolist()
-        decoder.add(row)
-        while row.drawn < 4:
-            draws += decoder.step()
-        decoder.pause(row)
-    wanted = stock_logprobs(model, prompt, torch.tensor(row.ids[1:]))[[0, 1, -2, -1]]
-    assert [draw.logprob for draw in draws] == pytest.approx(wanted.tolist(), abs=3e-4)
-
-    span = tree.adopt(decoder, row, keeps_gradient=True)
-    is_read_again = family == "qwen3_5_text" and row.length > 8
-    assert tree.counts.tokens["read"] == 20 + is_read_again * row.length
-    response = random_ids(4, seed=3)
-    weighted_loss(Prompt(tree, span, row.ids[-1]).logprobs(response), 0).backward()
-    tree.sweep(span)
-    tree.sweep(parent)
-    found = take_gradient(model)
-    assert (
-        relative_error(found, stock_gradient(model, torch.cat([prompt, torch.tensor(row.ids[1:])]), [response])) < 1e-4
-    )
 
 
 def test_a_layer_kind_that_knows_no_tables_gets_its_rows_own_tokens_and_their_branches(monkeypatch):

@@ -133,11 +133,11 @@ class Guard:
             changes_use = name in ("sample", "replay") and bool(self._config.budget_bytes)
             if self._device.type == "cpu" and (changes_use or 0 < self.predicted_bytes < device_used):
                 gauges.trim()
-            self._in_engine_phase = True
+            was_in_engine_phase, self._in_engine_phase = self._in_engine_phase, True
             try:
                 yield progress_and_check
             finally:
-                self._in_engine_phase = False
+                self._in_engine_phase = was_in_engine_phase
                 self._known_peak = gauges.peak_bytes(self._device)
 
     def warn(self, message: str) -> None:

@@ -9,6 +9,7 @@ from longstraw import __version__
 from longstraw.cli.commands import (
     check,
     doctor,
+    dossier,
     export,
     generate,
     goodput,
@@ -39,6 +40,7 @@ COMMANDS = {
     "verify": verify,
     "doctor": doctor,
     "needles": needles,
+    "dossier": dossier,
 }
 
 

@@ -20,6 +20,7 @@ RENAMED = {
     "config_overrides": "override_config override_config.*",
     "tokenizer_name": "processing_class tokenizer tokenizer_path",
     "lora_rank": "lora_r",
+    "max_tool_calling_iterations": "multi_turn.max_user_turns",
     "lora_target_modules": "target_modules",
     "num_gpus": "world_size num_processes n_gpus_per_node",
     "master_port": "main_process_port",
@@ -141,8 +142,8 @@ ADVICE = {
         generation_kwargs repetition_penalty rollout.do_sample ignore_eos
     """,
     "Held-out rows are decoded greedily, or sampled as in training if `eval_responses` is above 1.": "val_kwargs.*",
-    "There is no tool loop. A row of `train_data` may bring responses that were sampled elsewhere.": """
-        max_tool_calling_iterations tool_config_path multi_turn.* rollout.agent.*
+    "Episodes are run by `tools`, `environment_factory`, `rollout_func` or `agent`.": """
+        tool_config_path multi_turn.* rollout.agent.*
     """,
     "Only `importance_sampling_correction` and `importance_sampling_clip_max` correct for the sampler.": """
         vllm_importance_sampling_* off_policy_mask_threshold rollout_correction.*

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, ValidationError, model_validator
 
-from longstraw.config.table import SettingsTable
+from longstraw.config.table import SettingsTable, settings_with
+from longstraw.config.traits import Trait
 from longstraw.config.units import parse_size
 from longstraw.config.unknown import require_known_settings
 from longstraw.config.views import CheckpointSettings, LossSettings, OptimizerSettings, ParallelSettings, count_steps
@@ -13,6 +14,7 @@ from longstraw.errors import UserError, brief
 from longstraw.objectives.registry import OBJECTIVES, ObjectiveSpec
 
 _DEFAULT_BATCH_SIZE = 8
+_HARNESSES = settings_with(Trait.HARNESS)
 MODEL_ALIASES = {"Qwen3.6-27B": "Qwen/Qwen3.6-27B", "GLM-5.2": "zai-org/GLM-5.2"}
 
 
@@ -89,6 +91,16 @@ class LongStrawConfig(SettingsTable):
         return self.max_completion_length if self.objective_spec.samples_responses else 0
 
     @property
+    def runs_episodes(self) -> bool:
+        """Return whether responses come from tools, an environment, a rollout function or an agent."""
+        return any(getattr(self, name) for name in _HARNESSES)
+
+    @property
+    def turn_tokens(self) -> int:
+        """Return the most tokens that the model may draw in one turn of an episode."""
+        return min(self.max_completion_length, self.max_turn_length or self.max_completion_length)
+
+    @property
     def finds_batch_size(self) -> bool:
         """Return whether the run searches for the largest batch that fits.
 
@@ -153,6 +165,18 @@ class LongStrawConfig(SettingsTable):
                 f"min_completion_length ({self.min_completion_length}) is above "
                 f"max_completion_length ({self.max_completion_length})"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_episodes(self) -> Self:
+        given = [name for name in _HARNESSES if getattr(self, name)]
+        if len(given) > 1 and given != ["tools", "environment_factory"]:
+            raise ValueError(f"{' and '.join(given)} are each a way to run episodes. Give one of them")
+        if given and (self.gradient == "detached" or self.sparse_sampling_tokens):
+            approximation = "sparse_sampling_tokens" if self.sparse_sampling_tokens else "a detached gradient"
+            raise ValueError(f"{approximation} does not work with {given[0]}. Leave it out")
+        if self.rollout_func and self.max_extra_generations:
+            raise ValueError("a rollout_func is called once in a step, so max_extra_generations must be 0")
         return self
 
     @model_validator(mode="after")

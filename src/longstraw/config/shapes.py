@@ -144,6 +144,9 @@ class _MetricsLine(_StepLine):
 
 class _SampleLine(_StepLine):
     image: str = ""
+    messages: list[dict[str, Any]] = Field(default_factory=list)
+    trained_messages: list[int] = Field(default_factory=list)
+    message_parents: list[int] = Field(default_factory=list)
 
 
 class _EvalLine(_StepLine):

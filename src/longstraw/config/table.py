@@ -6,6 +6,7 @@ To add a setting, declare it in its module of `groups/`. Its flag, its help and 
 from pydantic import field_validator
 
 from longstraw.config.fields import SettingsGroup
+from longstraw.config.groups.agents import AgentFields
 from longstraw.config.groups.data import DataFields
 from longstraw.config.groups.diffusion import DiffusionFields
 from longstraw.config.groups.engine import EngineFields
@@ -34,6 +35,7 @@ GROUPS: dict[str, type[SettingsGroup]] = {
     "Engine": EngineFields,
     "Memory": MemoryFields,
     "Sampling": SamplingFields,
+    "Agents": AgentFields,
     "Loss": LossFields,
     "Diffusion": DiffusionFields,
     "Optimizer": OptimizerFields,
@@ -66,6 +68,7 @@ class SettingsTable(
     OptimizerFields,
     DiffusionFields,
     LossFields,
+    AgentFields,
     SamplingFields,
     MemoryFields,
     EngineFields,

@@ -35,6 +35,8 @@ class Trait(Flag):
     AUTO_SIZE = auto()
     # It says how the work and the weights are divided among the ranks.
     PARALLEL_LAYOUT = auto()
+    # It names the code that runs episodes. The trainer takes an argument of the same name.
+    HARNESS = auto()
     # It shapes generated text, so it does nothing in a run that generates none.
     GENERATION = auto()
     # It shapes the distribution that tokens are drawn from, so it does nothing in greedy decoding.

@@ -50,6 +50,13 @@ def _require_companion_settings(config: LongStrawConfig) -> None:
     if not (config.eval_data or config.eval_fraction):
         _refuse_if_set(config, "eval_steps", "there is nothing to score. Give eval_data or eval_fraction")
         _refuse_if_set(config, "eval_epochs", "there is nothing to score. Give eval_data or eval_fraction")
+    if not (config.tools or config.environment_factory):
+        for name in ("max_tool_calling_iterations", "max_tool_response_length"):
+            _refuse_if_set(config, name, "no tools are run. Give tools or environment_factory")
+        if not config.agent:
+            _refuse_if_set(config, "max_turn_length", "no turns are drawn. Give tools, environment_factory or agent")
+    if not config.runs_episodes:
+        _refuse_if_set(config, "planned_turns", "no episodes are run. Give tools, environment_factory or agent")
     if not config.ema_decay:
         _refuse_if_set(config, "use_ema", "no average is kept. Give ema_decay, such as 0.999")
     if config.init == "random":

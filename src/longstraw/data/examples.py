@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,12 @@ class Example:
     prompt_ids: Ids
     supplied: SuppliedResponses | None = None  # every response is held as token ids
     prompt_end: str = ""  # the end of the prompt's text, which says how to parse a response
+    among: "Examples | None" = field(default=None, compare=False, repr=False)
+
+    def with_row(self, row: Row) -> "Example":
+        """Return the example of a changed row, tokenized as this one was."""
+        assert self.among is not None
+        return self.among.of_row(row)
 
 
 class Examples(Selection[Example]):
@@ -52,10 +58,12 @@ class Examples(Selection[Example]):
         progress: Callable[[int], None],
         inspect: Callable[[Row], None] = lambda row: None,
         vocabulary: int | None = None,
+        prepare: Callable[[Row], Row] | None = None,
     ) -> None:
         """Measure every row. Call `require_room` before any example is used.
 
         `inspect` sees each row and may raise `BadRow`. `vocabulary` is the model's size, which bounds supplied ids.
+        `prepare` returns a row as the model meets it, such as with its tools.
         """
         assert config.max_context_length is not None
         self.rows = rows
@@ -68,6 +76,10 @@ class Examples(Selection[Example]):
         self._encoder = ConversationEncoder(tokenizer, config)
         self._vocabulary = vocabulary
         self._limit = config.max_context_length - config.max_completion_length
+        self._prepare = prepare or (lambda row: row)
+        self._only_measures = bool(
+            config.agent
+        )  # an agent writes its own prompts, so a row's only stands for their size
         self._truncates = config.overlong == "truncate_middle"
         self._first_overlong = ""
         self._longest_overlong = 0
@@ -75,6 +87,7 @@ class Examples(Selection[Example]):
         for row in rows:
             try:
                 inspect(row)
+                row = self._prepare(row)
                 notices: Notices = set()
                 text, ids = self._encode(row, notices)
                 self.notices.add(row.source, notices)
@@ -119,11 +132,13 @@ class Examples(Selection[Example]):
             raise UserError(f"No row of {self.rows.location} can be used. The first is {self.bad.first}")
 
     def __getitem__(self, position: int) -> Example:
-        row = self.rows[int(self.indices[position])]
+        return self.of_row(self._prepare(self.rows[int(self.indices[position])]))
+
+    def of_row(self, row: Row) -> Example:
         text, ids = self._encode(row)
-        if len(ids) > self._limit:
+        if len(ids) > self._limit and self._truncates:
             ids = self._truncate_middle(row, text, ids)
-        return Example(row, ids, self._tokenize_supplied(row), text[-PROMPT_END_CHARACTERS:])
+        return Example(row, ids, self._tokenize_supplied(row), text[-PROMPT_END_CHARACTERS:], self)
 
     def _measure(self, row: Row, text: str, ids: Ids) -> int:
         """Update the statistics, and return the prompt's length as it will be used, or 0 if it is skipped."""
@@ -165,6 +180,9 @@ class Examples(Selection[Example]):
 
     def _encode(self, row: Row, notices: Notices | None = None) -> tuple[str, Ids]:
         """Return the prompt as text, and its ids before any cut. `notices` gets what the model will not see."""
+        if self._only_measures:
+            text = "\n".join(row.texts).encode(errors="replace").decode()
+            return text, np.append(self._tokenize(text, False, self._limit)[: self._limit - 1], np.int32(0))
         text = self._render(row, notices)
         if notices is not None and QUOTE in text:
             notices.add(QUOTES_A_TOKEN)
@@ -181,6 +199,8 @@ class Examples(Selection[Example]):
         # A chat template writes its own special tokens.
         add_special_tokens = isinstance(row.prompt, str) and not has_bos(self._tokenizer, text)
         stop_after = MAX_CONTEXT_LENGTH if self._truncates else self._limit
+        if self._config.environment_factory and not self._truncates:  # with an observation, a prompt may pass the limit
+            stop_after += self._config.max_completion_length
         return self._tokenize(text, add_special_tokens, stop_after)
 
     def _tokenize(self, text: str, add_special_tokens: bool, most: int | None = None) -> Ids:

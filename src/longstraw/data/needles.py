@@ -45,7 +45,7 @@ def needle_rows(
         raise UserError(f"depth must be from 1 to 100, not {depth}.")
     if not 1 <= questions <= num_keys:
         raise UserError(f"questions must be from 1 to num_keys, {num_keys}, not {questions}.")
-    sentences = _sentences(split)
+    sentences = prose(split)
     word_tokens = cache(lambda word: count_tokens(f" {word}"))
     for text_index, rows_done in enumerate(range(0, rows, questions)):
         rng = random.Random(f"{seed}/{split}/{text_index}")
@@ -71,16 +71,16 @@ def needle_rows(
             yield {"prompt": text + _QUESTION.format(key), "answer": str(codes[key])}
 
 
-def _sentences(split: Split) -> list[str]:
+def prose(split: Split) -> list[str]:
     """Return a split's part of the prose of Python's reference manual, which ships with the interpreter."""
     sentences = []
     for topic in sorted(topics):
         for paragraph in topics[topic].split("\n\n"):
             sentences += re.split(r"(?<=\.) (?=[A-Z])", " ".join(paragraph.split()))
     # Prose is what has no digits, which could pass for a code, and no signs of a table or of source code.
-    prose = [sentence for sentence in dict.fromkeys(sentences) if re.fullmatch(r"[A-Z][^|=>\d]{20,}\.", sentence)]
-    boundary = int(len(prose) * (1 - _HELD_OUT_FRACTION))
-    return prose[:boundary] if split == "train" else prose[boundary:]
+    plain = [sentence for sentence in dict.fromkeys(sentences) if re.fullmatch(r"[A-Z][^|=>\d]{20,}\.", sentence)]
+    boundary = int(len(plain) * (1 - _HELD_OUT_FRACTION))
+    return plain[:boundary] if split == "train" else plain[boundary:]
 
 
 def _filler(sentences: list[str], first: int, tokens: int, word_tokens: Callable[[str], int]) -> list[str]:

@@ -6,6 +6,8 @@ from typing import Any
 from longstraw.data.conversation.messages import Messages
 from longstraw.data.supplied import SuppliedResponses
 
+COLUMNS_LAYOUT = "columns"  # of a row for an agent or an environment that has no prompt
+
 
 @dataclass(frozen=True)
 class Row:
@@ -37,6 +39,11 @@ class Row:
         if self.context and any(self.context.strip() in text for text in self.texts):
             return self.context
         return max(self.texts, key=len)
+
+    @property
+    def lacks_prompt(self) -> bool:
+        """Whether `prompt` is only the text of the columns, which tells rows apart and stands for their size."""
+        return self.layout == COLUMNS_LAYOUT
 
     @property
     def brings_rewards(self) -> bool:

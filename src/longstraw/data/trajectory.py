@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from longstraw.data.episode import Episode
+
 
 @dataclass
 class Trajectory:
@@ -16,6 +18,7 @@ class Trajectory:
     # How many optimizer steps the sampler's weights had taken, or None if unknown. On-policy at step n, it is n - 1.
     weights_version: int | None = None
     reward: float | None = None  # None until it is scored, or if no reward applies to it
+    episode: Episode | None = None  # with one, the tokens that are trained are its branches'
 
     @classmethod
     def from_record(
@@ -23,17 +26,21 @@ class Trajectory:
     ) -> Self:
         """Read what `as_record` wrote. Records of version 0.1.0 have no `weights_version`, and get the default."""
         weights_version = record.get("weights_version", default_version)
-        return cls(record["ids"], record["logprobs"], record["truncated"], record["mask"], weights_version, reward)
+        episode = Episode.from_record(record["episode"]) if "episode" in record else None
+        return cls(
+            record["ids"], record["logprobs"], record["truncated"], record["mask"], weights_version, reward, episode
+        )
 
     def as_record(self) -> dict[str, Any]:
         """Return the JSON that journals and checkpoints store. They hold the reward elsewhere."""
-        return {
+        record = {
             "ids": self.ids,
             "logprobs": self.logprobs,
             "truncated": self.truncated,
             "mask": self.mask,
             "weights_version": self.weights_version,
         }
+        return {**record, "episode": self.episode.as_record()} if self.episode else record
 
     @property
     def loss_mask(self) -> list[int]:

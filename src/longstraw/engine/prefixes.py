@@ -32,6 +32,12 @@ class PromptPath:
     def tokens(self) -> int:
         return sum(len(segment.ids) for segment in self.segments) + 1
 
+    @property
+    def middle_segment(self) -> Segment:
+        """Return the segment that holds the middle token. Prompts that share it share most of their tokens."""
+        stops = np.cumsum([len(segment.ids) for segment in self.segments])
+        return self.segments[int(stops.searchsorted(stops[-1] / 2))]
+
 
 @dataclass(eq=False)
 class _Node:
@@ -44,7 +50,8 @@ class _Node:
 class PrefixTrie:
     """A radix trie that holds each shared token once. Fewer than `least_shared` are not worth a pass of their own."""
 
-    def __init__(self, least_shared: int) -> None:
+    def __init__(self, least_shared: int, most_levels: float = _MOST_LEVELS) -> None:
+        self._most_levels = most_levels
         self._least_shared = least_shared
         self._root = _Node(np.empty(0, np.int32))
         self.prompts = 0
@@ -81,7 +88,7 @@ class PrefixTrie:
                 segments = (*above, Segment(ids))
             for number, last_token in node.last_tokens.items():
                 paths[number] = PromptPath(segments, last_token)
-            is_shared = len(ids) >= self._least_shared and len(above) < _MOST_LEVELS
+            is_shared = len(ids) >= self._least_shared and len(above) < self._most_levels
             for child in reversed(node.children.values()):
                 if is_shared:
                     stack.append((child, segments, ids[:0]))

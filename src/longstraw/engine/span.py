@@ -5,20 +5,20 @@ the same calls, and each gets a shard of every chunk.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from longstraw.engine.chunk import run_chunk
 from longstraw.engine.gradient_sums import GradientSums
 from longstraw.engine.memory import KeptResults, LayerState, SpanMemory
 from longstraw.engine.sweep_sampling import ChunkSampler, SweepSampling
 from longstraw.models.attach import AttachedModel
-from longstraw.models.recompute import PassEnded
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.specs.placement import whole_chunks
 from longstraw.specs.tiles import KEY_BLOCK
@@ -36,6 +36,14 @@ ChunkOutput = Callable[[slice, Tensor, SequenceShard], Tensor | None]
 
 def no_progress(tokens: int) -> None:
     """Ignore the progress."""
+
+
+class Piece(NamedTuple):
+    """The tokens of a span between two positions."""
+
+    span: "Span"
+    start: int
+    stop: int
 
 
 class Span:
@@ -56,10 +64,12 @@ class Span:
         storage: Storage | None = None,
         visible_tokens: int | None = None,
         recomputes_layers: bool = False,
+        start: int | None = None,
     ) -> None:
         """With `visible_tokens`, decoding attends to only so many of this span's tokens.
 
-        With `recomputes_layers`, a graph over its tokens or over responses to it is built one block at a time.
+        With `recomputes_layers`, a graph over its tokens or over responses to it is built one block at a time. With a
+        `start`, it follows only the parent's tokens before that position, which `last_cut_before` must allow.
         """
         self.model = model
         self.ids = ids
@@ -70,7 +80,11 @@ class Span:
         self.recomputes_layers = recomputes_layers
         self.is_closed = False
         self._cp_group = model.cp_group
-        self.start: int = parent.stop if parent else 0
+        if start is None:
+            start = parent.stop if parent else 0
+        self.start: int = start
+        inherited = [piece for piece in (parent.pieces if parent else ()) if piece.start < start]
+        self._inherited: list[Piece] = [piece._replace(stop=min(piece.stop, start)) for piece in inherited]
         self.stop: int = self.start + len(ids)
         self.page_size = whole_chunks(page_size, chunk_size)
 
@@ -82,8 +96,8 @@ class Span:
             model.device, self.storage, self.claim.state.tier_bytes["disk"] + gradient.tier_bytes["disk"]
         )
         self._attention: AttentionStore | None = None
-        first_index = parent._local_range.stop if parent else 0
-        self._partition = TokenPartition(
+        first_index = parent._partition.local_index(start) if parent else 0
+        self._partition: TokenPartition = TokenPartition(
             self.start, self.stop, chunk_size, self._cp_group.rank, self._cp_group.size, first_index
         )
         self._local_range: range = self._partition.local_range(self.start, self.stop)
@@ -98,9 +112,20 @@ class Span:
     @property
     def lineage(self) -> list[Self]:
         """Return this span's ancestors, oldest first, and then the span itself."""
-        if self.parent is None:
-            return [self]
-        return [*self.parent.lineage, self]
+        lineage = [self]
+        while lineage[-1].parent:
+            lineage.append(lineage[-1].parent)
+        return lineage[::-1]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """Return all tokens through this span's last, as a piece of each span that has any of them, oldest first."""
+        return [*self._inherited, Piece(self, self.start, self.stop)] if len(self.ids) else self._inherited
+
+    @property
+    def local_stop(self) -> int:
+        """Return how many of the tokens through this span's last this rank holds."""
+        return self._local_range.stop
 
     @property
     def state_bytes(self) -> int:
@@ -119,19 +144,31 @@ class Span:
     @property
     def has_gradient(self) -> bool:
         """Return whether this span or a descendant holds gradient on this rank."""
-        return self.store.has_gradient or any(child.has_gradient for child in self._children)
+        return any(span.store.has_gradient for span in self._with_descendants())
 
     def close(self) -> None:
         """Free the state of this span and of its descendants."""
-        self.is_closed = True
-        for child in list(self._children):
-            child.close()
-        self._graphs.clear()
-        self._bounds.clear()
-        if self._attention:
-            self._attention.close()
-        self.store.close()
-        self.storage.release(self.claim)
+        for span in reversed(self._with_descendants()):
+            span.is_closed = True
+            span._graphs.clear()
+            span._bounds.clear()
+            if span._attention:
+                span._attention.close()
+            span.store.close()
+            span.storage.release(span.claim)
+        if self.parent:
+            self.parent._children.discard(self)
+
+    def last_cut_before(self, position: int) -> int:
+        """Return the last position, up to this one, from which other tokens can go on.
+
+        Recurrent state exists only between chunks, and only there have all ranks divided the same tokens.
+        """
+        if position == self.stop or not (self.model.is_recurrent or self._cp_group.size > 1):
+            return position
+        if self.model.is_recurrent and not self.keeps_gradient:
+            return self.start
+        return position - (position - self.start) % self.chunk_size
 
     def place_gradient(self) -> None:
         """Give the gradient of this span and of its ancestors the room that is left now, unless it has a place."""
@@ -141,9 +178,9 @@ class Span:
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
         """Yield a layer's pages between two positions, starting with the ancestors'."""
-        if self.parent:
-            yield from self.parent.pages(layer, since, before)
-        yield from self.store.pages(layer, since, before)
+        self.store.require_open()
+        for piece in self.pieces:
+            yield from piece.span.store.pages(layer, since, min(before, piece.stop))
 
     @property
     def decodes_on_device(self) -> bool:
@@ -167,15 +204,15 @@ class Span:
 
     def last_boundaries(self) -> dict[int, Tensors]:
         """Return each recurrent layer's state after this span. It is empty at the very start."""
-        if len(self.ids):
-            return self.store.last_boundaries()
-        return self.parent.last_boundaries() if self.parent else {}
+        pieces = self.pieces
+        return pieces[-1].span.store.boundaries_at(pieces[-1].stop) if pieces else {}
 
     def boundary(self, layer: int, position: int) -> Boundary | None:
         """Return a recurrent layer's state at `position`, or None at the very start."""
-        if position > self.start:
-            return self.store.boundary(layer, position)
-        return self.parent.boundary(layer, position) if self.parent else None
+        for piece in reversed(self.pieces):
+            if position > piece.start:
+                return piece.span.store.boundary(layer, position)
+        return None
 
     def forward_after(self, ids: Tensor) -> tuple[Tensor, SequenceShard]:
         """Run `[rows, tokens]` that follow this span, inside `model.running()`. Their own state is not kept.
@@ -192,19 +229,27 @@ class Span:
         return self.model.own_hidden_states(ids, self.stop, shard, memory, self.recomputes_layers), shard
 
     @torch.no_grad()
-    def read(self, progress: Progress, output: ChunkOutput | None = None, kept_tokens: int = 0) -> None:
+    def read(
+        self,
+        progress: Progress,
+        output: ChunkOutput | None = None,
+        kept_tokens: int = 0,
+        output_chunks: Container[int] | None = None,
+    ) -> None:
         """Fill the pages, one chunk at a time. A span whose read fails is closed.
 
         The chunks within the last `kept_tokens` keep their graphs, so that the sweep need not compute them again.
+        `output` gets the chunks with the numbers in `output_chunks`, or by default all.
         """
         self.claim.attention = self.storage.attention_placement(self.claim, len(self.ids) - kept_tokens)
         if self.claim.attention:
             self._attention = AttentionStore(self.claim.attention, self._tiers)
         try:
             with self.model.running():
-                for start, stop in self._chunks():
+                for number, (start, stop) in enumerate(self._chunks()):
                     keeps_graph = self.keeps_gradient and self.stop - start <= kept_tokens
-                    self._read_chunk(start, stop, output, keeps_graph)
+                    has_output = output_chunks is None or number in output_chunks
+                    self._read_chunk(start, stop, output if has_output else None, keeps_graph)
                     progress(stop - start)
         except BaseException:
             self.close()
@@ -224,24 +269,33 @@ class Span:
         if keeps_graph:
             self._graphs[start, stop] = states
 
-    def fill(self, paged: dict[int, Tensors], carried: dict[int, Tensors]) -> None:
-        """Take each layer's state from decoding, in place of a read. `carried` is that after the last token."""
-        chunks = self._chunks()
-        for start, stop in chunks:
-            for layer, tensors in paged.items():
-                in_chunk = tuple(tensor[:, :, start - self.start : stop - self.start] for tensor in tensors)
-                self._write(LayerState(layer, in_chunk, paged=True), start, stop)
-        for layer, tensors in carried.items():
-            self._write(LayerState(layer, tensors, paged=False), *chunks[-1])
+    def fill(self, state_of: Callable[[slice], Iterable[LayerState]]) -> None:
+        """Take each chunk's state from decoding, in place of a read. `state_of` gets where it lies in the span."""
+        for start, stop in self._chunks():
+            for state in state_of(slice(start - self.start, stop - self.start)):
+                self._write(state, start, stop)
+
+    @torch.no_grad()
+    def revisit(self, progress: Progress, output: ChunkOutput, output_chunks: Container[int] | None) -> None:
+        """Run these chunks again for `output`, as `read` would have. The span must keep its gradient."""
+        with self.model.running():
+            for number, (start, stop) in enumerate(self._chunks()):
+                if output_chunks is None or number in output_chunks:
+                    self._compute_state(start, stop, output, None)
+                progress(stop - start)
 
     @torch.enable_grad()
     def sweep(
-        self, progress: Progress, loss: ChunkOutput | None = None, sweep_sampling: SweepSampling | None = None
+        self,
+        progress: Progress,
+        loss: ChunkOutput | None = None,
+        sweep_sampling: SweepSampling | None = None,
+        loss_chunks: Container[int] | None = None,
     ) -> int:
         """Backpropagate through the chunks, from the last to the first.
 
         A chunk's gradient is complete once everything after it has been swept. Returns how many tokens were visited,
-        which is fewer with a `sweep_sampling`.
+        which is fewer with a `sweep_sampling`. `loss_chunks` numbers the chunks that have a loss, if not all do.
         """
         if not (loss or self.needs_sweep):
             return 0
@@ -259,8 +313,9 @@ class Span:
                 # Every rank runs the same backward pass, though some may have no gradient of their own for a layer.
                 for layer in chain.from_iterable(self._cp_group.all_gather_json(list(gradients))):
                     gradients.setdefault(layer, ())
-                if weight and (gradients or loss):
-                    self._sweep_chunk(start, stop, gradients, weight, loss)
+                chunk_loss = loss if loss_chunks is None or number in loss_chunks else None
+                if weight and (gradients or chunk_loss):
+                    self._sweep_chunk(start, stop, gradients, weight, chunk_loss)
                     sums.collect()
                     visited += stop - start
                 self._graphs.pop((start, stop), None)
@@ -280,8 +335,9 @@ class Span:
 
         roots: list[Tensor] = []
         root_gradients: list[Tensor] = []
-        states = self._graphs.get((start, stop))
-        if not states:
+        states = self._graphs.pop((start, stop), None)
+        if loss or not states:  # a kept graph ends before the LM head
+            del states
             states, chunk_loss = self._compute_state(start, stop, loss, kept_result)
             if chunk_loss is not None:
                 roots.append(chunk_loss)
@@ -325,27 +381,16 @@ class Span:
         starts = range(self.start, self.stop, self.chunk_size)
         return [(start, min(start + self.chunk_size, self.stop)) for start in starts]
 
+    def _with_descendants(self) -> list["Span"]:
+        spans: list[Span] = [self]
+        for span in spans:  # it grows
+            spans += span._children
+        return spans
+
     def _compute_state(
-        self, start: int, stop: int, output: ChunkOutput | None, kept_results: KeptResults
+        self, start: int, stop: int, output: ChunkOutput | None, kept_results: KeptResults | None
     ) -> tuple[list[LayerState], Tensor | None]:
         """Return each layer's state for one chunk, and what `output` makes of the chunk."""
-        ids = self.ids[start - self.start : stop - self.start].to(self.model.device, torch.long)
-        found: list[LayerState] = []
-        shard = SequenceShard.of(self._cp_group, len(ids))
-
-        def record(state: LayerState) -> None:
-            found.append(state)
-            self.model.note_roots(state.tensors)
-            if output is None and len(found) == self.model.num_states:
-                raise PassEnded  # nothing after the last layer's state is ever used
-
-        def memory(layer: int) -> SpanMemory:
-            return SpanMemory(self, layer, start, shard, record, kept_results)
-
-        value = None
-        with suppress(PassEnded):
-            hidden = self.model.own_hidden_states(ids[None], start, shard, memory, self.recomputes_layers)
-            if output:
-                value = output(slice(start - self.start, stop - self.start), hidden, shard)
-        states, found = found, []  # the graph holds `record`, which must not hold the graph
-        return states, value
+        chunk = slice(start - self.start, stop - self.start)
+        of_chunk = partial(output, chunk) if output else None
+        return run_chunk(self.model, self, self.ids[chunk], start, of_chunk, kept_results, self.recomputes_layers)

@@ -7,19 +7,17 @@ budget, shows the progress of each phase, and counts the work.
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, is_grad_enabled
 
 from longstraw.data.trajectory import Trajectory
-from longstraw.engine.decode.decoder import Decoder
-from longstraw.engine.decode.rows import Row
 from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
+from longstraw.engine.memory import LayerState
 from longstraw.engine.replay import Replay, replay
 from longstraw.engine.span import ChunkOutput, Progress, Span, no_progress
 from longstraw.engine.sweep_sampling import SweepSampling
@@ -46,6 +44,9 @@ class TreeSettings:
     recomputes_layers: bool = False
     siblings_share_budget: bool = True  # or else each span may take all that its ancestors leave of `tier_budget`
     offload_dir: str | os.PathLike[str] | None = None
+    shares_tiers: bool = (
+        False  # all spans use one file, as there may be thousands. It shrinks only when the tree closes.
+    )
     # The share of the chunks that a sweep visits, on average. None is the exact sweep.
     sweep_share: float | None = None
     visible_tokens: int | None = None  # how many of each span's tokens sampling attends to; None is all
@@ -78,6 +79,7 @@ class SpanLoss:
 
     of_chunk: ChunkOutput
     trained_share: float  # the share of the tokens that has a loss; only these go through the LM head
+    chunks: Container[int] | None = None  # the numbers of the chunks that have any, if not all do
 
 
 class PromptTree:
@@ -103,6 +105,7 @@ class PromptTree:
             settings.offload_dir,
             self.counts.usage,
             settings.siblings_share_budget,
+            {} if settings.shares_tiers else None,
         )
         # Every span, with the loss that its sweep has yet to compute. A span that its owner drops is freed.
         self._pending_losses: WeakKeyDictionary[Span, SpanLoss | None] = WeakKeyDictionary()
@@ -124,43 +127,48 @@ class PromptTree:
         keeps_gradient: bool,
         kept_tokens: int = 0,
         loss: SpanLoss | None = None,
+        scored: SpanLoss | None = None,
         progress: Progress = no_progress,
     ) -> Span:
         """Read `ids` as a new span that follows `parent`.
 
         Its `loss` is computed by the sweep, or by this read if the span keeps no gradient. The chunks within the last
         `kept_tokens` keep their graphs until the sweep, unless there is a loss: a kept graph ends before the LM head.
+        `scored` is computed by this read in any case, with no graph.
         """
         settings = self.settings
         span = self._new_span(ids, parent, keeps_gradient)
         if not len(ids):
             return span
-        output = None
         if loss and keeps_gradient:
             self._pending_losses[span] = loss
             kept_tokens = 0
         elif loss:
-            output = loss.of_chunk
+            scored = loss
         with self._phase(settings.read_phase, len(ids), progress) as advance:
-            span.read(advance, output, kept_tokens)
+            span.read(advance, scored.of_chunk if scored else None, kept_tokens, scored.chunks if scored else None)
         self.counts.tokens[settings.read_phase] += len(ids)
         self.counts.tokens["kept"] += span.kept_tokens
-        self._count_pass(span, loss, forward=1, backward=0)
+        self._count_pass(span, loss or scored, forward=1, backward=0)
         return span
 
-    def adopt(self, decoder: Decoder, row: Row, *, keeps_gradient: bool) -> Span:
-        """Return the tokens that a paused row has read as a new span, which takes the state that decoding wrote.
-
-        They are read again where that state will not do: if it is on one of several ranks, if it saw only part of the
-        prompt, or if the sweep needs recurrent state from between its chunks.
-        """
-        ids = torch.tensor(row.ids[: row.length])
-        needs_boundaries = bool(row.carried) and keeps_gradient and len(ids) > self.settings.chunk_size
-        if self.model.cp_group.size > 1 or self.settings.visible_tokens or needs_boundaries or not len(ids):
-            return self.read(ids, row.parent, keeps_gradient=keeps_gradient)
-        span = self._new_span(ids, row.parent, keeps_gradient)
-        span.fill(*decoder.state_of(row))
+    def adopt(
+        self, ids: Tensor, parent: Span, state_of: Callable[[slice], Iterable[LayerState]], keeps_gradient: bool
+    ) -> Span:
+        """Return `ids` as a new span that takes the state which decoding wrote for them, as `Span.fill` does."""
+        span = self._new_span(ids, parent, keeps_gradient)
+        span.fill(state_of)
         return span
+
+    def cut(self, span: Span, position: int) -> Span:
+        """Return an empty span that follows only those of a span's tokens that lie before `position`."""
+        assert span.last_cut_before(position) == position
+        return self._new_span(span.ids[:0], span, span.keeps_gradient, position)
+
+    def revisit(self, span: Span, scored: SpanLoss) -> None:
+        """Compute `scored` on a span that has been read, with no graph."""
+        with self._phase("replay", len(span.ids), no_progress) as advance:
+            span.revisit(advance, scored.of_chunk, scored.chunks)
 
     def sample(
         self,
@@ -177,7 +185,7 @@ class PromptTree:
         copies_weights = copies_weights or self.settings.copies_weights
         with (
             self._phase("sample", len(starts) * sampling.max_new_tokens, progress) as advance,
-            self._borrowing_pages(start.parent for start in starts),
+            self.borrowing_pages(start.parent for start in starts),
         ):
             responses = sample(starts, sampling, batch_size, advance, copies_weights, self.settings.cuda_graphs)
         lengths: dict[tuple[Span, int], list[int]] = {}
@@ -192,16 +200,16 @@ class PromptTree:
         self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
         return replay(parent, last_token, responses, temperature, self.settings.replay_tokens)
 
-    def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress) -> None:
+    def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress, loss: SpanLoss | None = None) -> None:
         """Carry the gradient that has reached `span`, and that of its own loss, on to its parent and the weights.
 
         Sweep a span's descendants before it. `seed` chooses the chunks of a sampled sweep, which a span with a loss
-        never gets, as each of its chunks holds a part of that loss.
+        never gets, as each of its chunks holds a part of that loss. `loss` is for a span that was read without one.
         """
         for other in self._open_spans():
             if self._pending_losses[other] and span in other.lineage[:-1]:
                 raise UnsweptGradientError("A span was swept before a later one whose loss has not been swept.")
-        loss = self._pending_losses[span]
+        loss = loss or self._pending_losses[span]
         if not (loss or span.needs_sweep):
             return
         self.model.require_same_weights()
@@ -210,7 +218,7 @@ class PromptTree:
         if self.settings.sweep_share is not None and loss is None:
             sweep_sampling = SweepSampling(self.settings.sweep_share, seed)
         with self._phase("sweep", len(span.ids), progress) as advance:
-            swept = span.sweep(advance, loss.of_chunk if loss else None, sweep_sampling)
+            swept = span.sweep(advance, loss.of_chunk if loss else None, sweep_sampling, loss.chunks if loss else None)
         self.counts.tokens["swept"] += swept
         self._count_pass(span, loss, forward=0, backward=swept / len(span.ids))
 
@@ -231,11 +239,12 @@ class PromptTree:
     def close(self) -> None:
         for span in reversed(self._open_spans()):
             span.close()
+        self._storage.close()
 
     def _open_spans(self) -> list[Span]:
         return [span for span in self._pending_losses if not span.is_closed]
 
-    def _new_span(self, ids: Tensor, parent: Span | None, keeps_gradient: bool) -> Span:
+    def _new_span(self, ids: Tensor, parent: Span | None, keeps_gradient: bool, start: int | None = None) -> Span:
         settings = self.settings
         span = Span(
             self.model,
@@ -247,12 +256,13 @@ class PromptTree:
             self._storage,
             settings.visible_tokens,
             settings.recomputes_layers,
+            start,
         )
         self._pending_losses[span] = None
         return span
 
     @contextmanager
-    def _borrowing_pages(self, parents: Iterable[Span]) -> Iterator[None]:
+    def borrowing_pages(self, parents: Iterable[Span]) -> Iterator[None]:
         """Bring offloaded pages of these spans and their ancestors to the device, into the room that graphs leave."""
         spare_bytes = self.settings.sampling_bytes - self._storage.device_bytes
         with ExitStack() as stack:

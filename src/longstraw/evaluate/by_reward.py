@@ -15,6 +15,7 @@ from longstraw.evaluate.summary import RowScore, RowScores, summarize_rewards
 from longstraw.objectives.interface import Objective
 from longstraw.rewards.conventions import Scores
 from longstraw.rewards.scoring import Scorer
+from longstraw.rollouts.episodes import runner_for
 
 
 class RewardEvaluator(Evaluator):
@@ -25,7 +26,7 @@ class RewardEvaluator(Evaluator):
         self, context: RunContext, guard: Guard, objective: Objective | None = None, scorer: Scorer | None = None
     ) -> None:
         super().__init__(context, guard, objective, scorer)
-        self._generator = Generator(context, guard, objective)
+        self._generator = Generator(context, guard, objective, runner_for(context, scorer))
 
     @property
     def handlers(self) -> dict[str, Callable[..., Any]]:
@@ -36,15 +37,13 @@ class RewardEvaluator(Evaluator):
 
         One response to a row is greedy, so that the score depends on the weights alone. Several are sampled.
         """
-        assert self.scorer is not None
         documents = examples.rows.fingerprints.documents()
         count = self.context.config.eval_responses
         row_scores = {}
         with self.context.monitor.phase("eval", len(examples), "rows") as progress:
             for answer in self._generator.answers(examples, count, greedy=count == 1):
                 row = examples.rows[answer.row_index]
-                ids = [response.ids for response in answer.responses]
-                scores = self.scorer.score(row, ids, self.context.tokenizer, answer.prompt_end)
+                scores = self._scores(row, answer)
                 record(_generations(row, answer, scores))
                 rewards = [total for total in scores.totals if total is not None]
                 if rewards:
@@ -65,6 +64,13 @@ class RewardEvaluator(Evaluator):
                 rewards[line["row"]].append(line["reward"])
         return {row: RowScore(own) for row, own in rewards.items()}
 
+    def _scores(self, row: Row, answer: Answer) -> Scores:
+        assert self.scorer is not None
+        if self._generator.runner:
+            return self._generator.runner.score(answer.number, 0, answer.responses)
+        ids = [response.ids for response in answer.responses]
+        return self.scorer.score(row, ids, self.context.tokenizer, answer.prompt_end)
+
 
 def _generations(row: Row, answer: Answer, scores: Scores) -> list[Generation]:
     lines = []
@@ -79,5 +85,5 @@ def _generations(row: Row, answer: Answer, scores: Scores) -> list[Generation]:
             "truncated": response.truncated,
             "reward": reward,
         }
-        lines.append(line)
+        lines.append(line | response.episode.as_sample() if response.episode else line)
     return lines

@@ -7,8 +7,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from longstraw.agents.loading import split_harness
 from longstraw.config.runs import read_json
 from longstraw.config.settings import LongStrawConfig
+from longstraw.config.table import settings_with
+from longstraw.config.traits import Trait
 from longstraw.data.supervised.records import UnsuitedRows
 from longstraw.errors import UserError
 from longstraw.evaluate.evaluator import Evaluator, Generation
@@ -41,8 +44,9 @@ def evaluate_run(
     A run's own settings hold, but for those that are given. A run of a supervised objective is scored by its loss,
     unless a reward is given or the objective is set to grpo.
     """
+    settings, harness = split_harness(settings)
     overrides = dict(settings)
-    if reward_funcs or settings.get("reward"):
+    if reward_funcs or any(settings.get(name) for name in ("reward", *settings_with(Trait.HARNESS))):
         overrides.setdefault("objective", ANSWERING_OBJECTIVE)
     if reward_funcs:
         overrides.setdefault("reward", None)
@@ -56,7 +60,8 @@ def evaluate_run(
     _warn_of_settings(target, base_model, terminal)
 
     inherited = target.trained_with.keys() - settings.keys()
-    data = config.objective_spec.inputs_class.eval_data(config, UserInputs(reward_funcs), seed, inherited, terminal)
+    given = UserInputs(reward_funcs, harness=harness)
+    data = config.objective_spec.inputs_class.eval_data(config, given, seed, inherited, terminal)
     writes_summary = len(target.candidates) > 1 or str(checkpoint).lower() == "all"
     try:
         with closing(data):

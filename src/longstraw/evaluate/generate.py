@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from longstraw.config.table import settings_with
+from longstraw.config.traits import Trait
 from longstraw.data.examples import Examples
 from longstraw.data.rows import Rows
 from longstraw.errors import UserError
@@ -34,6 +36,7 @@ def generate(
         if config.max_context_length:
             length = min(length, config.max_context_length // 2)
         config = config.updated({"max_completion_length": length, **settings, "objective": ANSWERING_OBJECTIVE})
+    config = config.updated(dict.fromkeys((*settings_with(Trait.HARNESS), "planned_turns")))  # it answers in one turn
     source = find_source(config, None)
     terminal = Terminal()
     config = source.settled(config).updated({"eval_responses": 1, "bad_rows": "error"})

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
+from longstraw.agents.runner import EpisodeRunner
 from longstraw.budget.guard import Guard
 from longstraw.context import RunContext
-from longstraw.data.examples import Examples
+from longstraw.data.examples import Example, Examples
 from longstraw.data.order import by_document
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.decode.sampling import noise_key
-from longstraw.engine.prefixes import PrefixTrie
+from longstraw.engine.prefixes import PrefixTrie, PromptPath
 from longstraw.engine.prompt import sample_together
 from longstraw.objectives.interface import Objective
+from longstraw.rollouts.episodes import run_episodes, serve
 from longstraw.rollouts.prompt_specs import PromptSpec, PromptSpecs, broadcast_specs, local_paths
 
 # No further document joins a batch once it has this many tokens for each data-parallel rank.
@@ -28,6 +31,8 @@ class Answer:
     prompt_tokens: int
     prompt_end: str
     responses: list[Trajectory]
+    number: int  # in its batch
+    example: Example | None  # kept only for episodes
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Generator:
     context: RunContext
     guard: Guard
     objective: Objective | None = None  # the one in training, which frees what it holds if memory runs out
+    runner: EpisodeRunner | None = None  # on rank 0, if the responses are episodes
 
     def answers(self, examples: Examples, count: int, greedy: bool) -> Iterator[Answer]:
         """Yield `count` responses to each example. Each document is read once, and short prompts decode together.
@@ -47,7 +53,10 @@ class Generator:
             for index in questions:
                 example = examples[index]
                 trie.add(example.prompt_ids)
-                waiting.append(Answer(example.row.index, len(example.prompt_ids), example.prompt_end, []))
+                kept = example if self.runner else None
+                waiting.append(
+                    Answer(example.row.index, len(example.prompt_ids), example.prompt_end, [], len(waiting), kept)
+                )
                 if self._is_full(trie, len(example.prompt_ids), ends_document=index == questions[-1]):
                     yield from self._answer_all(trie, waiting, count, greedy)
                     trie = self.context.prefix_trie()
@@ -84,6 +93,8 @@ class Generator:
 
     def _answer_all(self, trie: PrefixTrie, answers: list[Answer], count: int, greedy: bool) -> list[Answer]:
         specs = {number: PromptSpec(path, answers[number].row_index) for number, path in trie.paths().items()}
+        if self.runner:
+            self.runner.begin(0, {each.number: each.example for each in answers if each.example}, count)
         for number, responses in self.answer(count, greedy, specs).items():
             answers[number].responses.extend(responses)
         return answers
@@ -92,6 +103,9 @@ class Generator:
         """Add this rank's responses to `answered`. Those from before memory ran out are kept."""
         context = self.context
         paths = {number: path for number, path in local_paths(specs, context.world).items() if number not in answered}
+        if context.config.runs_episodes:
+            self._fill_with_episodes(answered, paths, count, greedy)
+            return
         with closing(context.inference_batch(paths)) as batch:
             for wave in batch.waves(count):
                 requests = []
@@ -102,6 +116,15 @@ class Generator:
                 for number, responses in zip(wave, sampled, strict=True):
                     answered[number] = responses
                     batch.discard(number)
+
+    def _fill_with_episodes(
+        self, answered: dict[int, list[Trajectory]], paths: dict[int, PromptPath], count: int, greedy: bool
+    ) -> None:
+        with closing(self.context.episode_batch(paths, trains=False)) as batch:
+            for wave in batch.waves(count):
+                answered |= run_episodes(self.context, self.runner, batch, dict.fromkeys(wave, range(count)), greedy)
+                batch.index.close_all_but(batch.spans_for_later(wave[-1], answered[wave[-1]]))
+        self.context.world.finish_calls_on_rank0(partial(serve, self.runner))
 
     def _release(self) -> None:
         if self.objective:

@@ -1,7 +1,7 @@
 """Running a stock transformers model with the engine's layers patched in, and leaving it as it was."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
@@ -110,12 +110,17 @@ class AttachedModel:
                         undo.enter_context(replaced(vars(layer.module), name, value))
             yield
 
-    @contextmanager
-    def decoding(self, rows: int, copies_weights: bool) -> Iterator[None]:
-        """Run the model for many passes of one token in about so many rows, with no gradient and few operators.
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer carries state from token to token."""
+        return self.plan.boundary_bytes(self.lm.dtype.itemsize) > 0
 
-        With `copies_weights`, the linear layers may use a faster copy of their weights.
-        """
+    def decoding(self, rows: int, copies_weights: bool) -> AbstractContextManager[None]:
+        """Run the model for many passes of one token in about so many rows, with no gradient and few operators."""
+        return self.decoding_with(self.decoding_forwards(rows, copies_weights))
+
+    def decoding_forwards(self, rows: int, copies_weights: bool) -> dict[nn.Module, Forward]:
+        """Return the modules' forwards for decoding. With `copies_weights`, they may hold a faster copy of those."""
         forwards: dict[nn.Module, Forward] = {}
         gathers_weights = self._sharding is not None and self._sharding.gathers_weights
         if gathers_weights:  # an adapted layer must call its base layer, and not read that one's weight
@@ -125,6 +130,10 @@ class AttachedModel:
             with torch.no_grad():
                 forwards.update(decoding_projections(self._text_modules(), self._fused_forwards, rows, copies_weights))
                 forwards.update({norm: decoding_norm(norm) for norm in filter(fused_norm, self._fused_forwards)})
+        return forwards
+
+    @contextmanager
+    def decoding_with(self, forwards: dict[nn.Module, Forward]) -> Iterator[None]:
         with self.running(), never_packed(), ExitStack() as undo:
             if self._sharding:
                 undo.enter_context(self._sharding.decoding())

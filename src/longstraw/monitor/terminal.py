@@ -66,7 +66,7 @@ class Terminal:
         task_id = self._bars.add_task(name, total=total, unit=unit)
         task = self._bars.tasks[-1]
         starts_display = len(self._bars.tasks) == 1 and not self._bars.disable  # the outermost phase does
-        started = time.perf_counter()
+        started, timed_before = time.perf_counter(), sum(self._seconds.values())
         last_line = started - SECONDS_BETWEEN_LOG_LINES * 5 / 6
 
         def advance(done: int) -> None:
@@ -84,7 +84,8 @@ class Terminal:
             with torch.profiler.record_function(name):
                 yield advance
                 synchronize(self.device)
-            self._seconds[name] += time.perf_counter() - started
+            in_inner_phases = sum(self._seconds.values()) - timed_before
+            self._seconds[name] += time.perf_counter() - started - in_inner_phases
         finally:
             if starts_display:
                 self._bars.stop()

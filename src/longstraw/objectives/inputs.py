@@ -23,6 +23,7 @@ class UserInputs:
     model: Any = None
     tokenizer: Any = None
     rows: Mapping[str, Any] = field(default_factory=dict)  # data sets, by the name of the setting that they stand for
+    harness: Mapping[str, Any] = field(default_factory=dict)  # tools, an agent and the like, by the same
 
     def tokenizer_for(self, config: LongStrawConfig, source: Any) -> Any:
         """Return the caller's tokenizer, or else that of the model's `source`."""
@@ -43,6 +44,7 @@ class Inspection:
     reward: str
     trials: dict[str, dict[str, dict[str, float | None]]] = field(default_factory=dict)
     response: dict[str, Any] | None = None
+    episodes: str | None = None
 
 
 class EvalData(ABC):

@@ -1,7 +1,7 @@
 """Prompts as the reference model reads them. Its weights never move, so a document's state serves later steps too."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.data.tokens import tokenize
+from longstraw.engine.episodes.index import SpanIndex
 from longstraw.engine.prefixes import PromptPath
 from longstraw.engine.prompt import Prompt
 from longstraw.engine.span import Span
@@ -53,6 +54,18 @@ class ReferenceReader:
             # An adapter may train some of the base model's own weights, such as its biases.
             if any(weight.requires_grad for weight in model.parameters()):
                 self.forget()
+
+    @contextmanager
+    def empty_index(self) -> Iterator[SpanIndex]:
+        """Yield an empty tree of the reference model, for episodes. Nothing of it is cached."""
+        context = self._context
+        with self._reference.model() as model:
+            attached = attach(model, context.world.cp_group)
+            budget = context.sizes.reference_tier_budget
+            with closing(
+                context.prompt_tree(attached, tier_budget=budget, read_phase="reference", shares_tiers=True)
+            ) as tree:
+                yield SpanIndex(tree, False, LEAST_SHARED_TOKENS[context.sizes.on_gpu])
 
     def forget(self) -> None:
         """Empty the cache."""

@@ -69,10 +69,14 @@ class ObjectiveSpec:
     scopes: frozenset[str]  # the scopes of the settings that it uses, beside those that all objectives use
     samples_responses: bool = False  # its rows are prompts, so the context must leave room for a response
     trains_all_weights: bool = False  # unless `lora_rank` is set
+    on_episodes: str | None = None  # the `Objective` for a run that has episodes
 
     @property
     def objective_class(self) -> "type[Objective]":
         return resolve_name(self.objective)
+
+    def objective_for(self, config: "LongStrawConfig") -> "type[Objective]":
+        return resolve_name(self.on_episodes) if self.on_episodes and config.runs_episodes else self.objective_class
 
     @property
     def inputs_class(self) -> "type[Inputs]":
@@ -97,6 +101,7 @@ OBJECTIVES = {
         model=CAUSAL_LM,
         scopes=frozenset({"rollouts", "chat", "whole_rows", "engine", "language_model"}),
         samples_responses=True,
+        on_episodes="longstraw.objectives.grpo.episodes:EpisodeGrpo",
     ),
     "sft": ObjectiveSpec(
         objective="longstraw.objectives.supervised.sft:Sft",

@@ -88,8 +88,11 @@ def _divided(job: Job, sizes: Sizes, wanted: Placements, training_room: int, sam
         sizes = replace(sizes, kept_tokens=_most_kept_tokens(job, sizes, spare_bytes))
         graph_bytes = kept_graph_bytes(job, sizes)
 
+    capsule_bytes += spare_bytes - graph_bytes
+    if job.episode:  # however long episodes turn out, their spans are made while sampling
+        capsule_bytes = max(0, min(capsule_bytes, sampling_room - reference_bytes - attention_bytes - graph_bytes))
     sizes = replace(
-        sizes.with_capsule_bytes(capsule_bytes + spare_bytes - graph_bytes),
+        sizes.with_capsule_bytes(capsule_bytes),
         reference_tier_budget=replace(sizes.reference_tier_budget, capsule_bytes=reference_bytes),
         attention_budget=replace(sizes.attention_budget, capsule_bytes=attention_bytes),
         open_bytes=job.open_bytes(sizes),

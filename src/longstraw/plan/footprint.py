@@ -211,8 +211,8 @@ def _gathered_bytes(job: Job) -> int:
 def _sampling_bytes(job: Job, sizes: Sizes) -> int:
     """Return the memory of one batch of responses while they are sampled. Each lies on one of the ranks."""
     rows = min(sizes.sample_batch_size, job.planning.batch_sequences * job.prompts)
-    block_tokens = decode_block_tokens(job.response_tokens, sizes.on_gpu)
-    blocks = ceil_div(rows, job.cp_size) * ceil_div(job.response_tokens, block_tokens)
+    block_tokens = decode_block_tokens(job.row_tokens(sizes), sizes.on_gpu)
+    blocks = (ceil_div(rows, job.cp_size) + bool(job.episode)) * ceil_div(job.row_tokens(sizes), block_tokens)
     # Each block gives a partial result for its row's queries, which are copied to it.
     part_bytes = 3 * max(layer.query_width for layer in job.layers.alike) * job.item_bytes
     pool_bytes = (blocks + 1) * block_tokens * job.state_bytes_per_token + blocks * part_bytes
@@ -222,7 +222,18 @@ def _sampling_bytes(job: Job, sizes: Sizes) -> int:
 
     adapter_bytes = 2 * job.weights.adapter * job.item_bytes
     copied_bytes = job.copied_bytes(sizes.on_gpu) if sizes.merge_lora else 0
-    return pool_bytes + rows * row_bytes + int(ceil_div(rows, job.cp_size) * logit_bytes) + adapter_bytes + copied_bytes
+    batch_bytes = pool_bytes + rows * row_bytes + int(ceil_div(rows, job.cp_size) * logit_bytes)
+    return batch_bytes + adapter_bytes + copied_bytes + _between_turns_bytes(job, sizes, rows)
+
+
+def _between_turns_bytes(job: Job, sizes: Sizes, rows: int) -> int:
+    """Return what episodes hold beside the batch: rows' earlier recurrent states, and a pass over a tool's result."""
+    if not job.episode:
+        return 0
+    states = rows * (1 + job.row_tokens(sizes) // sizes.chunk_size)
+    tokens = ceil_div(min(sizes.chunk_size, job.response_tokens), job.cp_size)
+    pass_bytes = _ALLOCATOR_SLACK[sizes.on_gpu] * _pass_bytes(job, sizes, tokens, 1, job.state_bytes_per_token)
+    return states * job.boundary_bytes // job.cp_size + int(pass_bytes)
 
 
 def _key_statistics_bytes(job: Job, sizes: Sizes) -> int:

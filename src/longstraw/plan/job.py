@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.specs.arithmetic import ceil_div
+from longstraw.specs.episodes import EpisodeShape
 from longstraw.specs.layers import WIDE_BYTES, LayerPlan
 from longstraw.specs.parallel_layout import ParallelLayout
 from longstraw.specs.placement import StateShape
@@ -83,7 +84,28 @@ class Job:
     @property
     def response_tokens(self) -> int:
         """The most tokens in a sampled response. It is 0 if the objective samples none."""
-        return self.config.reserved_tokens
+        return self.episode.tokens if self.episode else self.config.reserved_tokens
+
+    @cached_property
+    def episode(self) -> EpisodeShape | None:
+        return EpisodeShape.of(self.config)
+
+    @property
+    def drawn_tokens(self) -> int:
+        """The tokens of a response that are decoded, which leaves out tools' results."""
+        return self.episode.drawn_tokens if self.episode else self.response_tokens
+
+    def row_tokens(self, sizes: Sizes) -> int:
+        """Return the most tokens of one response that the decoder holds."""
+        return self.episode.row_tokens(sizes) if self.episode else self.response_tokens
+
+    def episode_span_tokens(self, sizes: Sizes) -> int:
+        """Return the tokens of a wave's episodes that lie in spans at one time."""
+        if not self.episode:
+            return 0
+        are_kept = self.trains and self.response_tokens > sizes.replay_tokens
+        tokens = self.response_tokens if are_kept else self.response_tokens - self.row_tokens(sizes)
+        return tokens * sizes.open_prompts * self.planning.batch_sequences
 
     @property
     def prompts(self) -> int:

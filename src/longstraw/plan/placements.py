@@ -19,7 +19,7 @@ class SpanPlacements:
 @dataclass(frozen=True)
 class Placements:
     prompt: SpanPlacements  # the longest, which is the one that is trained on
-    others: SpanPlacements | None  # the other prompts of its wave, as one span. They have no gradient yet.
+    others: SpanPlacements | None  # the wave's other prompts and its long episodes, as one span with no gradient yet
     response: SpanPlacements | None  # a response that is too long for one graph
     reference: SpanPlacements | None  # the reference model's prompt, and the documents that it keeps
 
@@ -74,10 +74,12 @@ def place(job: Job, sizes: Sizes, finished_tokens: int = 0) -> Placements:
     prompt_state = state(job.read_tokens)
     prompt_attention = attention(job.read_tokens - max(0, sizes.kept_tokens - finished_tokens))
     others = None
-    if sizes.open_prompts > 1:
+    if sizes.open_prompts > 1 or job.episode_span_tokens(sizes):
         tokens = job.open_tokens(sizes) - job.read_tokens - finished_tokens
         kept_tokens = max(0, sizes.kept_tokens - job.read_tokens - finished_tokens)
-        others = SpanPlacements(state(tokens), attention=attention(tokens - kept_tokens))
+        others = SpanPlacements(
+            state(tokens + job.episode_span_tokens(sizes)), attention=attention(tokens - kept_tokens)
+        )
     pages.budget = sizes.tier_budget.remaining_after(prompt_state, others.state if others else None)
     if results:
         results.budget = sizes.attention_budget.remaining_after(prompt_attention, others.attention if others else None)

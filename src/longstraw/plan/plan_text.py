@@ -63,9 +63,13 @@ def _heading(plan: "Plan") -> list[str]:
 def _batch_line(batch: dict[str, int]) -> str:
     if not batch["responses_per_prompt"]:
         return f"Batch: {batch['prompts']:,} rows"
+    responses = f"responses of {batch['response_tokens']:,} tokens"
+    if "turns" in batch:
+        responses = f"episodes of {batch['response_tokens']:,} tokens in {batch['turns']:,} turns"
+        responses += f" ({batch['tool_tokens']:,} from tools)"
     return (
-        f"Batch: {batch['prompts']:,} x {batch['responses_per_prompt']:,} responses of {batch['response_tokens']:,} "
-        f"tokens, sampled {batch['responses_at_once']:,} at a time from waves of {batch['prompts_at_once']:,}"
+        f"Batch: {batch['prompts']:,} x {batch['responses_per_prompt']:,} {responses}, sampled "
+        f"{batch['responses_at_once']:,} at a time from waves of {batch['prompts_at_once']:,}"
     )
 
 

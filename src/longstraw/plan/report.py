@@ -150,6 +150,7 @@ def _batch(sizing: PlannedSizing) -> dict[str, int]:
         "prompts": job.config.prompts_per_step,
         "responses_per_prompt": responses,
         "response_tokens": job.response_tokens,
+        **({"turns": job.episode.turns, "tool_tokens": job.episode.tool_tokens} if job.episode else {}),
         "prompts_at_once": sizes.open_prompts,
         "responses_at_once": min(sizes.sample_batch_size, sizes.open_prompts * responses),
     }

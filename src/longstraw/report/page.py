@@ -16,6 +16,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError, printable
 from longstraw.records.output import replacing, writing
 from longstraw.report.charts import COLOURS, charts
+from longstraw.report.conversation import conversation
 from longstraw.report.run import RunHistory
 
 MOST_RUNS = 50
@@ -64,6 +65,7 @@ def _render(runs: Sequence[RunHistory]) -> str:
         loader=PackageLoader("longstraw", "report"), autoescape=True, undefined=StrictUndefined, finalize=_as_text
     )
     environment.filters["shortened"] = _shortened
+    environment.filters["conversation"] = conversation
     labels = _labels(runs)
     return environment.get_template("page.html").render(
         runs=list(zip(runs, labels, cycle(COLOURS))),

@@ -1,7 +1,7 @@
 """Checking, before a run, that the rewards can score its rows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib.util import find_spec
 
 from longstraw.data.parsing.columns import look_up, plain_name
@@ -26,15 +26,21 @@ def usual_rewards(sets: Sequence[Rows]) -> list[str]:
     return [name for name in names if name]
 
 
-def require_columns(rewards: Sequence[Reward], rows: Rows) -> None:
-    """Raise unless every reward has the columns and the packages that it needs for these rows."""
+def require_columns(rewards: Sequence[Reward], rows: Rows, others: Collection[str] | None = ()) -> None:
+    """Raise unless every reward has the columns and the packages that it needs for these rows.
+
+    A function in TRL's convention gets the arguments `others` too, or with None any that it may need.
+    """
     if not rows.usual_rewards:  # every row brings its rewards
         return
     for reward in rewards:
         _require_builtin(reward, rows)
         if isinstance(reward, TrlFunction):
             _refuse_reserved_columns(rows)
-        _require_needed_columns(reward, rows)
+        if not isinstance(reward, TrlFunction):
+            _require_needed_columns(reward, rows, ())
+        elif others is not None:
+            _require_needed_columns(reward, rows, others)
 
 
 def _require_builtin(reward: Reward, rows: Rows) -> None:
@@ -83,8 +89,8 @@ def _refuse_reserved_columns(rows: Rows) -> None:
             raise UserError(f"{rows.location} has a column '{name}', a name that rewards already use. Rename it.")
 
 
-def _require_needed_columns(reward: Reward, rows: Rows) -> None:
-    present = set(map(plain_name, rows.columns))
+def _require_needed_columns(reward: Reward, rows: Rows, others: Collection[str]) -> None:
+    present = set(map(plain_name, [*rows.columns, *others]))
     for name in reward.needed_columns():
         if plain_name(name) not in present:
             remedy = " Name yours with answer_column." if name == "answer" else ""

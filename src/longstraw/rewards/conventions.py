@@ -55,6 +55,7 @@ class RewardCall:
     responses: Sequence[Response]  # with or without their thinking, as `strip_thinking` says for this reward
     state: TrainerState
     scores: Scores  # receives what the reward logs
+    arguments: Mapping[str, list[Any]] = field(default_factory=dict)  # of episodes, such as their `environments`
 
     @property
     def texts(self) -> list[str]:
@@ -149,14 +150,15 @@ class TrlFunction(Reward):
             call.scores.logged_columns[str(column)] = list(values)
 
         completions: list[Any]
-        if isinstance(call.row.prompt, str):
+        if isinstance(call.row.prompt, str) and not call.responses[0].messages:
             completions = list(call.texts)
         else:
-            completions = [[copy.deepcopy(response.message)] for response in call.responses]
+            completions = [copy.deepcopy(response.messages or [response.message]) for response in call.responses]
         columns = {name: repeated(value) for name, value in _columns_for(self.function, call.row).items()}
         arguments = {
             **columns,
             "prompts": repeated(call.row.prompt),
+            **{name: list(values) for name, values in call.arguments.items()},
             "completions": completions,
             "completion_ids": [list(response.ids) for response in call.responses],
             "trainer_state": copy.copy(call.state),

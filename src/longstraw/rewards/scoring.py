@@ -3,12 +3,9 @@
 import asyncio
 import inspect
 import math
-import threading
-import traceback
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
@@ -16,22 +13,32 @@ from longstraw.data.conversation.responses import Response, ResponseParser
 from longstraw.data.row import Row
 from longstraw.errors import UserError, brief
 from longstraw.rewards.conventions import Reward, RewardCall, Scores, TrainerState
+from longstraw.rewards.event_loop import BackgroundLoop
 from longstraw.rewards.time_limit import TimeIsUp, call_within
+from longstraw.rewards.user_code import describe_exception
 
 
 class Scorer:
     """Calls a run's rewards, and sums their scores by `reward_weights`. Close it to stop its event loop."""
 
     def __init__(self, rewards: Sequence[Reward], config: LongStrawConfig) -> None:
-        weights = config.reward_weights
+        self.state = TrainerState()  # the trainer keeps it up to date
+        self.loop = BackgroundLoop()
+        self._config = config
+        self._parser: ResponseParser | None = None
+        self.rewards = rewards
+        if rewards:
+            self.set_rewards(rewards)
+
+    @property
+    def weights(self) -> list[float]:
+        return list(self._config.reward_weights or [1.0] * len(self.rewards))
+
+    def set_rewards(self, rewards: Sequence[Reward]) -> None:
+        weights = self._config.reward_weights
         if weights is not None and len(weights) != len(rewards):
             raise UserError(f"There are {len(rewards)} rewards but {len(weights)} reward_weights. Give one each.")
         self.rewards = rewards
-        self.weights = list(weights or [1.0] * len(rewards))
-        self.state = TrainerState()  # the trainer keeps it up to date
-        self._config = config
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._parser: ResponseParser | None = None
 
     def score(self, row: Row, completion_ids: Sequence[Sequence[int]], tokenizer: Any, prompt_end: str = "") -> Scores:
         """Parse and score a row's responses. `prompt_end` is the end of the prompt's text."""
@@ -40,7 +47,10 @@ class Scorer:
         tools = row.template_options.get("tools")
         return self.score_responses(row, [self._parser.parse(ids, prompt_end, tools) for ids in completion_ids])
 
-    def score_responses(self, row: Row, responses: Sequence[Response]) -> Scores:
+    def score_responses(
+        self, row: Row, responses: Sequence[Response], arguments: Mapping[str, list[Any]] | None = None
+    ) -> Scores:
+        """`arguments` are further ones for a function in TRL's convention, each with a value for every response."""
         scores = Scores([response.text for response in responses])
         results = []
         for reward in self.rewards:
@@ -48,7 +58,7 @@ class Scorer:
             if reward.strips_thinking(self._config.strip_thinking):
                 shown = [response.without_thinking() for response in responses]
             try:
-                call = RewardCall(row, shown, self.state, scores)
+                call = RewardCall(row, shown, self.state, scores, arguments or {})
                 results.append(call_within(self._config.reward_timeout, partial(reward, call)))
             except TimeIsUp:
                 raise self._too_slow(reward, row) from None
@@ -62,9 +72,7 @@ class Scorer:
         return scores
 
     def close(self) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop = None
+        self.loop.close()
 
     def _await_all(self, results: list[Any], row: Row) -> list[Any]:
         """Replace each awaitable among the results by its value. They run concurrently, within `reward_timeout`."""
@@ -72,7 +80,7 @@ class Scorer:
         for index, result in enumerate(results):
             if inspect.isawaitable(result):
                 coroutine = _await_reward(self.rewards[index], row, result)
-                futures[index] = asyncio.run_coroutine_threadsafe(coroutine, self._event_loop())
+                futures[index] = self.loop.submit(coroutine)
         if not futures:
             return results
         done, _ = wait(futures.values(), self._config.reward_timeout, FIRST_EXCEPTION)
@@ -95,17 +103,12 @@ class Scorer:
             "Mend it, or raise reward_timeout."
         )
 
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """Return the loop for async rewards. One serves the whole run, since their clients may be bound to it."""
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_run_loop, args=(self._loop,), daemon=True).start()
-        return self._loop
 
-
-def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop):  # on exit, this cancels what is left and closes the loop
-        loop.run_forever()
+def as_score(value: Any, giver: str) -> float | None:
+    """Return one score as a float or None, or raise `TypeError`."""
+    if value is not None and not _is_finite_number(value):
+        raise TypeError(f"{giver} must return a finite number or None, not {brief(value)}")
+    return None if value is None else float(value)
 
 
 async def _await_reward(reward: Reward, row: Row, result: Awaitable[Any]) -> Any:
@@ -116,15 +119,7 @@ async def _await_reward(reward: Reward, row: Row, result: Awaitable[Any]) -> Any
 
 
 def _failure(reward: Reward, row: Row, error: BaseException) -> UserError:
-    """Describe an exception in a reward, with the deepest line that it passed through in the reward's own file."""
-    message = f"The reward {reward.name} failed on {row.source}: {type(error).__name__}: {error}"
-    callers = (str(Path(__file__).parent), str(Path(asyncio.__file__).parent))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(callers)]
-    if frames:
-        reward_file = frames[0].filename
-        lines = [frame.lineno for frame in frames if frame.filename == reward_file]
-        message += f" ({Path(reward_file).name}, line {lines[-1]})"
-    return UserError(message)
+    return UserError(f"The reward {reward.name} failed on {row.source}: {describe_exception(error)}")
 
 
 def _validated(result: Any, count: int, reward: Reward, row: Row) -> list[float | None]:

@@ -7,6 +7,7 @@ from typing import Any
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.data.trajectory import Trajectory
+from longstraw.engine.episodes.batch import EpisodeBatch
 from longstraw.engine.prompt import Prompt
 from longstraw.rewards.code_digests import CodeDigests, changed_rewards
 from longstraw.rewards.conventions import Scores
@@ -26,7 +27,8 @@ class Collector:
         self._context = context
         self._world = context.world
         self._reward_stage = reward_stage
-        self._sources = {name: source(context) for name, source in SOURCES.items()}
+        self._runner = reward_stage.runner if reward_stage else None
+        self._sources = {name: source(context, self._runner) for name, source in SOURCES.items()}
         self._step = 0
         self._specs: PromptSpecs = {}
         self._journalled: dict[str, Any] = {}  # trajectories from an earlier attempt at this step
@@ -61,25 +63,30 @@ class Collector:
         """Return whether this prompt must be read before it is collected."""
         return number not in self.groups and self._source_of(number).needs_pages
 
-    def collect(self, wave: Sequence[int], prompts: Mapping[int, Prompt]) -> dict[int, Group]:
+    def collect(
+        self, wave: Sequence[int], prompts: Mapping[int, Prompt], episodes: EpisodeBatch | None = None
+    ) -> dict[int, Group]:
         """Return the scored group of each prompt in `wave`. `prompts` has at least those that need pages.
 
         A source gets all of its prompts in one call, and is called again for those whose rewards are all equal.
+        Episodes need no `prompts`, and are read into the tree of `episodes`.
         """
         new = [number for number in wave if number not in self.groups]
         for source in self._sources.values():
             own = [number for number in new if self._source_of(number) is source]
-            while requests := self._next_requests(source, own, prompts):
+            while requests := self._next_requests(source, own, prompts, episodes):
                 self._add(source, requests, self._generate(source, requests))
         for number in new:
             self.groups[number] = self._unfinished.pop(number)
         for number, prompt in prompts.items():
             self.groups[number].state_bytes = prompt.state_bytes
+        if episodes and new:
+            self.groups[new[0]].state_bytes = episodes.state_bytes
         return {number: self.groups[number] for number in wave}
 
     def finish(self) -> None:
         """Call once this rank has collected its prompts. Rank 0 goes on scoring until all the others have too."""
-        self._world.finish_calls_on_rank0(self._score_on_rank0)
+        self._world.finish_calls_on_rank0(self._serve_on_rank0)
 
     def all_gather(self, local: Sequence[int]) -> None:
         """Give every rank all groups. `local` numbers those of this data-parallel rank."""
@@ -136,14 +143,18 @@ class Collector:
         return self._step - 1 if self._source_of(number).needs_pages else None
 
     def _next_requests(
-        self, source: RolloutSource, numbers: Sequence[int], prompts: Mapping[int, Prompt]
+        self,
+        source: RolloutSource,
+        numbers: Sequence[int],
+        prompts: Mapping[int, Prompt],
+        episodes: EpisodeBatch | None,
     ) -> dict[int, RolloutRequest]:
         requests = {}
         for number in numbers:
             group = self._unfinished.get(number)
             drawn = len(group.trajectories) if group else 0
             if group is None or (not group.has_signal and source.can_draw_more(drawn)):
-                requests[number] = RolloutRequest(self._specs[number], prompts.get(number), drawn)
+                requests[number] = RolloutRequest(self._specs[number], prompts.get(number), drawn, episodes)
         return requests
 
     def _generate(self, source: RolloutSource, requests: Mapping[int, RolloutRequest]) -> dict[int, list[Trajectory]]:
@@ -192,9 +203,16 @@ class Collector:
         trained = []
         for index, (trajectory, reward) in enumerate(zip(trajectories, scores.totals, strict=True)):
             scored.append(replace(trajectory, reward=reward))
-            if any(trajectory.loss_mask) and not (masks_truncated and trajectory.truncated):
+            has_failed = trajectory.episode is not None and trajectory.episode.failure is not None
+            if any(trajectory.loss_mask) and not (masks_truncated and trajectory.truncated) and not has_failed:
                 trained.append(index)
         return Group(self._specs[number], scored, scores, trained, first_drawn=len(scored))
+
+    def _serve_on_rank0(self, requests_by_rank: list[Any]) -> list[Any]:
+        """Serve the replicas that still collect. They all run episodes, or else all have draws to score."""
+        if self._runner and any(isinstance(request, dict) for request in requests_by_rank):
+            return self._runner.serve(requests_by_rank)
+        return self._score_on_rank0(requests_by_rank)
 
     def _score_on_rank0(self, draws_by_rank: list[Any]) -> list[Any]:
         assert self._reward_stage is not None

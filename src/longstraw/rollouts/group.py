@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from longstraw.data.episode import Episode
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.replay import plan_blocks
 from longstraw.records.output import as_json
@@ -92,6 +93,16 @@ class Group:
         """Return whether any trained trajectory's reward differs from the group's mean."""
         centred = self.centred_rewards()
         return any(centred[index] for index in self.trained)
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [trajectory.episode for trajectory in self.trajectories if trajectory.episode]
+
+    @property
+    def prompt_tokens(self) -> int:
+        """Return the prompt's length. That of episodes is the longest of their first prompts."""
+        firsts = [len(episode.branches.first_prompt) for episode in self.episodes if episode.branches]
+        return max(firsts, default=self.spec.path.tokens)
 
     @property
     def trained_tokens(self) -> int:

@@ -15,6 +15,7 @@ class LocalSampler(RolloutSource):
 
     needs_pages = True
     is_journalled = True
+    _step = 0
 
     @staticmethod
     def accepts(config: LongStrawConfig, example: Example) -> bool:

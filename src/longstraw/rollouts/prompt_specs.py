@@ -52,7 +52,7 @@ def local_paths(specs: PromptSpecs, world: World) -> dict[int, PromptPath]:
     """Return the prompts of this data-parallel rank. A document's questions stay together, if that idles no rank."""
     documents: dict[Segment, list[int]] = defaultdict(list)
     for number, spec in specs.items():
-        documents[_middle_segment(spec.path)].append(number)
+        documents[spec.path.middle_segment].append(number)
     bundles = list(documents.values())
     if len(bundles) < world.layout.dp_size:
         bundles = [[number] for number in specs]
@@ -62,12 +62,6 @@ def local_paths(specs: PromptSpecs, world: World) -> dict[int, PromptPath]:
     for index in assign_by_load(loads, world.layout.dp_size)[world.dp_rank]:
         local.update(bundles[index])
     return {number: spec.path for number, spec in specs.items() if number in local}
-
-
-def _middle_segment(path: PromptPath) -> Segment:
-    """Return the segment that holds the middle token. Prompts that share it share most of their tokens."""
-    stops = np.cumsum([len(segment.ids) for segment in path.segments])
-    return path.segments[int(stops.searchsorted(stops[-1] / 2))]
 
 
 def _load(specs: PromptSpecs, bundle: list[int]) -> int:

@@ -2,12 +2,13 @@
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.examples import Example
+from longstraw.rollouts.episodes import Episodes
 from longstraw.rollouts.local import LocalSampler
 from longstraw.rollouts.source import RolloutSource
 from longstraw.rollouts.supplied import SuppliedRows
 
 # An example goes to the first source that accepts it.
-SOURCES: dict[str, type[RolloutSource]] = {"supplied": SuppliedRows, "local": LocalSampler}
+SOURCES: dict[str, type[RolloutSource]] = {"supplied": SuppliedRows, "episodes": Episodes, "local": LocalSampler}
 
 
 def choose_source(config: LongStrawConfig, example: Example) -> str:

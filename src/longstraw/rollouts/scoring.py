@@ -5,9 +5,11 @@ from typing import Any, TypedDict
 
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
+from longstraw.data.trajectory import Trajectory
 from longstraw.rewards.conventions import Scores
 from longstraw.rewards.loading import reward_code
 from longstraw.rewards.scoring import Scorer
+from longstraw.rollouts.episodes import runner_for
 from longstraw.rollouts.group import scores_record
 from longstraw.rollouts.journal import Journal, responses_key, scores_key
 
@@ -29,6 +31,7 @@ class RewardStage:
         self._context = context
         self._scorer = scorer
         self._journal = journal
+        self.runner = runner_for(context, scorer, journal)
         self._examples: Sequence[Example] = ()
         self.reward_code = reward_code(scorer.rewards)
 
@@ -72,7 +75,11 @@ class RewardStage:
         if record is None:
             example = self._examples[draw["number"]]
             with self._context.monitor.phase("reward", len(ids), "responses") as progress:
-                record = scores_record(self._scorer.score(example.row, ids, tokenizer, example.prompt_end))
+                if self.runner:
+                    trajectories = list(map(Trajectory.from_record, draw["trajectories"]))
+                    record = scores_record(self.runner.score(draw["number"], draw["drawn"], trajectories))
+                else:
+                    record = scores_record(self._scorer.score(example.row, ids, tokenizer, example.prompt_end))
                 self._journal.keep({key: record})
                 progress(len(ids))
         return record

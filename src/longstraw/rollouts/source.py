@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from longstraw.agents.runner import EpisodeRunner
 from longstraw.config.settings import LongStrawConfig
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.data.trajectory import Trajectory
+from longstraw.engine.episodes.batch import EpisodeBatch
 from longstraw.engine.prompt import Prompt
 from longstraw.rollouts.prompt_specs import PromptSpec
 
@@ -20,6 +22,7 @@ class RolloutRequest:
     spec: PromptSpec  # `spec.path.ids` has the prompt's tokens
     prompt: Prompt | None  # it has been read, if the source `needs_pages`
     drawn: int  # how many trajectories the prompt has already
+    episodes: EpisodeBatch | None = None  # in place of `prompt`, the tree into which a run's episodes are read
 
 
 class RolloutSource(ABC):
@@ -28,9 +31,10 @@ class RolloutSource(ABC):
     needs_pages: ClassVar[bool]  # it samples from the prompt's state in this process
     is_journalled: ClassVar[bool]  # its trajectories are costly or random, so a resumed step reuses them
 
-    def __init__(self, context: RunContext) -> None:
-        """Every run constructs every source, so leave anything costly to `begin`."""
+    def __init__(self, context: RunContext, runner: EpisodeRunner | None = None) -> None:
+        """Every run constructs every source, so leave anything costly to `begin`. Only rank 0 may have a `runner`."""
         self.context = context
+        self.runner = runner
 
     @staticmethod
     @abstractmethod

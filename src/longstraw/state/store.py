@@ -102,7 +102,7 @@ class PageStore:
             self._pages[layer, page_start] = self._new_page(layer, page_start, rows)
         self._pages[layer, page_start].write(slice(first_row, first_row + tokens), rows)
 
-    def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
+    def pages(self, layer: int, since: int, before: int) -> Iterator[StoredPage]:
         """Yield the pages that hold any of the positions from `since` and under `before`, oldest first."""
         self.require_open()
         since = max(since, self._start)
@@ -137,17 +137,24 @@ class PageStore:
             gradients = partial(self._gradient_slabs, entry, page_start) if self._keeps_gradient else None
             yield StoredPage(indices, positions, self._partition, entry.slabs, partial(load, page_start), gradients)
 
-    def joined_pages(self, layer: int, since: int) -> Iterator[Page]:
-        """Yield the pages from `since` on for decoding: each offloaded one, and then those on the device as one."""
+    def joined_pages(self, layer: int, tokens: range, since: int = 0) -> Iterator[Page]:
+        """Yield the pages of these tokens for decoding: each offloaded one, and then those on the device as one.
+
+        Pages that end before `since` are left out.
+        """
+        since = max(since, tokens.start)
         if not self.is_on_device:
-            yield from self.pages(layer, since, self._borrowed_start)
+            for page in self.pages(layer, since, min(self._borrowed_start, tokens.stop)):
+                yield from page.part(tokens)
         if layer not in self._joined:
             self.require_open()
             self._joined[layer] = [
                 *self._as_page(self._borrowed.get(layer), self._borrowed_start, self._device_start),
                 *self._as_page(self._on_device.get(layer), self._device_start, self._stop),
             ]
-        yield from (page for page in self._joined[layer] if page.positions.stop > since)
+        for page in self._joined[layer]:
+            if min(page.positions.stop, tokens.stop) > since:
+                yield from page.part(tokens)
 
     @contextmanager
     def borrowing(self, first_offset: int) -> Iterator[None]:
@@ -224,10 +231,10 @@ class PageStore:
         self._boundaries[layer, stop] = entry
         entry.write(_ALL, tensors)
 
-    def last_boundaries(self) -> dict[int, Tensors]:
-        """Return each recurrent layer's state after the last chunk."""
-        layers = [layer for layer in self._layers if (layer, self._stop) in self._boundaries]
-        return {layer: self.boundary(layer, self._stop).tensors for layer in layers}
+    def boundaries_at(self, position: int) -> dict[int, Tensors]:
+        """Return each recurrent layer's state after the chunk that ends at `position`."""
+        layers = [layer for layer in self._layers if (layer, position) in self._boundaries]
+        return {layer: self.boundary(layer, position).tensors for layer in layers}
 
     def boundary(self, layer: int, position: int) -> Boundary:
         """Return the recurrent state after the chunk that ends at `position`."""

@@ -23,6 +23,7 @@ class StoredPage:
     slabs: Sequence[Slab]
     load: Callable[[], Tensors]
     gradient_slabs: _GradientSlabs | None = None  # None where the gradient is dropped
+    first_row: int = 0  # of the slabs
 
     @property
     def runs(self) -> list[range]:
@@ -33,7 +34,22 @@ class StoredPage:
         return self.load()
 
     def gather(self, tokens: Tensor) -> Tensors:
-        return read_by_head(self.slabs, tokens)
+        return read_by_head(self.slabs, tokens + self.first_row if self.first_row else tokens)
+
+    def part(self, tokens: range) -> list["StoredPage"]:
+        """Return the page's tokens at these positions as a list of one page, or of none. A part takes no gradient."""
+        positions = range(max(tokens.start, self.positions.start), min(tokens.stop, self.positions.stop))
+        if positions == self.positions:
+            return [self]
+        indices = self.partition.local_range(positions.start, positions.stop) if positions else range(0)
+        if not indices:
+            return []
+        rows = slice(indices.start - self.local_range.start, indices.stop - self.local_range.start)
+
+        def load() -> Tensors:
+            return tuple(tensor[:, :, rows] for tensor in self.tensors)
+
+        return [StoredPage(indices, positions, self.partition, self.slabs, load, first_row=rows.start)]
 
     def add_gradient(self, tokens: RowIndex, *gradients: Tensor) -> None:
         if self.gradient_slabs:

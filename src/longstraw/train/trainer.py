@@ -1,11 +1,12 @@
 """`LongStrawTrainer`, which takes a run from its settings to a finished run folder."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from longstraw.agents.loading import split_harness, with_implied_rows
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import UserError
@@ -39,6 +40,7 @@ class LongStrawTrainer:
 
     A model that is passed in is trained in place, and gets a LoRA adapter unless it has one or `lora_rank`
     is 0. `reward_funcs` takes functions in TRL's calling convention, and anything the setting `reward` takes.
+    `tools`, `environment_factory` and `rollout_func` are as in TRL, and `agent` runs an episode against an endpoint.
     """
 
     def __init__(
@@ -47,10 +49,24 @@ class LongStrawTrainer:
         reward_funcs: str | RewardFunction | Sequence[str | RewardFunction] | None = None,
         model: Any = None,
         tokenizer: Any = None,
+        *,
+        tools: Sequence[str | Callable[..., Any]] | None = None,
+        environment_factory: Any = None,
+        rollout_func: str | Callable[..., Any] | None = None,
+        agent: str | Callable[..., Any] | None = None,
     ) -> None:
         if not isinstance(config, LongStrawConfig | None):
             raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
         self.config = config or LongStrawConfig()
+        arguments = {
+            "tools": tools,
+            "environment_factory": environment_factory,
+            "rollout_func": rollout_func,
+            "agent": agent,
+        }
+        settings, self._harness = split_harness({name: value for name, value in arguments.items() if value})
+        if settings:
+            self.config = self.config.updated(settings)
         if isinstance(model, str | os.PathLike):
             self.config = self.config.updated({"model_name": model})
             model = None
@@ -88,6 +104,7 @@ class LongStrawTrainer:
         """
         if train_data is not None:
             settings["train_data"] = train_data
+        settings, harness = split_harness(settings)
         datasets = {name: settings[name] for name in ("train_data", "eval_data") if _is_dataset(settings.get(name))}
         config = self._config_for_run({**settings, **dict.fromkeys(datasets, FROM_PYTHON)})
 
@@ -113,7 +130,9 @@ class LongStrawTrainer:
                 if is_restart(config, rendezvous.launchers):
                     config = config.updated({"resume": True})
                 with RunFolder(config, record) as folder:
-                    result = self._run_rank0(config, datasets, folder, rendezvous, terminal, stopper)
+                    result = self._run_rank0(
+                        config, datasets, self._harness | harness, folder, rendezvous, terminal, stopper
+                    )
                 with rendezvous.world.command("finish", result_as_message(result)):
                     pass
             else:
@@ -126,6 +145,7 @@ class LongStrawTrainer:
         self,
         requested: LongStrawConfig,
         datasets: dict[str, Any],
+        harness: dict[str, Any],
         folder: RunFolder,
         rendezvous: Rendezvous,
         terminal: Terminal,
@@ -140,8 +160,11 @@ class LongStrawTrainer:
         setup.seed(config)
 
         # Read and check all that needs no weights, so that most mistakes show at once.
+        if "train_data" not in datasets:
+            config, implied_rows = with_implied_rows(config)
+            datasets = datasets | implied_rows
         check_settings(config)
-        user_inputs = UserInputs(self.reward_funcs, self.model, self.tokenizer, datasets)
+        user_inputs = UserInputs(self.reward_funcs, self.model, self.tokenizer, datasets, harness)
         inputs = config.objective_spec.inputs_class.read(config, user_inputs, terminal)
         model_spec = inputs.model_spec
         with explaining_memory(OUT_OF_MEMORY_ADVICE), closing(inputs), ExitStack() as stack:

@@ -1,11 +1,10 @@
 """`longstraw needles` writes training and held-out rows of a needle-in-a-haystack task."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from longstraw.cli.parser import Parser
+from longstraw.cli.task_files import require_new, write_rows
 from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.data.needles import Split, needle_rows
 from longstraw.errors import UserError, printable
@@ -32,9 +31,7 @@ def run(argv: Sequence[str]) -> None:
         raise UserError(f"prompt_tokens must be at most {MAX_CONTEXT_LENGTH:,}.")
     counts: dict[Split, int] = {"train": arguments.train_rows, "eval": arguments.eval_rows}
     paths = {split: arguments.folder / f"{split}.jsonl" for split in counts}
-    for path in paths.values():
-        if path.exists():
-            raise UserError(f"{path} exists. Remove it, or choose another folder.")
+    require_new(paths.values())
 
     from longstraw.data.tokens import tokenize
     from longstraw.models.load.loading import load_tokenizer
@@ -57,7 +54,7 @@ def run(argv: Sequence[str]) -> None:
             arguments.depth,
             arguments.questions,
         )
-        _write_rows(path, rows)
+        write_rows(path, rows)
         print(printable(f"Wrote {counts[split]:,} rows to {path}"))
 
 
@@ -68,18 +65,3 @@ def _parser() -> Parser:
     for name, default, text in _NUMBER_FLAGS:
         parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
     return parser
-
-
-def _write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    """Write `rows` as JSON lines. The file appears under its name only once it is complete."""
-    partial = path.with_suffix(".partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.writelines(json.dumps(row) + "\n" for row in rows)
-            partial.rename(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.conversation.messages import REASONING_FIELDS, Message
+from longstraw.data.conversation.messages import REASONING_FIELDS, Message, Messages
 from longstraw.data.conversation.quoting import token_pattern
 from longstraw.data.conversation.response_templates import ResponseTemplate, known_response_template
 from longstraw.data.conversation.template import template_source
@@ -28,6 +28,7 @@ class Response:
     answer: str  # its content alone: no reasoning, and no tool calls
     parsed: Message
     message: Message  # what TRL would give a reward: `parsed` where TRL parses, and otherwise the whole `text`
+    messages: Messages | None = None  # of an episode, from its first turn on
 
     @classmethod
     def of_text(cls, text: str, ids: Sequence[int]) -> Self:
@@ -37,8 +38,9 @@ class Response:
 
     def without_thinking(self) -> Self:
         """Return the response as if it had no reasoning. Its message keeps any tool calls that were parsed."""
-        message = {name: value for name, value in self.message.items() if name not in REASONING_FIELDS}
-        return replace(self, text=self.answer, tagged=self.answer, message={**message, "content": self.answer})
+        message = {**_without_reasoning(self.message), "content": self.answer}
+        messages = self.messages and list(map(_without_reasoning, self.messages))
+        return replace(self, text=self.answer, tagged=self.answer, message=message, messages=messages)
 
     @property
     def reasoning(self) -> str:
@@ -64,19 +66,10 @@ class ResponseParser:
         """Parse one response. `prompt_end` is the end of its prompt's text, which may have opened a thinking block."""
         text = self.tokenizer.decode(ids, skip_special_tokens=True)
         tagged = self._special_token.sub("", self.tokenizer.decode(ids))
-        opening = _OPEN_THOUGHT.search(prompt_end)
-        prefix = opening[0] if opening else ""
-
-        parsed = None
-        if self._own:
-            own_prefix = prompt_end if _has_anchor(self._own, prompt_end) else prefix
-            parsed = self._by_template(self._own, ids, own_prefix, tools)
-        elif self._known:
-            ends_in_stop_token = bool(ids) and ids[-1] in self._special_ids
-            parsed = self._by_template(self._known, ids[:-1] if ends_in_stop_token else ids, prefix, tools)
+        parsed = self._by_own_or_known(ids, prompt_end, tools, with_calls=True)
         is_parsed_as_in_trl = parsed is not None and bool(self._own or tools)
         if parsed is None:
-            parsed = _split_thought(prefix + tagged)
+            parsed = _split_thought(_open_thought(prompt_end) + tagged)
 
         content = self._special_token.sub("", parsed["content"])
         answer = _split_thought(content)["content"]  # a template may not know the tags, or see only one of them
@@ -85,10 +78,38 @@ class ResponseParser:
             message = parsed
         return Response(ids, text, tagged, answer, parsed, message)
 
-    def _by_template(self, template: ResponseTemplate, ids: Sequence[int], prefix: str, tools: Any) -> Message | None:
+    @property
+    def parses_calls(self) -> bool:
+        return "tool_calls" in (self._own or self._known or {}).get("fields", ())
+
+    def turn(self, ids: Sequence[int], prompt_end: str, tools: Any) -> Message:
+        """Return one turn of an episode as a message. Without `tools`, or if a call is malformed, calls are text."""
+        parsed = self._by_own_or_known(ids, prompt_end, tools, with_calls=bool(tools))
+        calls = _standard_calls(parsed.pop("tool_calls", None)) if parsed else []
+        if calls is None:
+            parsed = self._by_own_or_known(ids, prompt_end, tools, with_calls=False)
+        if parsed is None:
+            parsed = _split_thought(_open_thought(prompt_end) + self._special_token.sub("", self.tokenizer.decode(ids)))
+        message = {**parsed, "content": self._special_token.sub("", parsed["content"])}
+        return {**message, "tool_calls": calls} if calls else message
+
+    def _by_own_or_known(self, ids: Sequence[int], prompt_end: str, tools: Any, with_calls: bool) -> Message | None:
+        prefix = _open_thought(prompt_end)
+        if self._own:
+            own_prefix = prompt_end if _has_anchor(self._own, prompt_end) else prefix
+            return self._by_template(self._own, ids, own_prefix, tools, with_calls)
+        if self._known:
+            ends_in_stop_token = bool(ids) and ids[-1] in self._special_ids
+            return self._by_template(self._known, ids[:-1] if ends_in_stop_token else ids, prefix, tools, with_calls)
+        return None
+
+    def _by_template(
+        self, template: ResponseTemplate, ids: Sequence[int], prefix: str, tools: Any, with_calls: bool
+    ) -> Message | None:
         """Return the parsed message. A malformed tool call counts as content, so that the reasoning stays apart."""
         fields = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
-        for candidate in (template, {**template, "fields": fields}):
+        without_calls = {**template, "fields": fields}
+        for candidate in (template, without_calls) if with_calls else (without_calls,):
             try:
                 parsed = self.tokenizer.parse_response(list(ids) or "", candidate, prefix=prefix, tools=tools)
             except (ValueError, TypeError, KeyError, RecursionError):
@@ -97,6 +118,29 @@ class ResponseParser:
             content = content.removesuffix(self.tokenizer.eos_token or "") if isinstance(content, str) else ""
             return {"role": "assistant", **parsed, "content": content}
         return None
+
+
+def _open_thought(prompt_end: str) -> str:
+    opening = _OPEN_THOUGHT.search(prompt_end)
+    return opening[0] if opening else ""
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name not in REASONING_FIELDS}
+
+
+def _standard_calls(parsed: Any) -> list[dict[str, Any]] | None:
+    """Return parsed calls in their standard form, or None if any lacks a name or a mapping of arguments."""
+    calls = []
+    for call in parsed if isinstance(parsed, list) else filter(None, [parsed]):
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            return None
+        arguments = {} if function.get("arguments") is None else function["arguments"]
+        if not isinstance(arguments, dict):
+            return None
+        calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
+    return calls
 
 
 def _has_anchor(template: ResponseTemplate, text: str) -> bool:

@@ -30,7 +30,7 @@ from longstraw.data.parsing.columns import (
     template_fields,
 )
 from longstraw.data.parsing.layouts import Layout, Question, could_be_row, find_layout, plain_question
-from longstraw.data.row import Row
+from longstraw.data.row import COLUMNS_LAYOUT, Row
 from longstraw.data.supplied import SuppliedResponses, find_supplied
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import read_text
@@ -60,9 +60,12 @@ class RowParser:
         self._config = config
         self._mapped = mappings(config)
         self._context_files = _ContextFiles()
+        self._needs_no_prompt = bool(config.agent or config.environment_factory)
 
     def is_row(self, names: Collection[str]) -> bool:
         """Return whether a record with these columns could be a row. Readers use this to find a header."""
+        if self._needs_no_prompt:
+            return bool(names)
         in_record = set(map(plain_name, names))
         present = set(in_record)
         for known, user_name in self._mapped.items():
@@ -81,6 +84,8 @@ class RowParser:
         notices: Notices = set()
         questions = layout.questions(known | self._conversation(layout, known, values, notices))
         supplied = find_supplied(known)
+        if supplied and self._config.runs_episodes:
+            raise BadRow("it has responses, but this run makes its own episodes")
         if supplied and len(questions) > 1:
             raise BadRow("it has responses, but asks several questions")
         questions = [self._with_overrides(question, known) for question in questions]
@@ -90,7 +95,8 @@ class RowParser:
             if not is_of_responses:
                 columns[name] = value
         options = self._template_options(layout, questions[0], known, values, notices)
-        notices |= ignored_columns(values, self._used_columns(layout, questions[0]), has_rewards=True)
+        if not self._needs_no_prompt:  # or else every column is passed on
+            notices |= ignored_columns(values, self._used_columns(layout, questions[0]), has_rewards=True)
         return ParsedRecord(layout.name, questions, columns, supplied, options, notices)
 
     def row(self, record: ParsedRecord, question_index: int, index: int, source: str) -> Row:
@@ -146,6 +152,9 @@ class RowParser:
         layout = find_layout(candidates)
         if self._config.prompt_template and (layout is None or layout.name == "text"):
             return _TEMPLATE_LAYOUT
+        if self._needs_no_prompt and (layout is None or layout.name == "text"):
+            text = "\n".join(f"{name}: {value}" for name, value in (values | known).items() if value is not None)
+            return Layout(COLUMNS_LAYOUT, (), lambda columns: [plain_question(columns, prompt=text or " ")])
         if layout is None:
             raise BadRow(
                 f"a row needs 'prompt', or 'context' and 'question'. Its columns with a value: {names_of(values)}. "

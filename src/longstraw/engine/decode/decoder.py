@@ -11,15 +11,15 @@ import torch
 
 from longstraw.engine.decode.capture import CapturedSteps, Drawn
 from longstraw.engine.decode.memory import DecodeMemory, LockstepMemory, SlotStates
+from longstraw.engine.decode.row_store import RowStore
 from longstraw.engine.decode.rows import Batch, BatchShape, Row
 from longstraw.engine.decode.sampling import Noise, Sampling
+from longstraw.engine.span import Progress
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.parallel_layout import part_of
-from longstraw.specs.tiles import decode_block_tokens
 from longstraw.state.pages import Tensors
-from longstraw.state.pool import BlockPool
 
 
 class Draw(NamedTuple):
@@ -38,13 +38,15 @@ class Decoder:
         slots: int,
         *,
         row_tokens: int | None = None,
-        paused_rows: int = 0,
+        spare_rows: int = 0,
+        boundary_tokens: int = 0,
         captures: bool = False,
         compiles: bool = False,
     ) -> None:
-        """Make room for `slots` rows and `paused_rows` more, of `row_tokens` each.
+        """Make room for `slots` rows and `spare_rows` more, of `row_tokens` each.
 
-        `captures` allows CUDA graphs, and `compiles` the CPU's compiled attention kernel.
+        A row keeps its recurrent state after every `boundary_tokens`, if that is not 0. `captures` allows CUDA graphs,
+        and `compiles` the CPU's compiled attention kernel.
         """
         self._compiles = compiles
         self._model = model
@@ -52,15 +54,10 @@ class Decoder:
         self._most_slots = slots
         self._share = SequenceShard(model.cp_group)
         self._is_lockstep = not all(layer.decodes_from_tables for layer in model.layers)
-        self._ranks = 1 if self._is_lockstep else model.cp_group.size  # those that hold rows' blocks
-
-        row_tokens = row_tokens or sampling.max_new_tokens
-        block_tokens = decode_block_tokens(row_tokens, model.device.type == "cuda")
-        rows_per_rank = ceil_div(slots + paused_rows, self._ranks)
-        capacity = rows_per_rank * ceil_div(row_tokens, block_tokens)
-        # Every rank follows all ranks' blocks, so that all take the same shapes and record graphs at the same steps.
-        self._pools = [BlockPool(capacity, block_tokens) for _ in range(model.cp_group.size)]
-        self._pool = self._pools[model.cp_group.rank]  # the only one that holds tensors
+        self._boundary_tokens = boundary_tokens
+        ranks = 1 if self._is_lockstep else model.cp_group.size  # those that hold rows' blocks
+        self.store = RowStore(model, slots + spare_rows, row_tokens or sampling.max_new_tokens, ranks)
+        self._pool = self.store.pool
         self._states = SlotStates(slots)
         self._noise = Noise(ceil_div(slots, model.cp_group.size), model.device)
         self._captured = None
@@ -68,7 +65,6 @@ class Decoder:
             self._captured = CapturedSteps(self._states, model)
 
         self._slots: list[Row | None] = []
-        self._rows_by_rank: list[list[Row]] = [[] for _ in range(self._ranks)]  # in a slot, or paused
         self._batch: Batch | None = None
         self._rows_have_changed = True
 
@@ -89,13 +85,12 @@ class Decoder:
         """Put a new row into a free slot, or a paused one, which then reads any tokens that it has been given since."""
         assert self.has_room and row.length < len(row.ids)
         if row.carried is None:
-            row.rank = min(range(self._ranks), key=lambda rank: len(self._rows_by_rank[rank]))
-            self._rows_by_rank[row.rank].append(row)
+            self.store.open(row, self.store.emptiest_rank)
         if None not in self._slots:
             self._slots.append(None)
         slot = self._slots.index(None)
         self._slots[slot] = row
-        self._states.load(slice(slot, slot + 1), row.parent.last_boundaries() if row.carried is None else row.carried)
+        self._states.load(slice(slot, slot + 1), row.carried or {})
         row.carried = None
         self._rows_have_changed = True
 
@@ -109,18 +104,29 @@ class Decoder:
         """Free the state of a row, whether it is in a slot or paused."""
         if row.carried is None:
             self._vacate(self._slots.index(row))
-        self._rows_by_rank[row.rank].remove(row)
-        self._pools[row.rank].give_back(row.blocks)
-        row.blocks, row.carried = [], None
+        self.store.close(row)
 
-    def state_of(self, row: Row) -> tuple[dict[int, Tensors], dict[int, Tensors]]:
-        """Return what a paused row on a single rank has read: each layer's paged state, and its recurrent state."""
-        assert row.carried is not None and self._share.is_alone
-        paged = {}
-        for layer, tensors in self._pool.layers.items():
-            by_head = (tensor[row.blocks].transpose(0, 1).flatten(1, 2) for tensor in tensors)
-            paged[layer] = tuple(tensor[None, :, : row.length] for tensor in by_head)
-        return paged, row.carried
+    def recurrent_state(self, row: Row, length: int) -> dict[int, Tensors]:
+        """Return each recurrent layer's state after all that a row has read, or after one of its boundaries."""
+        if length < row.length:
+            return row.boundaries[length] if self._boundary_tokens else {}
+        if row.carried is not None:
+            return row.carried
+        slot = self._slots.index(row)
+        return self._states.copy_of(slice(slot, slot + 1))
+
+    def read_given(self, row: Row, chunk_size: int, progress: Progress) -> None:
+        """Have a paused row read all but its last token, a chunk at a time. Call it outside `model.decoding()`."""
+        with self._model.running():
+            while unread := len(row.ids) - 1 - row.length:
+                room = chunk_size - row.length % chunk_size if self._boundary_tokens else chunk_size
+                self.store.read(row, min(unread, room))
+                self._keep_boundary(row)
+                progress(0)
+
+    def forget_batch(self) -> None:
+        """Build the next step's tables and graph anew, as pages have moved."""
+        self._batch = None
 
     @torch.no_grad()
     def step(self) -> list[Draw]:
@@ -138,11 +144,16 @@ class Decoder:
             if row is None:
                 continue
             row.length += 1
+            self._keep_boundary(row)
             if row.length == len(row.ids):
                 row.ids.append(int(token))
                 row.drawn += 1
                 draws.append(Draw(row, int(token), logprob))
         return draws
+
+    def _keep_boundary(self, row: Row) -> None:
+        if self._boundary_tokens and row.length % self._boundary_tokens == 0:
+            row.boundaries[row.length] = self.recurrent_state(row, row.length)
 
     def _forward_and_draw(self, batch: Batch) -> Drawn:
         """Run all rows through the layers. Each rank then draws for its share of them, and tells the others."""
@@ -174,7 +185,7 @@ class Decoder:
         if self._captured is None or not self._captured.is_usable:
             return False
         parents = {row.parent for row in self.rows}
-        return all(span.decodes_on_device for parent in parents for span in parent.lineage)
+        return all(piece.span.decodes_on_device for parent in parents for piece in parent.pieces)
 
     def _prepare(self, captures: bool) -> Batch:
         """Give each row a place for its next token, and bring the tables up to date."""
@@ -183,9 +194,7 @@ class Decoder:
         if len(rows) < len(self._slots) and (not captures or 2 * len(rows) <= len(self._slots)):
             self._close_gaps()
         for row in rows:
-            if row.length % self._pool.block_tokens == 0:
-                self._rows_have_changed = True
-                row.blocks.append(self._pools[row.rank].take())
+            self._rows_have_changed |= self.store.grow(row, row.length + 1)
 
         if self._batch is None or self._rows_have_changed:
             shape = self._least_shape()
@@ -203,10 +212,9 @@ class Decoder:
     def _least_shape(self) -> BatchShape:
         """Return the batch's shape, after packing the pool if attention would read more free blocks than used ones."""
         shape = BatchShape.of(self._slots, self._pool.block_tokens)
-        if shape.extent <= 2 * max(pool.used for pool in self._pools):
+        if shape.extent <= 2 * self.store.most_used:
             return shape
-        for pool, rows in zip(self._pools, self._rows_by_rank, strict=False):
-            pool.pack([row.blocks for row in rows])
+        self.store.pack()
         return BatchShape.of(self._slots, self._pool.block_tokens)
 
     def _close_gaps(self) -> None:

@@ -75,12 +75,12 @@ class DecodeMemory:
     def span_pages(
         self, window: int | None = None, queries: Callable[[int], Tensor] | None = None
     ) -> Iterator[tuple[int, Page]]:
-        for index, span in enumerate(self._batch.spans):
+        for index, (span, start, stop) in enumerate(self._batch.pieces):
             if queries and span.hides_blocks(self._layer):
                 yield index, span.likeliest_blocks(self._layer, queries(index))
                 continue
-            since = span.stop - window + 1 if window else span.start
-            for page in span.store.joined_pages(self._layer, since):
+            since = stop - window + 1 if window else start
+            for page in span.store.joined_pages(self._layer, range(start, stop), since):
                 yield index, page
 
     def keep(self, *tensors: Tensor) -> Tensors:
@@ -132,7 +132,7 @@ class LockstepMemory(DecodeMemory):
                 if span.hides_blocks(self._layer):
                     yield rows, span.likeliest_blocks(self._layer, q[rows] * scale)
                     continue
-                for page in span.store.joined_pages(self._layer, span.start):
+                for page in span.store.joined_pages(self._layer, range(span.start, span.stop)):
                     yield rows, page
 
 

@@ -1,13 +1,15 @@
 """The rows that a decoder works on, and the tables that describe a batch of them to the layers."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from longstraw.engine.span import Span
+from longstraw.engine.span import Piece, Span
 from longstraw.state.decoding import NO_BLOCK, BatchTables, SpanRows
 from longstraw.state.pages import Tensors
 from longstraw.state.pool import BlockPool
@@ -28,6 +30,22 @@ class Row:
     rank: int = 0  # the rank of the context-parallel group that holds its blocks
     blocks: list[int] = field(default_factory=list)  # on that rank
     carried: dict[int, Tensors] | None = None  # each recurrent layer's state, while it is paused
+    boundaries: dict[int, dict[int, Tensors]] = field(default_factory=dict)  # the same after whole chunks, by length
+
+
+def pieces_by_parent(rows: Iterable[Row]) -> dict[Span, list[Piece]]:
+    """Return the pieces that each parent's rows attend to. A span is cut wherever a row leaves it, so none overlap."""
+    seen = {row.parent: row.parent.pieces for row in rows}
+    stops: dict[Span, set[int]] = defaultdict(set)
+    for pieces in seen.values():
+        for piece in pieces:
+            stops[piece.span].add(piece.stop)
+    by_parent: dict[Span, list[Piece]] = {parent: [] for parent in seen}
+    for parent, pieces in seen.items():
+        for span, start, stop in pieces:
+            edges = [start, *sorted(edge for edge in stops[span] if edge <= stop)]
+            by_parent[parent] += [Piece(span, *ends) for ends in pairwise(edges)]
+    return by_parent
 
 
 @dataclass(frozen=True)
@@ -37,16 +55,14 @@ class BatchShape:
     batch: int
     most_blocks: int  # of one row
     extent: int  # the blocks at the front of the pool that attention reads
-    queries: dict[Span, int]  # for each span that a row follows, how many rows attend to it
+    queries: dict[Piece, int]  # for each piece of a span that a row follows, how many rows attend to it
 
     @classmethod
     def of(cls, slots: Sequence[Row | None], block_tokens: int) -> "BatchShape":
         """Return the least shape that holds these rows, once each has a block for its next token."""
         rows = [row for row in slots if row]
-        queries: dict[Span, int] = {}
-        for row in rows:
-            for span in row.parent.lineage:
-                queries[span] = queries.get(span, 0) + 1
+        pieces = pieces_by_parent(rows)
+        queries = Counter(piece for row in rows for piece in pieces[row.parent])
         most_blocks = max(row.length for row in rows) // block_tokens + 1
         extent = max(max(row.blocks) for row in rows) + 1
         return cls(len(slots), most_blocks, extent, queries)
@@ -55,7 +71,7 @@ class BatchShape:
         """Return whether `other` has room for this batch, and reads no span and few blocks that it does not need."""
         if self.batch != other.batch or self.queries.keys() != other.queries.keys():
             return False
-        has_queries = all(count <= other.queries[span] for span, count in self.queries.items())
+        has_queries = all(count <= other.queries[piece] for piece, count in self.queries.items())
         return (
             has_queries and self.most_blocks <= other.most_blocks and other.extent // 2 <= self.extent <= other.extent
         )
@@ -63,8 +79,8 @@ class BatchShape:
     def with_room(self, capacity: int) -> "BatchShape":
         """Return a larger shape, which will serve many steps while rows grow, end and begin."""
         queries = {}
-        for span, count in self.queries.items():
-            queries[span] = min(self.batch, max(_LEAST_PADDED_QUERIES, 1 << (count - 1).bit_length()))
+        for piece, count in self.queries.items():
+            queries[piece] = min(self.batch, max(_LEAST_PADDED_QUERIES, 1 << (count - 1).bit_length()))
         extent = min(capacity, self.extent + max(self.batch, self.extent // 8), 2 * self.extent)
         return BatchShape(self.batch, 2 * self.most_blocks, extent, queries)
 
@@ -74,8 +90,8 @@ class Batch:
 
     def __init__(self, shape: BatchShape, pool: BlockPool, device: torch.device, compiles: bool) -> None:
         self.shape = shape
-        self.spans = list(shape.queries)
-        self.compiles = compiles and all(span.decodes_on_device for span in self.spans)
+        self.pieces = list(shape.queries)
+        self.compiles = compiles and all(piece.span.decodes_on_device for piece in self.pieces)
 
         def new(*size: int) -> Tensor:
             return torch.zeros(size, dtype=torch.long, device=device)
@@ -91,7 +107,7 @@ class Batch:
             owners=new(shape.extent),
             block_starts=new(shape.extent),
             spans=tuple(SpanRows(new(count), new(shape.batch)) for count in shape.queries.values()),
-            longest_span=max((span.stop - span.start for span in self.spans), default=0),
+            longest_span=max((piece.stop - piece.start for piece in self.pieces), default=0),
         )
 
     def set_tokens(self, slots: Sequence[Row | None]) -> None:
@@ -105,7 +121,8 @@ class Batch:
         blocks = np.full(tables.blocks.shape, NO_BLOCK)
         owners = np.zeros(self.shape.extent, np.int64)
         block_starts = np.full(self.shape.extent, _NEVER)
-        followers: dict[Span, list[int]] = {span: [] for span in self.spans}
+        pieces = pieces_by_parent(row for row in slots if row)
+        followers: dict[Piece, list[int]] = {piece: [] for piece in self.pieces}
         for slot, row in enumerate(slots):
             if row is None:
                 continue
@@ -113,8 +130,8 @@ class Batch:
                 blocks[slot, : len(row.blocks)] = row.blocks
                 owners[row.blocks] = slot
                 block_starts[row.blocks] = np.arange(len(row.blocks)) * tables.block_tokens
-            for span in row.parent.lineage:
-                followers[span].append(slot)
+            for piece in pieces[row.parent]:
+                followers[piece].append(slot)
         _fill(tables.starts, np.array([row.parent.stop if row else 0 for row in slots]))
         _fill(tables.blocks, blocks)
         _fill(tables.owners, owners)

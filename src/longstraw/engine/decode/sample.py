@@ -16,6 +16,7 @@ from longstraw.engine.decode.rows import Row
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Progress, Span
 from longstraw.errors import UserError
+from longstraw.models.attach import AttachedModel
 
 FLOPS_WORTH_COMPILING = 2e10
 
@@ -47,28 +48,32 @@ def sample(
     queue = deque(responses)
     slots = min(batch_size, len(starts))
     with model.decoding(slots, copies_weights):
-        decoder = Decoder(model, sampling, slots, captures=captures, compiles=_is_worth_compiling(starts, sampling))
+        compiles = is_worth_compiling(model, [start.parent.stop for start in starts], sampling.max_new_tokens)
+        decoder = Decoder(model, sampling, slots, captures=captures, compiles=compiles)
         while queue or decoder.rows:
             while queue and decoder.has_room:
                 decoder.add(queue.popleft())
             draws = decoder.step()
             for row, token, logprob in draws:
-                _require_finite(logprob, model.lm.dtype)
-                response = responses[row]
-                response.ids.append(token)
-                response.logprobs.append(logprob)
-                response.truncated = not sampling.ends(response.ids)
-                if not response.truncated or len(response.ids) == sampling.max_new_tokens:
+                if add_draw(responses[row], token, logprob, sampling, model):
                     decoder.remove(row)
             progress(len(draws))
     return list(responses.values())
 
 
-def _is_worth_compiling(starts: Sequence[Start], sampling: Sampling) -> bool:
+def add_draw(response: Trajectory, token: int, logprob: float, sampling: Sampling, model: AttachedModel) -> bool:
+    """Add a token to a response, and return whether that has ended."""
+    _require_finite(logprob, model.lm.dtype)
+    response.ids.append(token)
+    response.logprobs.append(logprob)
+    response.truncated = not sampling.ends(response.ids)
+    return not response.truncated or len(response.ids) == sampling.max_new_tokens
+
+
+def is_worth_compiling(model: AttachedModel, prompt_lengths: Sequence[int], tokens: int) -> bool:
     """Return whether a CPU has so much attention to do that a compiled kernel repays its second of compiling."""
-    model, tokens = starts[0].parent.model, sampling.max_new_tokens
     flops_per_pair = sum(layer.pairs.flops for layer in model.plan.layers if layer.pairs and layer.sees_all)
-    pairs = sum(tokens * (start.parent.stop + tokens // 2) for start in starts)
+    pairs = sum(tokens * (length + tokens // 2) for length in prompt_lengths)
     return model.device.type == "cpu" and flops_per_pair * pairs >= FLOPS_WORTH_COMPILING
 
 

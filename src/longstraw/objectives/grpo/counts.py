@@ -18,7 +18,7 @@ class RunCounts:
         """Count a new batch, and warn if too many groups in a row have been flat."""
         for group in groups:
             for trajectory in group.trajectories:
-                self.tokens_seen += group.spec.path.tokens + len(trajectory.ids)
+                self.tokens_seen += group.prompt_tokens + len(trajectory.ids)
             self.flat_groups = 0 if group.has_signal else self.flat_groups + 1
             if self.flat_groups == FLAT_GROUPS_BEFORE_WARNING:
                 monitor.warn(f"The last {self.flat_groups} groups had {_why_flat(group)}.")

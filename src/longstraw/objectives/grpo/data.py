@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from longstraw.agents.scoring import EpisodeScorer, harness_of
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.conversation.live import LiveChat
 from longstraw.data.examples import Examples
 from longstraw.data.fingerprints import held_out
 from longstraw.data.omissions import omissions
@@ -14,6 +16,7 @@ from longstraw.data.tables.table import BadRow
 from longstraw.data.tokens import tokenize
 from longstraw.errors import UserError
 from longstraw.monitor.interface import Monitor
+from longstraw.objectives.inputs import UserInputs
 from longstraw.objectives.sets import (
     HELD_OUT,
     by_short_name,
@@ -23,10 +26,11 @@ from longstraw.objectives.sets import (
     with_chosen_device,
 )
 from longstraw.rewards.checking import AnswerCheck, missing_truth, require_columns, usual_rewards
-from longstraw.rewards.conventions import Builtin, Format, RewardFunction
+from longstraw.rewards.conventions import Builtin, Format, Reward
 from longstraw.rewards.loading import load_rewards
 from longstraw.rewards.scoring import Scorer
 from longstraw.rewards.trials import Trial, try_rewards
+from longstraw.rewards.user_code import UserModules
 
 
 @dataclass(frozen=True)
@@ -53,20 +57,30 @@ class TokenizedData:
 
 
 def read_data(
-    config: LongStrawConfig,
-    reward_funcs: Sequence[str | RewardFunction],
-    monitor: Monitor,
-    given: Mapping[str, Any] | None = None,
-    inherited: Collection[str] = (),
+    config: LongStrawConfig, given: UserInputs, monitor: Monitor, inherited: Collection[str] = ()
 ) -> RewardData:
-    """Load the rewards and read the rows.
-
-    `given` has any data that was passed in Python, by its setting's name. `inherited` settings may go unused.
-    """
-    if reward_funcs and config.reward:
+    """Load the rewards and any harness, and read the rows. `inherited` settings may go unused."""
+    if given.reward_funcs and config.reward:
         raise UserError("Both reward_funcs and the setting reward are given. Put names and functions in reward_funcs.")
-    rewards = load_rewards(reward_funcs or config.reward or [], config.format_pattern)  # its faults show at once
-    given = given or {}
+    modules = UserModules()  # the faults of users' files show at once
+    rewards = load_rewards(given.reward_funcs or config.reward or [], config.format_pattern, modules)
+    scorer = EpisodeScorer(config, given.harness, modules) if config.runs_episodes else Scorer([], config)
+    try:
+        return _with_rows(config, scorer, rewards, given.rows, monitor, inherited)
+    except BaseException:
+        scorer.close()
+        raise
+
+
+def _with_rows(
+    config: LongStrawConfig,
+    scorer: Scorer,
+    rewards: list[Reward],
+    given: Mapping[str, Any],
+    monitor: Monitor,
+    inherited: Collection[str],
+) -> RewardData:
+    harness = harness_of(scorer)
     train = None
     if config.train_data:
         train = _rows(given.get("train_data", config.train_data), "train_data", config, monitor)
@@ -75,14 +89,18 @@ def read_data(
     _require_mapped_columns(config, sets, inherited)
 
     was_unset = not rewards
-    if was_unset:
+    gives_rewards = bool(harness and harness.reward_names)
+    if was_unset and not gives_rewards:
         rewards = load_rewards(usual_rewards(sets))
-    if not rewards and (evals or config.eval_fraction):
+    if not (rewards or gives_rewards) and (evals or config.eval_fraction):
         raise UserError("The rows bring their own rewards, so nothing can score new responses. Give --reward.")
     for rows in sets:
-        require_columns(rewards, rows)
-    scorer = Scorer(rewards, config)
+        require_columns(rewards, rows, harness.reward_arguments if harness else ())
+        if harness:
+            harness.require_rows(rows)
+    scorer.set_rewards(rewards)
     resolved = {
+        **(scorer.harness_settings if isinstance(scorer, EpisodeScorer) else {}),
         "train_data": train and train.location,
         "eval_data": [rows.location for rows in evals] or None,
         "reward": [reward.setting for reward in rewards] or None,
@@ -101,11 +119,16 @@ def tokenize_data(
 
     Call `require_room` on each set before it is used.
     """
+    harness = harness_of(data.scorer)
+    if harness:
+        harness.require_template(LiveChat(tokenizer, config))
 
     def measure(rows: Rows) -> Examples:
         answers = AnswerCheck(data.scorer.rewards)
         with monitor.phase("tokenize", len(rows), "rows") as progress:
-            examples = Examples(rows, tokenizer, config, progress, answers, vocabulary)
+            examples = Examples(
+                rows, tokenizer, config, progress, answers, vocabulary, harness.prepare if harness else None
+            )
         require_vocabulary(rows.location, examples.largest_id, vocabulary)
         for warning in (
             *answers.warnings(len(rows)),
@@ -157,7 +180,9 @@ def try_on_made_up_responses(data: RewardData, tokenizer: Any, monitor: Monitor)
             return list(text.encode())
         return [*tokenize(tokenizer, text, False).tolist(), tokenizer.eos_token_id or 0]
 
-    if not data.config.check_reward:
+    # A user's function may read what only a real episode has, such as a tool's result.
+    needs_episodes = data.config.runs_episodes and not all(isinstance(each, Builtin) for each in data.scorer.rewards)
+    if not (data.config.check_reward and data.scorer.rewards) or needs_episodes:
         return {}
     trials = {
         rows.location: try_rewards(data.scorer, iter(rows), data.config.num_generations, encode) for rows in data.sets
@@ -190,7 +215,8 @@ def _warnings(data: RewardData) -> Iterator[str]:
     for rows in data.sets:
         yield from rows.bad.warnings(rows.location)
         yield from rows.notices.warnings()
-        yield from omissions(rows, data.config.prompt_template)
+        if not data.config.runs_episodes:  # or else a column may reach the model through a tool
+            yield from omissions(rows, data.config.prompt_template)
         yield from missing_truth(data.scorer.rewards, rows)
     if not data.train:
         return

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from longstraw.agents.scoring import harness_of
 from longstraw.data.examples import Examples
 from longstraw.data.rows import Rows
 from longstraw.objectives.grpo.data import RewardData
@@ -13,8 +14,16 @@ from longstraw.rewards.conventions import USUAL
 _SHOWN_CHARACTERS = 4 * SHOWN_TOKENS  # from each end of a long prompt
 
 
+def describe_episodes(data: RewardData) -> str | None:
+    harness = harness_of(data.scorer)
+    return harness.describe() if harness else None
+
+
 def describe_rewards(data: RewardData) -> str:
     names = [reward.name for reward in data.scorer.rewards]
+    harness = harness_of(data.scorer)
+    if harness and harness.reward_names:
+        return ", ".join([*names, *(f"that of {name}" for name in harness.reward_names)])
     if not names:
         return "the rows' own"
     by_layout: set[str] = set()

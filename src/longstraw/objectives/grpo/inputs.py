@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from longstraw.agents.scoring import harness_of
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.columns import Conversation
 from longstraw.data.conversation.template import with_template_date
@@ -14,6 +15,7 @@ from longstraw.data.timetable import Timetable
 from longstraw.monitor.interface import Monitor
 from longstraw.objectives.grpo.data import RewardData, check_answers, read_data, tokenize_data, try_on_made_up_responses
 from longstraw.objectives.grpo.describing import (
+    describe_episodes,
     describe_examples,
     describe_rewards,
     describe_rows,
@@ -44,7 +46,7 @@ class RewardInputs(Inputs):
 
     @classmethod
     def read(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Self:
-        data = read_data(config, given.reward_funcs, monitor, given.rows)
+        data = read_data(config, given, monitor)
         model_spec = find_model_spec(config, given.model)
         model_spec.source.prompt_limit(config)  # raises if a response would leave no room for a prompt
         tokenizer = given.tokenizer_for(config, model_spec.source)
@@ -69,13 +71,13 @@ class RewardInputs(Inputs):
             prompt = first_prompt(
                 inputs.sets[0], inputs.tokenizer, inputs.model_spec.source.prompt_limit(inputs.config)
             )
-            row = inputs.sets[0].rows[0]
-            if not isinstance(row.prompt, str):
+            row = inputs.sets[0][0].row if harness_of(data.scorer) and len(inputs.sets[0]) else inputs.sets[0].rows[0]
+            if not isinstance(row.prompt, str) and not config.agent:
                 response = sample_response(
                     Conversation(row.prompt, row.template_options), inputs.tokenizer, inputs.config
                 )
         else:
-            data = read_data(config, given.reward_funcs, monitor)
+            data = read_data(config, given, monitor)
             for name, rows in named_sets(data.train, data.evals).items():
                 sets[name] = describe_rows(rows, unusable=check_answers(data, rows, monitor).count)
             trials = try_on_made_up_responses(data, None, monitor)
@@ -85,13 +87,13 @@ class RewardInputs(Inputs):
         scores = {}
         for location, by_reward in trials.items():
             scores[location] = {name: asdict(trial) for name, trial in by_reward.items()}
-        return Inspection(inputs, sets, prompt, describe_rewards(data), scores, response)
+        return Inspection(inputs, sets, prompt, describe_rewards(data), scores, response, describe_episodes(data))
 
     @classmethod
     def eval_data(
         cls, config: LongStrawConfig, given: UserInputs, seed: int, inherited: Collection[str], monitor: Monitor
     ) -> EvalData:
-        data = read_data(without_unused_train_data(config), given.reward_funcs, monitor, inherited=inherited)
+        data = read_data(without_unused_train_data(config), given, monitor, inherited)
         return _RewardEvalData(data, seed, monitor)
 
     def description(self, config: LongStrawConfig) -> dict[str, str]:
@@ -99,7 +101,9 @@ class RewardInputs(Inputs):
         if gradient == "sampled":
             gradient += f", over {config.sweep_share:.0%} of the chunks"
         groups = f"{config.prompts_per_step} x {config.num_generations}"
+        episodes = describe_episodes(self.data)
         return {
+            **({"episodes": episodes} if episodes else {}),
             "reward": describe_rewards(self.data),
             "num_steps": f"{config.num_steps:,}, each of {groups} responses",
             "gradient": gradient,

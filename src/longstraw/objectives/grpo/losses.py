@@ -107,6 +107,7 @@ class LossType:
     # What the step's sum is divided by: its trained tokens, its responses, or the tokens they could have had.
     divisor: Literal["tokens", "responses", "token_limit"]
     averages_each_response: bool = False
+    weighs_whole_response: bool = False  # a token's loss depends on the response's other tokens
 
 
 LOSS_TYPES = {
@@ -117,8 +118,13 @@ LOSS_TYPES = {
     "luspo": LossType(_clipped, "responses"),
     "cispo": LossType(_cispo, "tokens"),
     "sapo": LossType(_sapo, "responses", averages_each_response=True),
-    "vespo": LossType(_vespo, "tokens"),
+    "vespo": LossType(_vespo, "tokens", weighs_whole_response=True),
 }
+
+
+def couples_tokens(settings: LossSettings) -> bool:
+    """Return whether a token's gradient depends on the ratios of its response's other tokens."""
+    return settings.importance_sampling_level == "sequence" or LOSS_TYPES[settings.loss_type].weighs_whole_response
 
 
 def summed_loss(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistics]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from longstraw.config.views import LossSettings
 from longstraw.data.trajectory import Trajectory
 from longstraw.objectives.grpo.advantages import advantages, deviation, reward_std
+from longstraw.objectives.grpo.episode_metrics import episode_metrics
 from longstraw.objectives.grpo.losses import Statistics
 from longstraw.parallel.world import World
 from longstraw.rollouts.group import Group, known_rewards
@@ -71,11 +72,12 @@ def batch_metrics(batch: Sequence[Group], settings: LossSettings) -> Metrics:
             logged[name].append(value)
     return {
         **{name: fmean(values) for name, values in logged.items()},  # first, so that none replaces one of ours
-        "prompt_tokens": sum(group.spec.path.tokens for group in batch),
+        "prompt_tokens": sum(group.prompt_tokens for group in batch),
         "memory/state_bytes_per_rank": max(group.state_bytes for group in batch),
         **_reward_metrics(batch, settings),
         **_length_metrics(batch),
         **_sampler_metrics(batch),
+        **episode_metrics([episode for group in batch for episode in group.episodes]),
     }
 
 
@@ -93,6 +95,8 @@ def samples(batch: Sequence[Group], settings: LossSettings) -> list[dict[str, An
                 "advantage": advantage,
                 "rewards": {name: values[index] for name, values in scores.by_function.items()},
             }
+            if episode := group.trajectories[index].episode:
+                line |= episode.as_sample()
             if scores.logged_columns:
                 line["extra"] = {name: values[index] for name, values in scores.logged_columns.items()}
             lines.append(line)
@@ -131,7 +135,7 @@ def _length_metrics(batch: Sequence[Group]) -> Metrics:
         "completions/extra": len(trajectories) - sum(group.first_drawn for group in batch),
     }
     for kind, counted in (("length", trajectories), ("terminated_length", terminated)):
-        lengths = [len(trajectory.ids) for trajectory in counted] or [0]
+        lengths = [sum(each.loss_mask) if each.episode else len(each.ids) for each in counted] or [0]  # as in TRL
         metrics[f"completions/mean_{kind}"] = fmean(lengths)
         metrics[f"completions/min_{kind}"] = min(lengths)
         metrics[f"completions/max_{kind}"] = max(lengths)

@@ -1,6 +1,6 @@
 """The GRPO objective. `Grpo.step` is the algorithm."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.engine.batch import PromptBatch
 from longstraw.engine.prefixes import PromptPath
+from longstraw.engine.span import Progress, no_progress
 from longstraw.objectives.grpo.advantages import DeferredNormalizer, ExactNormalizer, Normalizer, spans_groups
 from longstraw.objectives.grpo.counts import RunCounts
 from longstraw.objectives.grpo.metrics import ReplayTotals, batch_metrics, samples
@@ -73,14 +74,15 @@ class Grpo(Objective):
         # can put it in afterwards. That case alone collects every group first, and so reads twice in one step.
         collects_first = self._settings.beta > 0 and spans_groups(self._settings, len(self._specs))
         if is_new_batch and collects_first:
-            self._collect_batch(step)
+            self._collect_only(step)
+            self._collector.finish()
+            self._collector.all_gather(list(self._paths))
         collects_in_step = is_new_batch and not collects_first
 
         normalizer = self._normalizer(collects_in_step)
         totals = ReplayTotals(loss_scale)
         skipped = set() if collects_in_step else self._skip_finished_groups(normalizer, totals)
-        with closing(self.context.training_batch(self._paths, step, skipped=skipped)) as batch:
-            self.step(batch, normalizer, totals)
+        self._train(step, normalizer, totals, skipped)
         if collects_in_step:
             self._collector.finish()
         self._collector.all_gather(list(self._paths))
@@ -118,22 +120,25 @@ class Grpo(Objective):
         trie = self.context.prefix_trie(example.prompt_ids for example in examples)
         for number, path in trie.paths().items():
             example = examples[number]
-            document_tokens = guess_document_tokens(self.context, example, path) if self._reference else 0
+            caches_document = self._reference and not self.config.runs_episodes
+            document_tokens = guess_document_tokens(self.context, example, path) if caches_document else 0
             specs[number] = PromptSpec(path, example.row.index, choose_source(self.config, example), document_tokens)
         self._first_step = first_step
         self._specs = broadcast_specs(specs, self.world)
         self._paths = local_paths(self._specs, self.world)
         self._collector.begin(first_step, self._specs, examples)
 
-    def _collect_batch(self, step: int) -> None:
+    def _train(self, step: int, normalizer: Normalizer, totals: ReplayTotals, skipped: Collection[int]) -> None:
+        with closing(self.context.training_batch(self._paths, step, skipped=skipped)) as batch:
+            self.step(batch, normalizer, totals)
+
+    def _collect_only(self, step: int) -> None:
         """Collect every group, without training on any."""
         with closing(self.context.training_batch(self._paths, step, keeps_gradient=False)) as batch:
             for wave in batch.waves(self._collector.samples_per_prompt):
                 prompts = batch.read(filter(self._collector.needs_pages, wave))
                 for number in self._collector.collect(wave, prompts):
                     batch.discard(number)
-        self._collector.finish()
-        self._collector.all_gather(list(self._paths))
 
     def _groups(self) -> list[Group]:
         return [self._collector.groups[number] for number in sorted(self._collector.groups)]
@@ -163,20 +168,25 @@ class Grpo(Objective):
     @contextmanager
     def _policy_loss(self, group: Group, normalizer: Normalizer, totals: ReplayTotals) -> Iterator[PolicyLoss]:
         """Time a group's replay. One that has no gradient is replayed only for its metrics, with no graph."""
-        weight = totals.loss_scale / normalizer.divisor(group)
-        advantages = normalizer.advantages(group)
         with (
             self.context.monitor.phase("replay", group.replayed_tokens) as progress,
             torch.set_grad_enabled(self._has_gradient(group)),
         ):
-            yield PolicyLoss(self._settings, group, advantages, weight, self._corrects_sampler(group), totals, progress)
+            yield self._loss_of(group, normalizer, totals, progress)
+
+    def _loss_of(
+        self, group: Group, normalizer: Normalizer, totals: ReplayTotals, progress: Progress = no_progress
+    ) -> PolicyLoss:
+        weight = totals.loss_scale / normalizer.divisor(group)
+        advantages = normalizer.advantages(group)
+        return PolicyLoss(self._settings, group, advantages, weight, self._corrects_sampler(group), totals, progress)
 
     def _corrects_sampler(self, group: Group) -> bool:
         """Return whether the group's loss gets importance weights.
 
         By default, importance weights correct for any sampler other than these weights with full attention.
         """
-        if not group.trajectories[0].logprobs:
+        if not all(group.trajectories[index].logprobs for index in group.trained):
             return False
         if self._settings.importance_sampling_correction is not None:
             return self._settings.importance_sampling_correction

@@ -31,15 +31,16 @@ class PolicyLoss:
         if block[0] not in group.old_logprobs:
             group.old_logprobs |= unpad(replay.logprobs, replay.mask, block)
             group.entropy |= unpad(replay.entropy, replay.mask, block)
-        inputs = self._loss_inputs(block, replay)
+        inputs = self.inputs(block, replay)
         loss, statistics = summed_loss(inputs, self.settings)
         if torch.is_grad_enabled():
             (loss * self.weight).backward()
         self.totals.add(loss.item() * self.weight, {**statistics, "entropy": replay.entropy}, inputs.mask)
         self.progress(int(replay.mask.sum()))
 
-    def _loss_inputs(self, block: list[int], replay: Replay) -> LossInputs:
+    def inputs(self, block: list[int], replay: Replay) -> LossInputs:
         group = self.group
+        old_logprobs = _pad(group.old_logprobs, block) if block[0] in group.old_logprobs else replay.logprobs.detach()
         tensor = replay.logprobs.new_tensor
         mask = _pad({index: tensor(group.trajectories[index].loss_mask) for index in block}, block).bool()
 
@@ -52,7 +53,7 @@ class PolicyLoss:
             reference_logprobs = _pad(group.reference_logprobs, block).where(mask, 0)
         return LossInputs(
             logprobs=replay.logprobs.where(mask, 0),
-            old_logprobs=_pad(group.old_logprobs, block).where(mask, 0),
+            old_logprobs=old_logprobs.where(mask, 0),
             sampler_logprobs=sampler_logprobs,
             reference_logprobs=reference_logprobs,
             advantages=tensor([[self.advantages[index]] for index in block]),

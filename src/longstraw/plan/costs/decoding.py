@@ -95,7 +95,7 @@ def _wave_work(job: Job, sizes: Sizes, prompts: int, group_size: int) -> Work:
     work = Work()
     for rows, batches in ((sizes.sample_batch_size, full_batches), (rest, 1)):
         if rows and batches:
-            work += token_work(job, sizes, rows, ceil_div(rows, group_size)) * (batches * job.response_tokens)
+            work += token_work(job, sizes, rows, ceil_div(rows, group_size)) * (batches * job.drawn_tokens)
 
     if sizes.merge_lora:
         work += Work(activation_bytes=_TRAFFIC_PER_COPIED_BYTE * job.copied_bytes(sizes.on_gpu) * job.cp_size)

@@ -119,6 +119,16 @@ class PassCosts:
             work + (self._moving(response.state, response.attention) + self._fetching_for_sweep(response)) * responses
         )
 
+    def tool_results(self, episodes: int) -> Work:
+        """Return the work of reading what comes back to so many episodes, with a pass for each result."""
+        job, shape = self._job, self._job.episode
+        if not (shape and shape.tool_tokens):
+            return Work()
+        calls = episodes * max(shape.turns - 1, math.ceil(shape.tool_tokens / self._sizes.chunk_size))
+        visits = [_Visit(self._placements.prompt, range(job.read_tokens, job.read_tokens), later=shape.tokens // 2)]
+        positions = range(job.prompt_tokens, job.prompt_tokens + shape.tokens)
+        return self._with_logits(positions, episodes * shape.tool_tokens, calls, _FORWARD, visits, logits_share=0)
+
     def reference(self, responses: int, read_share: float) -> Work:
         """Return the work of scoring so many responses under the reference model, which reads a share of the prompt."""
         reference = self._placements.reference
@@ -135,7 +145,7 @@ class PassCosts:
             calls *= math.ceil(length / sizes.chunk_size)
             visits.append(_Visit(self._placements.response, self._chunk_starts(range(length))))
         positions = range(job.prompt_tokens, job.prompt_tokens + length)
-        return self._with_logits(positions, responses * length, calls, effort, visits)
+        return self._with_logits(positions, responses * length, calls, effort, visits, job.drawn_tokens / length)
 
     def _with_logits(
         self, positions: range, tokens: int, calls: int, effort: _Effort, visits: list[_Visit], logits_share: float = 1

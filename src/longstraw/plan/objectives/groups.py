@@ -38,7 +38,8 @@ class GroupPlanning(ObjectivePlanning):
 
     def work_per_prompt(self, sizes: Sizes) -> dict[str, Work]:
         job = self.job
-        sampling = sampling_work(job, sizes) * (1 / job.config.num_iterations)  # later iterations reuse the responses
+        sampling = sampling_work(job, sizes) + PassCosts(job, sizes).tool_results(self.batch_sequences)
+        sampling *= 1 / job.config.num_iterations  # later iterations reuse the responses
         # Where a wave's state is offloaded, its first prompt has the best of the device and its last the most room.
         documents = job.open_documents(sizes) if place(job, sizes).offloads else 1
         places = sorted({(2 * part + 1) * documents // (2 * _PLACES_IN_A_WAVE) for part in range(_PLACES_IN_A_WAVE)})

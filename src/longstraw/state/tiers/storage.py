@@ -44,6 +44,8 @@ class Storage:
     offload_dir: str | os.PathLike[str] | None = None
     usage: Usage = field(default_factory=Usage)
     siblings_share_budget: bool = True  # or else each span may take all that its ancestors leave
+    # With it, all spans use these tiers, and so one file and one thread. Without it, each span has its own.
+    shared_tiers: dict[str, Tier] | None = None
     _claims: weakref.WeakSet[Claim] = field(default_factory=weakref.WeakSet)
 
     @property
@@ -72,6 +74,10 @@ class Storage:
     def release(self, claim: Claim) -> None:
         self._claims.discard(claim)
 
+    def close(self) -> None:
+        while self.shared_tiers:
+            self.shared_tiers.popitem()[1].close()
+
     def _rivals(self, claim: Claim | None) -> list[Claim]:
         if self.siblings_share_budget:
             return list(self._claims)
@@ -89,7 +95,7 @@ class Tiers:
         self._device = device
         self._storage = storage
         self._device_tier = DeviceTier(device)
-        self._others: dict[str, Tier] = {}
+        self._others: dict[str, Tier] = {} if storage.shared_tiers is None else storage.shared_tiers
         if disk_bytes:
             self._open("disk", disk_bytes)
 
@@ -110,8 +116,9 @@ class Tiers:
         return slab
 
     def close(self) -> None:
-        for tier in self._others.values():
-            tier.close()
+        if self._storage.shared_tiers is None:
+            for tier in self._others.values():
+                tier.close()
 
     def _open(self, name: str, needed_bytes: int) -> Tier:
         if name not in self._others:

@@ -37,6 +37,7 @@ class Check:
     problems: list[str]
     objective: str
     response: dict[str, Any] | None = None
+    episodes: str | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -49,6 +50,8 @@ class Check:
         paragraphs.append([f"The first {'prompt' if samples_responses else 'row'}:", *_quoted(self.prompt)])
         if self.response:
             paragraphs.append(_response_lines(self.response))
+        if self.episodes:
+            paragraphs.append([f"Episodes: {self.episodes}"])
         if samples_responses:
             paragraphs.append([f"Reward: {self.reward}", *self._trial_lines()])
         paragraphs.append([self._plan_text()])

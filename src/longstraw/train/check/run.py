@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from longstraw.agents.loading import split_harness, with_implied_rows
 from longstraw.budget.fitting import fit_job, require_room
 from longstraw.budget.planning import plan_of_fit
 from longstraw.config.settings import LongStrawConfig
@@ -31,13 +32,17 @@ def check_run(
     A fault in a setting, a row or a reward raises. Prompts that are too long, and a run that does not fit, are listed
     in the result's `problems`.
     """
+    settings, harness = split_harness(settings)
     config = (config or LongStrawConfig()).updated(settings)
+    config, rows = with_implied_rows(config)
     terminal = Terminal()
     if config.train_data or not config.eval_data:
         check_settings(config)
         check_output_dir(config)
     machine = _describe_machine(config)
-    inspection = config.objective_spec.inputs_class.inspect(config, UserInputs(reward_funcs), terminal)
+    inspection = config.objective_spec.inputs_class.inspect(
+        config, UserInputs(reward_funcs, rows=rows, harness=harness), terminal
+    )
     plan = None
     problems: list[str] = []
     if inspection.inputs and config.objective_spec.model.uses_engine:
@@ -56,6 +61,7 @@ def check_run(
         problems=problems,
         objective=config.objective,
         response=inspection.response,
+        episodes=inspection.episodes,
     )
 
 

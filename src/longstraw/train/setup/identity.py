@@ -13,6 +13,7 @@ from longstraw.compat.pretrained import NAME_OR_PATH_KEY
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
+from longstraw.config.validators import as_list
 from longstraw.data.digests import digest
 from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import brief
@@ -24,6 +25,7 @@ from longstraw.records.output import as_json
 Identity = dict[str, Any]
 
 _MAY_CHANGE = settings_with(Trait.MAY_CHANGE_ON_RESUME)
+_NAMING_CODE = ("reward", *settings_with(Trait.HARNESS))
 _NOT_OF_THE_MODEL = (NAME_OR_PATH_KEY, "transformers_version", "dtype", "use_cache", "architectures")
 _MOST_BLOCKS = 4096  # a data set's rows are divided into blocks, and each block has one digest
 _NUMBERS_AT_ONCE = 2**20
@@ -93,16 +95,16 @@ def _source_of_weights(settings: Mapping[str, Any]) -> str:
 
 
 def _is_same_setting(name: str, old: Any, new: Any) -> bool:
-    if name != "reward":
+    if name not in _NAMING_CODE:
         return old == new
-    old_rewards, new_rewards = old or [], new or []
-    return len(old_rewards) == len(new_rewards) and all(map(_is_same_reward, old_rewards, new_rewards))
+    old_entries, new_entries = as_list(old) or [], as_list(new) or []
+    return len(old_entries) == len(new_entries) and all(map(_is_same_code, old_entries, new_entries))
 
 
-def _is_same_reward(old: str, new: str) -> bool:
-    """Return whether two entries of `reward` name the same reward.
+def _is_same_code(old: str, new: str) -> bool:
+    """Return whether two entries of a setting such as `reward` name the same function.
 
-    A reward's file may move, and a function of one name may come from a file once and from Python once.
+    Its file may move, and a function of one name may come from a file once and from Python once.
     """
     if FROM_PYTHON in (old.partition(":")[0], new.partition(":")[0]):
         return old.rpartition(":")[2] == new.rpartition(":")[2]

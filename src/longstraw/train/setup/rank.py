@@ -127,7 +127,7 @@ class RankSetup:
             if optimizer.shards:
                 self._require_shared_folder(Path(spec.config.output_dir or ""))
             optimizer.broadcast_from_rank0()
-            objective = objective_spec.objective_class(context, inputs, journal)
+            objective = objective_spec.objective_for(spec.config)(context, inputs, journal)
         learner = Learner(context, objective, optimizer, guard, self._unsent_warnings)
         evaluator = objective_spec.evaluator_class(context, guard, objective, inputs.scorer if inputs else None)
         return learner, evaluator

@@ -37,7 +37,7 @@ class RunSpec:
 
     def as_message(self, world: World) -> dict[str, Any]:
         """Return the spec as JSON. It includes the tokenizer only if there are workers that must find stop strings."""
-        sends_tokenizer = self.config.stop_strings and world.world_group.size > 1
+        sends_tokenizer = (self.config.stop_strings or self.config.agent) and world.world_group.size > 1
         return {
             "settings": explicit_settings(self.config),
             "sizes": asdict(self.sizes),

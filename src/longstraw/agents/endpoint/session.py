@@ -1,0 +1,220 @@
+"""One episode at the endpoint: its requests as token ids, its responses as messages, and the record of both."""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from longstraw.agents.endpoint.protocol import BaseRequest, ChatRequest, Choice, CompletionRequest, Refusal, Reply
+from longstraw.agents.harness import for_the_record
+from longstraw.agents.live import ContextOutgrown, EpisodeEnded, LiveEpisode, Request
+from longstraw.data.conversation.columns import Conversation, read_options
+from longstraw.data.conversation.live import DrawnTurns
+from longstraw.data.conversation.messages import Message, text_or_messages
+from longstraw.data.conversation.responses import PROMPT_END_CHARACTERS
+from longstraw.data.tables.table import BadRow
+from longstraw.data.tokens import Ids, has_bos
+from longstraw.data.trajectory import Trajectory
+
+MODEL_NAME = "policy"
+_LEAST_BODY_BYTES = 2**20
+_BODY_BYTES_PER_TOKEN = 32
+# A request cannot change the distribution that is trained. These are the values that change nothing.
+_SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p")
+_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "logit_bias": {}, "min_tokens": 0}
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A request whose calls are under way."""
+
+    calls: list[Request]
+    reply: Callable[[], Reply]  # call it once they all have their responses
+
+
+class Session:
+    """Any thread may use it. A faulty request raises `Refusal`."""
+
+    def __init__(self, episode: LiveEpisode) -> None:
+        self._episode = episode
+        self._config = episode.setting.config
+        self._chat = episode.setting.chat
+        self._drawn = DrawnTurns(self._chat)
+        self._lock = threading.Lock()
+        self._message_indices: dict[tuple[int, bytes], int] = {}  # in the record, by the parent's and by a digest
+        self._last_text = ("", -1)  # a completion's prompt and text, and its message's index
+        self.was_last_outgrown = False
+
+    @property
+    def max_model_len(self) -> int:
+        return self._config.max_context_length or 0
+
+    @property
+    def most_body_bytes(self) -> int:
+        return _LEAST_BODY_BYTES + _BODY_BYTES_PER_TOKEN * self.max_model_len
+
+    def note_outgrown(self) -> None:
+        self._episode.record.overflowed = self.was_last_outgrown = True
+
+    def begin(self, request: BaseRequest) -> Pending:
+        self._warn_of_sampling(request)
+        try:
+            if isinstance(request, ChatRequest):
+                return self._begin_chat(request)
+            assert isinstance(request, CompletionRequest)
+            return self._begin_completion(request)
+        except BadRow as error:
+            raise Refusal(400, f"The request cannot be served: {error}.") from None
+        except ContextOutgrown as error:
+            self.note_outgrown()
+            raise Refusal(400, str(error), "context_length_exceeded") from None
+        except EpisodeEnded:
+            raise Refusal(401, "This key's episode has ended.", "invalid_api_key") from None
+
+    def close(self) -> None:
+        """End the episode, after which its record no longer changes."""
+        with self._lock:
+            self._episode.close()
+
+    def _begin_chat(self, request: ChatRequest) -> Pending:
+        messages = text_or_messages(request.messages, "messages", set())
+        assert not isinstance(messages, str)
+        options = read_options({"tools": request.tools, "chat_template_kwargs": request.chat_template_kwargs}, False)
+        if "tools" in options:
+            self._chat.require_tools(options)
+        text = self._chat.prompt(Conversation(messages, options))
+        with self._lock:
+            ids = self._drawn.tokenize(text, add_special_tokens=False)
+        tools = None if request.tool_choice == "none" else options.get("tools")
+        read = partial(self._read_turn, request, text, options, tools)
+        return self._ask(request, ids, request.max_completion_tokens or request.max_tokens, read, lambda: messages, -1)
+
+    def _begin_completion(self, request: CompletionRequest) -> Pending:
+        prompt: Any = request.prompt
+        if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int):
+            (prompt,) = prompt
+        tokenizer = self._chat.tokenizer
+        with self._lock:
+            if isinstance(prompt, str):
+                ids = self._drawn.tokenize(prompt, request.add_special_tokens and not has_bos(tokenizer, prompt))
+            else:
+                ids = np.array(prompt, np.int32)
+            earlier, parent = self._last_text
+        text = prompt if isinstance(prompt, str) else None
+
+        def new_messages() -> list[Message]:
+            whole = tokenizer.decode(prompt, skip_special_tokens=True) if text is None else text
+            return [{"role": "user", "content": whole.removeprefix(earlier)}]
+
+        parent = parent if text is not None and text.startswith(earlier) else -1
+        earlier = earlier if parent >= 0 else ""
+        return self._ask(
+            request, ids, request.max_tokens, partial(self._read_text, request, text), new_messages, parent
+        )
+
+    def _ask(
+        self,
+        request: BaseRequest,
+        ids: Ids,
+        max_tokens: int | None,
+        read: Callable[[Request, int], Message],
+        messages: Callable[[], Sequence[Message]],
+        parent: int,
+    ) -> Pending:
+        """Begin the request's calls. `read` makes a call's message, given the index that it will have in the record."""
+        limit = max_tokens or self._config.max_completion_length
+        if limit > self._config.turn_tokens and max_tokens:
+            self._episode.setting.warn(
+                f"An agent asks for more tokens than the run allows a turn, and gets {self._config.turn_tokens:,}. "
+                "Raise max_completion_length."
+            )
+        calls = [self._episode.ask(ids, limit, request.stop_strings) for _ in range(request.n or 1)]
+        self.was_last_outgrown = False
+
+        def reply() -> Reply:
+            choices = []
+            with self._lock:
+                if self._episode.is_closed:
+                    raise EpisodeEnded
+                record, last = self._episode.record, self._record_prompt(messages(), parent)
+                for call in calls:
+                    response, message = call.response.result(), read(call, len(record.messages))
+                    self._message_indices[last, _digest(message)] = record.add_message(message, last, is_trained=True)
+                    record.tool_calls += len(message.get("tool_calls", ()))
+                    choices.append(Choice(response, message, self._token_texts(request, response)))
+            return Reply(request, MODEL_NAME, ids, choices)
+
+        return Pending(calls, reply)
+
+    def _read_turn(
+        self, request: ChatRequest, prompt: str, options: dict[str, Any], tools: Any, call: Request, _index: int
+    ) -> Message:
+        response = call.response.result()
+        message = self._chat.parser.turn(response.ids, prompt[-PROMPT_END_CHARACTERS:], tools)
+        content = _before_stop(message["content"], request.stop_strings)
+        for number, tool_call in enumerate(message.get("tool_calls", ())):
+            # Some templates write the id, so it must repeat when the run does. Mistral's has nine characters.
+            tool_call["id"] = xxhash.xxh64_hexdigest(f"{call.key} {number}".encode())[:9]
+        if content != message["content"]:
+            return {**message, "content": content}
+        with suppress(BadRow):  # its text is then tokenized like any other
+            as_sent_back = text_or_messages([message], "messages", set())
+            assert not isinstance(as_sent_back, str)
+            written = self._chat.as_written(as_sent_back[0], options)
+            has_ended = response.ids[-1] in self._episode.setting.end_tokens
+            ending = [] if has_ended else self._chat.end_token_of(written)
+            self._drawn.add(prompt, written, response.ids + ending, may_move=True)
+        return message
+
+    def _read_text(self, request: CompletionRequest, prompt: str | None, call: Request, index: int) -> Message:
+        ids = call.response.result().ids
+        if ids[-1] in self._episode.setting.end_tokens:
+            ids = ids[:-1]
+        # Decoded alone, a text may lose its leading space.
+        decode, before = partial(self._chat.tokenizer.decode, skip_special_tokens=True), call.prompt[-4:].tolist()
+        joined, start = decode(before + ids), decode(before)
+        whole = joined[len(start) :] if joined.startswith(start) else decode(ids)
+        text = _before_stop(whole, request.stop_strings)
+        if prompt is not None:
+            self._last_text = (prompt + text, index)
+            if text == whole:
+                self._drawn.add(prompt, text, ids, may_move=False)
+        return {"role": "assistant", "content": text}
+
+    def _record_prompt(self, messages: Sequence[Message], parent: int) -> int:
+        """Add the messages that no earlier call had in the same place, and return the last one's index."""
+        for message in messages:
+            place = (parent, _digest(message))
+            if place not in self._message_indices:
+                self._message_indices[place] = self._episode.record.add_message(for_the_record(message), parent)
+            parent = self._message_indices[place]
+        return parent
+
+    def _token_texts(self, request: BaseRequest, response: Trajectory) -> list[str]:
+        if request.logprobs is None or request.logprobs is False:
+            return []
+        return [self._chat.tokenizer.decode([token]) for token in response.ids]
+
+    def _warn_of_sampling(self, request: BaseRequest) -> None:
+        usual = {**_NEUTRAL, **{name: getattr(self._config, name) for name in _SAMPLING_SETTINGS}, "seed": None}
+        for name, value in (request.model_extra or {}).items():
+            if name in usual and value not in (None, usual[name]):
+                self._episode.setting.warn(
+                    f"An agent's request sets {name}, which is ignored. All tokens are drawn as the run's settings "
+                    "say, or the gradient would be wrong."
+                )
+
+
+def _before_stop(text: str, stop_strings: Sequence[str]) -> str:
+    return min((text.partition(stop)[0] for stop in stop_strings), key=len, default=text)
+
+
+def _digest(message: Message) -> bytes:
+    calls = json.dumps([call["function"] for call in message.get("tool_calls", ())], sort_keys=True)
+    return xxhash.xxh128_digest(f"{message['role']} {calls} {message['content'].strip()}".encode(errors="replace"))
