@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from longstraw.cli.main import main
 from longstraw.engine.episodes.replay import EpisodeReplay
 from longstraw.engine.episodes.sampler import CallSampler
 from tests.episodes import ROWS, SETTINGS, Run, add, save_calling_model, shout
-from tests.layouts import ROOT, require_same_run, train, train_on_ranks
+from tests.layouts import ROOT, final_weights, require_same_run, train, train_on_ranks
 from tests.runs import start, wait_until
-from tests.tiny import read_rows, write_rows
+from tests.tiny import read_rows, relative_error, write_rows
 
 HARNESS = f'''
 import pathlib, sys, time
@@ -69,13 +70,12 @@ def journalled(step):
     return [key for line in lines for key in json.loads(line)["entries"]]
 
 
-@pytest.mark.default_cases("by_list")
-@pytest.mark.parametrize("reward", ["by_number", "by_list"])
-def test_a_run_that_is_killed_among_its_episodes_ends_as_an_uninterrupted_one(calling_model, reward):
+@pytest.mark.parametrize(("reward", "replay_tokens"), [("by_list", 300), ("by_number", 128)])
+def test_a_run_that_is_killed_among_its_episodes_ends_as_an_uninterrupted_one(calling_model, reward, replay_tokens):
     job = write_job(calling_model, environment_factory="harness.py:Logged", reward=f"harness.py:{reward}")
-    Path("job.yaml").write_text(yaml.safe_dump({**job, "num_generations": 8, "beta": 0.1, "save_steps": 100}))
-    whole = start("train", "job.yaml", "--output_dir=whole")
-    assert whole.wait() == 0, whole.stderr.read()
+    job |= {"num_generations": 8, "beta": 0.1, "save_steps": 100, "replay_tokens": replay_tokens, "adam_epsilon": 1e-4}
+    Path("job.yaml").write_text(yaml.safe_dump(job))
+    assert main(["train", "job.yaml", "--output_dir=whole"]) == 0
 
     Path("hang").touch()
     killed = start("train", "job.yaml", "--output_dir=killed")
@@ -85,13 +85,13 @@ def test_a_run_that_is_killed_among_its_episodes_ends_as_an_uninterrupted_one(ca
     finished = len(journalled(2))
     for name in ("hang", "resets"):
         Path(name).unlink()
-    resumed = start("train", "job.yaml", "--output_dir=killed", "--resume")
-    assert resumed.wait() == 0, resumed.stderr.read()
+    assert main(["train", "job.yaml", "--output_dir=killed", "--resume"]) == 0
 
     rebuilt = finished if reward == "by_list" else 0
     assert 0 < finished < 8 and Path("resets").read_text().split() == ["1"] * (8 - finished + rebuilt) + ["2"] * 8
-    for name in ("samples.jsonl", "final/adapter_model.safetensors"):
-        assert Path("killed", name).read_bytes() == Path("whole", name).read_bytes()
+    assert Path("killed/samples.jsonl").read_bytes() == Path("whole/samples.jsonl").read_bytes()
+    # An episode that is too long for one graph keeps the state that decoding wrote, which rounds by the batch.
+    assert relative_error(final_weights("killed"), final_weights("whole")) <= (0 if replay_tokens == 300 else 1e-5)
 
 
 @pytest.mark.parametrize(("owner", "method", "call"), [(CallSampler, "step", 12), (EpisodeReplay, "backward", 1)])

@@ -33,4 +33,4 @@ class EpisodeShape(NamedTuple):
 
     def row_tokens(self, sizes: Sizes) -> int:
         """Return the most tokens of an episode that the decoder holds. Earlier ones lie in spans."""
-        return min(self.tokens, sizes.page_size)
+        return min(self.tokens, max(sizes.page_size, sizes.replay_tokens))

@@ -100,7 +100,11 @@ class CallSampler:
             self._histories.end_episode(episode, self._tree.settings.replay_tokens if trains else np.inf)
 
     def close(self) -> None:
+        """Free the rows and any copy of the weights now. A cycle of references would hold them through the sweep."""
         self._before_new_span()
+        self._running.clear()
+        for name in ("_histories", "_decoder", "_forwards"):
+            vars(self).pop(name, None)
 
     @cached_property
     def _decoder(self) -> Decoder:
