@@ -28,7 +28,7 @@ def look(text: str) -> str:
     Args:
         text: What to look for.
     """
-    return "There is nothing like it"
+    return "There is nothing like it here"
 
 
 def place_in_group(completions: list[Any], **_: Any) -> list[float]:
@@ -66,7 +66,7 @@ def longstraw_step(
     from longstraw import LongStrawConfig, LongStrawTrainer
 
     tokenizer, prompt = task(model, context_tokens)
-    length = episode_tokens(turns, turn_tokens)
+    length = episode_tokens(turns, turn_tokens) + turns - 1  # unlike TRL, we close a cut turn with an end token
     config = LongStrawConfig(
         model_name=model,
         lora_rank=LORA_RANK,

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import runpy
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import pytest
 
 from longstraw import UserError
 from longstraw.agents.tools import schemas_of
+from longstraw.engine.episodes.index import SpanIndex
+from longstraw.engine.episodes.sampler import CallSampler
 from tests.episodes import CALLS, Run, adapted, add, gradient_of_calls, save_calling_model, shout, tokenizer_of
 from tests.tiny import relative_error
 
@@ -149,13 +152,15 @@ def test_a_wrong_key_an_ended_episodes_key_and_faulty_bodies_are_refused(calling
                 deep=post(episode.api_key, "[" * 10**5),
                 no_role=post(episode.api_key, body(messages=[{"content": "?"}])),
                 forced=post(episode.api_key, body(tool_choice="required")),
+                prefilled=post(episode.api_key, body(continue_final_message=True)),
+                guided=post(episode.api_key, body(guided_choice=["a"])),
                 right=post(episode.api_key, body()),
             )
         return 0
 
     run = Run(calling_model, None, ROWS, agent=agent, num_generations=2, num_steps=2)
     refusals = {"wrong": 401, "ended": 401, "large": 413, "endless": 413, "deep": 400, "no_role": 400, "forced": 400}
-    assert statuses == {**refusals, "right": 200}
+    assert statuses == {**refusals, "prefilled": 400, "guided": 400, "right": 200}
     assert not [path for path in run.folder.rglob("*") if path.is_file() and keys[2].encode() in path.read_bytes()]
 
 
@@ -168,8 +173,6 @@ def test_a_requests_temperature_is_ignored_with_a_warning(calling_model):
 
 
 def test_a_client_that_waits_little_is_kept_waiting_through_a_long_read(calling_model, monkeypatch):
-    from longstraw.engine.episodes.index import SpanIndex
-
     read = SpanIndex.read
     monkeypatch.setattr("longstraw.agents.endpoint.server._SECONDS_BETWEEN_KEEP_ALIVES", 0.05)
     monkeypatch.setattr(SpanIndex, "read", lambda *given: time.sleep(3) or read(*given))
@@ -190,6 +193,7 @@ def test_an_episode_that_outgrows_the_context_ends_and_is_counted(calling_model)
 
     run = Run(calling_model, None, ROWS, agent=agent, max_context_length=330, max_failed_episodes=1)
     assert [sample["reward"] for sample in run.samples] == [1, None, None, None]
+    assert run.log.count("outgrew the context on") == 1
     assert (run.metrics[0]["episodes/overflow_ratio"], run.metrics[0]["episodes/failure_ratio"]) == (0.75, 0)
 
 
@@ -229,3 +233,38 @@ def test_the_environment_example_runs(calling_model):
     settings = {"environment_factory": f"{EXAMPLES / 'environment.py'}:Guessing"}
     run = Run(calling_model, None, str(EXAMPLES / "numbers.jsonl"), **settings)
     assert run.samples[0]["messages"][0]["content"].startswith("I am thinking") and run.metrics[0]["reward"] == 0
+
+
+def test_a_response_that_the_agent_gave_up_on_is_not_trained(calling_model, monkeypatch):
+    step = CallSampler.step
+    monkeypatch.setattr(CallSampler, "step", lambda sampler: time.sleep(0.1) or step(sampler))
+
+    def check(episode, client):
+        with pytest.raises(openai.APITimeoutError):
+            client.chat.completions.create(model="any", messages=HELLO, max_tokens=5, timeout=0.2)
+        client.chat.completions.create(model="any", messages=HELLO * 2, max_tokens=9, stop="")
+
+    run = run_once(calling_model, check, min_completion_length=9)
+    assert len(run.samples[0]["completion_ids"]) == 9 and len(run.samples[0]["trained_messages"]) == 1
+
+
+def test_episodes_that_queue_for_a_sandbox_have_not_hung(calling_model):
+    sandbox = threading.Lock()
+
+    def agent(episode):
+        with sandbox, client_of(episode) as client:
+            for _ in range(3):
+                client.chat.completions.create(model="any", messages=HELLO, max_tokens=1)
+                time.sleep(0.4)
+        return episode.index
+
+    assert Run(calling_model, None, ROWS, agent=agent, tool_timeout=2).metrics[0]["episodes/failure_ratio"] == 0
+
+
+def test_a_first_prompt_that_never_fits_stops_the_run(calling_model):
+    def agent(episode):
+        with client_of(episode) as client:
+            client.chat.completions.create(model="any", messages=HELLO * 500)
+
+    with pytest.raises(UserError, match=r"maximum context length.* 8 episodes in a row"):
+        Run(calling_model, None, ROWS, agent=agent, num_steps=2)

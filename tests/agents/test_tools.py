@@ -11,9 +11,12 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
-from longstraw import UserError, check_run, evaluate_run, generate, plan_run, write_report
+from longstraw import LongStrawConfig, UserError, check_run, evaluate_run, generate, plan_run, write_report
 from longstraw.agents.live import LiveEpisode
+from longstraw.agents.runner import EpisodeRunner
 from longstraw.cli.main import main
+from longstraw.data.conversation.live import LiveChat
+from tests.chat import TIDE, call, calls, chat_tokenizer, tool
 from tests.episodes import (
     MALFORMED,
     ROWS,
@@ -122,15 +125,10 @@ def test_trls_loop_gets_the_same_ids_masks_and_gradient_from_the_same_draws(
         """It fails unless TRL asks about exactly the ids that our episodes saw."""
         drawn, first = [], 0
         for prompt in prompt_ids:
-            if len(prompt_ids) and not any(own and own[0][0] == prompt for own in untold):
-                assert len(prompt) - len(first_prompts[-1]) >= 0
-                drawn.append([0])  # TRL draws after a result that fills the completion, and keeps none of it
-                continue
             first += next(at for at, own in enumerate(untold[first:]) if own and own[0][0] == prompt) + 1
             drawn.append(list(untold[first - 1].pop(0)[1]))
         return drawn, None, None
 
-    first_prompts = [min((own[0][0] for own in untold), key=len)]
     arguments = {"use_cpu": True, "bf16": False, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
     arguments |= {"num_generations": 4, "max_completion_length": 300, "shuffle_dataset": False, "max_steps": 2}
     trainer = GRPOTrainer(
@@ -179,8 +177,8 @@ def test_a_tool_that_hangs_gives_an_error(calling_model):
 
 @pytest.mark.parametrize("most_characters", [None, 20])
 def test_megabytes_end_the_episode_or_are_cut_and_either_is_counted(calling_model, most_characters):
-    tool = adding(lambda a, b: "\ud800<|im_end|>" + "x" * 20_000_000)
-    run = Run(calling_model, tools=[tool, shout], max_tool_response_length=most_characters, num_generations=8)
+    large = adding(lambda a, b: "\ud800<|im_end|>" + "x" * 20_000_000)
+    run = Run(calling_model, tools=[large, shout], max_tool_response_length=most_characters, num_generations=8)
     assert max(map(len, results_of(run))) < 100
     assert run.metrics[0]["tools/cut_frequency" if most_characters else "episodes/overflow_ratio"] > 0
 
@@ -216,7 +214,10 @@ def test_environments_are_chosen_by_row_and_need_no_prompt_or_no_rows(calling_mo
         async def get_reward(self):
             return 5
 
-    rows = [{"environment": "count", "answer": 3}, {"environment": "other", "answer": 4}]
+    rows = [
+        {"environment": "count", "answer": 3, "context": "Hidden", "question": "Also?"},
+        {"environment": "other", "answer": 4},
+    ]
     run = Run(calling_model, None, rows, environment_factory={"count": Counter, "other": Other}, prompts_per_step=2)
     assert [sample["messages"][0]["content"] for sample in run.samples] == [" Reach 3."] * 4 + ["Say anything."] * 4
     assert run.samples[-1]["rewards"] == {"Counter": None, "Other": 5}
@@ -226,11 +227,8 @@ def test_environments_are_chosen_by_row_and_need_no_prompt_or_no_rows(calling_mo
 
 
 def test_a_rollout_func_trains_as_the_same_tool_calls_do(calling_model, step_gradients, monkeypatch):
-    episodes, score = [], "longstraw.agents.runner.EpisodeRunner.score"
-    from longstraw.agents.runner import EpisodeRunner
-
-    original = EpisodeRunner.score
-    monkeypatch.setattr(score, lambda *given: episodes.extend(given[3]) or original(*given))
+    episodes, original = [], EpisodeRunner.score
+    monkeypatch.setattr(EpisodeRunner, "score", lambda *given: episodes.extend(given[3]) or original(*given))
     Run(calling_model, model=adapted(calling_model), tools=[add, shout], prompts_per_step=2)
     drawn = episodes.copy()
 
@@ -323,3 +321,34 @@ def test_the_plan_takes_the_turns_and_the_tools_tokens(calling_model):
     assert "episodes of 1,400 tokens in 10 turns (900 from tools)" in str(plan(10, 100))
     seconds = [plan(*shape).step_seconds for shape in ((2, 100), (10, 100), (10, 10_000))]
     assert seconds == sorted(set(seconds))
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3_5_nothink", "glm4moe"])
+def test_a_call_that_is_cut_off_is_text_and_a_cut_turn_is_closed(template):
+    tokenizer = chat_tokenizer(template)
+    chat = LiveChat(tokenizer, LongStrawConfig(max_context_length=4096))
+    ids = tokenizer(chat.as_written(calls("tide", port="Hull"), {"tools": [TIDE]}), add_special_tokens=False).input_ids
+    turns = [chat.parser.turn(ids[:length], "", [TIDE], is_cut_off=True) for length in range(1, len(ids))]
+    assert [turn["tool_calls"] for turn in turns if "tool_calls" in turn] == [[call("tide", {"port": "Hull"})]]
+    results = [tool("Noon", name="tide")]
+    assert chat.after_calls(results, {}, has_ended=False) == tokenizer.decode(ids[-1]) + chat.after_calls(results, {})
+
+
+def test_a_resumed_run_gives_rewards_the_environment_as_get_reward_left_it(calling_model):
+    class Closing(Counter):
+        def get_reward(self):
+            self.score, self.notes = self.total + 5, [self.total]
+
+    failures = [ZeroDivisionError]
+
+    def reward(environments):
+        if failures:
+            raise failures.pop()
+        return [each.score + each.notes[0] for each in environments]
+
+    settings = {"environment_factory": Closing, "output_dir": "run"}
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        Run(calling_model, reward, **settings)
+    resumed = Run(calling_model, reward, **settings, resume=True)
+    assert resumed.samples == Run(calling_model, reward, environment_factory=Closing).samples
+    assert "its tool calls are repeated" in resumed.log

@@ -19,6 +19,7 @@ from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach
 from longstraw.specs.placement import TierBudget
 from longstraw.specs.tiles import DECODE_BLOCK
+from longstraw.state.tiers import disk
 from tests.tiny import VOCAB, relative_error, stock_logprobs, take_gradient, tiny_model
 
 KINDS = ["llama", "qwen3_5_text", "glm_moe_dsa"]
@@ -161,8 +162,6 @@ def test_twenty_turns_pass_each_token_through_the_model_once_before_the_backward
 
 
 def test_a_thousand_offloaded_spans_share_one_file(monkeypatch):
-    from longstraw.state.tiers import disk
-
     opened, open_file = [], disk.open_scratch_file
     monkeypatch.setattr(disk, "open_scratch_file", lambda *given: opened.append(open_file(*given)) or opened[-1])
     index = index_of(shared_model("llama", num_hidden_layers=1), tier_budget=TierBudget(0))

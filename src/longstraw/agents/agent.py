@@ -21,6 +21,7 @@ from longstraw.errors import UserError
 from longstraw.rewards.event_loop import BackgroundLoop
 from longstraw.rewards.scoring import as_score
 from longstraw.rewards.signatures import parameter_names, required_names
+from longstraw.rewards.user_code import describe_exception
 
 if TYPE_CHECKING:
     from longstraw.agents.endpoint.server import Endpoint
@@ -55,6 +56,7 @@ class Agent(Harness):
         self._loop = loop
         self._endpoint: Endpoint | None = None
         self._lock = threading.Lock()
+        self._has_warned = False
 
     def describe(self) -> str:
         return f"run by the agent {self._name}"
@@ -80,13 +82,14 @@ class Agent(Harness):
                 )
                 if inspect.isawaitable(result):
                     result = self._wait(caller, caller.schedule(result), episode)
-                record.own_rewards[self._name] = as_score(result, "it")
-            except Exception:
-                if not session.was_last_outgrown:
+            except Exception as error:
+                if not (session.was_last_outgrown and record.turns) or caller.has_hung:
                     raise
-                record.own_rewards[self._name] = None
+                result = None
+                self._warn_of_outgrowing(episode, error)
             finally:
                 session.close()
+        record.own_rewards[self._name] = as_score(result, "it")
         trajectory = episode.drawn()
         trajectory.truncated |= session.was_last_outgrown
         return Finished(trajectory)
@@ -96,6 +99,14 @@ class Agent(Harness):
             if self._endpoint:
                 self._endpoint.close()
             self._endpoint = None
+
+    def _warn_of_outgrowing(self, episode: LiveEpisode, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            episode.setting.warn(
+                f"{self.subject} outgrew the context on {episode.example.row.source}, and raised "
+                f"{describe_exception(error)}. Such an episode has no reward of its own, unless it catches that."
+            )
 
     def _serving(self) -> "Endpoint":
         from longstraw.agents.endpoint.server import Endpoint

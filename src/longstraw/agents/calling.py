@@ -47,9 +47,9 @@ class Caller:
 
     def give_up(self, future: Future[Any]) -> None:
         """Cancel an async function. A plain one cannot be stopped, so later calls get another thread."""
-        future.cancel()
         self.has_hung = True
-        self.close()
+        if not future.cancel():
+            self.close()
 
     def close(self) -> None:
         if self._jobs:

@@ -14,6 +14,7 @@ from longstraw.agents.tools import Tool
 from longstraw.data.row import Row
 from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError, brief
+from longstraw.rewards.scoring import as_score
 from longstraw.rewards.user_code import describe_exception
 
 _COLUMN = "environment"  # which of several factories a row is for
@@ -45,6 +46,11 @@ class Environment:
         if not isinstance(observation, str | None):
             raise TypeError(f"reset must return a string or None, not {brief(observation)}")
         return observation
+
+    def own_rewards(self) -> dict[str, float | None]:
+        if self.reward_name is None:
+            return {}
+        return {self.reward_name: as_score(self.caller(self.instance.get_reward), "get_reward")}
 
     def numbers(self) -> dict[str, Any]:
         """Return the attributes that are numbers. Text is left out of the record, as it could be a secret."""

@@ -59,7 +59,9 @@ class Harness(ABC):
 
 
 def for_the_record(message: Message) -> Message:
-    """Return a prompt's message, with the middle of a long text left out. Its tokens are recorded whole."""
+    """Return a prompt's message, without the middle of a long text that no tool gave. Its tokens are recorded whole."""
+    if message["role"] == "tool":
+        return message
     return {**message, "content": shortened(message["content"], _MOST_KEPT_CHARACTERS)}
 
 

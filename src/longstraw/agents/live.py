@@ -79,12 +79,13 @@ class LiveEpisode:
         self._times_asked = Counter[int]()  # by the prompt's hash
         self._logprobs: dict[int, list[float]] = defaultdict(list)  # by branch
         self._last_was_truncated = False
+        self._is_queued = False
         self._last_active = time.monotonic()
 
     @property
     def idle_seconds(self) -> float:
         """For how long it has had no request under way."""
-        return 0.0 if self._open_requests else time.monotonic() - self._last_active
+        return 0.0 if self._open_requests or self._is_queued else time.monotonic() - self._last_active
 
     def ask(self, prompt: Ids, max_tokens: int, stop_strings: tuple[str, ...] = ()) -> Request:
         """Ask for a response. Its noise depends on the prompt, and not on when or beside which others it comes."""
@@ -113,16 +114,29 @@ class LiveEpisode:
 
     def answer(self, request: Request, response: Trajectory) -> None:
         with self._lock:
+            if request in self._open_requests:
+                self._last_active = time.monotonic()
+                self._open_requests.remove(request)
+                if request.response.set_running_or_notify_cancel():
+                    request.response.set_result(response)
+
+    def accept(self, request: Request) -> Trajectory:
+        """Wait for a response, and make it a part of the episode. One that nobody accepts is not trained on."""
+        response = request.response.result()
+        with self._lock:
             if self.is_closed:
-                return
+                raise EpisodeEnded
             branch = self.record.branches.add(request.prompt, response.ids)
             self._logprobs[branch] += response.logprobs
             self._last_was_truncated = response.truncated
             self.record.turns += 1
+        return response
+
+    def note_queued(self, is_queued: bool) -> None:
+        """Say whether it has yet to make a request while others run, as it may be waiting for their sandbox."""
+        if self._is_queued and not is_queued:
             self._last_active = time.monotonic()
-            self._open_requests.remove(request)
-            if request.response.set_running_or_notify_cancel():
-                request.response.set_result(response)
+        self._is_queued = is_queued
 
     def close(self) -> None:
         """Refuse further calls, and fail those under way. The branches no longer change."""

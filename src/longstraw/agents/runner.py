@@ -120,6 +120,9 @@ class EpisodeRunner:
             for number, index in outbox["start"] if outbox else ():
                 self._start((number, index), replica)
         self._take_events(waits=not any(outbox and outbox["is_busy"] for outbox in outboxes))
+        has_any_called = any(running.has_called for running in self._running.values())
+        for episode, running in self._running.items():
+            episode.note_queued(has_any_called and not running.has_called)
 
         inboxes = [Inbox(calls=[], finished=[], is_over=not self._running) for _ in outboxes]
         if not self._awaits_openings():

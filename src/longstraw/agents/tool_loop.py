@@ -13,7 +13,7 @@ import numpy as np
 from longstraw.agents.calling import Caller
 from longstraw.agents.environments import Environment, EnvironmentPool, RestoredEnvironment
 from longstraw.agents.harness import Harness, for_the_record, row_arguments
-from longstraw.agents.live import ContextOutgrown, Finished, LiveEpisode, RunSetting
+from longstraw.agents.live import Finished, LiveEpisode, RunSetting
 from longstraw.agents.tools import Tool, Toolbox, schemas_of
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.live import LiveChat
@@ -27,10 +27,8 @@ from longstraw.data.tokens import Ids
 from longstraw.data.trajectory import Trajectory
 from longstraw.errors import UserError
 from longstraw.rewards.event_loop import BackgroundLoop
-from longstraw.rewards.scoring import as_score
 
 _MOST_CHARACTERS_PER_TOKEN = 256  # a longer result cannot fit, and is not tokenized to find that out
-_BUILT_FROM_A_QUESTION = ("question", "gsm8k")  # layouts whose rows have no prompt as TRL sees them
 
 
 class ToolLoop(Harness):
@@ -85,13 +83,13 @@ class ToolLoop(Harness):
         environment = self._pool.take(self._pool.name_for(row))
         try:
             observation = environment.reset(copy.deepcopy(row_arguments(row)))
+            if row.lacks_prompt and not observation:
+                raise ValueError("the row has no 'prompt', and reset returned no text. Give one, or a prompt_template")
             example = episode.example.with_row(_observed(row, observation)) if observation else episode.example
             toolbox = self._toolbox(environment, environment.caller, episode.record)
             trajectory = self._take_turns(episode, example, toolbox)
+            episode.record.own_rewards = environment.own_rewards()
             episode.record.environment = {"observation": observation, "numbers": environment.numbers()}
-            if environment.reward_name:
-                reward = as_score(environment.caller(environment.instance.get_reward), "get_reward")
-                episode.record.own_rewards[environment.reward_name] = reward
         except BaseException:
             environment.caller.close()
             raise
@@ -128,23 +126,20 @@ class ToolLoop(Harness):
         completion = Trajectory(mask=(mask := []), episode=record)
         while len(completion.ids) < config.max_completion_length:
             prompt = np.concatenate([example.prompt_ids, np.array(completion.ids, np.int32)])
-            try:
-                turn = episode.ask(prompt, config.max_completion_length - len(completion.ids)).response.result()
-            except ContextOutgrown:
-                completion.truncated = True
-                break
+            turn = episode.accept(episode.ask(prompt, config.max_completion_length - len(completion.ids)))
             completion.ids += turn.ids
             completion.logprobs += turn.logprobs
             completion.truncated = turn.truncated
             mask += [1] * len(turn.ids)
-            message = chat.parser.turn(turn.ids, prompt_end, options.get("tools"))
+            message = chat.parser.turn(turn.ids, prompt_end, options.get("tools"), turn.truncated)
             record.add_message(message, is_trained=True)
             if "tool_calls" not in message or record.turns > self._most_calling_turns:
                 break
 
             results = toolbox.run(message["tool_calls"])
             room = min(config.max_completion_length, config.max_context_length - len(example.prompt_ids) - 1)
-            text, ids = _results_within(room - len(completion.ids), results, chat, options)
+            has_ended = turn.ids[-1] in episode.setting.end_tokens
+            text, ids = _results_within(room - len(completion.ids), results, chat, options, has_ended)
             if ids is None:  # as in TRL, the results are rolled back and the episode ends
                 record.overflowed = True
                 break
@@ -173,6 +168,7 @@ class ToolLoop(Harness):
         for turn, index in enumerate(episode.trained_messages):
             if turn < self._most_calling_turns:
                 results += toolbox.run(episode.messages[index].get("tool_calls", ()))
+        environment.own_rewards()
         environment.caller.close()
         first_turn = min(episode.trained_messages, default=len(episode.messages))
         recorded = [message for message in episode.messages[first_turn:] if message["role"] == "tool"]
@@ -189,14 +185,15 @@ def _observed(row: Row, observation: str) -> Row:
     """Return the row with what `reset` returned at the end of its last message."""
     assert not isinstance(row.prompt, str)
     *earlier, last = row.prompt
-    content = "" if row.layout in _BUILT_FROM_A_QUESTION else last["content"]
-    return replace(row, prompt=[*earlier, {**last, "content": content + observation}])
+    return replace(row, prompt=[*earlier, {**last, "content": last["content"] + observation}])
 
 
-def _results_within(room: int, results: Messages, chat: LiveChat, options: dict[str, Any]) -> tuple[str, Ids | None]:
+def _results_within(
+    room: int, results: Messages, chat: LiveChat, options: dict[str, Any], has_ended: bool
+) -> tuple[str, Ids | None]:
     """Return the text that brings the results to the model, and its ids unless they are more than `room`."""
     if sum(len(result["content"]) for result in results) > _MOST_CHARACTERS_PER_TOKEN * room:
         return "", None
-    text = chat.after_calls(results, options)
+    text = chat.after_calls(results, options, has_ended)
     ids = chat.tokenize_rest(text)
     return text, ids if len(ids) <= room else None

@@ -14,7 +14,7 @@ from longstraw.data.trajectory import Trajectory
 
 MOST_CHOICES = 128
 Json = dict[str, Any]
-_StopString = Annotated[str, Field(min_length=1, max_length=1000)]
+_StopString = Annotated[str, Field(max_length=1000)]
 _TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 
 
@@ -40,7 +40,12 @@ class BaseRequest(BaseModel):
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+
+    def require_supported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if value and (name.startswith("guided_") or name in ("structured_outputs", "functions")):
+                raise Refusal(400, f"{name} is not supported.")
 
 
 class ChatRequest(BaseRequest):
@@ -50,6 +55,8 @@ class ChatRequest(BaseRequest):
     tool_choice: Literal["auto", "none"] | None = None  # any other would need constrained decoding
     response_format: dict[Literal["type"], Literal["text"]] | None = None
     chat_template_kwargs: Json | None = None
+    add_generation_prompt: Literal[True] | None = None
+    continue_final_message: Literal[False] | None = None
 
 
 class CompletionRequest(BaseRequest):

@@ -88,8 +88,8 @@ class Endpoint:
         parsed = _parsed(kind, await _body(request, session))
         pending = await run_in_threadpool(session.begin, parsed)
         if parsed.stream:
-            return StreamingResponse(_reply(pending, is_stream=True), media_type="text/event-stream")
-        return StreamingResponse(_reply(pending, is_stream=False), media_type="application/json")
+            return StreamingResponse(_reply(request, pending, is_stream=True), media_type="text/event-stream")
+        return StreamingResponse(_reply(request, pending, is_stream=False), media_type="application/json")
 
 
 async def _body(request: Request, session: Session) -> bytes:
@@ -116,11 +116,13 @@ def _parsed(kind: type[BaseRequest], body: bytes) -> BaseRequest:
         raise Refusal(400, f"{where}: {first['msg']}.") from None
 
 
-async def _reply(pending: Pending, is_stream: bool) -> AsyncIterator[str]:
+async def _reply(request: Request, pending: Pending, is_stream: bool) -> AsyncIterator[str]:
     """Yield what a client skips until the calls have ended, and then the reply."""
     responses = asyncio.gather(*(asyncio.wrap_future(call.response) for call in pending.calls), return_exceptions=True)
     while not (await asyncio.wait([responses], timeout=_SECONDS_BETWEEN_KEEP_ALIVES))[0]:
         yield ": waiting\n\n" if is_stream else " "
+    if await request.is_disconnected():  # the agent never sees these responses, so they are no part of its episode
+        return
     try:
         reply = await run_in_threadpool(pending.reply)
         events = list(reply.chunks()) if is_stream else [reply.whole()]

@@ -27,7 +27,14 @@ _LEAST_BODY_BYTES = 2**20
 _BODY_BYTES_PER_TOKEN = 32
 # A request cannot change the distribution that is trained. These are the values that change nothing.
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p")
-_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "logit_bias": {}, "min_tokens": 0}
+_NEUTRAL: dict[str, Any] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "logit_bias": {},
+    "min_tokens": 0,
+}
+_NEUTRAL |= {"stop_token_ids": [], "include_stop_str_in_output": False, "ignore_eos": False}
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Session:
         self._episode.record.overflowed = self.was_last_outgrown = True
 
     def begin(self, request: BaseRequest) -> Pending:
+        request.require_supported()
         self._warn_of_sampling(request)
         try:
             if isinstance(request, ChatRequest):
@@ -144,7 +152,7 @@ class Session:
                     raise EpisodeEnded
                 record, last = self._episode.record, self._record_prompt(messages(), parent)
                 for call in calls:
-                    response, message = call.response.result(), read(call, len(record.messages))
+                    response, message = self._episode.accept(call), read(call, len(record.messages))
                     self._message_indices[last, _digest(message)] = record.add_message(message, last, is_trained=True)
                     record.tool_calls += len(message.get("tool_calls", ()))
                     choices.append(Choice(response, message, self._token_texts(request, response)))
@@ -156,7 +164,7 @@ class Session:
         self, request: ChatRequest, prompt: str, options: dict[str, Any], tools: Any, call: Request, _index: int
     ) -> Message:
         response = call.response.result()
-        message = self._chat.parser.turn(response.ids, prompt[-PROMPT_END_CHARACTERS:], tools)
+        message = self._chat.parser.turn(response.ids, prompt[-PROMPT_END_CHARACTERS:], tools, response.truncated)
         content = _before_stop(message["content"], request.stop_strings)
         for number, tool_call in enumerate(message.get("tool_calls", ())):
             # Some templates write the id, so it must repeat when the run does. Mistral's has nine characters.

@@ -59,8 +59,8 @@ class LiveChat:
         """Return the text that the template writes for one of the model's turns, through the token that ends it."""
         return self._encoder.turn(Conversation([SAMPLE_QUESTION], options), message).drawn
 
-    def after_calls(self, results: Messages, options: dict[str, Any]) -> str:
-        """Return the text from the end of a turn that called tools to the start of the next turn."""
+    def after_calls(self, results: Messages, options: dict[str, Any], has_ended: bool = True) -> str:
+        """Return the text between a turn that called tools and the next, with the end token unless the turn has one."""
         calls = [{"name": result["name"], "arguments": {"key": ARGUMENT}} for result in results]
         calling = {
             "role": "assistant",
@@ -72,7 +72,7 @@ class LiveChat:
         _, found, rest = whole.rpartition(ARGUMENT + end_of_turn)
         if not found:
             raise BadRow("the chat template ends a tool call otherwise once its result follows")
-        return rest
+        return rest if has_ended else self.tokenizer.decode(self.end_token_of(end_of_turn)) + rest
 
     def tokenize_start(self, text: str, add_special_tokens: bool) -> Ids:
         """Tokenize the start of a text. What other calls have sent too, such as a document, is tokenized once."""

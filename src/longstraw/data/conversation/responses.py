@@ -1,5 +1,6 @@
 """Parsing what the model drew into its reasoning, its content and its tool calls."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -82,16 +83,26 @@ class ResponseParser:
     def parses_calls(self) -> bool:
         return "tool_calls" in (self._own or self._known or {}).get("fields", ())
 
-    def turn(self, ids: Sequence[int], prompt_end: str, tools: Any) -> Message:
-        """Return one turn of an episode as a message. Without `tools`, or if a call is malformed, calls are text."""
+    def turn(self, ids: Sequence[int], prompt_end: str, tools: Any, is_cut_off: bool = False) -> Message:
+        """Return an episode's turn as a message. Without `tools`, or if one is malformed or open, calls are text."""
         parsed = self._by_own_or_known(ids, prompt_end, tools, with_calls=bool(tools))
         calls = _standard_calls(parsed.pop("tool_calls", None)) if parsed else []
-        if calls is None:
+        if calls is None or (calls and is_cut_off and self._closed_calls(ids) < len(calls)):
+            calls = []
             parsed = self._by_own_or_known(ids, prompt_end, tools, with_calls=False)
         if parsed is None:
             parsed = _split_thought(_open_thought(prompt_end) + self._special_token.sub("", self.tokenizer.decode(ids)))
         message = {**parsed, "content": self._special_token.sub("", parsed["content"])}
         return {**message, "tool_calls": calls} if calls else message
+
+    def _closed_calls(self, ids: Sequence[int]) -> float:
+        """Count the marks that close a call. The parser itself takes the end of the text for one."""
+        field = (self._own or self._known or {})["fields"]["tool_calls"]
+        closings = field.get("close", ())
+        pattern = field.get("close_pattern") or "|".join(
+            map(re.escape, [closings] if isinstance(closings, str) else closings)
+        )
+        return len(re.findall(pattern, self.tokenizer.decode(ids))) if pattern else math.inf
 
     def _by_own_or_known(self, ids: Sequence[int], prompt_end: str, tools: Any, with_calls: bool) -> Message | None:
         prefix = _open_thought(prompt_end)

@@ -152,7 +152,7 @@ class RowParser:
         layout = find_layout(candidates)
         if self._config.prompt_template and (layout is None or layout.name == "text"):
             return _TEMPLATE_LAYOUT
-        if self._needs_no_prompt and (layout is None or layout.name == "text"):
+        if self._needs_no_prompt and (layout is None or layout.name == "text" or self._hides_columns(layout)):
             text = "\n".join(f"{name}: {value}" for name, value in (values | known).items() if value is not None)
             return Layout(COLUMNS_LAYOUT, (), lambda columns: [plain_question(columns, prompt=text or " ")])
         if layout is None:
@@ -161,6 +161,12 @@ class RowParser:
                 "Name yours with prompt_column, context_column and question_column, or give a prompt_template"
             )
         return layout
+
+    def _hides_columns(self, layout: Layout) -> bool:
+        """Return whether no prompt is to be built. As in TRL, an environment decides what the model sees of a row."""
+        asks_for_one = self._config.prompt_template or {"context", "question"} & self._mapped.keys()
+        has_one = layout.name in ("trl", "verl", "conversations")
+        return bool(self._config.environment_factory) and not (asks_for_one or has_one)
 
     def _conversation(self, layout: Layout, known: Values, values: Values, notices: Notices) -> Values:
         """Return the layout's "prompt" or its "messages" in the standard form, if it has either."""
