@@ -1,5 +1,8 @@
 """Decoding as a CUDA graph, on a GPU and on the stand-in."""
 
+import copy
+import random
+
 import pytest
 
 from longstraw.engine.decode import capture
@@ -7,9 +10,11 @@ from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach
+from longstraw.specs.placement import TierBudget
 from longstraw.specs.tiles import DECODE_BLOCK
+from tests import call_trees
 from tests.operators import Mirrored
-from tests.tiny import random_ids, tiny_model
+from tests.tiny import random_ids, relative_error, take_gradient, tiny_model
 
 SAMPLING = Sampling(30, end_tokens=tuple(range(20)))
 
@@ -72,3 +77,23 @@ def test_ranks_that_share_a_prompt_record_their_graphs_at_the_same_steps(monkeyp
         sample(starts, Sampling(40), 6, no_progress, captures=True)
         by_rank.append([(shape.batch, shape.most_blocks, shape.extent) for shape in shapes])
     assert by_rank[0] == by_rank[1] and len(set(by_rank[0])) > 2
+
+
+@pytest.mark.parametrize("device", ["stand_in", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("family", call_trees.KINDS)
+def test_episodes_decode_in_graphs_and_have_the_gradient_of_plain_autograd(family, device, monkeypatch, request):
+    if device == "stand_in":
+        request.getfixturevalue(device)
+    monkeypatch.setitem(DECODE_BLOCK, True, 16)
+    dense = {"first_k_dense_replace": 4} if family == "glm_moe_dsa" else {}
+    model, recorded, record = tiny_model(family, lora=True, **dense), [], capture.record_graph
+    monkeypatch.setattr(capture, "record_graph", lambda *given: recorded.append(1) or record(*given))
+    on_gpu = copy.deepcopy(model).cuda()
+    index = call_trees.index_of(
+        on_gpu, cuda_graphs=True, tier_budget=TierBudget(0.5, None, 10**8), sampling_bytes=10**8
+    )
+    played = call_trees.play(random.Random(0), index, 2, 3, 2, 32, call_trees.HISTORIES["branched"])
+    branches, calls = call_trees.as_branches(played)
+    wanted = call_trees.stock(model, calls)
+    call_trees.weighted(range(len(wanted)), wanted).backward()
+    assert recorded and relative_error(call_trees.engine_gradient(on_gpu, index, branches), take_gradient(model)) < 1e-3

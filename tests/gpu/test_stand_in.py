@@ -15,6 +15,7 @@ from longstraw.engine.span import Span
 from longstraw.engine.verify.admission import attach
 from longstraw.kernels.registry import REGISTRY
 from longstraw.state.pool import BlockPool
+from tests.episodes import Run, add, save_calling_model
 from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, stock_gradient, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:flash-linear-attention is skipped")
@@ -130,3 +131,9 @@ def test_the_stand_in_refuses_and_counts_what_cuda_does(stand_in):
     assert not stand_in.syncs and x.device.type == "cuda" and x.cpu().is_cpu
     x.tolist(), bool(x[0]), x[x > 0], x[[0, 1]], x.new_tensor([1.0])
     assert len(stand_in.syncs) == 6
+
+
+def test_a_step_of_episodes_with_a_kl_term(stand_in, tmp_path):
+    settings = {"peak_tflops": 1, "device": "cuda", "beta": 0.1, "num_iterations": 2, "num_steps": 2}
+    first, second = Run(save_calling_model(tmp_path / "calling"), tools=[add], **settings).metrics
+    assert first["episodes/turns"] > 1 and first["sampling/sampling_logp_difference/max"] < 1e-4 < second["kl"]
