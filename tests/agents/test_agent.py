@@ -11,8 +11,9 @@ import httpx
 import openai
 import pytest
 
-from longstraw import UserError
+from longstraw import LongStrawConfig, UserError
 from longstraw.agents.tools import schemas_of
+from longstraw.data.rows import Rows
 from longstraw.engine.episodes.index import SpanIndex
 from longstraw.engine.episodes.sampler import CallSampler
 from tests.episodes import CALLS, Run, adapted, add, gradient_of_calls, save_calling_model, shout, tokenizer_of
@@ -268,3 +269,16 @@ def test_a_first_prompt_that_never_fits_stops_the_run(calling_model):
 
     with pytest.raises(UserError, match=r"maximum context length.* 8 episodes in a row"):
         Run(calling_model, None, ROWS, agent=agent, num_steps=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("rows.csv", "\ufefftopic;level\r\nTides;1\r\n\r\nMaps;2\r\n"),
+        ("rows.json", '{"version": 1, "data": [{"topic": "Tides", "level": "1"}, {"topic": "Maps", "level": "2"}]}'),
+    ],
+)
+def test_an_agents_rows_may_have_any_columns(name, text):
+    Path(name).write_bytes(text.encode())
+    rows = Rows(name, "train_data", LongStrawConfig(agent="mine.py:solve"))
+    assert [row.columns for row in rows] == [{"topic": "Tides", "level": "1"}, {"topic": "Maps", "level": "2"}]

@@ -1,7 +1,7 @@
 """The parser that makes rows of a table's records."""
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -64,8 +64,9 @@ class RowParser:
 
     def is_row(self, names: Collection[str]) -> bool:
         """Return whether a record with these columns could be a row. Readers use this to find a header."""
-        if self._needs_no_prompt:
-            return bool(names)
+        # Any header will do for an agent, but an object that is no known row may still be a wrapper around the rows.
+        if self._needs_no_prompt and not isinstance(names, Mapping):
+            return any(name.strip() for name in names)
         in_record = set(map(plain_name, names))
         present = set(in_record)
         for known, user_name in self._mapped.items():
