@@ -17,8 +17,9 @@ RELEASED_TRAITS = {
     Trait.PARALLEL_LAYOUT: "num_gpus data_parallel_size shard_weights expert_parallel",
     Trait.PATH: """
         model_name init_from tokenizer_name train_data cache_dir reward eval_data output_dir offload_dir
-        text_encoder_name
+        text_encoder_name tools environment_factory rollout_func agent
     """,
+    Trait.HARNESS: "tools environment_factory rollout_func agent",
     Trait.GENERATION: """
         max_completion_length min_completion_length temperature top_p top_k min_p stop_strings
     """,
@@ -42,6 +43,7 @@ RELEASED_TRAITS = {
         memory_warn_threshold memory_critical_threshold chunk_size replay_batch_size replay_tokens sample_batch_size
         kept_tokens merge_lora capsule_ratio cpu_offload offload_dir text_encoder_name guidance_scale
         num_inference_steps max_skipped_steps recompute_layers keep_attention gpu_figures
+        tool_timeout max_failed_episodes planned_turns planned_tool_tokens
     """,
     Trait.NOT_RESUMED: """
         trust_remote_code debug chunk_size replay_batch_size replay_tokens sample_batch_size kept_tokens merge_lora
@@ -64,6 +66,8 @@ RELEASED_USERS = {
         importance_sampling_level num_iterations epsilon epsilon_high delta beta use_bias_correction_kl
         mask_truncated_completions importance_sampling_correction importance_sampling_clip_max sapo_temperature_pos
         sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
+        tools environment_factory rollout_func agent max_tool_calling_iterations max_turn_length
+        max_tool_response_length tool_timeout max_failed_episodes planned_turns planned_tool_tokens
     """,
     "sft": "completion_column",
     "pretrain mlm diffusion": "text_column",
