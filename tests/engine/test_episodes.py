@@ -1,5 +1,6 @@
 """Episodes in the engine: random trees of calls, against plain autograd over each call on its own."""
 
+import copy
 import random
 from functools import cache
 
@@ -21,6 +22,20 @@ from tests.tiny import relative_error, take_gradient, tiny_model
 shared_model = cache(tiny_model)
 
 
+def stock_results(model, calls):
+    """Yield plain autograd's log-probabilities and gradient, and then those of weights that differ by rounding.
+
+    In about one tree in thirty, a sparse model has two keys so nearly tied that rounding chooses between them.
+    """
+    rounded, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for _ in range(6):
+        logprobs = stock(rounded, calls)
+        weighted(range(len(logprobs)), logprobs).backward()
+        yield logprobs.detach(), take_gradient(rounded)
+        for changed, weight in zip(rounded.parameters(), model.parameters(), strict=True):
+            changed.data = weight.data * (1 + 2e-7 * torch.randn(weight.shape, generator=generator))
+
+
 @pytest.mark.parametrize("family", [*KINDS, "mistral"])
 @pytest.mark.parametrize("kinds", HISTORIES.values(), ids=HISTORIES)
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(2, 12))])
@@ -34,14 +49,13 @@ def test_random_trees_have_the_gradient_of_plain_autograd(family, kinds, seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(DECODE_BLOCK, False, rng.choice([3, 16]))
         episodes, calls = as_branches(play(rng, index, 3, 4, slots, row_tokens, kinds))
-    wanted = stock(model, calls)
-    assert [each for call in calls for each in call.response.logprobs] == pytest.approx(wanted.tolist(), abs=5e-4)
-    weighted(range(len(wanted)), wanted).backward()
-    gradient = take_gradient(model)
+    drawn = torch.tensor([each for call in calls for each in call.response.logprobs])
+    assert any((drawn - logprobs).abs().max() < 5e-4 for logprobs, _ in stock_results(model, calls))
 
     # Once in the tree that sampling left, and once from the ids alone, as a resumed step has them.
     for each in (index, index_of(model, True, replay_tokens)):
-        assert relative_error(engine_gradient(model, each, episodes), gradient) < 1e-4
+        found = engine_gradient(model, each, episodes)
+        assert any(relative_error(found, wanted) < 1e-4 for _, wanted in stock_results(model, calls))
         each.tree.close()
 
 
