@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from longstraw.agents.agent import Agent
@@ -16,7 +15,7 @@ from longstraw.data.tables.find import FROM_PYTHON as ROWS_FROM_PYTHON
 from longstraw.errors import UserError, brief, did_you_mean
 from longstraw.rewards.conventions import TrainerState
 from longstraw.rewards.event_loop import BackgroundLoop
-from longstraw.rewards.user_code import FROM_PYTHON, UserModules
+from longstraw.rewards.user_code import FROM_PYTHON, UserModules, name_of
 
 _SETTINGS = settings_with(Trait.HARNESS)
 
@@ -28,7 +27,7 @@ def split_harness(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
         entries = _entries(setting, arguments[setting]) if arguments.get(setting) is not None else []
         if not all(isinstance(each, str | os.PathLike) for each in entries):
             given[setting] = arguments[setting]
-            names = [each if isinstance(each, str) else FROM_PYTHON + _name_of(each) for each in entries]
+            names = [each if isinstance(each, str) else FROM_PYTHON + name_of(each) for each in entries]
             settings[setting] = names if setting == "tools" else names[0]
         elif setting in arguments and not entries:
             settings[setting] = None
@@ -68,20 +67,15 @@ def load_harness(
         if found[setting] and not callable(found[setting][0]):
             raise UserError(f"{setting} must be a function, not a {type(found[setting][0]).__name__}.")
     if found["agent"]:
-        return Agent(found["agent"][0], _name_of(found["agent"][0]), config, loop), settings
+        return Agent(found["agent"][0], name_of(found["agent"][0]), config, loop), settings
     if found["rollout_func"]:
-        return RolloutFunction(found["rollout_func"][0], _name_of(found["rollout_func"][0]), state), settings
+        return RolloutFunction(found["rollout_func"][0], name_of(found["rollout_func"][0]), state), settings
     tools = [tool for value in found["tools"] for tool in _entries("tools", value)]
     return ToolLoop(tools, next(iter(found["environment_factory"]), None), config, loop), settings
 
 
 def _entries(setting: str, value: Any) -> list[Any]:
     return list(value) if setting == "tools" and isinstance(value, list | tuple) else [value]
-
-
-def _name_of(value: Any) -> str:
-    value = value.func if isinstance(value, partial) else value
-    return getattr(value, "__name__", type(value).__name__)
 
 
 def _load(setting: str, text: str, modules: UserModules) -> tuple[Any, str]:

@@ -29,6 +29,11 @@ class Parser(argparse.ArgumentParser):
     def add_json_flag(self) -> None:
         self.add_argument("--json", action="store_true", help="Print the result as JSON.")
 
+    def add_number_flags(self, flags: Sequence[tuple[str, int, str]]) -> None:
+        """Add flags that take a whole number, each given as its name, its default and its help."""
+        for name, default, text in flags:
+            self.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
+
     def reject_flags(self, names: Sequence[str], arguments: Sequence[str]) -> None:
         """Raise a `UserError` for the unknown flags of these `names` among the `arguments`."""
         sentences = [

@@ -1,14 +1,13 @@
 """Loading rewards from what the user gives: a built-in name, `file.py:function`, `module:function`, or a function."""
 
 from collections.abc import Sequence
-from functools import partial
 from types import ModuleType
 
 from longstraw.errors import UserError, brief, did_you_mean
 from longstraw.rewards.builtin import BUILTIN_REWARDS
 from longstraw.rewards.code_digests import CodeDigests, digests_of_callable, digests_of_module
 from longstraw.rewards.conventions import USUAL, VERL_NAME, Builtin, Format, Reward, RewardFunction, from_function
-from longstraw.rewards.user_code import FROM_PYTHON, UserModules
+from longstraw.rewards.user_code import FROM_PYTHON, UserModules, name_of
 
 _FORMAT = "format"
 _BUILTIN_NAMES = (*BUILTIN_REWARDS, _FORMAT, USUAL)
@@ -44,8 +43,7 @@ def _unique_name(name: str, taken: set[str]) -> str:
 def _from_callable(function: RewardFunction) -> Reward:
     if not callable(function) or hasattr(function, "state_dict"):  # TRL takes a reward model here, and we do not
         raise UserError(f"A reward must be a function or a name, not a {type(function).__name__}.")
-    unwrapped = function.func if isinstance(function, partial) else function
-    name = getattr(unwrapped, "__name__", type(unwrapped).__name__)
+    name = name_of(function)
     reward = from_function(name, FROM_PYTHON + name, function)
     reward.code = digests_of_callable(function)
     return reward

@@ -5,8 +5,10 @@ import hashlib
 import importlib.util
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from longstraw.errors import UserError
 
@@ -30,6 +32,12 @@ class UserModules:
         if all(part.isidentifier() for part in location.split(".")):
             return _import_module(location, kind), location
         return None
+
+
+def name_of(value: Any) -> str:
+    """Return the name under which settings and metrics know a function, or any other object, that was passed in."""
+    value = value.func if isinstance(value, partial) else value
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def describe_exception(error: BaseException) -> str:

@@ -75,6 +75,5 @@ def _parser() -> Parser:
     parser.add_argument(
         "--model_name", required=True, help="The model to train, whose tokenizer must have ChatML's tokens."
     )
-    for name, default, text in _NUMBER_FLAGS:
-        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
+    parser.add_number_flags(_NUMBER_FLAGS)
     return parser

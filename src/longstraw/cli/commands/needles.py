@@ -62,6 +62,5 @@ def _parser() -> Parser:
     parser = Parser("needles", SUMMARY)
     parser.add_argument("folder", type=Path, help="The folder in which to write train.jsonl and eval.jsonl.")
     parser.add_argument("--model_name", required=True, help="The model whose tokenizer measures the prompts.")
-    for name, default, text in _NUMBER_FLAGS:
-        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
+    parser.add_number_flags(_NUMBER_FLAGS)
     return parser

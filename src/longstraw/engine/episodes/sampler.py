@@ -140,8 +140,7 @@ class CallSampler:
         self._tree.counts.tokens["read"] += unread
         self._tree.counts.passes.append(Pass(range(start, start + unread), 1, 0, 0))
         calls = min(self._slots, len(self._waiting) + len(self._running))
-        has_twin = any(other is not call and np.array_equal(other.prompt, call.prompt) for other in self._waiting)
-        if unread > _STEPS_PER_PASS * calls or (unread and has_twin):
+        if unread > _STEPS_PER_PASS * calls or (unread and self._has_twin(call)):
             self._stop_decoding()
             self._decoder.read_given(row, self._tree.settings.chunk_size, self._progress)
         self._decoder.add(row)
@@ -154,6 +153,10 @@ class CallSampler:
         )
         self._running[row] = (call, sampling)
         return True
+
+    def _has_twin(self, call: Call) -> bool:
+        """Return whether another waiting call has the same prompt, and so could copy what this one reads."""
+        return any(other is not call and np.array_equal(other.prompt, call.prompt) for other in self._waiting)
 
     def _prepare_to_decode(self) -> None:
         if self._borrowing is None:

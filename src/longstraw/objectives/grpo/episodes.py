@@ -62,8 +62,10 @@ class EpisodeGrpo(Grpo):
 
     def _add_reference_scores(self, groups: Sequence[Group]) -> None:
         """Score the groups under the reference model, once, if there is a KL term."""
+        if self._reference is None:
+            return
         scores = self._scores([group for group in groups if len(group.reference_logprobs) < len(group.trained)])
-        if self._reference is None or not scores.tokens:
+        if not scores.tokens:
             return
         with (
             torch.no_grad(),
