@@ -81,11 +81,13 @@ def stock(model, calls):
     return torch.cat(logprobs)
 
 
-def weighted(numbers, logprobs, _entropy=None):
+def weighted(numbers, logprobs):
     return logprobs @ torch.as_tensor(numbers, device=logprobs.device).float().cos()
 
 
 def engine_gradient(model, index, episodes):
-    EpisodeReplay(index, 1.0, most_tails=3).backward(episodes, weighted, no_progress, kept=(), seed=0)
+    EpisodeReplay(index, 1.0, most_tails=3).backward(
+        episodes, lambda numbers, scored: weighted(numbers, scored.logprobs), no_progress, kept=(), seed=0
+    )
     assert index.spans == [index.root]
     return take_gradient(model)

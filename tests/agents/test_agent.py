@@ -175,7 +175,7 @@ def test_a_requests_temperature_is_ignored_with_a_warning(calling_model):
 
 def test_a_client_that_waits_little_is_kept_waiting_through_a_long_read(calling_model, monkeypatch):
     read = SpanIndex.read
-    monkeypatch.setattr("longstraw.agents.endpoint.server._SECONDS_BETWEEN_KEEP_ALIVES", 0.05)
+    monkeypatch.setattr("longstraw.agents.endpoint.http.SECONDS_BETWEEN_KEEP_ALIVES", 0.05)
     monkeypatch.setattr(SpanIndex, "read", lambda *given: time.sleep(3) or read(*given))
 
     def check(episode, client):

@@ -227,8 +227,8 @@ def test_environments_are_chosen_by_row_and_need_no_prompt_or_no_rows(calling_mo
 
 
 def test_a_rollout_func_trains_as_the_same_tool_calls_do(calling_model, step_gradients, monkeypatch):
-    episodes, original = [], EpisodeRunner.score
-    monkeypatch.setattr(EpisodeRunner, "score", lambda *given: episodes.extend(given[3]) or original(*given))
+    episodes, original = [], EpisodeRunner.start_scoring
+    monkeypatch.setattr(EpisodeRunner, "start_scoring", lambda *given: episodes.extend(given[3]) or original(*given))
     Run(calling_model, model=adapted(calling_model), tools=[add, shout], prompts_per_step=2)
     drawn = episodes.copy()
 

@@ -19,6 +19,7 @@ def test_a_setting_that_trl_also_has_keeps_its_default():
     assert {name for name in shared if ours[name] != theirs[name]} == {
         "seed",
         "num_train_epochs",
+        "steps_per_generation",  # TRL counts accumulation steps, and derives its default from them
         "lr_scheduler_type",
         *("save_steps", "save_total_limit", "logging_steps"),
         *("report_to", "debug", "project"),  # these are unset in other words
@@ -104,7 +105,7 @@ def test_written_settings_read_back_the_same(tmp_path):
 
 
 def test_every_shipped_config_is_valid():
-    paths = list(ROOT.glob("examples/*.yaml"))
+    paths = list(ROOT.glob("examples/**/*.yaml"))
     assert paths
     assert all(LongStrawConfig(**read_settings(path)).model_fields_set for path in paths)
 

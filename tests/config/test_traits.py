@@ -32,6 +32,8 @@ RELEASED_TRAITS = {
         shard_weights expert_parallel output_dir batch_size gradient_accumulation_steps accumulation_schedule
         prompts_per_step cuda_graphs memory_budget chunk_size replay_batch_size replay_tokens sample_batch_size
         kept_tokens merge_lora recompute_layers keep_attention offload_dir gpu_figures
+        vllm_server_base_url max_staleness vllm_server_timeout vllm_request_timeout max_logprob_gap pass_rate_range
+        data_weights length_schedule filter_groups
     """,
     Trait.MAY_CHANGE_ON_RESUME: """
         model_name init_from allow_partial_load tokenizer_name trust_remote_code device num_gpus data_parallel_size
@@ -43,7 +45,9 @@ RELEASED_TRAITS = {
         memory_warn_threshold memory_critical_threshold chunk_size replay_batch_size replay_tokens sample_batch_size
         kept_tokens merge_lora capsule_ratio cpu_offload offload_dir text_encoder_name guidance_scale
         num_inference_steps max_skipped_steps recompute_layers keep_attention gpu_figures
-        tool_timeout max_failed_episodes planned_turns planned_tool_tokens
+        tool_timeout max_failed_episodes planned_turns planned_tool_tokens reward_concurrency reward_retries
+        judge_base_url
+        vllm_server_base_url max_staleness vllm_server_timeout vllm_request_timeout max_logprob_gap pass_rate_range
     """,
     Trait.NOT_RESUMED: """
         trust_remote_code debug chunk_size replay_batch_size replay_tokens sample_batch_size kept_tokens merge_lora
@@ -68,6 +72,9 @@ RELEASED_USERS = {
         sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
         tools environment_factory rollout_func agent max_tool_calling_iterations max_turn_length
         max_tool_response_length tool_timeout max_failed_episodes planned_turns planned_tool_tokens
+        vllm_server_base_url max_staleness vllm_server_timeout vllm_request_timeout max_logprob_gap pass_rate_range
+        data_weights length_schedule filter_groups max_filtered_groups steps_per_generation best_of_rewards
+        reward_concurrency reward_retries judge_base_url judge_model judge_prompt
     """,
     "sft": "completion_column",
     "pretrain mlm diffusion": "text_column",

@@ -42,7 +42,7 @@ def test_the_tables_point_only_at_settings_and_list_none():
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("use_vllm", "with no vLLM"),
+        ("use_vllm", "`vllm_server_base_url`"),
         ("sync_ref_model", "always the model that the run began from"),
         ("push_to_hub", "longstraw export"),
         ("gradient_checkpointing", "`memory_budget`"),
@@ -52,10 +52,10 @@ def test_the_tables_point_only_at_settings_and_list_none():
         ("actor_rollout_ref.rollout.temperature", "Did you mean 'temperature'"),
         ("actor_rollout_ref.rollout.val_kwargs.n", "Did you mean 'eval_responses'"),
         ("actor_rollout_ref.rollout.val_kwargs.temperature", "decoded greedily"),
-        ("actor_rollout_ref.rollout.name", "with no vLLM"),
+        ("actor_rollout_ref.rollout.name", "`vllm_server_base_url`"),
         ("actor_rollout_ref.model.path", "Did you mean 'model_name'"),
         ("critic.optim.lr", "no critic"),
-        ("reward_model.model.path", "no reward models"),
+        ("reward_model.model.path", "Name a reward model in `reward`"),
         ("custom_reward_function.name", "file.py:function"),
         ("trainer.esi_redundant_time", "nothing like this setting of verl's"),
         ("max_step", "Did you mean 'num_steps'"),

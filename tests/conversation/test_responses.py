@@ -24,7 +24,7 @@ def score(tokenizer, reward, texts, prompt_end="", columns=None, **settings):
     (row,) = Rows([{"prompt": [user("Where?")], "answer": "Oban", **(columns or {})}], "train_data")
     config = LongStrawConfig(**settings)
     with closing(Scorer(load_rewards([reward], None), config)) as scorer:
-        return scorer.score(row, [tokenizer(text).input_ids for text in texts], tokenizer, prompt_end).totals
+        return scorer.start(row, [tokenizer(text).input_ids for text in texts], tokenizer, prompt_end)().totals
 
 
 def given_to_a_reward(tokenizer, text, *arguments, **settings):

@@ -68,7 +68,7 @@ def test_scoring_shows_every_target_once(family, tree):
     found = []
     replay = EpisodeReplay(index if tree == "sampled" else index_of(model, keeps_gradient=False), 1.0, 3)
     replay.score(
-        episodes, lambda numbers, logprobs, _: found.extend(zip(numbers, logprobs.tolist(), strict=True)), no_progress
+        episodes, lambda numbers, scored: found.extend(zip(numbers, scored.logprobs.tolist(), strict=True)), no_progress
     )
     wanted = stock(model, calls).tolist()
     assert [number for number, _ in sorted(found)] == list(range(len(wanted)))

@@ -38,7 +38,10 @@ def flat_on_row_1(prompts, completion_ids, **_):
 
 
 @pytest.fixture
-def compare(train, settings_for_tiny, model_folder, step_gradients, tmp_path):
+def compare(train, settings_for_tiny, model_folder, step_gradients, tmp_path, monkeypatch):
+    # TRL deals a batch's responses out to its steps at random. Ours keeps each group whole, as this does.
+    monkeypatch.setattr("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda batch: batch)
+
     def run(reward_funcs=(varied,), lora=True, prompts=2, steps=4, skip=(), **settings):
         settings = {**SHARED, **settings}
         torch.manual_seed(0)
@@ -75,6 +78,8 @@ def compare(train, settings_for_tiny, model_folder, step_gradients, tmp_path):
         for found, wanted in zip(step_gradients[:steps], step_gradients[steps:], strict=True):
             assert relative_error(found, wanted) < 1e-4
         metrics = read_rows(result.output_dir / "metrics.jsonl")
+        if "steps_per_generation" in settings:  # TRL logs a whole batch's responses at its first step
+            skip = {name for name in trainer.state.log_history[0] if not name.startswith(("loss", "kl", "clip"))}
         for found, wanted in zip(metrics, trainer.state.log_history, strict=False):
             for name in wanted.keys() - NOT_COMPARED - {"step_time", *skip}:
                 assert found[name] == pytest.approx(wanted[name], rel=1e-3, abs=1e-4), name
@@ -128,3 +133,19 @@ def test_each_loss_type_at_two_iterations_of_two_prompts(compare, loss_type, bet
 )
 def test_each_setting(compare, settings):
     compare(**settings)
+
+
+@pytest.mark.default_cases("dapo", "bnpo with batch scaling", "grpo with batch scaling and KL")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"num_iterations": 1}, id="dapo"),
+        pytest.param({"loss_type": "bnpo", "scale_rewards": "batch"}, id="bnpo with batch scaling"),
+        pytest.param({"loss_type": "grpo", "scale_rewards": "batch", "beta": 0.3}, id="grpo with batch scaling and KL"),
+        pytest.param({"loss_type": "dr_grpo", "prompts": 1, "scale_rewards": "batch"}, id="dr_grpo, one prompt"),
+        pytest.param({"loss_type": "cispo", "epsilon_high": 1.1, "temperature": 0.7}, id="cispo"),
+    ],
+)
+def test_steps_per_generation(compare, settings):
+    metrics = compare(steps_per_generation=2, **settings)
+    assert metrics[1].get("clip_ratio/region_mean", metrics[1].get("cispo_clip_ratio")) > 0  # it has an older policy

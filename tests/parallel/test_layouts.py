@@ -16,10 +16,13 @@ SHARDED, EXPERTS, FULL = {"shard_weights": True}, {"expert_parallel": True}, {"l
 DATA_PARALLEL = {"data_parallel_size": 2}
 LEAN = {"recompute_layers": True, "keep_attention": True}
 LONG_RESPONSES = {"chunk_size": 4, "max_completion_length": 6, "replay_tokens": 4, "prompts_per_step": 2}
+# Groups of two short responses often have equal rewards.
+RECIPE = {"filter_groups": "reward", "steps_per_generation": 2, "num_generations": 2, "max_completion_length": 1}
 CASES = {
     2: [
         ("llama", {**LEAN, "capsule_ratio": 0.0, "beta": 0.1, "stop_strings": ["e"], "eval_data": "rows.jsonl"}),
         ("llama", {**DATA_PARALLEL, **SHARDED, **FULL, "beta": 0.1, "scale_rewards": "batch", "num_iterations": 2}),
+        ("llama", {**DATA_PARALLEL, **RECIPE}),
         ("qwen-moe", {**EXPERTS, **LEAN, "gradient": "sampled", "sweep_share": 0.5}),
         ("glm", {**SHARDED, **FULL, **LEAN, **LONG_RESPONSES, "sample_batch_size": 4, "num_steps": 1}),
         ("glm", {**DATA_PARALLEL, **EXPERTS, **SHARDED, **LEAN, "eval_data": "rows.jsonl", "max_extra_generations": 2}),

@@ -10,6 +10,8 @@ from tests.release.snapshot import COMMANDS, PARTS, parse
 RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.json"))}
 # Defaults that have changed since a release. Each changes only the speed, and the earlier value is still accepted.
 NEW_DEFAULTS = {"0.1.0 > cuda_graphs > default was False and is 'auto'"}
+# It takes a list now, and the arguments that may follow it are still found (`tests/train/test_recipes.py`).
+WIDENED = {"0.1.0 > setting flags > --train_data was None and is +"}
 
 
 def breaks(released, found, path=()):
@@ -36,7 +38,7 @@ def test_nothing_that_was_released_is_gone_moved_or_has_another_default(part):
     found = PARTS[part]()
     problems = []
     for version, released in RELEASES.items():
-        problems += [each for each in breaks(released.get(part, {}), found, (version,)) if each not in NEW_DEFAULTS]
+        problems += sorted(set(breaks(released.get(part, {}), found, (version,))) - NEW_DEFAULTS - WIDENED)
     assert not problems, "\n".join(problems)
 
 

@@ -70,7 +70,7 @@ def csv_rows(answers, delimiter=";"):
 def scores_on(row, name, *responses):
     texts = [RESPONSES[name].format(response) for response in responses]
     scorer = Scorer(load_rewards([name]), LongStrawConfig())
-    return scorer.score_responses(row, [Response.of_text(text, [0]) for text in texts]).totals
+    return scorer.start_responses(row, [Response.of_text(text, [0]) for text in texts])().totals
 
 
 def warnings_on(rows, reward):

@@ -34,8 +34,8 @@ def rows(tmp_path):
 
 def score(row, *entries, weights=None, ids=IDS, prompt_end="", **settings):
     config = LongStrawConfig(reward_weights=weights, **settings)
-    with closing(Scorer(load_rewards(entries, config.format_pattern), config)) as scorer:
-        return scorer.score(row, ids, TOKENIZER, prompt_end)
+    with closing(Scorer(load_rewards(entries, config), config)) as scorer:
+        return scorer.start(row, ids, TOKENIZER, prompt_end)()
 
 
 def test_functions_are_called_as_trl_calls_them(rows):
@@ -163,7 +163,7 @@ def test_a_file_is_run_once_can_import_its_neighbours_and_replaces_no_module(row
         ("fine.py:rewrd", "no function 'rewrd'. Did you mean 'reward'"),
         ("fine.py", "file.py:function"),
         ("<python>:f", "passed to that run as a Python function"),
-        (torch.nn.Identity(), "must be a function"),
+        (3, "must be a function"),
     ],
 )
 def test_a_reward_that_cannot_be_loaded_is_named(tmp_path, monkeypatch, entry, message):
@@ -300,6 +300,6 @@ def test_format_sees_marks_that_are_special_tokens(rows):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
     ids = [[*tokenizer("<think>no</think>yes", add_special_tokens=False).input_ids, EOS]]
-    assert Scorer(load_rewards(["format", "exact_match"]), LongStrawConfig()).score(rows[0], ids, tokenizer).totals == [
-        2
-    ]
+    assert Scorer(load_rewards(["format", "exact_match"]), LongStrawConfig()).start(
+        rows[0], ids, tokenizer
+    )().totals == [2]

@@ -70,7 +70,7 @@ class LiveEpisode:
         self.setting = setting
         self.example = example
         self.index = index
-        self.seed = _hashed(repr((setting.config.seed, step, example.row.index, index)).encode())
+        self.seed = _hashed(repr((setting.config.seed, step, example.key, index)).encode())
         self.record = Episode()
         self.is_closed = False
         self._send = send
@@ -78,7 +78,7 @@ class LiveEpisode:
         self._open_requests: set[Request] = set()
         self._times_asked = Counter[int]()  # by the prompt's hash
         self._logprobs: dict[int, list[float]] = defaultdict(list)  # by branch
-        self._last_was_truncated = False
+        self.last_response = Trajectory()
         self._is_queued = False
         self._last_active = time.monotonic()
 
@@ -128,7 +128,7 @@ class LiveEpisode:
                 raise EpisodeEnded
             branch = self.record.branches.add(request.prompt, response.ids)
             self._logprobs[branch] += response.logprobs
-            self._last_was_truncated = response.truncated
+            self.last_response = response
             self.record.turns += 1
         return response
 
@@ -151,7 +151,7 @@ class LiveEpisode:
         """Close the episode, and return a trajectory of the drawn tokens alone."""
         self.close()
         logprobs = [logprob for _, own in sorted(self._logprobs.items()) for logprob in own]
-        return Trajectory(self.record.branches.drawn, logprobs, self._last_was_truncated, episode=self.record)
+        return Trajectory(self.record.branches.drawn, logprobs, self.last_response.truncated, episode=self.record)
 
 
 def _hashed(data: bytes) -> int:

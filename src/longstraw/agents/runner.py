@@ -22,6 +22,7 @@ from longstraw.data.tokens import Ids, common_length
 from longstraw.data.trajectory import Trajectory
 from longstraw.errors import UserError
 from longstraw.rewards.conventions import Scores
+from longstraw.rewards.scoring import PendingScores
 from longstraw.rewards.user_code import describe_exception
 
 Place = tuple[int, int]  # a prompt's number in the batch, and an episode's index in its group
@@ -92,7 +93,7 @@ class EpisodeRunner:
         self._warned: set[str] = set()
         self._events: SimpleQueue[Request | tuple[LiveEpisode, Finished] | str] = SimpleQueue()
         self._setting = RunSetting(config, LiveChat(tokenizer, config), tuple(end_tokens), vocabulary, self._events.put)
-        self._failures_in_a_row = 0
+        self.failures_in_a_row = 0
         self._step = 0
         self._count = 0
         self._examples: Mapping[int, Example] = {}
@@ -140,20 +141,25 @@ class EpisodeRunner:
                 episode.close()
             self._running, self._requests, self._unsent, self._started = {}, {}, [], []
 
-    def score(self, number: int, first_index: int, trajectories: Sequence[Trajectory]) -> Scores:
-        """Score a prompt's episodes from the one with `first_index` on."""
+    def start_scoring(self, number: int, first_index: int, trajectories: Sequence[Trajectory]) -> PendingScores:
+        """Begin to score a prompt's episodes from the one with `first_index` on."""
         places = [(number, first_index + offset) for offset in range(len(trajectories))]
         group = [self._finished.get(place) or Finished(each) for place, each in zip(places, trajectories, strict=True)]
-        scores = self._scorer.score_episodes(self._setting, self._examples[number], group)
-        self._release(places)
-        self._take_events(waits=False)
-        return scores
+        pending = self._scorer.start_episodes(self._setting, self._examples[number], group)
+
+        def finish() -> Scores:
+            scores = pending()
+            self._release(places)
+            self._take_events(waits=False)
+            return scores
+
+        return finish
 
     def _start(self, place: Place, replica: int) -> None:
         if not self._started:
             self._opening_deadline = None
         self._started.append(place)
-        if place not in self._finished and self._journal and (record := self._journal.recall(_key(place))):
+        if place not in self._finished and self._journal and (record := self._journal.recall(self._key(place))):
             self._finished[place] = Finished(Trajectory.from_record(record))
         if place not in self._finished:
             self._keep(self._harness.run_all(self._setting, self._examples, self._count, self._model))
@@ -171,6 +177,9 @@ class EpisodeRunner:
             finished = Finished(episode.drawn(), error=describe_exception(error))
             episode.record.failure = type(error).__name__
         episode.close()
+        trajectory, last = finished.trajectory, episode.last_response
+        trajectory.weights_version = last.weights_version
+        trajectory.server, trajectory.has_raw_logprobs = last.server, last.has_raw_logprobs
         self._events.put((episode, finished))
 
     def _take_events(self, waits: bool) -> None:
@@ -203,13 +212,14 @@ class EpisodeRunner:
     def _keep(self, finished: Mapping[Place, Finished]) -> None:
         """Take finished episodes. A failed one is journalled only once it is known not to stop the run."""
         for each in finished.values():
-            each.trajectory.weights_version = self._step - 1
+            if each.trajectory.weights_version is None:
+                each.trajectory.weights_version = self._step - 1
         self._finished.update(finished)
         self._write([place for place, each in finished.items() if not each.error])
 
     def _write(self, places: Sequence[Place]) -> None:
         if self._journal and places:
-            self._journal.keep({_key(place): self._finished[place].trajectory.as_record() for place in places})
+            self._journal.keep({self._key(place): self._finished[place].trajectory.as_record() for place in places})
 
     def _awaits_openings(self) -> bool:
         if all(running.has_called for running in self._running.values()):
@@ -250,10 +260,10 @@ class EpisodeRunner:
         messages: dict[str, None] = {}
         for place in started:
             error = self._finished[place].error
-            self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0
+            self.failures_in_a_row = self.failures_in_a_row + 1 if error else 0
             if error:
                 message = f"{self._harness.subject} failed on {self._examples[place[0]].row.source}: {error}"
-                if self._failures_in_a_row >= most:
+                if self.failures_in_a_row >= most:
                     raise UserError(f"{message}. That makes {most} episodes in a row, which is max_failed_episodes.")
                 messages[f"{message}. Such an episode is not trained on."] = None
         for message in messages:
@@ -270,6 +280,6 @@ class EpisodeRunner:
             if place in self._finished:
                 self._harness.release(self._finished[place])
 
-
-def _key(place: Place) -> str:
-    return f"episodes/{place[0]}/{place[1]}"
+    def _key(self, place: Place) -> str:
+        number, index = place
+        return f"episodes/{self._examples[number].label(number)}/{index}"

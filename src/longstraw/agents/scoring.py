@@ -9,10 +9,11 @@ from longstraw.agents.live import Finished, RunSetting
 from longstraw.agents.loading import load_harness
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.responses import Response
+from longstraw.data.episode import Episode
 from longstraw.data.examples import Example
 from longstraw.data.trajectory import Trajectory
 from longstraw.rewards.conventions import Scores
-from longstraw.rewards.scoring import Scorer
+from longstraw.rewards.scoring import PendingScores, Scorer, combined
 from longstraw.rewards.user_code import UserModules
 
 
@@ -24,19 +25,27 @@ class EpisodeScorer(Scorer):
         super().__init__([], config)
         self.harness, self.harness_settings = load_harness(config, given, modules, self.loop, self.state)
 
-    def score_episodes(self, setting: RunSetting, example: Example, group: Sequence[Finished]) -> Scores:
-        """Score a row's episodes. One that failed is shown to no reward, and has none."""
+    def start_episodes(self, setting: RunSetting, example: Example, group: Sequence[Finished]) -> PendingScores:
+        """Begin to score a row's episodes. One that failed is shown to no reward, and has none."""
         responses = [self._response(setting, example, each.trajectory) for each in group]
         episodes = [each.trajectory.episode for each in group if each.trajectory.episode]
         sound = [index for index, episode in enumerate(episodes) if not episode.failure]
-        of_sound = Scores([])
+        pending = None
         if sound and self.rewards:
             arguments = self._arguments(setting, example, [group[index] for index in sound])
-            of_sound = self.score_responses(example.row, [responses[index] for index in sound], arguments)
+            pending = self.start_responses(example.row, [responses[index] for index in sound], arguments)
+        return lambda: self._of_all(responses, episodes, sound, pending() if pending else Scores([]))
+
+    def close(self) -> None:
+        self.harness.close()
+        super().close()
+
+    def _of_all(self, responses: list[Response], episodes: list[Episode], sound: list[int], of_sound: Scores) -> Scores:
+        """Return a group's scores from those of its `sound` episodes, with the rewards that the harness gave."""
 
         def spread(values: Sequence[Any]) -> list[Any]:
             by_index = dict(zip(sound, values, strict=False))
-            return [by_index.get(index) for index in range(len(group))]
+            return [by_index.get(index) for index in range(len(episodes))]
 
         scores = Scores([response.text for response in responses], totals=spread(of_sound.totals))
         scores.by_function = {reward.name: spread(of_sound.by_function.get(reward.name, ())) for reward in self.rewards}
@@ -46,13 +55,8 @@ class EpisodeScorer(Scorer):
             own = spread([episodes[index].own_rewards.get(name) for index in sound])
             scores.by_function[f"{name}_2" if name in scores.by_function else name] = own
             for index, reward in enumerate(own):
-                if reward is not None:
-                    scores.totals[index] = (scores.totals[index] or 0.0) + reward
+                scores.totals[index] = combined(sum, [scores.totals[index], reward])
         return scores
-
-    def close(self) -> None:
-        self.harness.close()
-        super().close()
 
     def _response(self, setting: RunSetting, example: Example, trajectory: Trajectory) -> Response:
         """Return an episode as a response. Its answer is that of its last turn, and its text holds no tool's result."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from longstraw.cli.parser import Parser
-from longstraw.config.files import parse_yaml, read_settings
+from longstraw.config.files import parse_yaml, read_settings, setting_name
 from longstraw.config.other_trainers import VERL_SECTIONS
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.table import GROUPS, traits_of
@@ -43,6 +43,7 @@ class SettingsParser(Parser):
         self, command: str, description: str, takes_model: bool = False, help_texts: Mapping[str, str] | None = None
     ) -> None:
         self._command = Command[command.upper()]
+        self._takes_model = takes_model
         self._help_texts = help_texts or {}
         arguments = "[CONFIG.yaml] [--key value ...]"
         epilog = _SYNTAX_NOTE
@@ -67,7 +68,11 @@ class SettingsParser(Parser):
             override = _VERL_OVERRIDE.fullmatch(argument)
             is_value = previous.startswith("--") and "=" not in previous
             rewritten.append(f"--{override[1]}" if override and not is_value else argument)
-        return super().parse(rewritten)
+        parsed = super().parse(self._ending_train_data(rewritten))
+        *others, last = getattr(parsed, "train_data", [""])
+        if others and not parsed.config_file and _holds_settings(Path(last)):
+            parsed.train_data, parsed.config_file = others, Path(last)
+        return parsed
 
     def reject_flags(self, names: Sequence[str], arguments: Sequence[str]) -> None:
         """Raise one `UserError` for the unknown flags, and for any unknown keys in the settings file."""
@@ -79,6 +84,15 @@ class SettingsParser(Parser):
             if config_file := self.parse_args(arguments).config_file:
                 in_file = read_settings(config_file)
         require_known_settings(in_file | dict.fromkeys(names), known_flags)
+
+    def _ending_train_data(self, arguments: list[str]) -> list[str]:
+        """Give `--train_data` only one value if RUN_OR_MODEL may follow that, as it does when flags come first."""
+        if not (self._takes_model and arguments and arguments[0].startswith("--")):
+            return arguments
+        for index, (flag, value) in enumerate(pairwise(arguments)):
+            if setting_name(flag.removeprefix("--")) == "train_data" and flag.startswith("--"):
+                return [*arguments[:index], f"{flag}={value}", *arguments[index + 2 :]]
+        return arguments
 
     def _add_model_arguments(self) -> None:
         self.add_argument("run_or_model", metavar="RUN_OR_MODEL", help="A run, a model, or a folder of checkpoints.")
@@ -123,13 +137,23 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return settings | flags
 
 
+def _holds_settings(path: Path) -> bool:
+    """Return whether a file that follows `--train_data` is CONFIG.yaml, and not one more data set."""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return True
+    try:
+        return path.is_file() and read_settings(path).keys() <= _FIELDS.keys()
+    except (UserError, OSError):
+        return False
+
+
 def _flag_shape(name: str) -> dict[str, Any]:
     """Return the options for `add_argument` that say how many values a setting's flag takes, and how they are shown."""
     parts = _type_parts(_FIELDS[name].annotation)
     choices = [part for part in parts if isinstance(part, str)]
     metavar = "|".join(choices) if len(choices) > 1 else "VALUE"
-    if list in parts:
-        return {"nargs": "+", "action": "extend", "metavar": metavar}
+    if list in parts:  # given twice, a flag that may also take one plain value keeps its last
+        return {"nargs": "+", "action": "store" if str in parts else "extend", "metavar": metavar}
     if bool in parts:
         return {"nargs": "?", "const": "true", "metavar": "true|false"}
     return {"metavar": metavar}

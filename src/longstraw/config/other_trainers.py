@@ -35,6 +35,7 @@ RENAMED = {
     "max_context_length": "max_length max_seq_length block_size max_model_len",
     "overlong": "truncation_mode truncation filter_overlong_prompts",
     "reward": "reward_funcs",
+    "filter_groups": "filter_groups.metric",
     "eval_data": "eval_dataset val_files",
     "eval_steps": "test_freq",
     "max_eval_samples": "val_max_samples",
@@ -73,7 +74,7 @@ ADVICE = {
     "There is no critic: an advantage compares the rewards of one group. Leave it out.": """
         critic.* critic_warmup max_critic_ckpt_to_keep adv_estimator algorithm.gamma algorithm.lam
     """,
-    "There are no reward models or managers. A function in `reward` may call a model.": """
+    "There are no reward managers. Name a reward model in `reward`, beside any functions.": """
         reward_model.* reward_manager.*
     """,
     # The model
@@ -101,8 +102,8 @@ ADVICE = {
     "Set `batch_size`, which counts rows over all ranks and may be auto. For GRPO a row is a prompt.": """
         per_device_train_batch_size auto_find_batch_size
     """,
-    "A step samples `prompts_per_step` groups, and makes one update of them.": """
-        generation_batch_size steps_per_generation ppo_mini_batch_size gen_batch_size
+    "A step updates on `prompts_per_step` groups, and `steps_per_generation` steps are sampled at once.": """
+        generation_batch_size ppo_mini_batch_size gen_batch_size
     """,
     "How much runs at once is chosen to fit `memory_budget`. Leave it out.": """
         per_device_eval_batch_size val_batch_size eval_accumulation_steps *micro_batch_size* *use_dynamic_bsz
@@ -148,10 +149,11 @@ ADVICE = {
     "Only `importance_sampling_correction` and `importance_sampling_clip_max` correct for the sampler.": """
         vllm_importance_sampling_* off_policy_mask_threshold rollout_correction.*
     """,
-    "The model that is being trained samples the responses, with no vLLM or other engine. Leave it out.": """
+    "The trainer samples the responses itself, unless `vllm_server_base_url` names a server.": """
         use_vllm vllm_* use_transformers_* transformers_continuous_batching_config rollout.*
     """,
     "Set `reward` to file.py:function. Give the function its options as default arguments.": "custom_reward_function.*",
+    "Set `filter_groups` to a reward's name, and `max_filtered_groups` to the most replacements.": "filter_groups.*",
     "Rewards are summed with `reward_weights`, and then scaled as `scale_rewards` says.": "multi_objective_aggregation",
     # The loss and the optimizer
     "The reference is always the model that the run began from. Leave it out.": "sync_ref_model ref_model_* ref.*",

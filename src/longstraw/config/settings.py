@@ -1,5 +1,6 @@
 """`LongStrawConfig`: the table of settings, with the defaults that follow from others and the checks between them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from longstraw.objectives.registry import OBJECTIVES, ObjectiveSpec
 
 _DEFAULT_BATCH_SIZE = 8
 _HARNESSES = settings_with(Trait.HARNESS)
+_LOGIN_OR_QUERY = re.compile(r"[^/'\s]*(?=@)|(?<=\?)[^'\s]+")
 MODEL_ALIASES = {"Qwen3.6-27B": "Qwen/Qwen3.6-27B", "GLM-5.2": "zai-org/GLM-5.2"}
 
 
@@ -101,6 +103,11 @@ class LongStrawConfig(SettingsTable):
         return min(self.max_completion_length, self.max_turn_length or self.max_completion_length)
 
     @property
+    def steps_per_batch(self) -> int:
+        """Return the number of optimizer steps that train on the responses which are collected at one time."""
+        return self.steps_per_generation * self.num_iterations
+
+    @property
     def finds_batch_size(self) -> bool:
         """Return whether the run searches for the largest batch that fits.
 
@@ -177,6 +184,11 @@ class LongStrawConfig(SettingsTable):
             raise ValueError(f"{approximation} does not work with {given[0]}. Leave it out")
         if self.rollout_func and self.max_extra_generations:
             raise ValueError("a rollout_func is called once in a step, so max_extra_generations must be 0")
+        if self.rollout_func and self.filter_groups:
+            raise ValueError("a rollout_func is called once in a step, so filter_groups cannot replace its groups")
+        for name in ("rollout_func", "sparse_sampling_tokens"):
+            if getattr(self, name) and self.vllm_server_base_url:
+                raise ValueError(f"{name} and vllm_server_base_url are each a way to sample. Give one of them")
         return self
 
     @model_validator(mode="after")
@@ -211,6 +223,8 @@ class LongStrawConfig(SettingsTable):
             raise ValueError(
                 f"min_learning_rate ({self.min_learning_rate}) is above learning_rate ({self.learning_rate})"
             )
+        if self.pass_rate_range and self.pass_rate_range[0] > self.pass_rate_range[1]:
+            raise ValueError(f"pass_rate_range ({self.pass_rate_range}) must give the lower rate first")
         if self.memory_warn_threshold > self.memory_critical_threshold:
             raise ValueError(
                 f"memory_warn_threshold ({self.memory_warn_threshold}) is above memory_critical_threshold "
@@ -231,5 +245,6 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
             reasons.append(reason)
     sentences = []
     for name, reasons in reasons_by_name.items():
-        sentences.append(f"{name} cannot be {brief(settings[name])}: {', or '.join(reasons)}.")
+        value = _LOGIN_OR_QUERY.sub("...", brief(settings[name], 10_000)) if name.endswith("_url") else None
+        sentences.append(f"{name} cannot be {value or brief(settings[name])}: {', or '.join(reasons)}.")
     return " ".join(sentences)

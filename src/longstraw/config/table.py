@@ -16,9 +16,11 @@ from longstraw.config.groups.memory import MemoryFields
 from longstraw.config.groups.model import ModelFields
 from longstraw.config.groups.optimizer import OptimizerFields
 from longstraw.config.groups.ranks import RankFields
+from longstraw.config.groups.rewards import RewardFields
 from longstraw.config.groups.run import RunFields
 from longstraw.config.groups.sampling import SamplingFields
 from longstraw.config.groups.saving import SavingFields
+from longstraw.config.groups.servers import ServerFields
 from longstraw.config.groups.watching import WatchingFields
 from longstraw.config.traits import SettingTraits, Trait
 from longstraw.config.validators import check_paths
@@ -27,7 +29,8 @@ from longstraw.config.validators import check_paths
 GROUPS: dict[str, type[SettingsGroup]] = {
     "Model": ModelFields,
     "Ranks": RankFields,
-    "Data and rewards": DataFields,
+    "Data": DataFields,
+    "Rewards": RewardFields,
     "Evaluation": EvaluationFields,
     "Run": RunFields,
     "Saving and resuming": SavingFields,
@@ -35,6 +38,7 @@ GROUPS: dict[str, type[SettingsGroup]] = {
     "Engine": EngineFields,
     "Memory": MemoryFields,
     "Sampling": SamplingFields,
+    "Servers": ServerFields,
     "Agents": AgentFields,
     "Loss": LossFields,
     "Diffusion": DiffusionFields,
@@ -69,6 +73,7 @@ class SettingsTable(
     DiffusionFields,
     LossFields,
     AgentFields,
+    ServerFields,
     SamplingFields,
     MemoryFields,
     EngineFields,
@@ -76,6 +81,7 @@ class SettingsTable(
     SavingFields,
     RunFields,
     EvaluationFields,
+    RewardFields,
     DataFields,
     RankFields,
     ModelFields,

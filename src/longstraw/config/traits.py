@@ -65,9 +65,10 @@ class Command(Flag):
     GENERATE = auto()
     EXPORT = auto()
     VERIFY = auto()
+    SERVE = auto()
 
     PLANNING = CHECK | PLAN  # both predict a run's memory and time
-    INFERENCE = EVAL | GENERATE
+    INFERENCE = EVAL | GENERATE | SERVE
     ALL = TRAIN | PLANNING | INFERENCE | EXPORT | VERIFY
 
 

@@ -57,6 +57,11 @@ def _require_companion_settings(config: LongStrawConfig) -> None:
             _refuse_if_set(config, "max_turn_length", "no turns are drawn. Give tools, environment_factory or agent")
     if not config.runs_episodes:
         _refuse_if_set(config, "planned_turns", "no episodes are run. Give tools, environment_factory or agent")
+    _refuse_if_set(config, "pass_rate_range", "only `longstraw eval` writes rows. Leave it unset")
+    if not config.filter_groups:
+        _refuse_if_set(config, "max_filtered_groups", "no group is replaced. Give filter_groups")
+    if not config.vllm_server_base_url:
+        _refuse_if_set(config, "max_staleness", "the trainer samples itself. Give vllm_server_base_url")
     if not config.ema_decay:
         _refuse_if_set(config, "use_ema", "no average is kept. Give ema_decay, such as 0.999")
     if config.init == "random":

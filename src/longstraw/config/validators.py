@@ -9,6 +9,7 @@ import re
 from datetime import date
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from longstraw.config.units import parse_duration, parse_size
 from longstraw.errors import brief
@@ -33,6 +34,21 @@ def as_list(value: Any) -> Any:
     if isinstance(value, str | int | float | os.PathLike):
         return [value]
     return value
+
+
+def one_or_list(value: Any) -> Any:
+    """Unwrap a list of one value."""
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
+def as_url(value: str) -> str:
+    """Check a server's address, which is stored in the run's folder and so may hold no key."""
+    parts = urlsplit(value.strip())
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("it should have no login and no query. Put a key in the environment")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("it should be written as http://host:8000")
+    return parts.geturl().rstrip("/")
 
 
 def path_as_text(value: Any) -> Any:

@@ -29,7 +29,8 @@ class LossSettings(SettingsView):
     importance_sampling_level: Literal["token", "sequence"]
     importance_sampling_correction: bool | None
     importance_sampling_clip_max: float
-    num_iterations: int
+    steps_per_generation: int
+    temperature: float
     epsilon: float
     epsilon_high: float | None
     delta: float | None

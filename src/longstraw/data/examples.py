@@ -40,11 +40,22 @@ class Example:
     supplied: SuppliedResponses | None = None  # every response is held as token ids
     prompt_end: str = ""  # the end of the prompt's text, which says how to parse a response
     among: "Examples | None" = field(default=None, compare=False, repr=False)
+    repeat: int = 0  # how often its row came earlier in the same batch
+    tag: str = ""  # a streamed row's digest, since its place may hold another row when the run is resumed
+
+    @property
+    def key(self) -> int:
+        """The number that seeds its draws, beside the run's seed and the step."""
+        return self.row.index + (self.repeat << 48)
+
+    def label(self, number: int) -> str:
+        """Return its name in the journal, as the prompt of this number in its batch."""
+        return f"{number}{self.tag}"
 
     def with_row(self, row: Row) -> "Example":
         """Return the example of a changed row, tokenized as this one was."""
         assert self.among is not None
-        return self.among.of_row(row)
+        return replace(self.among.of_row(row), repeat=self.repeat, tag=self.tag)
 
 
 class Examples(Selection[Example]):
@@ -106,6 +117,10 @@ class Examples(Selection[Example]):
         """Return a label for each example. Examples of one document have the same label."""
         return self.rows.fingerprints.documents()[self.indices]
 
+    def sets(self) -> NDArray[np.intp]:
+        """Return the number of each example's data set."""
+        return np.searchsorted(self.rows.set_starts, self.indices, side="right") - 1
+
     def source(self, position: int) -> str:
         """Name an example's file and line, for a message."""
         return self.rows[int(self.indices[position])].source
@@ -116,10 +131,11 @@ class Examples(Selection[Example]):
             summary += f"; {self.rows.num_supplied:,} bring their responses"
         return summary
 
-    def require_room(self) -> None:
+    def require_room(self, may_be_empty: bool = False) -> None:
         """Raise if a prompt is too long and `overlong` is "error", or if no row is left."""
         config = self._config
-        if self.overlong and (config.overlong == "error" or not len(self)):
+        lacks_rows = not (len(self) or may_be_empty)
+        if self.overlong and (config.overlong == "error" or lacks_rows):
             total = len(self.rows)
             choices = "truncate_middle" if self.overlong == total else "skip or truncate_middle"
             raise UserError(
@@ -128,7 +144,7 @@ class Examples(Selection[Example]):
                 f"The first is {self._first_overlong}; the longest has about {self._longest_overlong:,}. "
                 f"Change those lengths, or set overlong to {choices}."
             )
-        if not len(self):
+        if lacks_rows:
             raise UserError(f"No row of {self.rows.location} can be used. The first is {self.bad.first}")
 
     def __getitem__(self, position: int) -> Example:

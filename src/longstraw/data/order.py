@@ -25,12 +25,16 @@ class Order:
     def batch(self, done: int) -> list[int]:
         """Return the positions of the examples for the step that follows `done` steps."""
         epoch, steps_in_epoch = self.timetable.locate(done)
+        batch_size = self.timetable.rows(epoch)
+        start = steps_in_epoch // self.config.num_iterations * batch_size
+        return self.of_epoch(epoch)[start : start + batch_size]
+
+    def of_epoch(self, epoch: int) -> list[int]:
+        """Return the positions of all examples, in this epoch's order."""
         if epoch != self._cached_epoch:
             self._cached_order = self._epoch_order(epoch)
             self._cached_epoch = epoch
-        batch_size = self.timetable.rows(epoch)
-        start = steps_in_epoch // self.config.num_iterations * batch_size
-        return self._cached_order[start : start + batch_size]
+        return self._cached_order
 
     def _epoch_order(self, epoch: int) -> list[int]:
         """Order all examples, in bundles of `questions_per_document` that share a document.

@@ -4,8 +4,9 @@ import threading
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
@@ -15,9 +16,9 @@ from longstraw.data.parsing.columns import mappings
 from longstraw.data.parsing.parser import ParsedRecord, RowParser
 from longstraw.data.row import Row
 from longstraw.data.tables.delimited import Delimited
-from longstraw.data.tables.find import find_tables
+from longstraw.data.tables.find import SeveralSets, TableSet, find_tables
 from longstraw.data.tables.limit import RowLimit
-from longstraw.data.tables.table import BadRow, Locator, Record, Table, source_of
+from longstraw.data.tables.table import BadRow, Locator, Record, Table, Values, source_of
 from longstraw.errors import UserError
 
 _ENTRY_SIZE = len(Locator._fields) + 1  # a row's entry is its record's locator, and the index of its question
@@ -60,12 +61,18 @@ class Rows:
         setting: str,
         config: LongStrawConfig | None = None,
         progress: Callable[[float], None] = lambda fraction_done: None,
+        may_be_empty: bool = False,
     ) -> None:
-        """Scan `data`, which is anything that `find_tables` takes."""
+        """Scan `data`, which is anything that `find_tables` takes, or `SeveralSets` of that."""
         config = config or LongStrawConfig()
         self._parser = RowParser(config)
-        self._table_set = find_tables(data, setting, self._parser.is_row, mappings(config), limit=RowLimit.of(config))
-        self.location = self._table_set.location
+        table_sets = []
+        for each in data if isinstance(data, SeveralSets) else [data]:
+            limit = RowLimit.of(config)
+            table_sets.append(find_tables(each, setting, self._parser.is_row, mappings(config), limit=limit))
+        self.locations = [table_set.location for table_set in table_sets]
+        self.location = " and ".join(self.locations)
+        self.set_starts: list[int] = []  # the index of each data set's first row
         self.bad = BadRows(config.bad_rows == "skip")
         self.notices = NoticeCounts()
         self.fingerprints = Fingerprints(config.parser_version)
@@ -79,14 +86,18 @@ class Rows:
         self._lock = threading.Lock()
         self._cached_key: tuple[Table, Locator] | None = None
         self._cached_record: ParsedRecord | None = None
-        tables = self._table_set.tables
-        for number, table in enumerate(tables):
-            self._table_starts.append(len(self))
-            for record in self._table_set.scan(table):
-                self._add(table, record)
-                progress((number + record.fraction_done) / len(tables))
-        if not len(self):
-            raise self.bad.no_rows_error(setting, self.location)
+        self._tables: list[tuple[TableSet, Table]] = []
+        num_tables = sum(len(table_set.tables) for table_set in table_sets)
+        for table_set in table_sets:
+            self.set_starts.append(len(self))
+            for table in table_set.tables:
+                self._table_starts.append(len(self))
+                for record in table_set.scan(table):
+                    self._add(table_set, table, record)
+                    progress((len(self._tables) + record.fraction_done) / num_tables)
+                self._tables.append((table_set, table))
+            if len(self) == self.set_starts[-1] and not may_be_empty:
+                raise self.bad.no_rows_error(setting, table_set.location)
 
     @property
     def columns(self) -> list[str]:
@@ -103,12 +114,10 @@ class Rows:
 
     def __getitem__(self, index: int) -> Row:
         index = range(len(self))[index]  # resolves a negative index, and raises IndexError
-        table = self._table_set.tables[bisect_right(self._table_starts, index) - 1]
-        *fields, question_index = self._entries[index * _ENTRY_SIZE : (index + 1) * _ENTRY_SIZE]
-        locator = Locator(*fields)
+        table_set, table, locator, question_index = self._locate(index)
         source = source_of(table, locator)
         try:
-            row = self._parser.row(self._load(table, locator), question_index, index, source)
+            row = self._parser.row(self._load(table_set, table, locator), question_index, index, source)
         except BadRow as error:
             raise UserError(f"{source}: {error}.") from None
         for name in self._column_names:
@@ -120,21 +129,34 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
-    def _load(self, table: Table, locator: Locator) -> ParsedRecord:
+    def records(self, indices: Iterable[int]) -> Iterator[Values]:
+        """Yield these rows as the data has them, so that they read the same from a file of their own."""
+        for (table_set, table, locator), places in groupby(map(self._locate, sorted(indices)), lambda place: place[:3]):
+            has_several = len(self._load(table_set, table, locator).questions) > 1
+            questions = [place[3] for place in places] if has_several else None
+            yield self._parser.portable(table.load(locator), table_set.folder_of(table), questions)
+
+    def _locate(self, index: int) -> tuple[TableSet, Table, Locator, int]:
+        """Return where a row's record lies, and the index of its question."""
+        table_set, table = self._tables[bisect_right(self._table_starts, index) - 1]
+        *fields, question_index = self._entries[index * _ENTRY_SIZE : (index + 1) * _ENTRY_SIZE]
+        return table_set, table, Locator(*fields), question_index
+
+    def _load(self, table_set: TableSet, table: Table, locator: Locator) -> ParsedRecord:
         """Read and parse a record again. The last one is cached if it has several questions."""
         with self._lock:
             if self._cached_record is not None and self._cached_key == (table, locator):
                 return self._cached_record
-            record = self._parser.parse(table.load(locator), self._table_set.folder_of(table))
+            record = self._parser.parse(table.load(locator), table_set.folder_of(table))
             self._cached_key = (table, locator)
             self._cached_record = record if len(record.questions) > 1 else None
             return record
 
-    def _add(self, table: Table, record: Record) -> None:
+    def _add(self, table_set: TableSet, table: Table, record: Record) -> None:
         try:
             if isinstance(record.values, BadRow):
                 raise record.values
-            parsed = self._parser.parse(record.values, self._table_set.folder_of(table))
+            parsed = self._parser.parse(record.values, table_set.folder_of(table))
             for question_index in range(len(parsed.questions)):
                 self._count(self._parser.row(parsed, question_index, len(self), source=""))
                 self._entries.extend((*record.locator, question_index))

@@ -19,6 +19,8 @@ class Trajectory:
     weights_version: int | None = None
     reward: float | None = None  # None until it is scored, or if no reward applies to it
     episode: Episode | None = None  # with one, the tokens that are trained are its branches'
+    server: int | None = None  # the number of the server that sampled it, if one did
+    has_raw_logprobs: bool = False  # they are from before the temperature
 
     @classmethod
     def from_record(
@@ -27,9 +29,9 @@ class Trajectory:
         """Read what `as_record` wrote. Records of version 0.1.0 have no `weights_version`, and get the default."""
         weights_version = record.get("weights_version", default_version)
         episode = Episode.from_record(record["episode"]) if "episode" in record else None
-        return cls(
-            record["ids"], record["logprobs"], record["truncated"], record["mask"], weights_version, reward, episode
-        )
+        tokens = (record["ids"], record["logprobs"], record["truncated"], record["mask"])
+        of_server = (record.get("server"), record.get("has_raw_logprobs", False))
+        return cls(*tokens, weights_version, reward, episode, *of_server)
 
     def as_record(self) -> dict[str, Any]:
         """Return the JSON that journals and checkpoints store. They hold the reward elsewhere."""
@@ -40,6 +42,8 @@ class Trajectory:
             "mask": self.mask,
             "weights_version": self.weights_version,
         }
+        if self.server is not None:
+            record |= {"server": self.server, "has_raw_logprobs": self.has_raw_logprobs}
         return {**record, "episode": self.episode.as_record()} if self.episode else record
 
     @property

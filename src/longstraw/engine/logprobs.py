@@ -1,7 +1,7 @@
 """The log-probabilities of given tokens, without ever holding many tokens' whole distribution."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,40 +14,54 @@ from longstraw.specs.tiles import LOGITS_PER_BLOCK, LOGITS_PER_TILE
 from longstraw.state.pages import accumulation_dtype
 
 
-def score_tokens(model: AttachedModel, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Return each target's log-probability, and the entropy of its distribution, from the LM head's input for it.
+class Scored(NamedTuple):
+    """A value for each of some tokens. Only `logprobs` has a gradient."""
+
+    logprobs: Tensor
+    entropy: Tensor  # of the whole distribution
+    raw_logprobs: Tensor  # before the temperature
+
+
+def score_tokens(model: AttachedModel, hidden: Tensor, targets: Tensor, temperature: float) -> Scored:
+    """Score each target from the LM head's input for it.
 
     Only the last block keeps its logits; the backward pass recomputes the others one at a time.
     """
 
-    def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         return _TargetLogprobs.apply(model.logits(hidden), targets.unsqueeze(1), temperature)
 
     height = max(1, LOGITS_PER_BLOCK // model.vocab_size)
     *earlier, last = zip(hidden.split(height), targets.split(height), strict=True)
     scored = [checkpoint(score, *block, use_reentrant=False, preserve_rng_state=False) for block in earlier]
-    logprobs, entropy = zip(*scored, score(*last), strict=True)
-    return torch.cat(logprobs), torch.cat(entropy)
+    return concatenate([*scored, score(*last)])
+
+
+def concatenate(parts: Sequence[Sequence[Tensor]]) -> Scored:
+    return Scored(*map(torch.cat, zip(*parts, strict=True)))
 
 
 class _TargetLogprobs(torch.autograd.Function):
     """A log-softmax and gather that holds the logits and their gradient in the model's type, and one tile in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, ...]:
         chosen = logits.new_empty(len(logits), dtype=accumulation_dtype(logits.dtype))
-        entropy = torch.empty_like(chosen)
+        entropy, raw = torch.empty_like(chosen), torch.empty_like(chosen)
         for rows, logprobs in logprob_tiles(logits, temperature):
             chosen[rows] = logprobs.gather(1, targets[rows]).squeeze(1)
             entropy[rows] = -logprobs.exp().mul_(logprobs).nansum(-1)  # 0 * -inf counts as 0
+            raw[rows] = chosen[rows]
+            if temperature != 1:
+                raw[rows] = temperature * chosen[rows] - logprobs.mul_(temperature).logsumexp(-1)
         ctx.save_for_backward(logits, targets)
         ctx.temperature = temperature
-        ctx.mark_non_differentiable(entropy)
-        return chosen, entropy
+        ctx.mark_non_differentiable(entropy, raw)
+        return chosen, entropy, raw
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor, _entropy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, *_others: Tensor) -> tuple[Tensor | None, ...]:
         logits, targets = ctx.saved_tensors
         gradient = gradient.unsqueeze(1) / ctx.temperature
         result = torch.empty_like(logits)

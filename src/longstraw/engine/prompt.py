@@ -1,8 +1,9 @@
 """The engine's public interface: `read`, and the `Prompt` that it returns. The trainer uses the same class."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -250,11 +251,24 @@ def sample_together(
     sampling: Sampling,
     batch_size: int,
     progress: Progress = no_progress,
+    on_ready: Callable[[int, list[Trajectory]], None] = lambda request, responses: None,
 ) -> list[list[Trajectory]]:
-    """Sample from several prompts of one tree as one batch. Each request is a prompt and its responses' noise keys."""
+    """Sample from several prompts of one tree as one batch. Each request is a prompt and its responses' noise keys.
+
+    `on_ready` gets a request's index and its responses as soon as they have all ended.
+    """
+    ended: list[dict[int, Trajectory]] = [{} for _ in requests]
+
+    def on_end(request: int, index: int, response: Trajectory) -> None:
+        own = ended[request]
+        own[index] = response
+        if len(own) == len(requests[request][1]):
+            on_ready(request, [own[each] for each in sorted(own)])
+
     starts = []
-    for prompt, keys in requests:
-        starts += [Start(prompt._span, prompt._last_token, key) for key in keys]
+    for request, (prompt, keys) in enumerate(requests):
+        for index, key in enumerate(keys):
+            starts.append(Start(prompt._span, prompt._last_token, key, partial(on_end, request, index)))
     tree = requests[0][0]._tree
     responses = iter(tree.sample(starts, sampling, batch_size, progress))
     return [list(islice(responses, len(keys))) for _, keys in requests]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pad_sequence
 
-from longstraw.engine.logprobs import score_tokens
+from longstraw.engine.logprobs import Scored, concatenate, score_tokens
 from longstraw.engine.span import Span, no_progress
 from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
@@ -26,6 +26,7 @@ class Replay:
     logprobs: Tensor
     entropy: Tensor  # the entropy of the whole next-token distribution, with no gradient
     mask: Tensor  # true at a response's own tokens
+    raw_logprobs: Tensor | None = None  # before the temperature, with no gradient
 
 
 def replay(
@@ -48,14 +49,14 @@ def replay(
     if inputs.size(1) <= longest:
         with model.running():
             hidden, shard = parent.forward_after(inputs)
-            logprobs, entropy = _score(model, hidden, targets, mask, shard, temperature)
-        return Replay(logprobs, entropy, mask)
+            logprobs, entropy, raw = _score(model, hidden, targets, mask, shard, temperature)
+        return Replay(logprobs, entropy, mask, raw)
 
     scored = []
     for row_inputs, row_targets, is_real in zip(inputs, targets, mask, strict=True):
         scored.append(_score_as_span(parent, row_inputs[is_real], row_targets[is_real], temperature))
-    logprobs, entropy = _concatenate(scored)
-    return Replay(_scatter(logprobs, mask), _scatter(entropy, mask), mask)
+    logprobs, entropy, raw = (_scatter(values, mask) for values in concatenate(scored))
+    return Replay(logprobs, entropy, mask, raw)
 
 
 def plan_blocks(
@@ -82,28 +83,24 @@ def plan_blocks(
 
 def _score(
     model: AttachedModel, hidden: Tensor, targets: Tensor, mask: Tensor, shard: SequenceShard, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """Return log-probabilities and entropies. Each rank scores its own tokens, and all get the whole result."""
+) -> Scored:
+    """Score the targets. Each rank scores its own tokens, and all get the whole result."""
     local_mask = shard.take(mask, 1).clone()
     local_mask[0, 0] = True  # a rank with none to score still takes part in the backward pass
 
     def gather(values: Tensor) -> Tensor:
         return shard.whole(_scatter(values, local_mask), 1).where(mask, 0)
 
-    logprobs, entropy = score_tokens(model, hidden[local_mask], shard.take(targets, 1)[local_mask], temperature)
-    return gather(logprobs), gather(entropy)
+    return Scored(
+        *map(gather, score_tokens(model, hidden[local_mask], shard.take(targets, 1)[local_mask], temperature))
+    )
 
 
 def _scatter(values: Tensor, mask: Tensor) -> Tensor:
     return values.new_zeros(mask.shape).masked_scatter(mask, values)
 
 
-def _concatenate(scored: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    logprobs, entropy = zip(*scored, strict=True)
-    return torch.cat(logprobs), torch.cat(entropy)
-
-
-def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: float) -> Scored:
     """Score one long response. It is read like a prompt, and its backward pass is a sweep."""
     model = parent.model
     trained = [weight for weight in model.lm.parameters() if weight.requires_grad]
@@ -119,21 +116,19 @@ def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: floa
         parent,
         recomputes_layers=parent.recomputes_layers,
     )
-    scored: list[tuple[Tensor, Tensor]] = []
+    scored: list[Scored] = []
 
-    def score(tokens: slice, hidden: Tensor, shard: SequenceShard) -> tuple[Tensor, Tensor]:
+    def score(tokens: slice, hidden: Tensor, shard: SequenceShard) -> Scored:
         chunk_targets = targets[None, tokens]
         mask = torch.ones_like(chunk_targets).bool()
-        logprobs, entropy = _score(model, hidden, chunk_targets, mask, shard, temperature)
-        return logprobs[0], entropy[0]
+        return Scored(*(values[0] for values in _score(model, hidden, chunk_targets, mask, shard, temperature)))
 
     def record(tokens: slice, hidden: Tensor, shard: SequenceShard) -> None:
         scored.append(score(tokens, hidden, shard))
 
     def sweep(gradient: Tensor) -> None:
         def loss(tokens: slice, hidden: Tensor, shard: SequenceShard) -> Tensor:
-            logprobs, _ = score(tokens, hidden, shard)
-            return logprobs @ gradient[tokens]
+            return score(tokens, hidden, shard).logprobs @ gradient[tokens]
 
         span.store.require_open()
         model.require_same_weights()
@@ -141,11 +136,11 @@ def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: floa
             span.sweep(no_progress, loss)
 
     span.read(no_progress, record)
-    logprobs, entropy = _concatenate(scored)
+    whole = concatenate(scored)
     if not keeps_gradient:
         span.close()
-        return logprobs, entropy
-    return _SweepOnBackward.apply(logprobs, sweep, *trained), entropy
+        return whole
+    return whole._replace(logprobs=_SweepOnBackward.apply(whole.logprobs, sweep, *trained))
 
 
 class _SweepOnBackward(torch.autograd.Function):

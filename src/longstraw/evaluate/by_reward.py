@@ -1,7 +1,7 @@
 """Scoring a model by the rewards of its answers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -14,8 +14,10 @@ from longstraw.evaluate.generator import Answer, Generator
 from longstraw.evaluate.summary import RowScore, RowScores, summarize_rewards
 from longstraw.objectives.interface import Objective
 from longstraw.rewards.conventions import Scores
-from longstraw.rewards.scoring import Scorer
+from longstraw.rewards.scoring import PendingScores, Scorer
 from longstraw.rollouts.episodes import runner_for
+
+_ROWS_AT_ONCE = 64  # each is held with its whole text
 
 
 class RewardEvaluator(Evaluator):
@@ -41,9 +43,7 @@ class RewardEvaluator(Evaluator):
         count = self.context.config.eval_responses
         row_scores = {}
         with self.context.monitor.phase("eval", len(examples), "rows") as progress:
-            for answer in self._generator.answers(examples, count, greedy=count == 1):
-                row = examples.rows[answer.row_index]
-                scores = self._scores(row, answer)
+            for row, answer, scores in self._scored_answers(examples, count):
                 record(_generations(row, answer, scores))
                 rewards = [total for total in scores.totals if total is not None]
                 if rewards:
@@ -64,12 +64,20 @@ class RewardEvaluator(Evaluator):
                 rewards[line["row"]].append(line["reward"])
         return {row: RowScore(own) for row, own in rewards.items()}
 
-    def _scores(self, row: Row, answer: Answer) -> Scores:
+    def _scored_answers(self, examples: Examples, count: int) -> Iterator[tuple[Row, Answer, Scores]]:
+        """Yield each row with its answer and scores. Concurrent rewards score several rows at once."""
+        for answers in self._generator.answers(examples, count, greedy=count == 1):
+            for first in range(0, len(answers), _ROWS_AT_ONCE):
+                some = [(examples.rows[answer.row_index], answer) for answer in answers[first : first + _ROWS_AT_ONCE]]
+                for (row, answer), pending in zip(some, [self._start_scoring(*pair) for pair in some], strict=True):
+                    yield row, answer, pending()
+
+    def _start_scoring(self, row: Row, answer: Answer) -> PendingScores:
         assert self.scorer is not None
         if self._generator.runner:
-            return self._generator.runner.score(answer.number, 0, answer.responses)
+            return self._generator.runner.start_scoring(answer.number, 0, answer.responses)
         ids = [response.ids for response in answer.responses]
-        return self.scorer.score(row, ids, self.context.tokenizer, answer.prompt_end)
+        return self.scorer.start(row, ids, self.context.tokenizer, answer.prompt_end)
 
 
 def _generations(row: Row, answer: Answer, scores: Scores) -> list[Generation]:

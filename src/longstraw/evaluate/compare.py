@@ -12,11 +12,13 @@ from longstraw.config.runs import read_json
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
+from longstraw.data.rows import Rows
 from longstraw.data.supervised.records import UnsuitedRows
 from longstraw.errors import UserError
 from longstraw.evaluate.evaluator import Evaluator, Generation
 from longstraw.evaluate.frozen import load_frozen, require_finite
 from longstraw.evaluate.results import SUMMARY, Evaluation, Result, is_replaceable, write_summary
+from longstraw.evaluate.summary import RowScores, rows_with_pass_rate
 from longstraw.evaluate.target import SAMPLING, Candidate, Target
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import EvalData, UserInputs
@@ -46,7 +48,7 @@ def evaluate_run(
     """
     settings, harness = split_harness(settings)
     overrides = dict(settings)
-    if reward_funcs or any(settings.get(name) for name in ("reward", *settings_with(Trait.HARNESS))):
+    if reward_funcs or any(settings.get(name) for name in ("reward", "pass_rate_range", *settings_with(Trait.HARNESS))):
         overrides.setdefault("objective", ANSWERING_OBJECTIVE)
     if reward_funcs:
         overrides.setdefault("reward", None)
@@ -55,6 +57,8 @@ def evaluate_run(
     terminal = Terminal()
     if not config.eval_data and not (config.eval_fraction and config.train_data):
         raise UserError("eval_data is not set. Give the data to score with --eval_data.")
+    if config.pass_rate_range and not config.objective_spec.samples_responses:
+        raise UserError(f"pass_rate_range needs responses to score. Set objective to {ANSWERING_OBJECTIVE}.")
     seed = target.split_seed()
     base_model = target.base() if base else None
     _warn_of_settings(target, base_model, terminal)
@@ -79,6 +83,8 @@ def _warn_of_settings(target: Target, base_model: Candidate | None, terminal: Te
     changed = sorted(name for name in SAMPLING if getattr(config, name) != defaults[name])
     if changed and config.eval_responses == 1:
         terminal.warn(f"{changed[0]} is not used, as one response to a row is greedy. To sample, raise eval_responses.")
+    if config.pass_rate_range and config.eval_responses == 1:
+        terminal.warn("With one response to a row, a pass rate is 0 or 1. For others, raise eval_responses.")
     if not (base_model and target.trained_with and target.folder):
         return
     if read_json(target.folder / "run.json").get("model_was_loaded"):
@@ -121,6 +127,7 @@ class _Comparison:
         self._terminal = terminal
         self._parent = parent
         self._data_has_worked = False
+        self._row_files = 0
         self._base_scores: dict[str, Any] = {}  # keyed by the data set's name
 
     @cached_property
@@ -154,10 +161,21 @@ class _Comparison:
                 examples, partial(_record, generations, {"checkpoint": candidate.name, "data": name})
             )
             summary = evaluator.summarize(scores, self._base_scores.get(name))
+            if candidate.config.pass_rate_range and not is_base:
+                summary |= self._write_rows(candidate, examples.rows, scores)
             results.append({**_empty_result(candidate, name), **summary})
             if is_base:
                 self._base_scores[name] = scores
         return results
+
+    def _write_rows(self, candidate: Candidate, rows: Rows, scores: RowScores) -> Result:
+        """Write the rows whose pass rate is in `pass_rate_range`, and return the result's fields about them."""
+        config = candidate.config
+        chosen = rows_with_pass_rate(scores, config.pass_threshold, *config.pass_rate_range or ())
+        self._row_files += 1
+        path = self.folder / ("rows.jsonl" if self._row_files == 1 else f"rows-{self._row_files}.jsonl")
+        append_lines(path, rows.records(chosen))
+        return {"rows_file": str(path), "rows_written": len(chosen)}
 
     def _load(self, candidate: Candidate, is_base: bool) -> tuple[Evaluator, Mapping[str, Any]]:
         release(self._terminal.device)  # the last model's weights

@@ -17,7 +17,9 @@ def load_frozen(
     config: LongStrawConfig, model_spec: ModelSpec, tokenizer: Any, longest: int, terminal: Terminal
 ) -> tuple[RunContext, Guard]:
     if config.num_gpus > 1:
-        raise UserError("eval and generate use one device. Unset num_gpus. A run scores eval_data on all its ranks.")
+        raise UserError(
+            "eval, generate and serve use one device. Unset num_gpus. A run scores eval_data on all its ranks."
+        )
     bound_kernel_caches()
     earlier_peak = peak_bytes(HOST)
     sizing = model_spec.size(config, None, Workload(longest, trains=False))

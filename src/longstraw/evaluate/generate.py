@@ -53,7 +53,7 @@ def generate(
         terminal.warn("The prompt is too long, and is cut in the middle.")
 
     context, guard = load_frozen(config, CausalLMSpec(source), tokenizer, examples.longest, terminal)
-    (response,) = next(Generator(context, guard).answers(examples, 1, greedy)).responses
+    (response,) = next(Generator(context, guard).answers(examples, 1, greedy))[0].responses
     if response.truncated:
         terminal.warn(f"The answer is cut off at max_completion_length, {config.max_completion_length:,} tokens.")
     return tokenizer.decode(response.ids, skip_special_tokens=True)

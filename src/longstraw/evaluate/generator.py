@@ -42,8 +42,8 @@ class Generator:
     objective: Objective | None = None  # the one in training, which frees what it holds if memory runs out
     runner: EpisodeRunner | None = None  # on rank 0, if the responses are episodes
 
-    def answers(self, examples: Examples, count: int, greedy: bool) -> Iterator[Answer]:
-        """Yield `count` responses to each example. Each document is read once, and short prompts decode together.
+    def answers(self, examples: Examples, count: int, greedy: bool) -> Iterator[list[Answer]]:
+        """Yield `count` responses to each example, in batches. A document is read once for all of its rows.
 
         The draws depend on the seed and the row alone, so that two models are compared on the same noise.
         """
@@ -58,11 +58,11 @@ class Generator:
                     Answer(example.row.index, len(example.prompt_ids), example.prompt_end, [], len(waiting), kept)
                 )
                 if self._is_full(trie, len(example.prompt_ids), ends_document=index == questions[-1]):
-                    yield from self._answer_all(trie, waiting, count, greedy)
+                    yield self._answer_all(trie, waiting, count, greedy)
                     trie = self.context.prefix_trie()
                     waiting = []
         if waiting:
-            yield from self._answer_all(trie, waiting, count, greedy)
+            yield self._answer_all(trie, waiting, count, greedy)
 
     def answer(self, count: int, greedy: bool, specs: PromptSpecs | None = None) -> dict[int, list[Trajectory]]:
         """Answer one batch of prompts. All ranks call it, and rank 0 has the `specs`."""

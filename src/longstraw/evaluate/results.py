@@ -42,8 +42,14 @@ class Evaluation:
         else:
             tables = [_rewards(scored), _by_length(scored)]
             last_line = f"Generations are in {self.output_dir}"
+        written = [
+            f"{result['rows_written']:,} rows of {result['data']} have a pass rate in the range for "
+            f"{result['checkpoint']}, and are in {result['rows_file']}"
+            for result in scored
+            if "rows_file" in result
+        ]
         paragraphs = [table(rows) for rows in tables if len(rows) > 1]
-        return "\n\n".join("\n".join(lines) for lines in (*paragraphs, failures, [last_line]) if lines)
+        return "\n\n".join("\n".join(lines) for lines in (*paragraphs, failures, written, [last_line]) if lines)
 
 
 def write_summary(results: list[Result], top: Path, own_folder: Path) -> None:

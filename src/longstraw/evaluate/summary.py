@@ -45,6 +45,12 @@ def summarize_rewards(scores: RowScores, pass_threshold: float, base: RowScores 
     return summary
 
 
+def rows_with_pass_rate(scores: RowScores, pass_threshold: float, lowest: float, highest: float) -> list[int]:
+    """Return the indices of the rows whose share of passing responses lies in the range, or at one of its ends."""
+    rates = {index: fmean(reward >= pass_threshold for reward in row.rewards) for index, row in scores.items()}
+    return [index for index, rate in rates.items() if lowest <= rate <= highest]
+
+
 def _mean_reward(rows: Sequence[RowScore]) -> dict[str, Any]:
     mean = estimate_score([fmean(row.rewards) for row in rows], [row.document for row in rows])
     return {"examples": len(rows), **_fields("reward", mean)}

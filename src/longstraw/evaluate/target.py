@@ -12,6 +12,7 @@ from longstraw.config.runs import inherited_settings, is_run
 from longstraw.config.settings import MODEL_ALIASES, LongStrawConfig
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
+from longstraw.config.validators import as_list
 from longstraw.errors import UserError
 from longstraw.models.load.checkpoints import Checkpoint, choose_checkpoints, list_checkpoints
 from longstraw.models.load.locating import (
@@ -107,7 +108,7 @@ class Target:
         """Return the seed that holds out rows. By any but the run's own, they would be rows that it was trained on."""
         config = self.config
         own = self.trained_with
-        if not config.eval_fraction or not _is_same(config.train_data, own.get("train_data")):
+        if not config.eval_fraction or not _is_same_data(config.train_data, own.get("train_data")):
             return config.seed
         held_out = own.get("eval_fraction") or 0
         if config.eval_fraction > held_out:
@@ -161,6 +162,7 @@ def _inherited(own: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str,
         found = {name: value for name, value in found.items() if name not in _OF_THE_OBJECTIVE}
     if "reward" in settings:
         found.pop("reward_weights", None)
+        found.pop("best_of_rewards", None)
     longest = _count_or_infinity(settings.get("max_completion_length"))
     found["min_completion_length"] = min(found.get("min_completion_length", 0), longest)
     return found
@@ -185,6 +187,11 @@ def _began_from(own: Mapping[str, Any], name: str | None) -> bool:
 
 def _is_same_model(one: LongStrawConfig, other: LongStrawConfig) -> bool:
     return not one.init_from and not other.init_from and _is_same(one.model_name, other.model_name)
+
+
+def _is_same_data(one: str | list[str] | None, other: str | list[str] | None) -> bool:
+    names, other_names = as_list(one) or [], as_list(other) or []
+    return len(names) == len(other_names) > 0 and all(map(_is_same, names, other_names))
 
 
 def _is_same(name: str | None, other: str | None) -> bool:

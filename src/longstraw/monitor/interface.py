@@ -26,3 +26,7 @@ class QuietMonitor:
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)
+
+    def pass_warnings_to(self, monitor: Monitor) -> None:
+        while self.warnings:
+            monitor.warn(self.warnings.pop(0))

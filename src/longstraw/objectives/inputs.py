@@ -1,5 +1,6 @@
 """An objective's inputs: its data, rewards, tokenizer and model config, all checked before the weights load."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.tables.find import FROM_PYTHON, SeveralSets, is_stream
 from longstraw.data.timetable import Timetable
 from longstraw.models.load.loading import load_tokenizer
 from longstraw.monitor.interface import Monitor
@@ -24,6 +26,7 @@ class UserInputs:
     tokenizer: Any = None
     rows: Mapping[str, Any] = field(default_factory=dict)  # data sets, by the name of the setting that they stand for
     harness: Mapping[str, Any] = field(default_factory=dict)  # tools, an agent and the like, by the same
+    reward_tokenizers: Sequence[Any] = ()  # one for each of `reward_funcs`, or none
 
     def tokenizer_for(self, config: LongStrawConfig, source: Any) -> Any:
         """Return the caller's tokenizer, or else that of the model's `source`."""
@@ -105,6 +108,22 @@ class Inputs(ABC):
         return None
 
     @property
+    def is_streamed(self) -> bool:
+        """Whether `train` has only the first of the training rows."""
+        return False
+
+    def describe_train(self) -> str:
+        return str(self.train)
+
+    def timetable(self, config: LongStrawConfig) -> Timetable:
+        """Return the steps and epochs of a run with these final settings. A run on a stream counts as one epoch."""
+        if self.is_streamed:
+            return Timetable(
+                config, config.prompts_per_step * math.ceil((config.num_steps or 1) / config.num_iterations)
+            )
+        return Timetable(config, len(self.train))
+
+    @property
     def sets(self) -> list[Any]:
         if self.train is None:
             return list(self.evals.values())
@@ -130,9 +149,43 @@ class Inputs(ABC):
     def require_room(self) -> None:  # noqa: B027
         """Raise if any row is too long for the context."""
 
+    def try_servers(self, model: Any, monitor: Monitor, is_check: bool = False) -> list[str]:
+        """Return a line about each server that the run samples from, or raise if one will not do.
+
+        `model` is the caller's own, or None. A check does not wait for a server, and takes a doubt for a fault.
+        """
+        return []
+
     def close(self) -> None:
         if self.scorer:
             self.scorer.close()
+
+
+def split_datasets(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return settings in which a placeholder stands for any rows that were passed in Python, and those rows."""
+    settings, given = dict(arguments), {}
+    for name in ("train_data", "eval_data"):
+        data = arguments.get(name)
+        sets = data if isinstance(data, list | tuple) else [data]
+        if data is None or all(map(_is_location, sets)):
+            continue
+        settings[name], given[name] = FROM_PYTHON, data
+        if name == "train_data" and sets is data and all(map(_is_data_set, sets)):
+            sets = [os.fspath(each) if _is_location(each) else each for each in sets]
+            settings[name] = [each if _is_location(each) else FROM_PYTHON for each in sets]
+            given[name] = SeveralSets(sets) if len(sets) > 1 else sets[0]
+    return settings, given
+
+
+def _is_location(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _is_data_set(data: Any) -> bool:
+    """Return whether an item of a list is a whole data set, and not a row."""
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], Mapping)
+    return _is_location(data) or hasattr(data, "with_format") or is_stream(data)
 
 
 def named_sets(train: Any, evals: Mapping[str, Any]) -> dict[str, Any]:

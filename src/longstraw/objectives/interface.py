@@ -1,13 +1,15 @@
 """The interface between the training loop and an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from longstraw.context import RunContext
+from longstraw.data.batches import Batches
 from longstraw.objectives.inputs import Inputs
-from longstraw.rollouts.journal import Journal
+from longstraw.rollouts.journal import RunJournal
+from longstraw.rollouts.vllm.publishing import SaveWeights
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,22 @@ class Objective(ABC):
 
     phases: ClassVar[tuple[str, ...]]  # the phases in which a step is timed
 
-    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
+    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: RunJournal | None = None) -> None:
         """Only rank 0 of a training run has the `inputs` and the `journal`."""
         self.context = context
         self.config = context.config
         self.world = context.world
+        self._batches = Batches(self.config, inputs.train) if inputs else None
+
+    @property
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        """Return the methods that a worker runs for any commands of the objective's own, by the command's name."""
+        return {}
+
+    def take(self, step: int, save_weights: SaveWeights) -> Sequence[Any]:
+        """Return the examples of `step`. Only rank 0 is asked, once for each step and in their order."""
+        assert self._batches is not None
+        return self._batches.take(step)
 
     @abstractmethod
     def backward(self, step: int, examples: Sequence[Any], loss_scale: float) -> StepResult:
@@ -41,13 +54,16 @@ class Objective(ABC):
         same step, with the gradient cleared.
         """
 
+    def confirm(self, step: int, save_weights: SaveWeights) -> None:  # noqa: B027
+        """Raise `UserError` if the gradient that `backward` has left must not be applied. Only rank 0 is asked."""
+
     @abstractmethod
     def state(self, step: int) -> dict[str, Any]:
         """Return all that the steps after `step` depend on, as JSON that shares nothing mutable with the objective."""
 
     @abstractmethod
-    def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Any]) -> None:
-        """Go on from the `state` after `step`, whose examples these are."""
+    def restore(self, step: int, state: Mapping[str, Any]) -> None:
+        """Go on from the `state` after `step`."""
 
     def dry_run(self, example: Any, rows: int) -> None:
         """Take as much memory as a batch of `rows` copies of `example` does, to find a batch size.
@@ -58,3 +74,8 @@ class Objective(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Free any memory that is held between steps to save time."""
+
+    def close(self) -> None:
+        """Stop any threads, as the run ends."""
+        if self._batches:
+            self._batches.close()

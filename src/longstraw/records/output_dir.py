@@ -10,11 +10,12 @@ from longstraw.records.claim import require_unclaimed
 IDENTITY = "identity.json"  # the first file that a run writes
 FINAL = "final"  # the folder of the weights after the last step
 IMAGES = "samples"  # the folder of the images that a run has drawn
+PUBLISHED = "published-weights"  # the folder from which servers load the weights, while the run lasts
 SET_ASIDE = "set-aside"  # the folder of the weights that a resumed run does not use
 
 _RUN_ENTRIES = (
     "run.json metrics.jsonl metrics.csv samples.jsonl evals.jsonl checkpoints final base best.json generations.jsonl "
-    f"config.yaml ledger.jsonl status.json journal {IDENTITY}"
+    f"config.yaml ledger.jsonl status.json journal {PUBLISHED} {IDENTITY}"
 ).split()
 
 

@@ -1,11 +1,11 @@
 """The conventions by which a reward is called: TRL's, verl's, and that of the built-in rewards."""
 
-import asyncio
 import copy
 import inspect
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -22,6 +22,8 @@ TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "l
 # A function in either convention gets the prompt under any of these names. Those that end in "str" get it as text.
 PROMPT_ARGUMENTS = ("prompt", "prompts", "prompt_str", "prompt_strs")
 USUAL = "usual"  # the reward that stands for the built-in reward of each row's layout
+TOTAL = "reward"  # the name of the total among the names of rewards
+BEST_OF = "best_of"  # the column in which the best of `best_of_rewards` is logged
 VERL_NAME = "compute_score"
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _THOUGHT_THEN_ANSWER = r"(?:\s*+<think>)?(?:(?!</?think>).)+</think>\s*(?=\S)(?:(?!</?think>).)+"
@@ -46,6 +48,12 @@ class Scores:
     logged_metrics: list[tuple[str, float]] = field(default_factory=list)
     logged_columns: dict[str, list[Any]] = field(default_factory=dict)
 
+    def values_of(self, name: str) -> list[Any] | None:
+        """Return each response's total, or its value of a reward or of a logged column, or None if there is none."""
+        if name == TOTAL:
+            return self.totals
+        return self.by_function.get(name, self.logged_columns.get(name))
+
 
 @dataclass(frozen=True)
 class RewardCall:
@@ -67,6 +75,9 @@ class Reward(ABC):
     """One entry of the `reward` setting, behind an interface that hides its calling convention."""
 
     arguments: ClassVar[tuple[str, ...]] = TRL_ARGUMENTS[:3]  # the main ones of its convention, beside the columns
+    scores_each: ClassVar[bool] = False  # it is called for each response, and not for a group
+    default_retries: ClassVar[int] = 0
+    is_thread_safe: ClassVar[bool] = True  # or else `reward_concurrency` does not apply to it
 
     name: str  # what metrics and messages call the reward
     setting: str  # the entry as `config.yaml` records it
@@ -75,6 +86,21 @@ class Reward(ABC):
     @abstractmethod
     def __call__(self, call: RewardCall) -> Any:
         """Return one score for each response, or an awaitable of them."""
+
+    @property
+    def is_async(self) -> bool:
+        return False
+
+    def may_succeed_after(self, error: BaseException) -> bool:
+        """Return whether it is worth calling again."""
+        return True
+
+    async def close(self) -> None:  # noqa: B027
+        """Close any connections, on the event loop that made them."""
+
+    def warnings(self) -> list[str]:
+        """Return what the user should know of it before a run."""
+        return []
 
     def strips_thinking(self, setting: str) -> bool:
         """Return whether this value of `strip_thinking` hides the responses' thinking from this reward."""
@@ -91,6 +117,8 @@ class Reward(ABC):
 
 class Builtin(Reward):
     """The built-in reward that `setting` names. For `usual`, it is the one that each row's layout has."""
+
+    is_thread_safe = False  # math-verify's time limit works only in the main thread
 
     def __call__(self, call: RewardCall) -> Any:
         builtin = self.builtin_for(call.row)
@@ -129,10 +157,16 @@ class Format(Reward):
 
 
 @dataclass
-class TrlFunction(Reward):
-    """A function in TRL's convention. It scores a group, and takes every column as a list."""
-
+class _UserFunction(Reward):
     function: RewardFunction
+
+    @property
+    def is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+
+
+class TrlFunction(_UserFunction):
+    """A function in TRL's convention. It scores a group, and takes every column as a list."""
 
     def __call__(self, call: RewardCall) -> Any:
         count = len(call.texts)
@@ -171,16 +205,14 @@ class TrlFunction(Reward):
         return [name for name in required_names(self.function) if name not in (*TRL_ARGUMENTS, *PROMPT_ARGUMENTS)]
 
 
-@dataclass
-class VerlFunction(Reward):
+class VerlFunction(_UserFunction):
     """A function in verl's convention. It scores one response.
 
     It may return a dict, whose `score` counts and whose other entries are logged.
     """
 
     arguments: ClassVar[tuple[str, ...]] = (*_VERL_ARGUMENTS, "prompt_str")
-
-    function: RewardFunction
+    scores_each = True
 
     def __call__(self, call: RewardCall) -> Any:
         columns = _columns_for(self.function, call.row)
@@ -190,37 +222,56 @@ class VerlFunction(Reward):
         shared["ground_truth"] = ground_truth(call.row)
         shared["extra_info"] = columns.get("extra_info") or {}
         results = self._call_function([{**copy.deepcopy(shared), "solution_str": text} for text in call.texts])
-        if not inspect.isawaitable(results[0]):
-            return _unpack_verl_results(results, call.scores)
+        if not inspect.isawaitable(results):
+            return self._unpack(results, call.scores)
 
         async def await_results() -> list[Any]:
-            return _unpack_verl_results(await asyncio.gather(*results), call.scores)
+            return self._unpack(await results, call.scores)
 
         return await_results()
 
     def needed_columns(self) -> list[str]:
         return [name for name in required_names(self.function) if name not in (*_VERL_ARGUMENTS, *PROMPT_ARGUMENTS)]
 
-    def _call_function(self, per_response: list[dict[str, Any]]) -> list[Any]:
-        """Return one result for each response's arguments."""
-        return [self.function(**accepted_arguments(self.function, arguments)) for arguments in per_response]
+    def _call_function(self, per_response: list[dict[str, Any]]) -> Any:
+        """Return one result for each response's arguments, or an awaitable of them."""
+        results = [self.function(**accepted_arguments(self.function, arguments)) for arguments in per_response]
+        return _gathered(results) if inspect.isawaitable(results[0]) else results
+
+    def _unpack(self, results: Iterable[Any], scores: Scores) -> list[Any]:
+        """Return the score in each result. A dict's other entries are logged, and its numbers become metrics."""
+        results = list(results)
+        for index, result in enumerate(results):
+            if not isinstance(result, Mapping):
+                continue
+            for key, value in result.items():
+                if key == "score":
+                    continue
+                is_number = is_finite_number(value)
+                if is_number and hasattr(value, "item"):  # numpy's or torch's
+                    value = value.item()
+                scores.logged_columns.setdefault(str(key), [None] * len(results))[index] = value
+                if is_number:
+                    scores.logged_metrics.append((f"rewards/{self.name}/{key}/mean", float(value)))
+        return [_verl_score(result) for result in results]
 
 
 class VerlBatchFunction(VerlFunction):
     """A function for verl's batch manager. It scores a group, and takes each argument as a list with a plural name."""
 
     arguments = tuple(f"{name}s" for name in VerlFunction.arguments)
+    scores_each = False
 
     def needed_columns(self) -> list[str]:
         given = (*_VERL_ARGUMENTS, *PROMPT_ARGUMENTS)
         return [name for name in required_names(self.function) if name.removesuffix("s") not in given]
 
-    def _call_function(self, per_response: list[dict[str, Any]]) -> list[Any]:
+    def _call_function(self, per_response: list[dict[str, Any]]) -> Any:
         batched = {}
         for name in per_response[0]:
             parameter = f"{name}s" if name in _VERL_ARGUMENTS else name  # a column keeps its own name
             batched[parameter] = [arguments[name] for arguments in per_response]
-        return list(self.function(**accepted_arguments(self.function, batched)))
+        return self.function(**accepted_arguments(self.function, batched))
 
 
 def from_function(name: str, setting: str, function: RewardFunction) -> Reward:
@@ -253,17 +304,15 @@ def _columns_for(function: RewardFunction, row: Row) -> dict[str, Any]:
     return aliases | row.columns
 
 
-def _unpack_verl_results(results: list[Any], scores: Scores) -> list[Any]:
-    """Return the score in each result, and log the other entries of those that are dicts."""
-    extras: dict[str, list[Any]] = {}
-    for index, result in enumerate(results):
-        if not isinstance(result, Mapping):
-            continue
-        for name, value in result.items():
-            if name != "score":
-                extras.setdefault(str(name), [None] * len(results))[index] = value
-    scores.logged_columns.update(extras)
-    return [_verl_score(result) for result in results]
+def is_finite_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
+
+
+async def _gathered(awaitables: list[Awaitable[Any]]) -> list[Any]:
+    return [await awaitable for awaitable in awaitables]
 
 
 def _verl_score(result: Any) -> Any:

@@ -48,9 +48,10 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
     return result
 
 
-def _call_in_thread(seconds: float, function: Callable[[], Any]) -> Any:
-    """Wait for the function in another thread, which is abandoned if it takes too long."""
+def start_in_thread(function: Callable[[], Any]) -> Future[Any]:
+    """Call the function in a thread that can be abandoned, as it does not keep the process alive."""
     future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -59,6 +60,11 @@ def _call_in_thread(seconds: float, function: Callable[[], Any]) -> Any:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _call_in_thread(seconds: float, function: Callable[[], Any]) -> Any:
+    future = start_in_thread(function)
     if not wait([future], seconds).done:
         raise TimeIsUp
     return future.result()

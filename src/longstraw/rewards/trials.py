@@ -152,7 +152,7 @@ def _score(
     scorer: Scorer, row: Row, texts: list[str], encode: Callable[[str], list[int]]
 ) -> dict[str, list[float | None]]:
     try:
-        return scorer.score_responses(row, [Response.of_text(text, encode(text)) for text in texts]).by_function
+        return scorer.start_responses(row, [Response.of_text(text, encode(text)) for text in texts])().by_function
     except UserError as error:
         raise UserError(
             f"{str(error).rstrip('.')}. It was being tried on a right, a wrong and an empty response; check_reward "

@@ -13,7 +13,7 @@ from typing import Any
 from longstraw.errors import UserError
 
 FROM_PYTHON = "<python>:"  # how the settings record an object that was passed in Python
-_CALLERS = (f"{Path(__file__).parents[1]}/", str(Path(asyncio.__file__).parent), "concurrent/futures")
+_CALLERS = (f"{Path(__file__).parents[1]}/", str(Path(asyncio.__file__).parent), "concurrent/futures", "/tenacity/")
 
 
 class UserModules:

@@ -1,20 +1,22 @@
 """Collecting a step's groups: trajectories from each prompt's rollout source, and their rewards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.episodes.batch import EpisodeBatch
+from longstraw.engine.prefixes import PromptPath
 from longstraw.engine.prompt import Prompt
 from longstraw.rewards.code_digests import CodeDigests, changed_rewards
 from longstraw.rewards.conventions import Scores
 from longstraw.rollouts.group import Group
 from longstraw.rollouts.journal import responses_key
-from longstraw.rollouts.prompt_specs import PromptSpecs
-from longstraw.rollouts.registry import SOURCES
+from longstraw.rollouts.prompt_specs import PromptSpec, PromptSpecs, broadcast_specs
+from longstraw.rollouts.registry import SOURCES, choose_source
 from longstraw.rollouts.scoring import Draw, RewardStage
 from longstraw.rollouts.source import RolloutRequest, RolloutSource
 
@@ -22,35 +24,48 @@ from longstraw.rollouts.source import RolloutRequest, RolloutSource
 class Collector:
     """Holds the groups of the current batch, by the prompt's number. Every rank has one."""
 
-    def __init__(self, context: RunContext, reward_stage: RewardStage | None) -> None:
-        """Only rank 0 has a reward stage."""
+    def __init__(
+        self,
+        context: RunContext,
+        reward_stage: RewardStage | None,
+        sources: Mapping[str, RolloutSource] | None = None,
+        document_tokens: Callable[[Example, PromptPath], int] = lambda example, path: 0,
+    ) -> None:
+        """Only rank 0 has a reward stage. `sources` replace those of the same names."""
+        self._document_tokens = document_tokens
         self._context = context
         self._world = context.world
         self._reward_stage = reward_stage
         self._runner = reward_stage.runner if reward_stage else None
-        self._sources = {name: source(context, self._runner) for name, source in SOURCES.items()}
+        self._sources = {name: source(context, self._runner) for name, source in SOURCES.items()} | dict(sources or {})
         self._step = 0
-        self._specs: PromptSpecs = {}
+        self._specs: PromptSpecs = {}  # of the present round
         self._journalled: dict[str, Any] = {}  # trajectories from an earlier attempt at this step
         self._unfinished: dict[int, Group] = {}  # these may still draw more
         self._has_old_scores = False  # the groups are a checkpoint's, and a reward's code has changed since
         self.groups: dict[int, Group] = {}
 
-    def begin(self, step: int, specs: PromptSpecs, examples: Sequence[Example]) -> None:
+    def begin(self, step: int) -> None:
         """Start the batch of `step`. A step that is redone keeps its groups, so that no reward is asked for twice."""
         if step != self._step:
-            self.groups = {}
+            self.groups.clear()
             self._step = step
-        self._specs = specs
-        journalled = self._reward_stage.begin(examples) if self._reward_stage else None
-        self._journalled = self._world.world_group.broadcast_json(journalled)
-        for name, source in self._sources.items():
-            numbers = [number for number, spec in specs.items() if spec.source == name]
-            if numbers:
-                source.begin(step, {number: examples[number] for number in numbers} if examples else {})
         for group in self.groups.values():  # replayed in smaller blocks, these would differ by rounding
             group.old_logprobs.clear()
             group.entropy.clear()
+
+    def begin_round(self, numbers: Sequence[int], examples: Sequence[Example]) -> PromptSpecs:
+        """Turn to these prompts of the batch, and return their specs. Only rank 0 has the batch's `examples`."""
+        self._specs = broadcast_specs(self._specs_of(numbers, examples) if examples else {}, self._world)
+        journalled = self._reward_stage.begin(self._step, examples) if self._reward_stage else None
+        self._journalled = self._world.world_group.broadcast_json(journalled)
+        for name, source in self._sources.items():
+            own = [number for number, spec in self._specs.items() if spec.source == name]
+            if own:
+                source.begin(self._step, {number: examples[number] for number in own} if examples else {})
+        for number in self._specs.keys() & self.groups.keys():
+            self.groups[number].spec = self._specs[number]
+        return self._specs
 
     @property
     def samples_per_prompt(self) -> int:
@@ -89,7 +104,7 @@ class Collector:
         self._world.finish_calls_on_rank0(self._serve_on_rank0)
 
     def all_gather(self, local: Sequence[int]) -> None:
-        """Give every rank all groups. `local` numbers those of this data-parallel rank."""
+        """Give every rank the round's groups. `local` numbers those of this data-parallel rank."""
         if self._world.layout.dp_size == 1:
             return
         records: dict[int, Any] = {}
@@ -98,13 +113,10 @@ class Collector:
         self.restore(records)
 
     def restore(self, records: Mapping[int, Mapping[str, Any]]) -> None:
-        """Replace the groups by those of `records`, which has all of the batch's or none."""
+        """Take groups of the round's prompts from their records."""
         device = next(self._context.model.parameters()).device
-        self.groups = {}
-        if not records:
-            return
-        for number, spec in self._specs.items():
-            self.groups[number] = Group.from_record(records[number], spec, self._default_version(number), device)
+        for number, record in records.items():
+            self.groups[number] = Group.from_record(record, self._specs[number], self._default_version(number), device)
 
     @property
     def reward_code(self) -> dict[str, CodeDigests]:
@@ -135,6 +147,20 @@ class Collector:
             self.groups[draw["number"]] = replace(group, trajectories=scored.trajectories, scores=scored.scores)
         self._has_old_scores = False
 
+    def _specs_of(self, numbers: Sequence[int], examples: Sequence[Example]) -> PromptSpecs:
+        """Find what these prompts share."""
+        specs = {}
+        trie = self._context.prefix_trie(examples[number].prompt_ids for number in numbers)
+        for index, path in trie.paths().items():
+            number = numbers[index]
+            example = examples[number]
+            source = choose_source(self._context.config, example)
+            document_tokens = self._document_tokens(example, path)
+            specs[number] = PromptSpec(
+                path, example.row.index, source, document_tokens, example.key, example.label(number)
+            )
+        return specs
+
     def _source_of(self, number: int) -> RolloutSource:
         return self._sources[self._specs[number].source]
 
@@ -154,15 +180,20 @@ class Collector:
             group = self._unfinished.get(number)
             drawn = len(group.trajectories) if group else 0
             if group is None or (not group.has_signal and source.can_draw_more(drawn)):
-                requests[number] = RolloutRequest(self._specs[number], prompts.get(number), drawn, episodes)
+                on_ready = partial(self._start_scoring, number, drawn)
+                requests[number] = RolloutRequest(self._specs[number], prompts.get(number), drawn, episodes, on_ready)
         return requests
+
+    def _start_scoring(self, number: int, drawn: int, trajectories: list[Trajectory]) -> None:
+        if self._reward_stage and not self._source_of(number).gives_rewards(number):
+            self._reward_stage.start(number, drawn, trajectories)
 
     def _generate(self, source: RolloutSource, requests: Mapping[int, RolloutRequest]) -> dict[int, list[Trajectory]]:
         """Take each request's trajectories from the journal, or else from the source."""
         generated = {}
         missing = {}
         for number, request in requests.items():
-            records = self._journalled.get(responses_key(number, request.drawn))
+            records = self._journalled.get(responses_key(request.spec.label, request.drawn))
             if records is None:
                 missing[number] = request
             else:

@@ -1,12 +1,12 @@
 """The rollout source for episodes. Rank 0 runs them, and each replica decodes the calls of its own prompts'."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from longstraw.agents.runner import EpisodeRunner, Inbox, Outbox, Place
+from longstraw.agents.runner import CallRecord, EpisodeRunner, Inbox, Outbox, Place
 from longstraw.agents.scoring import EpisodeScorer
 from longstraw.config.settings import LongStrawConfig
 from longstraw.context import RunContext
@@ -23,6 +23,8 @@ from longstraw.rollouts.source import RolloutRequest
 from longstraw.specs.episodes import EpisodeShape
 
 _STEPS_PER_EXCHANGE = 8  # on several ranks, where an exchange takes collectives, unless a call ends sooner
+
+OnReady = Callable[[int, list[Trajectory]], None]  # takes a prompt's number and its episodes, once all have ended
 
 
 class Episodes(LocalSampler):
@@ -43,7 +45,9 @@ class Episodes(LocalSampler):
         batch = next(iter(requests.values())).episodes
         assert batch is not None
         indices = {number: self._next_indices(request.drawn) for number, request in requests.items()}
-        return run_episodes(self.context, self.runner, batch, indices)
+        return run_episodes(
+            self.context, self.runner, batch, indices, on_ready=lambda number, group: requests[number].on_ready(group)
+        )
 
 
 def runner_for(context: RunContext, scorer: Scorer | None, journal: Journal | None = None) -> EpisodeRunner | None:
@@ -63,18 +67,18 @@ def run_episodes(
     batch: EpisodeBatch,
     indices: Mapping[int, Sequence[int]],
     greedy: bool = False,
+    on_ready: OnReady = lambda number, trajectories: None,
 ) -> dict[int, list[Trajectory]]:
     """Run the episodes with these indices for each prompt. It returns once every replica's episodes are over."""
     shape = EpisodeShape.of(context.config)
     assert shape is not None
-    places = [(number, index) for number, own in indices.items() for index in own]
-    outbox = Outbox(start=[list(place) for place in places], responses=[], is_busy=False)
+    tracker = EpisodeTracker(indices, on_ready)
+    outbox = tracker.first_outbox()
     steps = 1 if context.world.world_group.size == 1 else _STEPS_PER_EXCHANGE
-    with context.monitor.phase("sample", len(places), "episodes") as progress:
+    with context.monitor.phase("sample", len(outbox["start"]), "episodes") as progress:
         slots, row_tokens = context.sizes.sample_batch_size, shape.row_tokens(context.sizes)
-        replica = _Replica(
-            CallSampler(batch.index, context.sampling(greedy), slots, row_tokens, progress), batch.trains
-        )
+        sampler = CallSampler(batch.index, context.sampling(greedy), slots, row_tokens, progress)
+        replica = _Replica(sampler, tracker, batch.trains)
         try:
             with closing(replica.sampler):
                 while True:
@@ -87,7 +91,7 @@ def run_episodes(
         finally:
             if runner:
                 runner.stop()
-    return {number: [replica.finished[number, index] for index in own] for number, own in indices.items()}
+    return tracker.groups()
 
 
 def serve(runner: EpisodeRunner | None, outboxes: list[Any]) -> list[Inbox]:
@@ -95,31 +99,65 @@ def serve(runner: EpisodeRunner | None, outboxes: list[Any]) -> list[Inbox]:
     return runner.serve(outboxes)
 
 
+class EpisodeTracker:
+    """Follows the episodes with these indices for each prompt, from what the runner sends about them."""
+
+    def __init__(self, indices: Mapping[int, Sequence[int]], on_ready: OnReady) -> None:
+        self._indices = indices
+        self._on_ready = on_ready
+        self._finished: dict[Place, Trajectory] = {}
+        self._last_prompts: dict[Place, Ids] = {}
+
+    def first_outbox(self) -> Outbox:
+        places = [[number, index] for number, own in self._indices.items() for index in own]
+        return Outbox(start=places, responses=[], is_busy=False)
+
+    def has_called(self, place: Place) -> bool:
+        return place in self._last_prompts
+
+    def call_of(self, record: CallRecord) -> Call:
+        place = (record["place"][0], record["place"][1])
+        shared = self._last_prompts.get(place, np.empty(0, np.int32))[: record["shared"]]
+        prompt = self._last_prompts[place] = np.concatenate([shared, ids_from_text(record["rest"])])
+        return Call(record["number"], place, prompt, record["key"], record["max_tokens"], tuple(record["stop_strings"]))
+
+    def finish(self, place: Place, record: Mapping[str, Any]) -> Trajectory:
+        self._finished[place] = Trajectory.from_record(record)
+        self._last_prompts.pop(place, None)
+        number, _ = place
+        if all((number, index) in self._finished for index in self._indices[number]):
+            self._on_ready(number, self._group(number))
+        return self._finished[place]
+
+    def groups(self) -> dict[int, list[Trajectory]]:
+        return {number: self._group(number) for number in self._indices}
+
+    def _group(self, number: int) -> list[Trajectory]:
+        return [self._finished[number, index] for index in self._indices[number]]
+
+
 class _Replica:
     """One replica's side of the exchanges with rank 0."""
 
-    def __init__(self, sampler: CallSampler, trains: bool) -> None:
+    def __init__(self, sampler: CallSampler, tracker: EpisodeTracker, trains: bool) -> None:
         self.sampler = sampler
-        self.finished: dict[Place, Trajectory] = {}
+        self._tracker = tracker
         self._trains = trains
-        self._last_prompts: dict[Place, Ids] = {}
 
     def take(self, inbox: Inbox) -> None:
         openings: dict[Place, Ids] = {}
         for (number, index), record in inbox["finished"]:
-            trajectory = self.finished[number, index] = Trajectory.from_record(record)
-            is_new = self._last_prompts.pop((number, index), None) is None
+            is_new = not self._tracker.has_called((number, index))
+            trajectory = self._tracker.finish((number, index), record)
             if is_new and self._trains and trajectory.episode and any(trajectory.loss_mask):
                 openings[number, index] = trajectory.episode.branches.first_prompt
             self.sampler.end_episode((number, index), self._trains)
-        for call in inbox["calls"]:
-            place = (call["place"][0], call["place"][1])
-            shared = self._last_prompts.get(place, np.empty(0, np.int32))[: call["shared"]]
-            prompt = self._last_prompts[place] = np.concatenate([shared, ids_from_text(call["rest"])])
-            if call["is_first"]:
-                openings[place] = prompt
-            stops = tuple(call["stop_strings"])
-            self.sampler.submit(Call(call["number"], place, prompt, call["key"], call["max_tokens"], stops))
+        for record in inbox["calls"]:
+            call = self._tracker.call_of(record)
+            if record["is_first"]:
+                number, index = record["place"]
+                openings[number, index] = call.prompt
+            self.sampler.submit(call)
         self.sampler.read_openings([openings[place] for place in sorted(openings)])
 
     def decode(self, most_steps: int) -> Outbox:

@@ -1,7 +1,7 @@
 """A group: one prompt's scored trajectories, and what replaying them has shown."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import mean
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longstraw.data.episode import Episode
 from longstraw.data.trajectory import Trajectory
-from longstraw.engine.replay import plan_blocks
+from longstraw.engine.replay import Replay, plan_blocks
 from longstraw.records.output import as_json
 from longstraw.rewards.conventions import Scores
 from longstraw.rollouts.prompt_specs import PromptSpec
@@ -118,6 +118,41 @@ class Group:
         baseline = mean(known_rewards(self.rewards) or [0.0])
         return [0.0 if reward is None else reward - baseline for reward in self.rewards]
 
+    def note_first_replay(self, block: Sequence[int], replay: Replay, temperature: float) -> None:
+        """Keep what these trajectories' replay has shown, before any update on them."""
+        for index, sampled in zip(block, self.sampler_logprobs(block, replay, temperature), strict=True):
+            if self.trajectories[index].has_raw_logprobs:
+                trajectory = self.trajectories[index]
+                self.trajectories[index] = replace(trajectory, logprobs=sampled.tolist(), has_raw_logprobs=False)
+        self.old_logprobs |= unpad(replay.logprobs, replay.mask, block)
+        self.entropy |= unpad(replay.entropy, replay.mask, block)
+
+    def sampler_logprobs(self, block: Sequence[int], replay: Replay, temperature: float) -> list[Tensor]:
+        """Return the sampler's log-probabilities of these trajectories, after the temperature.
+
+        From those before it, that would take the sampler's whole distribution, to normalize it again. The normalizer
+        of the first `replay` stands in, which is exact for equal weights.
+        """
+        rows = []
+        for row, index in enumerate(block):
+            logprobs = replay.logprobs.new_tensor(self.trajectories[index].logprobs)
+            if self.trajectories[index].has_raw_logprobs:
+                assert replay.raw_logprobs is not None
+                own = (row, slice(len(logprobs)))
+                logprobs = replay.logprobs.detach()[own] + (logprobs - replay.raw_logprobs[own]) / temperature
+            rows.append(logprobs)
+        return rows
+
+    def logprob_gaps(self) -> dict[int, Tensor]:
+        """Return how far the sampler's log-probability of each trained token is from the first replay's."""
+        gaps = {}
+        for index, replayed in self.old_logprobs.items():
+            trajectory = self.trajectories[index]
+            if trajectory.logprobs:
+                gap = (replayed - replayed.new_tensor(trajectory.logprobs)).abs()
+                gaps[index] = gap[replayed.new_tensor(trajectory.loss_mask).bool()]
+        return gaps
+
     def blocks(self, sizes: Sizes) -> list[list[int]]:
         """Return the indices of the trained trajectories, in blocks that each fit in one graph."""
         lengths = [len(self.trajectories[index].ids) for index in self.trained]
@@ -128,6 +163,11 @@ class Group:
 
     def ids(self, block: Sequence[int]) -> list[list[int]]:
         return [self.trajectories[index].ids for index in block]
+
+
+def unpad(values: Tensor, mask: Tensor, block: Sequence[int]) -> dict[int, Tensor]:
+    """Return each row of `values` without its padding or its graph, by the trajectory's index."""
+    return {index: row[is_real] for index, row, is_real in zip(block, values.detach(), mask, strict=True)}
 
 
 def scores_record(scores: Scores) -> dict[str, Any]:

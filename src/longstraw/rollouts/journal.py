@@ -25,11 +25,41 @@ class Journal(Protocol):
         ...
 
 
-def responses_key(number: int, drawn: int) -> str:
-    """Return the key of the trajectories that prompt `number` drew when it had `drawn` already."""
-    return f"responses/{number}/{drawn}"
+class RunJournal(Journal, Protocol):
+    """The journal of a whole run."""
+
+    def stored(self, step: int) -> dict[str, Any]:
+        """Return the entries that an earlier process kept for a step that may be yet to come."""
+        ...
+
+    def clear(self) -> None:
+        """Drop the entries of the current step and of all later ones."""
+        ...
 
 
-def scores_key(number: int, drawn: int) -> str:
+class BufferedJournal:
+    """A journal in memory, for a step that is collected before it begins."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self._entries = dict(stored)
+        self.added: dict[str, Any] = {}
+
+    def recall(self, key: str) -> Any:
+        return self._entries.get(key)
+
+    def entries(self, prefix: str) -> dict[str, Any]:
+        return {key: value for key, value in self._entries.items() if key.startswith(prefix)}
+
+    def keep(self, entries: Mapping[str, Any]) -> None:
+        self._entries |= entries
+        self.added |= entries
+
+
+def responses_key(label: str, drawn: int) -> str:
+    """Return the key of the trajectories that the prompt with this label drew when it had `drawn` already."""
+    return f"responses/{label}/{drawn}"
+
+
+def scores_key(label: str, drawn: int) -> str:
     """Return the key of those trajectories' scores."""
-    return f"{SCORES_PREFIX}{number}/{drawn}"
+    return f"{SCORES_PREFIX}{label}/{drawn}"

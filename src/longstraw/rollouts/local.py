@@ -31,9 +31,15 @@ class LocalSampler(RolloutSource):
         for request in requests.values():
             assert request.prompt is not None
             indices = self._next_indices(request.drawn)
-            keys = [noise_key(context.config.seed, self._step, request.spec.row, index) for index in indices]
+            keys = [noise_key(context.config.seed, self._step, request.spec.key, index) for index in indices]
             prompts_and_keys.append((request.prompt, keys))
-        sampled = sample_together(prompts_and_keys, context.sampling(), context.sizes.sample_batch_size)
+        callbacks = [request.on_ready for request in requests.values()]
+        sampled = sample_together(
+            prompts_and_keys,
+            context.sampling(),
+            context.sizes.sample_batch_size,
+            on_ready=lambda index, trajectories: callbacks[index](trajectories),
+        )
         for trajectories in sampled:
             for trajectory in trajectories:
                 trajectory.weights_version = self._step - 1

@@ -18,6 +18,8 @@ class PromptSpec:
     row: int  # the row's index in its data set
     source: str = "local"  # the name of its rollout source
     document_tokens: int = 0  # whose state the reference model keeps for later questions
+    key: int = 0  # the example's, which seeds its draws
+    label: str = ""  # the example's, in the journal
 
 
 # Keyed by the prompt's number. Prompts that share a segment are next to each other.

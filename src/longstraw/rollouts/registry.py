@@ -4,11 +4,17 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.examples import Example
 from longstraw.rollouts.episodes import Episodes
 from longstraw.rollouts.local import LocalSampler
+from longstraw.rollouts.served import SERVER, ServerSampler
 from longstraw.rollouts.source import RolloutSource
 from longstraw.rollouts.supplied import SuppliedRows
 
 # An example goes to the first source that accepts it.
-SOURCES: dict[str, type[RolloutSource]] = {"supplied": SuppliedRows, "episodes": Episodes, "local": LocalSampler}
+SOURCES: dict[str, type[RolloutSource]] = {
+    "supplied": SuppliedRows,
+    SERVER: ServerSampler,
+    "episodes": Episodes,
+    "local": LocalSampler,
+}
 
 
 def choose_source(config: LongStrawConfig, example: Example) -> str:

@@ -8,7 +8,7 @@ from longstraw.data.examples import Example
 from longstraw.data.trajectory import Trajectory
 from longstraw.rewards.conventions import Scores
 from longstraw.rewards.loading import reward_code
-from longstraw.rewards.scoring import Scorer
+from longstraw.rewards.scoring import PendingScores, Scorer
 from longstraw.rollouts.episodes import runner_for
 from longstraw.rollouts.group import scores_record
 from longstraw.rollouts.journal import Journal, responses_key, scores_key
@@ -33,12 +33,30 @@ class RewardStage:
         self._journal = journal
         self.runner = runner_for(context, scorer, journal)
         self._examples: Sequence[Example] = ()
+        self._step = 0
+        # The scoring that has begun, with the tokens that it is of, by the prompt's number and `drawn`.
+        self._pending: dict[tuple[int, int], tuple[list[list[int]], PendingScores]] = {}
         self.reward_code = reward_code(scorer.rewards)
 
-    def begin(self, examples: Sequence[Example]) -> dict[str, Any]:
-        """Take a step's examples. Returns the trajectories that an earlier attempt at this step journalled."""
+    def begin(self, step: int, examples: Sequence[Example]) -> dict[str, Any]:
+        """Take the examples of the batch that begins at `step`. Returns the trajectories that are in the journal."""
+        if step != self._step:
+            self._step, self._pending = step, {}
         self._examples = examples
         return self._journal.entries("responses/")
+
+    def start(self, number: int, drawn: int, trajectories: Sequence[Trajectory]) -> None:
+        """Begin to score a draw, unless that has been done. A step that is redone may draw other tokens."""
+        example, ids = self._examples[number], [trajectory.ids for trajectory in trajectories]
+        key = scores_key(example.label(number), drawn)
+        started_ids, _ = self._pending.get((number, drawn), (None, None))
+        if started_ids == ids or key in self._journal.entries(key):
+            return
+        if self.runner:
+            pending = self.runner.start_scoring(number, drawn, trajectories)
+        else:
+            pending = self._scorer.start(example.row, ids, self._context.tokenizer, example.prompt_end)
+        self._pending[number, drawn] = (ids, pending)
 
     def score(self, draws_by_rank: list[list[Draw] | None]) -> list[list[dict[str, Any]]]:
         """Return the scores of each draw of each data-parallel rank. A rank that has finished sends None."""
@@ -48,6 +66,9 @@ class RewardStage:
         if len(draws_by_rank) > 1:
             draws.sort(key=lambda draw: draw["number"])
         self._journal_trajectories(draws)
+        for draw in draws:
+            if draw["rewards"] is None:
+                self.start(draw["number"], draw["drawn"], list(map(Trajectory.from_record, draw["trajectories"])))
         scores = {draw["number"]: self._score(draw) for draw in draws}
 
         scores_by_rank = []
@@ -58,7 +79,7 @@ class RewardStage:
     def _journal_trajectories(self, draws: list[Draw]) -> None:
         new = {}
         for draw in draws:
-            key = responses_key(draw["number"], draw["drawn"])
+            key = responses_key(self._label(draw), draw["drawn"])
             if draw["is_journalled"] and self._journal.recall(key) is None:
                 new[key] = draw["trajectories"]
         if new:
@@ -70,16 +91,15 @@ class RewardStage:
         if draw["rewards"] is not None:
             return scores_record(Scores(tokenizer.batch_decode(ids, skip_special_tokens=True), totals=draw["rewards"]))
 
-        key = scores_key(draw["number"], draw["drawn"])
+        key = scores_key(self._label(draw), draw["drawn"])
         record = self._journal.recall(key)
         if record is None:
-            example = self._examples[draw["number"]]
+            _, pending = self._pending.pop((draw["number"], draw["drawn"]))
             with self._context.monitor.phase("reward", len(ids), "responses") as progress:
-                if self.runner:
-                    trajectories = list(map(Trajectory.from_record, draw["trajectories"]))
-                    record = scores_record(self.runner.score(draw["number"], draw["drawn"], trajectories))
-                else:
-                    record = scores_record(self._scorer.score(example.row, ids, tokenizer, example.prompt_end))
+                record = scores_record(pending())
                 self._journal.keep({key: record})
                 progress(len(ids))
         return record
+
+    def _label(self, draw: Draw) -> str:
+        return self._examples[draw["number"]].label(draw["number"])

@@ -1,7 +1,7 @@
 """The interface between a GRPO step and wherever its trajectories come from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,6 +23,8 @@ class RolloutRequest:
     prompt: Prompt | None  # it has been read, if the source `needs_pages`
     drawn: int  # how many trajectories the prompt has already
     episodes: EpisodeBatch | None = None  # in place of `prompt`, the tree into which a run's episodes are read
+    # A source may pass it the trajectories before it returns, so that they are scored while it samples others.
+    on_ready: Callable[[list[Trajectory]], None] = lambda trajectories: None
 
 
 class RolloutSource(ABC):
@@ -43,7 +45,7 @@ class RolloutSource(ABC):
 
     @abstractmethod
     def begin(self, step: int, examples: Mapping[int, Example]) -> None:
-        """Prepare for the batch that begins at `step`. All ranks call it, and only rank 0 has the examples."""
+        """Prepare for some prompts of the batch that begins at `step`. All ranks call it. Rank 0 has the examples."""
 
     @abstractmethod
     def generate(self, requests: Mapping[int, RolloutRequest]) -> dict[int, list[Trajectory]]:

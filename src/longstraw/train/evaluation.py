@@ -5,7 +5,6 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from longstraw.data.timetable import Timetable
 from longstraw.evaluate.evaluator import Evaluator, Generation
 from longstraw.monitor.terminal import Terminal, number
 from longstraw.objectives.inputs import Inputs
@@ -38,7 +37,7 @@ class PeriodicEvaluation:
         self._tracking = tracking
         self._config = learner.context.config
         self._sets = inputs.evals
-        self._timetable = Timetable(self._config, len(inputs.train))
+        self._timetable = inputs.timetable(self._config)
         self._summaries = {(line["step"], line["data"]): line for line in read_lines(folder.path / "evals.jsonl")}
 
         first_set = next(iter(inputs.evals.values()), inputs.train)

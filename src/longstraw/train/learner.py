@@ -64,6 +64,7 @@ class Learner:
             "full_state_dict": self.full_state_dict,
             "save_state": self.save_state,
             "load_state": self.load_state,
+            **self.objective.handlers,
         }
 
     @property
@@ -156,7 +157,7 @@ class Learner:
                 raise UserError(failures[0])
             join_parts(Path(folder), world_group.size)
 
-    def load_state(self, folder: str | Path, progress: dict[str, Any], examples: Sequence[Any] = ()) -> None:
+    def load_state(self, folder: str | Path, progress: dict[str, Any]) -> None:
         """Go on from a checkpoint. Workers read only their shards, and get the other tensors from rank 0."""
         with self._world.command("load_state", str(folder), progress, is_timed=False):
             if self._world.is_rank0:
@@ -164,7 +165,7 @@ class Learner:
             elif self.has_shards:
                 load_tensors(Path(folder), self.optimizer.tensors(shards_only=True), are_all=False)
             self.optimizer.restore(progress["optimizer"])
-            self.objective.restore(progress["step"], progress["objective"], examples)
+            self.objective.restore(progress["step"], progress["objective"])
 
     def _undo_backward(self) -> None:
         self.optimizer.clear_gradient()

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, nullcontext
 
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import Inputs
-from longstraw.train.batches import Batches
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import random_state, restore_random_state
 from longstraw.train.checkpoint.writer import Checkpoints, TrainingState
@@ -25,7 +24,6 @@ class Loop:
         *,
         learner: Learner,
         inputs: Inputs,
-        batches: Batches,
         journal: StepJournal,
         checkpoints: Checkpoints,
         evaluation: PeriodicEvaluation,
@@ -36,7 +34,6 @@ class Loop:
     ) -> None:
         self.learner = learner
         self.inputs = inputs
-        self.batches = batches
         self.journal = journal
         self.checkpoints = checkpoints
         self.evaluation = evaluation
@@ -48,6 +45,7 @@ class Loop:
         self.config = learner.context.config
         assert self.config.num_steps is not None
         self.num_steps = self.config.num_steps
+        self.timetable = inputs.timetable(self.config)
         # This is what a checkpoint of the weights would hold. It is None while they belong to no finished step.
         self._progress: TrainingState | None = None
 
@@ -78,8 +76,9 @@ class Loop:
 
         # Compute the gradient. The last step's checkpoint may be written meanwhile, as no weight changes yet.
         with self.terminal.phase("data", 1, "batches"):
-            examples = self.batches.take(step)
+            examples = self.learner.objective.take(step, self.checkpoints.save_weights)
         result = self.learner.backward(step, examples)
+        self.learner.objective.confirm(step, self.checkpoints.save_weights)
         self._wait_for_save(step)
 
         # Update the weights and record the step. A signal waits until both are done.
@@ -87,9 +86,9 @@ class Loop:
             self._progress = None
             with self.terminal.phase("update", 1, "updates"):
                 rate = learning_rate(self.config.optimizer, step)
-                epoch_before = self.batches.timetable.epochs(step - 1)
+                epoch_before = self.timetable.epochs(step - 1)
                 update_metrics = self.learner.update(rate, result.gradient_factor, epoch_before)
-            epoch = self.batches.timetable.epochs(step)
+            epoch = self.timetable.epochs(step)
             self.inputs.note_progress(step, epoch, self.num_steps)
             metrics = self.recorder.record(step, {**result.metrics, **update_metrics, "epoch": epoch}, result.samples)
             self._progress = self._progress_after(step)
@@ -116,7 +115,7 @@ class Loop:
         return (
             step == self.num_steps
             or self.evaluation.is_scoring_due(step)  # it may turn out to be the best
-            or self.batches.timetable.completes(step, self.config.save_epochs)
+            or self.timetable.completes(step, self.config.save_epochs)
             or self.checkpoints.is_due(step, self.recorder.step_seconds)
         )
 
@@ -136,7 +135,7 @@ class Loop:
                 self.checkpoints.wait()
 
     def _progress_after(self, step: int) -> TrainingState:
-        """Return what a checkpoint holds beside tensors. The data's position and learning rate follow from `step`."""
+        """Return what a checkpoint holds beside tensors. The learning rate follows from `step`."""
         return {
             "step": step,
             "optimizer": self.learner.optimizer.state(),
@@ -153,9 +152,9 @@ class Loop:
         if progress:
             steps_done = progress["step"]
             self._progress = progress
-            self.checkpoints.load(progress, self.batches.take(steps_done))
+            self.checkpoints.load(progress)
             restore_random_state(progress["random"], self.learner.device)
-        self.inputs.note_progress(steps_done, self.batches.timetable.epochs(steps_done), self.num_steps)
+        self.inputs.note_progress(steps_done, self.timetable.epochs(steps_done), self.num_steps)
         return steps_done
 
     def _profiling(self, step: int) -> AbstractContextManager[None]:

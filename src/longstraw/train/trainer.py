@@ -8,12 +8,11 @@ from typing import Any
 
 from longstraw.agents.loading import split_harness, with_implied_rows
 from longstraw.config.settings import LongStrawConfig
-from longstraw.data.tables.find import FROM_PYTHON
 from longstraw.errors import UserError
 from longstraw.models.devices import explaining_memory
 from longstraw.monitor.streams import dropping_unread_output
 from longstraw.monitor.terminal import Terminal
-from longstraw.objectives.inputs import UserInputs, with_num_steps
+from longstraw.objectives.inputs import UserInputs, split_datasets, with_num_steps
 from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.records.launcher import Launcher, is_restart
 from longstraw.rewards.conventions import RewardFunction
@@ -39,7 +38,8 @@ class LongStrawTrainer:
     """Trains `model`, or the model that `config.model_name` names.
 
     A model that is passed in is trained in place, and gets a LoRA adapter unless it has one or `lora_rank`
-    is 0. `reward_funcs` takes functions in TRL's calling convention, and anything the setting `reward` takes.
+    is 0. `reward_funcs` takes functions in TRL's calling convention, sequence-classification models, whose
+    tokenizers `reward_processing_classes` may list, and anything the setting `reward` takes.
     `tools`, `environment_factory` and `rollout_func` are as in TRL, and `agent` runs an episode against an endpoint.
     """
 
@@ -54,6 +54,7 @@ class LongStrawTrainer:
         environment_factory: Any = None,
         rollout_func: str | Callable[..., Any] | None = None,
         agent: str | Callable[..., Any] | None = None,
+        reward_processing_classes: Any = None,
     ) -> None:
         if not isinstance(config, LongStrawConfig | None):
             raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
@@ -75,6 +76,9 @@ class LongStrawTrainer:
         elif isinstance(reward_funcs, str) or not isinstance(reward_funcs, Sequence):
             reward_funcs = [reward_funcs]
         self.reward_funcs = list(reward_funcs)
+        self._reward_tokenizers = reward_processing_classes
+        if not isinstance(reward_processing_classes, list | tuple):
+            self._reward_tokenizers = [] if reward_processing_classes is None else [reward_processing_classes]
         self._loaded = LoadedModel(model, tokenizer)
         self._sharded_run: Path | None = None  # the folder of the last run, if that run sharded its weights
 
@@ -99,14 +103,15 @@ class LongStrawTrainer:
     def train(self, train_data: Any = None, **settings: Any) -> TrainResult:
         """Do one run, in a folder of its own. Any setting may be overridden for it.
 
-        `train_data` and `eval_data` may also be a `datasets.Dataset` or a list of dicts.
+        `train_data` and `eval_data` may also be a `datasets.Dataset` or a list of dicts. For grpo, `train_data` may
+        be a list of data sets, or a stream: an iterable of dicts, or a function that returns one.
         A second call goes on from the weights that the first one left, with a new optimizer, unless it resumes.
         """
         if train_data is not None:
             settings["train_data"] = train_data
         settings, harness = split_harness(settings)
-        datasets = {name: settings[name] for name in ("train_data", "eval_data") if _is_dataset(settings.get(name))}
-        config = self._config_for_run({**settings, **dict.fromkeys(datasets, FROM_PYTHON)})
+        settings, datasets = split_datasets(settings)
+        config = self._config_for_run(settings)
 
         record = RunRecord()
         stopper = Stopper(before_exit=record.note_abrupt_end)
@@ -164,7 +169,9 @@ class LongStrawTrainer:
             config, implied_rows = with_implied_rows(config)
             datasets = datasets | implied_rows
         check_settings(config)
-        user_inputs = UserInputs(self.reward_funcs, self.model, self.tokenizer, datasets, harness)
+        user_inputs = UserInputs(
+            self.reward_funcs, self.model, self.tokenizer, datasets, harness, self._reward_tokenizers
+        )
         inputs = config.objective_spec.inputs_class.read(config, user_inputs, terminal)
         model_spec = inputs.model_spec
         with explaining_memory(OUT_OF_MEMORY_ADVICE), closing(inputs), ExitStack() as stack:
@@ -173,6 +180,7 @@ class LongStrawTrainer:
             if previous:
                 previous.check_changes(identity, inputs)
             sizing = choose_sizes(inputs, self.model, previous, terminal)
+            inputs.try_servers(self.model, terminal)
 
             # Load the model on all ranks.
             load = load_on_all_ranks(setup, inputs, sizing, rendezvous, terminal)
@@ -224,12 +232,3 @@ class LongStrawTrainer:
             raise UserError(f"No rank holds the trained model. Give {self._sharded_run} as a new trainer's model_name.")
         launcher = Launcher.find()
         return launcher.settled(config) if launcher else config
-
-
-def _is_dataset(data: Any) -> bool:
-    """Return whether `data` holds the rows themselves, and not one or more locations."""
-    if data is None or isinstance(data, str | os.PathLike):
-        return False
-    if isinstance(data, list | tuple):
-        return not all(isinstance(item, str | os.PathLike) for item in data)
-    return True

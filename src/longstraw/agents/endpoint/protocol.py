@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from longstraw.data.conversation.messages import REASONING_FIELDS, Message
+from longstraw.data.tokens import Ids
 from longstraw.data.trajectory import Trajectory
 
 MOST_CHOICES = 128
 Json = dict[str, Any]
 _StopString = Annotated[str, Field(max_length=1000)]
-_TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 
 
 class Refusal(Exception):
@@ -24,7 +25,8 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.body = {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 class BaseRequest(BaseModel):
@@ -36,6 +38,7 @@ class BaseRequest(BaseModel):
     stream: bool | None = None
     stream_options: Json | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
     logprobs: bool | int | None = None
 
     @property
@@ -60,9 +63,14 @@ class ChatRequest(BaseRequest):
 
 
 class CompletionRequest(BaseRequest):
-    prompt: str | list[_TokenId] | Annotated[list[str] | list[list[_TokenId]], Field(min_length=1, max_length=1)]
+    prompt: str | list[TokenId] | Annotated[list[str] | list[list[TokenId]], Field(min_length=1, max_length=1)]
     add_special_tokens: bool = True
     echo: Literal[False] | None = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        prompt: Any = self.prompt
+        return prompt if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
 
 
 @dataclass(frozen=True)
@@ -82,8 +90,8 @@ class Choice:
 class Reply:
     request: BaseRequest
     model: str
-    prompt_ids: Any
-    choices: list[Choice]
+    prompts: list[Ids]
+    choices: list[Choice]  # equally many for each prompt, in their order
 
     def whole(self) -> Json:
         choices = [self._choice(index, choice, "message") for index, choice in enumerate(self.choices)]
@@ -108,11 +116,12 @@ class Reply:
         kind = chat_kind if self._is_chat else "text_completion"
         return {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": self.model}
 
-    def _prompt_ids(self) -> Json:
-        return {"prompt_token_ids": self.prompt_ids.tolist()} if self.request.return_token_ids else {}
+    def _prompt_ids(self, choice_index: int = 0) -> Json:
+        prompt = self.prompts[choice_index * len(self.prompts) // len(self.choices)]
+        return {"prompt_token_ids": prompt.tolist()} if self.request.return_token_ids else {}
 
     def _usage(self) -> Json:
-        prompt, drawn = len(self.prompt_ids), sum(len(choice.response.ids) for choice in self.choices)
+        prompt, drawn = sum(map(len, self.prompts)), sum(len(choice.response.ids) for choice in self.choices)
         return {"prompt_tokens": prompt, "completion_tokens": drawn, "total_tokens": prompt + drawn}
 
     def _choice(self, index: int, choice: Choice, message_key: str) -> Json:
@@ -120,15 +129,16 @@ class Reply:
         if self.request.return_token_ids:
             fields["token_ids"] = choice.response.ids
         if not self._is_chat:
-            return {**fields, **self._prompt_ids(), "text": choice.message["content"]}
+            return {**fields, **self._prompt_ids(index), "text": choice.message["content"]}
         return {**fields, message_key: _wire_message(choice.message, numbers_calls=message_key == "delta")}
 
     def _logprobs(self, choice: Choice) -> Json | None:
         if not choice.tokens:
             return None
-        if not self._is_chat:
-            return {"tokens": choice.tokens, "token_logprobs": choice.response.logprobs}
         pairs = zip(choice.tokens, choice.response.logprobs, strict=True)
+        if not self._is_chat:
+            drawn = [{token: value} for token, value in pairs]
+            return {"tokens": choice.tokens, "token_logprobs": choice.response.logprobs, "top_logprobs": drawn}
         return {"content": [{"token": token, "logprob": value, "top_logprobs": []} for token, value in pairs]}
 
 

@@ -12,15 +12,13 @@ import numpy as np
 import xxhash
 
 from longstraw.agents.endpoint.protocol import BaseRequest, ChatRequest, Choice, CompletionRequest, Refusal, Reply
+from longstraw.agents.endpoint.texts import ChatPrompt, before_stop, continuation, token_texts
 from longstraw.agents.harness import for_the_record
 from longstraw.agents.live import ContextOutgrown, EpisodeEnded, LiveEpisode, Request
-from longstraw.data.conversation.columns import Conversation, read_options
 from longstraw.data.conversation.live import DrawnTurns
 from longstraw.data.conversation.messages import Message, text_or_messages
-from longstraw.data.conversation.responses import PROMPT_END_CHARACTERS
 from longstraw.data.tables.table import BadRow
 from longstraw.data.tokens import Ids, has_bos
-from longstraw.data.trajectory import Trajectory
 
 MODEL_NAME = "policy"
 _LEAST_BODY_BYTES = 2**20
@@ -83,7 +81,7 @@ class Session:
             self.note_outgrown()
             raise Refusal(400, str(error), "context_length_exceeded") from None
         except EpisodeEnded:
-            raise Refusal(401, "This key's episode has ended.", "invalid_api_key") from None
+            raise _ended() from None
 
     def close(self) -> None:
         """End the episode, after which its record no longer changes."""
@@ -91,22 +89,16 @@ class Session:
             self._episode.close()
 
     def _begin_chat(self, request: ChatRequest) -> Pending:
-        messages = text_or_messages(request.messages, "messages", set())
-        assert not isinstance(messages, str)
-        options = read_options({"tools": request.tools, "chat_template_kwargs": request.chat_template_kwargs}, False)
-        if "tools" in options:
-            self._chat.require_tools(options)
-        text = self._chat.prompt(Conversation(messages, options))
+        prompt = ChatPrompt.of(self._chat, request)
         with self._lock:
-            ids = self._drawn.tokenize(text, add_special_tokens=False)
-        tools = None if request.tool_choice == "none" else options.get("tools")
-        read = partial(self._read_turn, request, text, options, tools)
-        return self._ask(request, ids, request.max_completion_tokens or request.max_tokens, read, lambda: messages, -1)
+            ids = self._drawn.tokenize(prompt.text, add_special_tokens=False)
+        max_tokens = request.max_completion_tokens or request.max_tokens
+        return self._ask(
+            request, ids, max_tokens, partial(self._read_turn, request, prompt), lambda: prompt.messages, -1
+        )
 
     def _begin_completion(self, request: CompletionRequest) -> Pending:
-        prompt: Any = request.prompt
-        if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int):
-            (prompt,) = prompt
+        (prompt,) = request.prompts
         tokenizer = self._chat.tokenizer
         with self._lock:
             if isinstance(prompt, str):
@@ -155,40 +147,38 @@ class Session:
                     response, message = self._episode.accept(call), read(call, len(record.messages))
                     self._message_indices[last, _digest(message)] = record.add_message(message, last, is_trained=True)
                     record.tool_calls += len(message.get("tool_calls", ()))
-                    choices.append(Choice(response, message, self._token_texts(request, response)))
-            return Reply(request, MODEL_NAME, ids, choices)
+                    choices.append(Choice(response, message, token_texts(self._chat.tokenizer, request, response)))
+            return Reply(request, MODEL_NAME, [ids], choices)
 
-        return Pending(calls, reply)
+        def reply_or_refuse() -> Reply:
+            try:
+                return reply()
+            except EpisodeEnded:
+                raise _ended() from None
 
-    def _read_turn(
-        self, request: ChatRequest, prompt: str, options: dict[str, Any], tools: Any, call: Request, _index: int
-    ) -> Message:
+        return Pending(calls, reply_or_refuse)
+
+    def _read_turn(self, request: ChatRequest, prompt: ChatPrompt, call: Request, _index: int) -> Message:
         response = call.response.result()
-        message = self._chat.parser.turn(response.ids, prompt[-PROMPT_END_CHARACTERS:], tools, response.truncated)
-        content = _before_stop(message["content"], request.stop_strings)
-        for number, tool_call in enumerate(message.get("tool_calls", ())):
-            # Some templates write the id, so it must repeat when the run does. Mistral's has nine characters.
-            tool_call["id"] = xxhash.xxh64_hexdigest(f"{call.key} {number}".encode())[:9]
+        message = prompt.parse(self._chat, response, call.key)
+        content = before_stop(message["content"], request.stop_strings)
         if content != message["content"]:
             return {**message, "content": content}
         with suppress(BadRow):  # its text is then tokenized like any other
             as_sent_back = text_or_messages([message], "messages", set())
             assert not isinstance(as_sent_back, str)
-            written = self._chat.as_written(as_sent_back[0], options)
+            written = self._chat.as_written(as_sent_back[0], prompt.options)
             has_ended = response.ids[-1] in self._episode.setting.end_tokens
             ending = [] if has_ended else self._chat.end_token_of(written)
-            self._drawn.add(prompt, written, response.ids + ending, may_move=True)
+            self._drawn.add(prompt.text, written, response.ids + ending, may_move=True)
         return message
 
     def _read_text(self, request: CompletionRequest, prompt: str | None, call: Request, index: int) -> Message:
         ids = call.response.result().ids
         if ids[-1] in self._episode.setting.end_tokens:
             ids = ids[:-1]
-        # Decoded alone, a text may lose its leading space.
-        decode, before = partial(self._chat.tokenizer.decode, skip_special_tokens=True), call.prompt[-4:].tolist()
-        joined, start = decode(before + ids), decode(before)
-        whole = joined[len(start) :] if joined.startswith(start) else decode(ids)
-        text = _before_stop(whole, request.stop_strings)
+        whole = continuation(self._chat.tokenizer, call.prompt, ids)
+        text = before_stop(whole, request.stop_strings)
         if prompt is not None:
             self._last_text = (prompt + text, index)
             if text == whole:
@@ -204,11 +194,6 @@ class Session:
             parent = self._message_indices[place]
         return parent
 
-    def _token_texts(self, request: BaseRequest, response: Trajectory) -> list[str]:
-        if request.logprobs is None or request.logprobs is False:
-            return []
-        return [self._chat.tokenizer.decode([token]) for token in response.ids]
-
     def _warn_of_sampling(self, request: BaseRequest) -> None:
         usual = {**_NEUTRAL, **{name: getattr(self._config, name) for name in _SAMPLING_SETTINGS}, "seed": None}
         for name, value in (request.model_extra or {}).items():
@@ -219,8 +204,8 @@ class Session:
                 )
 
 
-def _before_stop(text: str, stop_strings: Sequence[str]) -> str:
-    return min((text.partition(stop)[0] for stop in stop_strings), key=len, default=text)
+def _ended() -> Refusal:
+    return Refusal(401, "This key's episode has ended.", "invalid_api_key")
 
 
 def _digest(message: Message) -> bytes:

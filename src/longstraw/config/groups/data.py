@@ -1,32 +1,50 @@
-"""The settings that read the data, turn its rows into prompts, and choose the rewards."""
+"""The settings that read the data, turn its rows into prompts, and put them in order."""
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, JsonValue, field_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator
 
 from longstraw.config.fields import (
     MAX_CONTEXT_LENGTH,
-    MAX_COUNT,
     AnyCase,
     Number,
-    Numbers,
     SettingsGroup,
     Text,
-    Texts,
     Whole,
     setting,
 )
 from longstraw.config.traits import Command, Trait
-from longstraw.config.validators import as_date_text, check_keyword_names, check_pattern
+from longstraw.config.validators import as_date_text, as_list, check_keyword_names, one_or_list
+
+_Locations = Annotated[Text | Annotated[list[Text], Field(min_length=2, max_length=1024)], BeforeValidator(one_or_list)]
+_Weights = Annotated[list[Annotated[Number, Field(ge=0)]], BeforeValidator(as_list)]
+_Steps = Annotated[Whole, Field(ge=0)]
+_Tokens = Annotated[Whole, Field(ge=1, le=MAX_CONTEXT_LENGTH)]
 
 
 class DataFields(SettingsGroup):
-    train_data: Text | None = setting(
+    train_data: _Locations | None = setting(
         None,
-        "The training data: a file, a folder, or a Hub data set written as owner/name:subset@split.",
+        "The training data: a file, a folder, or a Hub data set written as owner/name:subset@split. For grpo it may be "
+        "a list of them.",
         traits=Trait.PATH | Trait.OBJECTIVE_DATA | Trait.MAY_CHANGE_ON_RESUME,
         affects=Command.CHECK | Command.EVAL,
         usual_in=Command.TRAIN | Command.CHECK,
+    )
+    data_weights: _Weights | None = setting(
+        None,
+        "How many of the prompts come from each data set of train_data, in proportion. Unset: as many as it has rows.",
+        scope="rollouts",
+        traits=Trait.NOT_INHERITED,
+        affects=Command.CHECK,
+    )
+    length_schedule: dict[_Steps, _Tokens] | None = setting(
+        None,
+        "The most tokens in a prompt after given numbers of steps, as in {0: 20000, 100: 60000}. Longer rows wait.",
+        min_length=1,
+        scope="rollouts",
+        traits=Trait.NOT_INHERITED,
+        affects=Command.CHECK,
     )
     prompt_column: Text | None = setting(
         None,
@@ -94,7 +112,7 @@ class DataFields(SettingsGroup):
         True,
         "Send a prompt that is made from columns through the chat template, as a user's message.",
         scope="rollouts",
-        affects=Command.CHECK | Command.INFERENCE,
+        affects=Command.CHECK | Command.EVAL | Command.GENERATE,
     )
     bad_rows: Annotated[Literal["error", "skip"], AnyCase] = setting(
         "error", "Whether a faulty row is an error or is skipped.", affects=Command.CHECK | Command.EVAL
@@ -142,53 +160,7 @@ class DataFields(SettingsGroup):
         "What to do with a prompt that does not fit in max_context_length.",
         scope="whole_rows",
         traits=Trait.OBJECTIVE_DATA,
-        affects=Command.CHECK | Command.INFERENCE,
-    )
-    reward: Texts | None = setting(
-        None,
-        "The reward functions, each a built-in name, file.py:function or module:function. Unset: the usual one for the "
-        "data's layout.",
-        min_length=1,
-        scope="rollouts",
-        traits=Trait.PATH,
-        affects=Command.CHECK | Command.EVAL,
-        usual_in=Command.TRAIN | Command.CHECK | Command.EVAL,
-    )
-    reward_weights: Numbers | None = setting(
-        None,
-        "The weight of each reward function in the total reward. Unset: 1 for each.",
-        scope="rollouts",
-        affects=Command.CHECK | Command.EVAL,
-    )
-    reward_timeout: Number = setting(
-        600.0,
-        "The seconds that a reward function may take for one group of responses.",
-        gt=0,
-        le=MAX_COUNT,
-        scope="rollouts",
-        traits=Trait.MAY_CHANGE_ON_RESUME,
-        affects=Command.CHECK | Command.EVAL,
-    )
-    strip_thinking: Annotated[Literal["builtin", "all", "none"], AnyCase] = setting(
-        "builtin",
-        "Which reward functions get a response with its thinking block removed.",
-        scope="rollouts",
-        affects=Command.CHECK | Command.EVAL,
-    )
-    format_pattern: Text | None = setting(
-        None,
-        "The regular expression that the built-in reward 'format' wants a response to match. Unset: a thinking block, "
-        "then an answer.",
-        scope="rollouts",
-        affects=Command.CHECK | Command.EVAL,
-    )
-    check_reward: bool = setting(
-        True,
-        "Before starting, try the reward functions on a right, a wrong and an empty response.",
-        scope="rollouts",
-        traits=Trait.MAY_CHANGE_ON_RESUME,
-        affects=Command.CHECK | Command.EVAL,
+        affects=Command.CHECK | Command.EVAL | Command.GENERATE,
     )
 
     _check_chat_template_kwargs = field_validator("chat_template_kwargs")(check_keyword_names)
-    _check_format_pattern = field_validator("format_pattern")(check_pattern)

@@ -1,7 +1,13 @@
 """The settings that score held-out data and show samples."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from longstraw.config.fields import MAX_COUNT, Number, SettingsGroup, Texts, Whole, setting
 from longstraw.config.traits import Command, Trait
+
+_Share = Annotated[Number, Field(ge=0, le=1)]
 
 
 class EvaluationFields(SettingsGroup):
@@ -55,6 +61,13 @@ class EvaluationFields(SettingsGroup):
         1.0,
         "The lowest reward with which a response counts as a pass in pass@k.",
         scope="rollouts",
+        affects=Command.EVAL,
+    )
+    pass_rate_range: Annotated[list[_Share], Field(min_length=2, max_length=2)] | None = setting(
+        None,
+        "Have `eval` write the rows whose share of passing responses is from the first of these numbers to the second.",
+        scope="rollouts",
+        traits=Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,
         affects=Command.EVAL,
     )
     sample_prompts: Texts | None = setting(

@@ -30,6 +30,14 @@ class LossFields(SettingsGroup):
         scope="rollouts",
         affects=Command.PLANNING,
     )
+    steps_per_generation: Whole = setting(
+        1,
+        "Collect responses for this many optimizer steps at once, and update on each part in turn.",
+        ge=1,
+        le=MAX_COUNT,
+        scope="rollouts",
+        affects=Command.PLANNING,
+    )
     epsilon: Number = setting(
         0.2, "The clipping range: the probability ratio is clipped below at 1 - epsilon.", ge=0, scope="rollouts"
     )
@@ -60,7 +68,7 @@ class LossFields(SettingsGroup):
     importance_sampling_correction: bool | None = setting(
         None,
         "Weight each token by its probability under the trainer divided by its probability under the sampler. Unset: "
-        "on for supplied responses and for sparse sampling.",
+        "on for servers, for supplied responses and for sparse sampling.",
         scope="rollouts",
     )
     importance_sampling_clip_max: Number = setting(

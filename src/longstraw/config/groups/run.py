@@ -91,5 +91,5 @@ class RunFields(SettingsGroup):
         "The seed of LoRA's initial weights, of the order of rows and of all sampling.",
         ge=0,
         lt=2**32,
-        affects=Command.CHECK | Command.INFERENCE | Command.VERIFY,
+        affects=Command.CHECK | Command.EVAL | Command.GENERATE | Command.VERIFY,
     )

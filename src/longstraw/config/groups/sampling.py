@@ -1,6 +1,6 @@
 """The settings that say how many responses are sampled, and how."""
 
-from longstraw.config.fields import MAX_COUNT, Number, SettingsGroup, Texts, Whole, setting
+from longstraw.config.fields import MAX_COUNT, Number, SettingsGroup, Text, Texts, Whole, setting
 from longstraw.config.traits import Command, Trait
 
 
@@ -21,6 +21,22 @@ class SamplingFields(SettingsGroup):
         le=MAX_COUNT,
         scope="rollouts",
     )
+    filter_groups: Text | None = setting(
+        None,
+        "Replace a group by a new prompt if all of its responses have the same value of this: a reward's name, a key "
+        "that a reward logs, or 'reward' for the total.",
+        scope="rollouts",
+        traits=Trait.NOT_INHERITED,
+        affects=Command.CHECK,
+    )
+    max_filtered_groups: Whole | None = setting(
+        None,
+        "The most groups that filter_groups replaces in one batch, after which it trains on those that it has. Unset: "
+        "10 times the batch's.",
+        ge=0,
+        le=MAX_COUNT,
+        scope="rollouts",
+    )
     max_completion_length: Whole = setting(
         512,
         "The most tokens in a response.",
@@ -36,7 +52,7 @@ class SamplingFields(SettingsGroup):
         ge=0,
         scope="engine",
         traits=Trait.GENERATION,
-        affects=Command.INFERENCE,
+        affects=Command.EVAL | Command.GENERATE,
     )
     temperature: Number = setting(
         1.0,

@@ -28,6 +28,7 @@ _VERL_REWARDS = {  # each key is a pattern for the column `data_source`
     "math|numina|olympiad|(?<![a-z])(aime|amc)": "math_verify",
     "^searchr1_": "exact_match",
 }
+PER_QUESTION_COLUMNS = ("instructions", "outputs")  # of the one layout whose records ask several questions
 _LEVAL_ANSWER_FORMS = {  # each key is the reward that scores answers of that form
     "choice": r"\(?[A-J]([.):].*)?",
     "choices": "[A-J]+",

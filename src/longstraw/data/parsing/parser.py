@@ -1,7 +1,7 @@
 """The parser that makes rows of a table's records."""
 
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,14 @@ from longstraw.data.parsing.columns import (
     plain_name,
     template_fields,
 )
-from longstraw.data.parsing.layouts import Layout, Question, could_be_row, find_layout, plain_question
+from longstraw.data.parsing.layouts import (
+    PER_QUESTION_COLUMNS,
+    Layout,
+    Question,
+    could_be_row,
+    find_layout,
+    plain_question,
+)
 from longstraw.data.row import COLUMNS_LAYOUT, Row
 from longstraw.data.supplied import SuppliedResponses, find_supplied
 from longstraw.data.tables.table import BadRow, Values
@@ -130,6 +137,16 @@ class RowParser:
             template_options=record.template_options,
             inserted=inserted,
         )
+
+    def portable(self, values: Values, folder: Path | None, questions: Sequence[int] | None) -> Values:
+        """Return a record as it can be saved in another folder, with only these of its questions if it has several."""
+        known = known_columns(values, self._mapped)
+        changes: Values = {}
+        if "context_file" in known and folder:
+            changes["context_file"] = str(folder / Path(as_text("context_file", known["context_file"])).expanduser())
+        if questions is not None:
+            changes |= {name: [known[name][index] for index in questions] for name in PER_QUESTION_COLUMNS}
+        return {name: changes.get(plain_name(name), value) for name, value in values.items()}
 
     def _known_columns(self, values: Values, folder: Path | None) -> Values:
         known = known_columns(values, self._mapped)

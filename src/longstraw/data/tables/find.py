@@ -1,7 +1,7 @@
 """Opening the tables of whatever a user names as data: a file, a folder, a saved or hub data set, or rows in Python."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +28,10 @@ _UNSUPPORTED_FORMATS = {  # each key is a file's first four bytes
     b"\x28\xb5\x2f\xfd": "Zstandard",
     b"BZh9": "bzip2",
 }
+
+
+class SeveralSets(list[Any]):
+    """Data sets that are read as one, each a location or rows in Python."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,17 @@ def find_tables(
     return _from_hub(hub_id["name"], hub_id["subset"], split, setting, spool, limit)
 
 
+def is_stream(data: Any) -> bool:
+    """Return whether `data` only gives its rows one after another, as an iterable or a generator function does."""
+    if _is_dataset(data) or isinstance(data, Sequence | Mapping) or hasattr(data, "columns"):  # a data frame has those
+        return False
+    return isinstance(data, Iterable) or callable(data)
+
+
+def _is_dataset(data: Any) -> bool:
+    return hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping)
+
+
 def _name_and_split(location: str) -> tuple[str, str]:
     """Separate a final `@split`, unless the "@" is part of a path that exists."""
     if "@" not in location or Path(location).expanduser().exists():
@@ -153,9 +168,14 @@ def _from_hub(name: str, subset: str | None, split: str, setting: str, spool: Sp
 
 
 def _from_python(data: Any, name: str, spool: Spool) -> Table:
-    is_dataset = hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping)
+    if isinstance(data, ListedRows):
+        return data
+    is_dataset = _is_dataset(data)
     if not is_dataset and not isinstance(data, Sequence):
-        raise UserError(f"{name} must be a path, a datasets.Dataset or a list of dicts, not a {type(data).__name__}.")
+        message = f"{name} must be a path, a datasets.Dataset or a list of dicts, not a {type(data).__name__}."
+        raise UserError(
+            f"{message} Only grpo takes a stream, as all of its train_data." if is_stream(data) else message
+        )
     if is_dataset and data.format["type"] != "custom":  # a custom transform applies only when a row is indexed
         from longstraw.data.tables.arrow import ArrowTable, dataset_batches
 

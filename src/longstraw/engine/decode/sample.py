@@ -5,8 +5,8 @@ The batching is continuous: a response that ends gives its slot to the next one 
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -28,6 +28,7 @@ class Start:
     parent: Span
     last_token: int  # the token that follows `parent`
     key: int  # seeds the response's noise
+    on_end: Callable[[Trajectory], None] = field(default=lambda response: None, compare=False)
 
 
 @torch.no_grad()
@@ -44,7 +45,8 @@ def sample(
     `copies_weights` allows a faster copy of the weights, and `captures` allows CUDA graphs.
     """
     model = starts[0].parent.model
-    responses = {Row(start.parent, start.key, [start.last_token]): Trajectory(truncated=True) for start in starts}
+    start_of = {Row(start.parent, start.key, [start.last_token]): start for start in starts}
+    responses = {row: Trajectory(truncated=True) for row in start_of}
     queue = deque(responses)
     slots = min(batch_size, len(starts))
     with model.decoding(slots, copies_weights):
@@ -57,6 +59,7 @@ def sample(
             for row, token, logprob in draws:
                 if add_draw(responses[row], token, logprob, sampling, model):
                     decoder.remove(row)
+                    start_of[row].on_end(responses[row])
             progress(len(draws))
     return list(responses.values())
 

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from longstraw.errors import UserError
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 def noise_key(*parts: int) -> int:
@@ -57,6 +59,8 @@ class Sampling:
     end_tokens: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
     tokenizer: Any = None
+    # A server reports a draw's log-probability as vLLM does: from before the temperature, or from after the filters.
+    logprobs_mode: LogprobsMode | None = None
 
     def __post_init__(self) -> None:
         rules = {
@@ -87,7 +91,13 @@ class Sampling:
                 if token < scores.size(1):
                     scores[:, token].masked_fill_(is_too_early, -torch.inf)
         if self.temperature:
-            scores = self._filter(scores) + noise.gumbel(*scores.shape)
+            scores = self._filter(scores)
+        if self.logprobs_mode == "processed_logprobs":
+            logprobs = scores.log_softmax(-1)
+        elif self.logprobs_mode == "raw_logprobs" and self.temperature not in (0, 1):
+            logprobs = log_softmax(logits, 1)
+        if self.temperature:
+            scores = scores + noise.gumbel(*scores.shape)
         tokens = scores.argmax(-1)
         return tokens, logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1)
 

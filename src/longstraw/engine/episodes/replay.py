@@ -18,15 +18,15 @@ from longstraw.data.episode import Branches
 from longstraw.data.tokens import Ids
 from longstraw.engine.decode.sampling import noise_key
 from longstraw.engine.episodes.index import SpanIndex
-from longstraw.engine.logprobs import score_tokens
+from longstraw.engine.logprobs import Scored, score_tokens
 from longstraw.engine.prefixes import PrefixTrie, Segment
 from longstraw.engine.replay import plan_blocks
 from longstraw.engine.span import Progress, Span
 from longstraw.engine.tree import SpanLoss
 from longstraw.parallel.context_parallel import SequenceShard
 
-# Takes some targets' numbers, log-probabilities and entropies. In a backward walk it returns their loss.
-Visit = Callable[[np.ndarray, Tensor, Tensor], Tensor | None]
+# Takes some targets' numbers and scores. In a backward walk it returns their loss.
+Visit = Callable[[np.ndarray, Scored], Tensor | None]
 
 _POSITION, _TOKEN, _NUMBER = range(3)  # the columns of a table of targets. The position is that of the token before.
 
@@ -169,12 +169,13 @@ class EpisodeReplay:
         if not len(local):  # a rank with none to score still takes part in the backward pass
             places = (np.zeros(1), np.zeros(1), np.zeros(1))
         local_rows, local_columns, tokens = map(tensor, places)
-        logprobs, entropy = score_tokens(self._model, hidden[local_rows, local_columns], tokens, self._temperature)
+        scored = score_tokens(self._model, hidden[local_rows, local_columns], tokens, self._temperature)
 
-        values = logprobs.new_zeros(2, len(targets))
-        values[:, tensor(local)] = torch.stack([logprobs.detach(), entropy])[:, : len(local)]
+        values = scored.logprobs.new_zeros(len(scored), len(targets))
+        values[:, tensor(local)] = torch.stack(scored).detach()[:, : len(local)]
         self._model.cp_group.all_reduce([values])
-        return visit(targets[:, _NUMBER], values[0].index_put((tensor(local),), logprobs[: len(local)]), values[1])
+        logprobs = values[0].index_put((tensor(local),), scored.logprobs[: len(local)])
+        return visit(targets[:, _NUMBER], Scored(logprobs, *values[1:]))
 
 
 def _sequences(episodes: Sequence[Branches]) -> Iterator[tuple[Ids, np.ndarray]]:

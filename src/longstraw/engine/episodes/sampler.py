@@ -36,6 +36,15 @@ class Call:
     stop_strings: tuple[str, ...] = ()
     response: Trajectory = field(default_factory=lambda: Trajectory(truncated=True))
 
+    def sampling(self, usual: Sampling) -> Sampling:
+        """Return the usual settings with this call's limit and stop strings."""
+        return replace(
+            usual,
+            max_new_tokens=self.max_tokens,
+            min_new_tokens=min(self.max_tokens, usual.min_new_tokens),
+            stop_strings=usual.stop_strings + self.stop_strings,
+        )
+
 
 class CallSampler:
     """Decodes at most `slots` calls at a time, in rows of `row_tokens`. Close it when done.
@@ -144,14 +153,7 @@ class CallSampler:
             self._stop_decoding()
             self._decoder.read_given(row, self._tree.settings.chunk_size, self._progress)
         self._decoder.add(row)
-
-        sampling = replace(
-            self._sampling,
-            max_new_tokens=call.max_tokens,
-            min_new_tokens=min(call.max_tokens, self._sampling.min_new_tokens),
-            stop_strings=self._sampling.stop_strings + call.stop_strings,
-        )
-        self._running[row] = (call, sampling)
+        self._running[row] = (call, call.sampling(self._sampling))
         return True
 
     def _has_twin(self, call: Call) -> bool:

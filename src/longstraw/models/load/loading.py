@@ -91,12 +91,12 @@ def load_adapter(lm: Any, folder: Path) -> LoadReport:
         report = model.load_adapter(str(folder), "default", is_trainable=True)  # only this call tells what it found
     model.active_peft_config.base_model_name_or_path = lm.name_or_path
     # An adapter for a multimodal checkpoint holds each weight under two names.
-    known = {_plain_name(name) for name, _ in model.named_parameters()}
-    unexpected = [name for name in report.unexpected_keys if _plain_name(name) not in known]
+    known = {plain_weight_name(name) for name, _ in model.named_parameters()}
+    unexpected = [name for name in report.unexpected_keys if plain_weight_name(name) not in known]
     return LoadReport(model, sorted(report.missing_keys), sorted(unexpected))
 
 
-def _plain_name(name: str) -> str:
+def plain_weight_name(name: str) -> str:
     """Return an adapter weight's name without the adapter's own, and as a text-only model would have it."""
     return name.replace(".language_model.", ".").replace(".default", "")
 

@@ -5,7 +5,7 @@ from statistics import stdev
 from typing import Protocol
 
 from longstraw.config.views import LossSettings
-from longstraw.objectives.grpo.losses import loss_divisor
+from longstraw.objectives.grpo.losses import LOSS_TYPES, loss_divisor
 from longstraw.rollouts.group import Group, known_rewards
 
 _STD_FLOOR = 1e-4
@@ -40,30 +40,30 @@ def spans_groups(settings: LossSettings, num_prompts: int) -> bool:
 class Normalizer(Protocol):
     def advantages(self, group: Group) -> list[float]: ...
 
-    def divisor(self, group: Group) -> int:
+    def divisor(self, group: Group) -> float:
         """Return what this group's summed loss is divided by."""
         ...
 
-    def gradient_factor(self, batch: Sequence[Group]) -> float:
-        """Return the factor that makes the step's gradient exact, now that all groups are known."""
+    def gradient_factor(self, groups: Sequence[Group], batch: Sequence[Group]) -> float:
+        """Return the factor that makes the step's gradient exact, now that its `groups` and their `batch` are known."""
         ...
 
 
 class ExactNormalizer:
     """The normalizer for a batch whose groups have all been collected."""
 
-    def __init__(self, settings: LossSettings, batch: Sequence[Group]) -> None:
+    def __init__(self, settings: LossSettings, groups: Sequence[Group], batch: Sequence[Group]) -> None:
         self._settings = settings
         self._batch = batch
-        self._divisor = _batch_divisor(settings, batch)
+        self._divisor = _step_divisor(settings, groups, batch)
 
     def advantages(self, group: Group) -> list[float]:
         return advantages(self._settings, group, self._batch)
 
-    def divisor(self, group: Group) -> int:
+    def divisor(self, group: Group) -> float:
         return self._divisor
 
-    def gradient_factor(self, batch: Sequence[Group]) -> float:
+    def gradient_factor(self, groups: Sequence[Group], batch: Sequence[Group]) -> float:
         return 1.0
 
 
@@ -77,8 +77,8 @@ class DeferredNormalizer:
     def __init__(self, settings: LossSettings, num_prompts: int, num_generations: int, dp_size: int) -> None:
         self._settings = settings
         self._num_prompts = num_prompts
-        self._defers_std = spans_groups(settings, num_prompts)
-        self._estimate = 0
+        self._defers_std = spans_groups(settings, num_prompts * settings.steps_per_generation)
+        self._estimate = 0.0
         if dp_size > 1:  # the ranks need the same estimate before any of them has a group
             responses = num_generations * num_prompts
             self._estimate = loss_divisor(settings, responses, responses * settings.max_completion_length)
@@ -88,13 +88,14 @@ class DeferredNormalizer:
             return group.centred_rewards()
         return advantages(self._settings, group, [group])
 
-    def divisor(self, group: Group) -> int:
+    def divisor(self, group: Group) -> float:
         if not self._estimate:
-            self._estimate = _batch_divisor(self._settings, [group] * self._num_prompts)
+            groups = [group] * self._num_prompts
+            self._estimate = _step_divisor(self._settings, groups, groups * self._settings.steps_per_generation)
         return self._estimate
 
-    def gradient_factor(self, batch: Sequence[Group]) -> float:
-        factor = self._estimate / _batch_divisor(self._settings, batch)
+    def gradient_factor(self, groups: Sequence[Group], batch: Sequence[Group]) -> float:
+        factor = self._estimate / _step_divisor(self._settings, groups, batch)
         if self._defers_std:
             factor /= _advantage_divisor(self._settings, batch[0], batch)
         return factor
@@ -106,7 +107,9 @@ def _advantage_divisor(settings: LossSettings, group: Group, batch: Sequence[Gro
     return reward_std(settings, group, batch) + _STD_FLOOR
 
 
-def _batch_divisor(settings: LossSettings, batch: Sequence[Group]) -> int:
-    responses = sum(len(group.trajectories) for group in batch)
-    tokens = sum(group.trained_tokens for group in batch)
+def _step_divisor(settings: LossSettings, groups: Sequence[Group], batch: Sequence[Group]) -> float:
+    responses = sum(len(group.trajectories) for group in groups)
+    if LOSS_TYPES[settings.loss_type].counts_own_tokens:
+        return loss_divisor(settings, responses, sum(group.trained_tokens for group in groups))
+    tokens = sum(group.trained_tokens for group in batch) / settings.steps_per_generation
     return loss_divisor(settings, responses, tokens)

@@ -2,20 +2,25 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from longstraw.agents.scoring import EpisodeScorer, harness_of
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.live import LiveChat
 from longstraw.data.examples import Examples
+from longstraw.data.feeds.mixture import check_weights
+from longstraw.data.feeds.stream import Stream
 from longstraw.data.fingerprints import held_out
 from longstraw.data.omissions import omissions
 from longstraw.data.parsing.columns import mappings
 from longstraw.data.rows import BadRows, Rows
+from longstraw.data.tables.find import SeveralSets, is_stream
 from longstraw.data.tables.table import BadRow
 from longstraw.data.tokens import tokenize
 from longstraw.errors import UserError
 from longstraw.monitor.interface import Monitor
+from longstraw.objectives.grpo.reward_model import RewardModel
 from longstraw.objectives.inputs import UserInputs
 from longstraw.objectives.sets import (
     HELD_OUT,
@@ -26,11 +31,13 @@ from longstraw.objectives.sets import (
     with_chosen_device,
 )
 from longstraw.rewards.checking import AnswerCheck, missing_truth, require_columns, usual_rewards
-from longstraw.rewards.conventions import Builtin, Format, Reward
-from longstraw.rewards.loading import load_rewards
+from longstraw.rewards.conventions import BEST_OF, TOTAL, Builtin, Format, Reward
+from longstraw.rewards.judge import Judge
+from longstraw.rewards.loading import is_model, load_rewards
 from longstraw.rewards.scoring import Scorer
 from longstraw.rewards.trials import Trial, try_rewards
 from longstraw.rewards.user_code import UserModules
+from longstraw.rollouts.filtering import unknown_filter
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class RewardData:
     reward_was_unset: bool
     train: Rows | None
     evals: dict[str, Rows]  # keyed by each set's short name
+    stream: Stream | None = None  # with one, `train` has only its first rows
 
     @property
     def sets(self) -> list[Rows]:
@@ -63,13 +71,23 @@ def read_data(
     if given.reward_funcs and config.reward:
         raise UserError("Both reward_funcs and the setting reward are given. Put names and functions in reward_funcs.")
     modules = UserModules()  # the faults of users' files show at once
-    rewards = load_rewards(given.reward_funcs or config.reward or [], config.format_pattern, modules)
+    rewards = load_rewards(_with_models(config, given), config, modules)
     scorer = EpisodeScorer(config, given.harness, modules) if config.runs_episodes else Scorer([], config)
     try:
         return _with_rows(config, scorer, rewards, given.rows, monitor, inherited)
     except BaseException:
         scorer.close()
         raise
+
+
+def _with_models(config: LongStrawConfig, given: UserInputs) -> list[Any]:
+    """Return the rewards as they were given, with those that are models loaded."""
+    entries = list(given.reward_funcs or config.reward or [])
+    tokenizers = given.reward_tokenizers or [None] * len(entries)
+    if len(tokenizers) != len(entries):
+        raise UserError(f"There are {len(entries)} rewards but {len(tokenizers)} reward_processing_classes.")
+    pairs = zip(entries, tokenizers, strict=True)
+    return [RewardModel.open(entry, tokenizer, config) if is_model(entry) else entry for entry, tokenizer in pairs]
 
 
 def _with_rows(
@@ -81,9 +99,16 @@ def _with_rows(
     inherited: Collection[str],
 ) -> RewardData:
     harness = harness_of(scorer)
-    train = None
+    train = stream = None
     if config.train_data:
-        train = _rows(given.get("train_data", config.train_data), "train_data", config, monitor)
+        check_weights(config)
+        source = given.get("train_data", config.train_data)
+        if is_stream(source):
+            stream = _open_stream(source, config)
+            source = stream.first_window
+        elif "train_data" not in given and isinstance(source, list):
+            source = SeveralSets(source)
+        train = _rows(source, "train_data", config, monitor)
     evals = [_rows(given.get("eval_data", data), "eval_data", config, monitor) for data in config.eval_data or ()]
     sets = [train, *evals] if train else evals
     _require_mapped_columns(config, sets, inherited)
@@ -99,14 +124,15 @@ def _with_rows(
         if harness:
             harness.require_rows(rows)
     scorer.set_rewards(rewards)
+    _require_filtered_name(config, rewards, harness.reward_names if harness else ())
     resolved = {
         **(scorer.harness_settings if isinstance(scorer, EpisodeScorer) else {}),
-        "train_data": train and train.location,
+        "train_data": train and train.locations,
         "eval_data": [rows.location for rows in evals] or None,
         "reward": [reward.setting for reward in rewards] or None,
         "reward_weights": scorer.weights or None,
     }
-    data = RewardData(config.updated(resolved), scorer, was_unset, train, by_short_name(evals))
+    data = RewardData(config.updated(resolved), scorer, was_unset, train, by_short_name(evals), stream)
     for warning in _warnings(data):
         monitor.warn(warning)
     return data
@@ -119,30 +145,9 @@ def tokenize_data(
 
     Call `require_room` on each set before it is used.
     """
-    harness = harness_of(data.scorer)
-    if harness:
+    if harness := harness_of(data.scorer):
         harness.require_template(LiveChat(tokenizer, config))
-
-    def measure(rows: Rows) -> Examples:
-        answers = AnswerCheck(data.scorer.rewards)
-        with monitor.phase("tokenize", len(rows), "rows") as progress:
-            examples = Examples(
-                rows, tokenizer, config, progress, answers, vocabulary, harness.prepare if harness else None
-            )
-        require_vocabulary(rows.location, examples.largest_id, vocabulary)
-        for warning in (
-            *answers.warnings(len(rows)),
-            *examples.bad.warnings(rows.location),
-            *examples.notices.warnings(),
-        ):
-            monitor.warn(warning)
-        if examples.overlong and config.overlong != "error":
-            action = "skipped" if config.overlong == "skip" else "cut in the middle"
-            monitor.warn(
-                f"{examples.overlong:,} of {len(rows):,} prompts in {rows.location} are too long and are {action}."
-            )
-        return examples
-
+    measure = partial(measure_rows, data.scorer, tokenizer, config, vocabulary, monitor)
     train = measure(data.train) if data.train else None
     evals = {name: measure(rows) for name, rows in data.evals.items()}
     if train is not None and config.eval_fraction:
@@ -150,6 +155,31 @@ def tokenize_data(
     return TokenizedData(
         train, {name: limit_eval_rows(examples, config, config.seed) for name, examples in evals.items()}
     )
+
+
+def measure_rows(
+    scorer: Scorer, tokenizer: Any, config: LongStrawConfig, vocabulary: int, monitor: Monitor, rows: Rows
+) -> Examples:
+    """Tokenize and check the rows of one data set."""
+    harness = harness_of(scorer)
+    answers = AnswerCheck(scorer.rewards)
+    with monitor.phase("tokenize", len(rows), "rows") as progress:
+        examples = Examples(
+            rows, tokenizer, config, progress, answers, vocabulary, harness.prepare if harness else None
+        )
+    require_vocabulary(rows.location, examples.largest_id, vocabulary)
+    for warning in (
+        *answers.warnings(len(rows)),
+        *examples.bad.warnings(rows.location),
+        *examples.notices.warnings(),
+    ):
+        monitor.warn(warning)
+    if examples.overlong and config.overlong != "error":
+        action = "skipped" if config.overlong == "skip" else "cut in the middle"
+        monitor.warn(
+            f"{examples.overlong:,} of {len(rows):,} prompts in {rows.location} are too long and are {action}."
+        )
+    return examples
 
 
 def check_answers(data: RewardData, rows: Rows, monitor: Monitor) -> BadRows:
@@ -202,6 +232,24 @@ def _rows(data: Any, setting: str, config: LongStrawConfig, monitor: Monitor) ->
         return Rows(data, setting, with_chosen_device(config), progress)
 
 
+def _open_stream(source: Any, config: LongStrawConfig) -> Stream:
+    if not config.num_steps or config.num_train_epochs:
+        raise UserError("train_data is a stream, whose length is unknown. Set num_steps, and not num_train_epochs.")
+    if config.eval_fraction or config.questions_per_document > 1:
+        name = "eval_fraction" if config.eval_fraction else "questions_per_document"
+        raise UserError(f"train_data is a stream, whose rows are taken in their own order. Leave {name} unset.")
+    return Stream(source)
+
+
+def _require_filtered_name(config: LongStrawConfig, rewards: Sequence[Reward], others: Sequence[str]) -> None:
+    """Refuse a `filter_groups` that names nothing, unless a user's function may yet log it."""
+    names = [*(reward.name for reward in rewards), *others]
+    if config.best_of_rewards:
+        names.append(BEST_OF)
+    if config.filter_groups not in (None, TOTAL, *names) and not any(reward.code for reward in rewards):
+        raise unknown_filter(str(config.filter_groups), names)
+
+
 def _require_mapped_columns(config: LongStrawConfig, sets: Sequence[Rows], inherited: Collection[str]) -> None:
     for column, users_name in mappings(config).items():
         is_used = any(column in rows.used_mappings for rows in sets)
@@ -212,6 +260,12 @@ def _require_mapped_columns(config: LongStrawConfig, sets: Sequence[Rows], inher
 
 
 def _warnings(data: RewardData) -> Iterator[str]:
+    for reward in data.scorer.rewards:
+        yield from reward.warnings()
+    if data.config.judge_base_url and not any(isinstance(reward, Judge) for reward in data.scorer.rewards):
+        yield "judge_base_url is not used, as judge is not among the rewards."
+    if data.stream and data.stream.warning:
+        yield data.stream.warning
     for rows in data.sets:
         yield from rows.bad.warnings(rows.location)
         yield from rows.notices.warnings()

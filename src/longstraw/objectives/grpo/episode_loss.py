@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from longstraw.data.episode import Branches
+from longstraw.engine.logprobs import Scored
 from longstraw.engine.replay import Replay
 from longstraw.objectives.grpo.losses import couples_tokens, summed_loss
 from longstraw.objectives.grpo.policy_loss import PolicyLoss
@@ -24,6 +25,11 @@ class _Member:
     trained: Tensor  # where its trained tokens lie among those
     logprobs: Tensor
     entropy: Tensor
+    raw_logprobs: Tensor
+
+    def as_replay(self, logprobs: Tensor) -> Replay:
+        mask = torch.ones_like(self.entropy, dtype=torch.bool)
+        return Replay(logprobs[None], self.entropy[None], mask[None], self.raw_logprobs[None])
 
 
 class EpisodeScores:
@@ -37,7 +43,7 @@ class EpisodeScores:
                 trajectory = group.trajectories[index]
                 assert trajectory.episode is not None
                 trained = torch.tensor(np.flatnonzero(trajectory.loss_mask), device=device)
-                values = torch.zeros(2, len(trajectory.ids), device=device, dtype=accumulation_dtype(dtype))
+                values = torch.zeros(3, len(trajectory.ids), device=device, dtype=accumulation_dtype(dtype))
                 values[0] = group.old_logprobs.get(index, 0)  # so that a token has the ratio 1 until it is scored
                 self.members.append(_Member(group, index, trained, *values))
                 self.episodes.append(trajectory.episode.branches)
@@ -47,10 +53,11 @@ class EpisodeScores:
     def tokens(self) -> int:
         return int(self._starts[-1])
 
-    def record(self, numbers: np.ndarray, logprobs: Tensor, entropy: Tensor) -> None:
+    def record(self, numbers: np.ndarray, scored: Scored) -> None:
         for member, places, own in self.by_member(numbers):
-            member.logprobs[places] = logprobs.detach()[own]
-            member.entropy[places] = entropy[own]
+            member.logprobs[places] = scored.logprobs.detach()[own]
+            member.entropy[places] = scored.entropy[own]
+            member.raw_logprobs[places] = scored.raw_logprobs[own]
 
     def by_member(self, numbers: np.ndarray) -> list[tuple[_Member, Tensor, list[int]]]:
         """Return each episode that has any of these targets, with where they lie in it and among `numbers`."""
@@ -61,6 +68,10 @@ class EpisodeScores:
             member = self.members[owner]
             found.append((member, member.trained[(numbers[own] - self._starts[owner]).tolist()], own.tolist()))
         return found
+
+    def store_as_first_replay(self, temperature: float) -> None:
+        for member in self.members:
+            member.group.note_first_replay([member.index], member.as_replay(member.logprobs), temperature)
 
     def store_as_reference(self) -> None:
         for member in self.members:
@@ -83,13 +94,13 @@ class EpisodeLoss:
             couples_tokens(loss.settings) and (loss.group.old_logprobs or loss.corrects_sampler) for loss in losses
         )
 
-    def __call__(self, numbers: np.ndarray, logprobs: Tensor, entropy: Tensor) -> Tensor:
+    def __call__(self, numbers: np.ndarray, scored: Scored) -> Tensor:
         """Return a loss whose gradient for these targets is the step's."""
-        self._scores.record(numbers, logprobs, entropy)
-        total = logprobs.new_zeros(())
+        self._scores.record(numbers, scored)
+        total = scored.logprobs.new_zeros(())
         for member, places, own in self._scores.by_member(numbers):
             loss = self._losses[id(member.group)]
-            replay = _as_replay(member.logprobs.index_put((places,), logprobs[own]), member.entropy)
+            replay = member.as_replay(member.logprobs.index_put((places,), scored.logprobs[own]))
             total = total + summed_loss(loss.inputs([member.index], replay), loss.settings)[0] * loss.weight
         return total
 
@@ -97,8 +108,4 @@ class EpisodeLoss:
     def finish(self) -> None:
         """Add each episode's loss to the step's metrics, now that all of its tokens have been scored."""
         for member in self._scores.members:
-            self._losses[id(member.group)].backward([member.index], _as_replay(member.logprobs, member.entropy))
-
-
-def _as_replay(logprobs: Tensor, entropy: Tensor) -> Replay:
-    return Replay(logprobs[None], entropy[None], torch.ones_like(entropy, dtype=torch.bool)[None])
+            self._losses[id(member.group)].backward([member.index], member.as_replay(member.logprobs))

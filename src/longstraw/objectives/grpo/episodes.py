@@ -1,6 +1,6 @@
 """GRPO on episodes. `EpisodeGrpo.step_on_episodes` is the algorithm."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ class EpisodeGrpo(Grpo):
         replay = EpisodeReplay(batch.index, self.config.temperature, self.context.sizes.replay_batch_size)
         for wave in batch.waves(self._collector.samples_per_prompt):
             # Run the episodes. Their prompts are read as they come, and their long parts stay in the tree.
-            groups = list(self._collector.collect(wave, {}, batch).values())
+            groups = list(self._collect(wave, {}, batch).values())
             self._add_reference_scores(groups)
             flat = self._scores([group for group in groups if not self._has_gradient(group)])
             scores = self._scores([group for group in groups if self._has_gradient(group)])
@@ -42,15 +42,22 @@ class EpisodeGrpo(Grpo):
             loss.finish()
             EpisodeLoss(flat, loss_of).finish()
 
-    def _train(self, step: int, normalizer: Normalizer, totals: ReplayTotals, skipped: Collection[int]) -> None:
+    def _train(self, step: int, normalizer: Normalizer, totals: ReplayTotals) -> None:
+        skipped = self._skip_finished_groups(normalizer, totals)
         paths = {number: path for number, path in self._paths.items() if number not in skipped}
         with closing(self.context.episode_batch(paths, trains=True)) as batch:
             self.step_on_episodes(batch, step, normalizer, totals)
 
-    def _collect_only(self, step: int) -> None:
+    def _collect_only(self, step: int, replays: bool) -> None:
         with closing(self.context.episode_batch(self._paths, trains=False)) as batch:
+            replay = EpisodeReplay(batch.index, self.config.temperature, self.context.sizes.replay_batch_size)
             for wave in batch.waves(self._collector.samples_per_prompt):
-                self._collector.collect(wave, {}, batch)
+                groups = list(self._collect(wave, {}, batch).values())
+                if replays:
+                    scores = self._scores(groups)
+                    with self.context.monitor.phase("replay", scores.tokens) as progress:
+                        replay.score(scores.episodes, scores.record, progress)
+                    scores.store_as_first_replay(self.config.temperature)
                 batch.index.close_all_but(self._spans_for_later(batch, wave[-1]))
 
     def _spans_for_later(self, batch: EpisodeBatch, last_number: int) -> list[Span]:

@@ -1,7 +1,9 @@
 """The inputs of an objective that samples responses and scores them with rewards."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,9 +13,20 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.columns import Conversation
 from longstraw.data.conversation.template import with_template_date
 from longstraw.data.examples import Examples
-from longstraw.data.timetable import Timetable
-from longstraw.monitor.interface import Monitor
-from longstraw.objectives.grpo.data import RewardData, check_answers, read_data, tokenize_data, try_on_made_up_responses
+from longstraw.data.feeds.feed import EpochFeed, Feed
+from longstraw.data.feeds.mixture import Mixture, check_stages, prompt_limit
+from longstraw.data.feeds.stream import StreamFeed
+from longstraw.data.rows import Rows
+from longstraw.data.tables.listed import ListedRows
+from longstraw.monitor.interface import Monitor, QuietMonitor
+from longstraw.objectives.grpo.data import (
+    RewardData,
+    check_answers,
+    measure_rows,
+    read_data,
+    tokenize_data,
+    try_on_made_up_responses,
+)
 from longstraw.objectives.grpo.describing import (
     describe_episodes,
     describe_examples,
@@ -37,12 +50,16 @@ from longstraw.objectives.sample_response import sample_response
 from longstraw.rewards.loading import reward_code
 from longstraw.rewards.scoring import Scorer
 from longstraw.rewards.trials import Trial
+from longstraw.rollouts.vllm.trial import try_servers
+
+_KIND_CHARACTERS = 60  # warnings that begin alike, but for their numbers, are of one kind
 
 
 @dataclass(frozen=True)
 class RewardInputs(Inputs):
     data: RewardData
     trials: dict[str, dict[str, Trial]]
+    _warned_kinds: set[str] = field(default_factory=set)
 
     @classmethod
     def read(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Self:
@@ -54,6 +71,9 @@ class RewardInputs(Inputs):
         config = with_template_date(model_spec.source.settled(config), tokenizer)
         tokenized = tokenize_data(data, tokenizer, config, model_spec.source.vocabulary, monitor)
         trials = try_on_made_up_responses(data, tokenizer, monitor)
+        if tokenized.train and not data.stream:
+            for warning in check_stages(config, tokenized.train):
+                monitor.warn(warning)
         config = with_num_steps(config, len(tokenized.train or ()), monitor)
         return cls(config, model_spec, tokenizer, tokenized.train, tokenized.evals, data, trials)
 
@@ -103,6 +123,7 @@ class RewardInputs(Inputs):
         groups = f"{config.prompts_per_step} x {config.num_generations}"
         episodes = describe_episodes(self.data)
         return {
+            **self._recipe_lines(config),
             **({"episodes": episodes} if episodes else {}),
             "reward": describe_rewards(self.data),
             "num_steps": f"{config.num_steps:,}, each of {groups} responses",
@@ -114,6 +135,34 @@ class RewardInputs(Inputs):
         return self.data.scorer
 
     @property
+    def is_streamed(self) -> bool:
+        return self.data.stream is not None
+
+    def describe_train(self) -> str:
+        if self.is_streamed:
+            return f"a stream in its own order, planned for prompts of up to {self._longest_prompt:,} tokens"
+        return str(self.train)
+
+    def open_feed(self, config: LongStrawConfig, warn: Callable[[str], None]) -> Feed:
+        """Return the feed of a run with these final settings. Any thread may call `warn`."""
+        timetable = self.timetable(config)
+        if self.data.stream:
+            return StreamFeed(timetable, self.data.stream, partial(self._examples_of, config, warn))
+        runs_on = (
+            config.steps_per_generation > 1 or config.filter_groups or config.data_weights or config.length_schedule
+        )
+        return Mixture(timetable, self.train) if runs_on else EpochFeed(timetable, self.train)
+
+    def try_servers(self, model: Any, monitor: Monitor, is_check: bool = False) -> list[str]:
+        config = self.config
+        if not (config.vllm_server_base_url and self.train):
+            return []
+        tokens = self._longest_prompt + config.max_completion_length
+        if config.agent or config.environment_factory:  # whose prompts are not known yet
+            tokens = config.max_context_length or tokens
+        return try_servers(config, self.model_spec.source, model, tokens, monitor, is_check)
+
+    @property
     def workload(self) -> Workload:
         """What the training data asks of the model.
 
@@ -123,9 +172,10 @@ class RewardInputs(Inputs):
         if not examples:
             return super().workload
         _, first_rows, counts = np.unique(examples.documents(), return_index=True, return_counts=True)
-        epochs = Timetable(self.config, len(examples)).epochs(self.config.num_steps or 0)
+        epochs = self.timetable(self.config).epochs(self.config.num_steps or 0)
         recurs = (counts > 1) | (epochs > 1)
-        return Workload(super().workload.longest, int(examples.lengths[first_rows[recurs]].sum()), len(examples))
+        longest = max([self._longest_prompt, *(each.longest for each in self.evals.values())])
+        return Workload(longest, int(examples.lengths[first_rows[recurs]].sum()), len(examples))
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -141,6 +191,35 @@ class RewardInputs(Inputs):
     def require_room(self) -> None:
         for examples in self.sets:
             examples.require_room()
+
+    @property
+    def _longest_prompt(self) -> int:
+        """The most tokens that a training prompt may have."""
+        config = self.config
+        most = max(prompt_limit(config, start) for start in (0, *(config.length_schedule or ())))
+        if self.is_streamed:
+            return min(most, self.model_spec.source.prompt_limit(config))
+        return int(self.train.lengths[self.train.lengths <= most].max(initial=0))
+
+    def _examples_of(self, config: LongStrawConfig, warn: Callable[[str], None], records: ListedRows) -> Examples:
+        """Check and tokenize a stream's next records. Of each kind of warning, only the first is passed on."""
+        monitor = QuietMonitor()
+        rows = Rows(records, "train_data", config, may_be_empty=True)
+        examples = measure_rows(self.scorer, self.tokenizer, config, self.model_spec.source.vocabulary, monitor, rows)
+        examples.require_room(may_be_empty=True)
+        for warning in (*rows.bad.warnings(rows.location), *rows.notices.warnings(), *monitor.warnings):
+            kind = re.sub(r"[\d,]+", "", warning)[:_KIND_CHARACTERS]
+            if kind not in self._warned_kinds:
+                self._warned_kinds.add(kind)
+                warn(f"{warning} Later ones in the stream are not reported.")
+        return examples
+
+    def _recipe_lines(self, config: LongStrawConfig) -> dict[str, str]:
+        names = ("data_weights", "length_schedule", "filter_groups", "vllm_server_base_url", "max_staleness")
+        lines = {name: str(getattr(config, name)) for name in names if getattr(config, name)}
+        if config.steps_per_generation > 1:
+            lines["steps_per_generation"] = str(config.steps_per_generation)
+        return lines
 
 
 class _RewardEvalData(EvalData):

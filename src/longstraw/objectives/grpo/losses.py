@@ -108,11 +108,12 @@ class LossType:
     divisor: Literal["tokens", "responses", "token_limit"]
     averages_each_response: bool = False
     weighs_whole_response: bool = False  # a token's loss depends on the response's other tokens
+    counts_own_tokens: bool = False  # or else a step counts the mean of those of its `steps_per_generation`
 
 
 LOSS_TYPES = {
     "dapo": LossType(_clipped, "tokens"),
-    "bnpo": LossType(_clipped, "tokens"),  # differs from dapo only across TRL's micro-batches
+    "bnpo": LossType(_clipped, "tokens", counts_own_tokens=True),
     "grpo": LossType(_clipped, "responses", averages_each_response=True),
     "dr_grpo": LossType(_clipped, "token_limit"),
     "luspo": LossType(_clipped, "responses"),
@@ -144,7 +145,7 @@ def summed_loss(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Sta
     return by_response.sum(), statistics
 
 
-def loss_divisor(settings: LossSettings, responses: int, tokens: int) -> int:
+def loss_divisor(settings: LossSettings, responses: int, tokens: float) -> float:
     """Return what the summed loss of a step with so many responses and trained tokens is divided by."""
     counts = {
         "tokens": tokens,

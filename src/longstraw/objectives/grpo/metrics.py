@@ -64,27 +64,34 @@ class ReplayTotals:
         return metrics
 
 
-def batch_metrics(batch: Sequence[Group], settings: LossSettings) -> Metrics:
-    """Return the metrics of the responses themselves, which are the same in every iteration on them."""
+def group_metrics(groups: Sequence[Group], batch: Sequence[Group], settings: LossSettings) -> Metrics:
+    """Return the metrics of a step's `groups` themselves, which are the same in every iteration on them."""
     logged = defaultdict(list)
-    for group in batch:
+    for group in groups:
         for name, value in group.scores.logged_metrics:
             logged[name].append(value)
     return {
         **{name: fmean(values) for name, values in logged.items()},  # first, so that none replaces one of ours
-        "prompt_tokens": sum(group.prompt_tokens for group in batch),
-        "memory/state_bytes_per_rank": max(group.state_bytes for group in batch),
-        **_reward_metrics(batch, settings),
-        **_length_metrics(batch),
-        **_sampler_metrics(batch),
-        **episode_metrics([episode for group in batch for episode in group.episodes]),
+        "prompt_tokens": sum(group.prompt_tokens for group in groups),
+        "memory/state_bytes_per_rank": max(group.state_bytes for group in groups),
+        "frac_reward_zero_std": fmean(reward_std(settings, group, batch) <= _ZERO_STD for group in groups),
+        **_reward_metrics(groups),
+        **_length_metrics(groups),
+        **_sampler_metrics(groups),
+        **episode_metrics([episode for group in groups for episode in group.episodes]),
     }
 
 
-def samples(batch: Sequence[Group], settings: LossSettings) -> list[dict[str, Any]]:
-    """Return a line of `samples.jsonl` for each trajectory."""
+def staleness_metrics(groups: Sequence[Group], step: int) -> Metrics:
+    """Return how many updates old the oldest response is, if servers have sampled any."""
+    served = [each for group in groups for each in group.trajectories if each.server is not None]
+    return {"sampling/staleness": step - 1 - min(each.weights_version or 0 for each in served)} if served else {}
+
+
+def samples(groups: Sequence[Group], batch: Sequence[Group], settings: LossSettings) -> list[dict[str, Any]]:
+    """Return a line of `samples.jsonl` for each trajectory of a step's `groups`."""
     lines = []
-    for group in batch:
+    for group in groups:
         scores = group.scores
         for index, advantage in enumerate(advantages(settings, group, batch)):
             line = {
@@ -103,7 +110,7 @@ def samples(batch: Sequence[Group], settings: LossSettings) -> list[dict[str, An
     return lines
 
 
-def _reward_metrics(batch: Sequence[Group], settings: LossSettings) -> Metrics:
+def _reward_metrics(batch: Sequence[Group]) -> Metrics:
     """Return the metrics of a batch's rewards.
 
     Extra responses are left out of the rewards' means, or groups that drew them would count for more.
@@ -114,11 +121,7 @@ def _reward_metrics(batch: Sequence[Group], settings: LossSettings) -> Metrics:
         totals += group.rewards[: group.first_drawn]
         for name, rewards in group.scores.by_function.items():
             by_function[name] += rewards[: group.first_drawn]
-    metrics: Metrics = {
-        "reward": _mean(totals),
-        "reward_std": deviation(totals),
-        "frac_reward_zero_std": fmean(reward_std(settings, group, batch) <= _ZERO_STD for group in batch),
-    }
+    metrics: Metrics = {"reward": _mean(totals), "reward_std": deviation(totals)}
     for name, rewards in by_function.items():
         metrics[f"rewards/{name}/mean"] = _mean(rewards)
         metrics[f"rewards/{name}/std"] = deviation(rewards)
@@ -144,13 +147,7 @@ def _length_metrics(batch: Sequence[Group]) -> Metrics:
 
 def _sampler_metrics(batch: Sequence[Group]) -> Metrics:
     """Return how far the sampler's log-probabilities are from the first replay's."""
-    gaps = []
-    for group in batch:
-        for index, replayed in group.old_logprobs.items():
-            trajectory = group.trajectories[index]
-            if trajectory.logprobs:
-                gap = (replayed - replayed.new_tensor(trajectory.logprobs)).abs()
-                gaps.append(gap[replayed.new_tensor(trajectory.loss_mask).bool()])
+    gaps = [gap for group in batch for gap in group.logprob_gaps().values()]
     mean_gap = max_gap = None
     if gaps:
         gap = torch.cat(gaps)

@@ -29,8 +29,7 @@ class PolicyLoss:
         """Backpropagate the loss of these trajectories, if their replay has a graph, and add it to the totals."""
         group = self.group
         if block[0] not in group.old_logprobs:
-            group.old_logprobs |= unpad(replay.logprobs, replay.mask, block)
-            group.entropy |= unpad(replay.entropy, replay.mask, block)
+            group.note_first_replay(block, replay, self.settings.temperature)
         inputs = self.inputs(block, replay)
         loss, statistics = summed_loss(inputs, self.settings)
         if torch.is_grad_enabled():
@@ -46,8 +45,8 @@ class PolicyLoss:
 
         sampler_logprobs = None
         if self.corrects_sampler:
-            by_index = {index: tensor(group.trajectories[index].logprobs) for index in block}
-            sampler_logprobs = _pad(by_index, block).where(mask, 0)
+            sampled = group.sampler_logprobs(block, replay, self.settings.temperature)
+            sampler_logprobs = pad_sequence(sampled, batch_first=True).where(mask, 0)
         reference_logprobs = None
         if group.reference_logprobs:
             reference_logprobs = _pad(group.reference_logprobs, block).where(mask, 0)
@@ -65,11 +64,6 @@ def recorded_replay(group: Group, block: list[int]) -> Replay:
     """Return a block's first replay again, from the group's record and with no graph."""
     masks = {index: torch.ones_like(group.entropy[index], dtype=torch.bool) for index in block}
     return Replay(_pad(group.old_logprobs, block), _pad(group.entropy, block), _pad(masks, block))
-
-
-def unpad(values: Tensor, mask: Tensor, block: list[int]) -> dict[int, Tensor]:
-    """Return each row of `values` without its padding or its graph, by the trajectory's index."""
-    return {index: row[is_real] for index, row, is_real in zip(block, values.detach(), mask, strict=True)}
 
 
 def _pad(by_index: Mapping[int, Tensor], block: list[int]) -> Tensor:

@@ -46,6 +46,8 @@ class SupervisedData:
                 monitor.warn(warning)
             return examples
 
+        if isinstance(config.train_data, list):
+            raise UserError(f"For {config.objective}, train_data is one data set. Put several files in one folder.")
         train = read_set(config.train_data, "train_data") if config.train_data else None
         evals = by_short_name([read_set(location, "eval_data") for location in config.eval_data or ()])
         locations = {

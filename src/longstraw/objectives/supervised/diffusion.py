@@ -17,7 +17,7 @@ from longstraw.models.noncausal.denoiser import latent_shape
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.batched import Batched
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, ReadingContext
-from longstraw.rollouts.journal import Journal
+from longstraw.rollouts.journal import RunJournal
 
 IMAGES_PER_CAPTION = 4
 
@@ -35,8 +35,8 @@ class Diffusion(Batched):
     unit = "images"
     samples_by_default = True
 
-    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
-        super().__init__(context)
+    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: RunJournal | None = None) -> None:
+        super().__init__(context, inputs)
         self._model: Any = context.model
         self._shape = latent_shape(context.model.get_submodule("unet").config)
 

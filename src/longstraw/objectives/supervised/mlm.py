@@ -18,7 +18,7 @@ from longstraw.errors import UserError
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.batched import Batched
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, ReadingContext
-from longstraw.rollouts.journal import Journal
+from longstraw.rollouts.journal import RunJournal
 
 # Shares of the chosen tokens. The rest stay as they are.
 _MASKED = 0.8
@@ -29,8 +29,8 @@ _PLAIN_HEADS = ("albert", "bert", "camembert", "distilbert", "electra", "roberta
 
 
 class Mlm(Batched):
-    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
-        super().__init__(context)
+    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: RunJournal | None = None) -> None:
+        super().__init__(context, inputs)
         tokenizer = context.tokenizer
         tokens = None  # a worker has no tokenizer
         if tokenizer:

@@ -19,7 +19,7 @@ from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.balancing import Balancing
 from longstraw.objectives.supervised.objective import Supervised
 from longstraw.objectives.supervised.summed_loss import SummedLoss
-from longstraw.rollouts.journal import Journal
+from longstraw.rollouts.journal import RunJournal
 
 _SHOWN_TOKENS = 1024  # a sample shows this many of its prompt's last tokens
 
@@ -29,8 +29,8 @@ class NextToken(Supervised):
 
     phases = ("read", "batch", "sweep")
 
-    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
-        super().__init__(context)
+    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: RunJournal | None = None) -> None:
+        super().__init__(context, inputs)
         self._balancing = Balancing.of(context.model, context.config)
         self._state_bytes = 0
 

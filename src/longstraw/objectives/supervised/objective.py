@@ -17,7 +17,7 @@ from longstraw.engine.decode.sampling import noise_key
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.interface import Objective, StepResult
 from longstraw.parallel.data_parallel import assign_by_load, broadcast_arrays
-from longstraw.rollouts.journal import Journal
+from longstraw.rollouts.journal import RunJournal
 
 SAMPLED_ROWS = 4  # how many rows give the prompts for samples, where `sample_prompts` is unset
 _LARGEST_EXPONENT = 700  # keeps `math.exp` from overflowing a float64
@@ -43,8 +43,8 @@ class Supervised(Objective):
     unit: ClassVar[str] = "tokens"  # what the loss is a mean over
     samples_by_default: ClassVar[bool] = False
 
-    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: Journal | None = None) -> None:
-        super().__init__(context)
+    def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: RunJournal | None = None) -> None:
+        super().__init__(context, inputs)
         self.step = 0  # which also stands for all that is not training
         self._tokens_seen = 0
 
@@ -117,7 +117,7 @@ class Supervised(Objective):
     def state(self, step: int) -> dict[str, Any]:
         return {"tokens_seen": self._tokens_seen}
 
-    def restore(self, step: int, state: Mapping[str, Any], examples: Sequence[Arrays]) -> None:
+    def restore(self, step: int, state: Mapping[str, Any]) -> None:
         self._tokens_seen = state["tokens_seen"]
 
     def generator(self, example: Arrays, purpose: int = 0) -> torch.Generator:

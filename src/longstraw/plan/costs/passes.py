@@ -129,6 +129,10 @@ class PassCosts:
         positions = range(job.prompt_tokens, job.prompt_tokens + shape.tokens)
         return self._with_logits(positions, episodes * shape.tool_tokens, calls, _FORWARD, visits, logits_share=0)
 
+    def scoring(self, responses: int) -> Work:
+        """Return the work of replaying so many responses with no graph."""
+        return self._over_responses(responses, _FORWARD, self._placements.prompt)
+
     def reference(self, responses: int, read_share: float) -> Work:
         """Return the work of scoring so many responses under the reference model, which reads a share of the prompt."""
         reference = self._placements.reference

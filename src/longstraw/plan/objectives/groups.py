@@ -39,7 +39,8 @@ class GroupPlanning(ObjectivePlanning):
     def work_per_prompt(self, sizes: Sizes) -> dict[str, Work]:
         job = self.job
         sampling = sampling_work(job, sizes) + PassCosts(job, sizes).tool_results(self.batch_sequences)
-        sampling *= 1 / job.config.num_iterations  # later iterations reuse the responses
+        # Later iterations reuse the responses. What the servers take is not predicted.
+        sampling *= 0 if job.trains and job.config.vllm_server_base_url else 1 / job.config.num_iterations
         # Where a wave's state is offloaded, its first prompt has the best of the device and its last the most room.
         documents = job.open_documents(sizes) if place(job, sizes).offloads else 1
         places = sorted({(2 * part + 1) * documents // (2 * _PLACES_IN_A_WAVE) for part in range(_PLACES_IN_A_WAVE)})
@@ -67,6 +68,11 @@ class GroupPlanning(ObjectivePlanning):
             phases["reference"] = costs.reference(config.num_generations, document_share) * (1 / config.num_iterations)
         if job.trains:
             phases["replay"] = costs.replay(config.num_generations)
+        if (
+            job.trains and config.steps_per_generation > 1
+        ):  # all parts but the first are also scored as they are collected
+            share = (config.steps_per_generation - 1) / config.steps_per_batch
+            phases["read"] += (costs.read() * document_share + costs.scoring(config.num_generations)) * share
         if job.exact:
             phases["sweep"] = costs.sweep(self._kept_tokens(sizes)) * self._swept_share(sizes) * document_share
         return phases

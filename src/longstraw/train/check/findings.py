@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from longstraw.config.units import size, table
@@ -38,6 +38,7 @@ class Check:
     objective: str
     response: dict[str, Any] | None = None
     episodes: str | None = None
+    servers: list[str] = field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,6 +55,8 @@ class Check:
             paragraphs.append([f"Episodes: {self.episodes}"])
         if samples_responses:
             paragraphs.append([f"Reward: {self.reward}", *self._trial_lines()])
+        if self.servers:
+            paragraphs.append([f"Server: {line}" for line in self.servers])
         paragraphs.append([self._plan_text()])
         problems = [f"Problem: {problem}" for problem in self.problems]
         paragraphs.append(problems or [f"No problems, and {len(self.warnings)} warnings."])

@@ -14,7 +14,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
 from longstraw.monitor.terminal import Terminal
-from longstraw.objectives.inputs import Inputs, UserInputs
+from longstraw.objectives.inputs import Inputs, UserInputs, split_datasets
 from longstraw.plan.report import Plan
 from longstraw.records.output_dir import check_output_dir
 from longstraw.rewards.conventions import RewardFunction
@@ -29,12 +29,15 @@ def check_run(
 ) -> Check:
     """Check a run without loading weights.
 
-    A fault in a setting, a row or a reward raises. Prompts that are too long, and a run that does not fit, are listed
-    in the result's `problems`.
+    A fault in a setting, a row or a reward raises. Prompts that are too long, a run that does not fit and a server
+    that will not do are listed in the result's `problems`.
     """
     settings, harness = split_harness(settings)
+    settings, rows = split_datasets(settings)
     config = (config or LongStrawConfig()).updated(settings)
-    config, rows = with_implied_rows(config)
+    if "train_data" not in rows:
+        config, implied_rows = with_implied_rows(config)
+        rows |= implied_rows
     terminal = Terminal()
     if config.train_data or not config.eval_data:
         check_settings(config)
@@ -47,6 +50,14 @@ def check_run(
     problems: list[str] = []
     if inspection.inputs and config.objective_spec.model.uses_engine:
         plan, problems = _plan(inspection.inputs, machine["dtype"])
+    servers: list[str] = []
+    if inspection.inputs:
+        try:
+            servers = inspection.inputs.try_servers(None, terminal, is_check=True)
+        except UserError as error:
+            problems.append(str(error))
+    elif config.vllm_server_base_url:
+        terminal.warn("Give model_name to have the servers tried.")
     first_set = next(iter(inspection.sets.values()))
     return Check(
         examples=first_set["examples"],
@@ -62,6 +73,7 @@ def check_run(
         objective=config.objective,
         response=inspection.response,
         episodes=inspection.episodes,
+        servers=servers,
     )
 
 

@@ -60,6 +60,18 @@ class StepJournal:
         """Return this step's entries whose keys start with `prefix`."""
         return {key: value for key, value in self._entries.items() if key.startswith(prefix)}
 
+    def stored(self, step: int) -> dict[str, Any]:
+        """Return the entries that an earlier process kept for a step that may be yet to come."""
+        entries: dict[str, Any] = {}
+        for line in read_lines(_step_path(self._folder, step)):
+            entries |= line["entries"]
+        return entries
+
+    def clear(self) -> None:
+        """Drop the entries of this step and of all later ones."""
+        _remove_steps(self._folder, lambda number: number >= self._step)
+        self.begin(self._step)
+
     def keep(self, entries: Mapping[str, Any]) -> None:
         """Add entries to this step, and sync them to disk."""
         self._append(_as_line(entries, random_state(self._device)))

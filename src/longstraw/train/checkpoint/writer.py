@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -76,10 +76,10 @@ class Checkpoints:
     def is_writing(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
-    def load(self, progress: TrainingState, examples: Sequence[Any]) -> None:
-        """Load the checkpoint that has this `progress` on all ranks. `examples` are those of its step."""
+    def load(self, progress: TrainingState) -> None:
+        """Load the checkpoint that has this `progress` on all ranks."""
         step = progress["step"]
-        self._learner.load_state(self._folder.path / checkpoint_name(step) / STATE, progress, examples)
+        self._learner.load_state(self._folder.path / checkpoint_name(step) / STATE, progress)
         self._last_begun_step = step
         self.saved_step = step
 
@@ -128,6 +128,10 @@ class Checkpoints:
         path = self._publish(FINAL, self._save_weights, "the final weights")
         if (path / BASE_CONFIG).exists():
             self._terminal.say(f"load its base model with the config in {path / BASE_CONFIG}, which has the YaRN")
+
+    def save_weights(self, folder: Path) -> None:
+        """Write the present weights, and no more, to a new folder."""
+        self._weights_saver.save(folder)
 
     def prune(self, best: dict[str, Any] | None) -> None:
         """Remove all checkpoints but the last `save_total_limit` and the `best`."""

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import Inputs
 from longstraw.plan.budget import Sizing
-from longstraw.train.batches import Batches
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import keeping_random_state
 from longstraw.train.checkpoint.writer import Checkpoints
@@ -44,6 +43,7 @@ def build_loop(
         journal = StepJournal(folder.path, device, terminal.warn)
 
         learner, evaluator = setup.start(spec, sizing, optimizer, inputs, journal)
+        stack.enter_context(closing(learner.objective))
         if learner.has_shards:  # a save needs all ranks, so a signal must wait until all can stop in sync
             setup.world.defer_signals()
 
@@ -51,11 +51,9 @@ def build_loop(
         stack.callback(checkpoints.close)
         evaluation = PeriodicEvaluation(learner, evaluator, inputs, folder, terminal, tracking)
         recorder = Recorder(learner, sizing, folder, terminal, tracking, heartbeat)
-        batches = stack.enter_context(closing(Batches(config, inputs.train)))
         yield Loop(
             learner=learner,
             inputs=inputs,
-            batches=batches,
             journal=journal,
             checkpoints=checkpoints,
             evaluation=evaluation,

@@ -33,7 +33,7 @@ def describe_run(config: LongStrawConfig, model: Any, inputs: Inputs, sizing: Si
         lines["num_gpus"] = str(ParallelLayout.of(config.parallel))
     lines["dtype"] = config.dtype
 
-    lines["train_data"] = str(inputs.train)
+    lines["train_data"] = inputs.describe_train()
     for name, examples in inputs.evals.items():
         lines[f"eval {name}"] = str(examples)
     if config.max_context_length:

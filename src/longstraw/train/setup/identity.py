@@ -112,7 +112,7 @@ def _is_same_code(old: str, new: str) -> bool:
 
 
 def _named_sets(inputs: Inputs) -> dict[str, Any]:
-    sets = {"train_data": inputs.train}
+    sets = {} if inputs.is_streamed else {"train_data": inputs.train}  # a stream is compared as it is read
     for name, examples in inputs.evals.items():
         sets[f"eval_data {name}"] = examples
     return sets

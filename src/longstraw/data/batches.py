@@ -17,7 +17,6 @@ class Batches:
         self._config = config
         self._examples = examples
         self._row_order = Order(config, examples.documents().tolist())
-        self.timetable = self._row_order.timetable
         self._threads = ThreadPoolExecutor(config.num_workers, "longstraw-loader") if config.num_workers else None
         self._prefetched: dict[int, Future[list[Any]]] = {}
 

@@ -1,0 +1,1 @@
+"""Feeds, which deal out the prompts of each batch of responses, and any that replace them."""
