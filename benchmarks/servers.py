@@ -142,7 +142,7 @@ def by_place(completions: list[object]) -> list[int]:
 
 
 def judge(folder: Path) -> dict[str, bool]:
-    """One step of 8 questions on one document, with 8 responses each."""
+    """One step of the demo with 8 prompts, of 8 responses each."""
     times: list[float] = []
 
     async def answer(_request: web.BaseRequest) -> web.Response:
@@ -150,15 +150,13 @@ def judge(folder: Path) -> dict[str, bool]:
         await asyncio.sleep(JUDGE_SECONDS)
         return web.json_response({"choices": [{"message": {"content": "[[YES]]"}}]})
 
-    (folder / "questions.jsonl").write_text(
-        "".join(f'{{"context": "A text.", "question": "Is it {n}?", "answer": "no"}}\n' for n in range(8))
-    )
     with web_server(answer) as url:
         flags = ["--reward", "judge", "--judge_base_url", url, "--judge_model", "any", "--check_reward", "false"]
-        flags += ["--train_data", folder / "questions.jsonl", "--prompts_per_step", 8, "--num_steps", 1]
+        flags += ["--prompts_per_step", 8, "--num_steps", 1]
         (metrics,) = finish(*train(folder, "judged", *flags))
-    seconds = max(times) + JUDGE_SECONDS - min(times)
-    print(f"\n{len(times)} responses are scored in {seconds:.2f} s. The step waits {metrics['time/reward']:.2f} s.")
+    seconds = metrics["time/reward"]
+    span = max(times) + JUDGE_SECONDS - min(times)
+    print(f"\nThe step waits {seconds:.2f} s for {len(times)} scores. The judge is at work for {span:.2f} s.")
     return {"64 responses are scored in under 3 s": len(times) == 64 and seconds < 3}
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs a vLLM server on each of the job's last SERVERS machines, and `longstraw train` on all others.
 #   MODEL=Qwen/Qwen2.5-32B SERVERS=2 sbatch --nodes 4 examples/train-with-servers.slurm \
-#       examples/recipes/dapo.yaml --train_data DATA --output_dir RUN --max_staleness 1
+#       examples/recipes/dapo.yaml --train_data DATA --output_dir RUN --max_staleness 16
 # RUN must be on a file system that all machines share. Add your partition, account and time limit.
 # vLLM's key guards only its /v1 routes, so keep the job on a network that you trust.
 #SBATCH --job-name=longstraw
@@ -24,7 +24,7 @@ export VLLM_SERVER_DEV_MODE=1  # to reload all weights; leave it out for LoRA
 
 serve() {  # a server that dies is started again, and the trainer then gives it the weights
   while true; do
-    srun --nodes 1 --nodelist "$1" vllm serve "$MODEL" --port "$port" --tensor-parallel-size 8 \
+    srun --nodes 1 --ntasks 1 --nodelist "$1" vllm serve "$MODEL" --port "$port" --tensor-parallel-size 8 \
       --enable-lora --max-lora-rank "$MAX_LORA_RANK" --max-loras 4 || sleep 10
   done
 }
@@ -37,7 +37,7 @@ for machine in "${machines[@]:${#trainers[@]}}"; do
 done
 trap 'kill "${loops[@]}"' EXIT
 
-srun --nodes "${#trainers[@]}" --nodelist "$(IFS=,; echo "${trainers[*]}")" \
+srun --nodes "${#trainers[@]}" --ntasks "${#trainers[@]}" --nodelist "$(IFS=,; echo "${trainers[*]}")" \
   torchrun --nnodes "${#trainers[@]}" --nproc-per-node gpu --max-restarts 3 \
   --rdzv-backend c10d --rdzv-endpoint "${trainers[0]}:$((port + 10000))" --rdzv-id "$SLURM_JOB_ID" \
   -m longstraw train "$@" --model_name "$MODEL" --resume true \

@@ -85,6 +85,7 @@ class FakeVllm(JsonServer):
 
     def restart(self):
         self.models = {"base": self._load(self.folder)}
+        self.version = "default"
 
     def sampled(self):
         """The requests for training, without those that try the server."""
@@ -107,7 +108,9 @@ class FakeVllm(JsonServer):
                 self.models["base"] = self._load(body["kwargs"]["weights_path"])
             if route == "/v1/completions":
                 return self._complete(body) if body["model"] in self.models else error(404, "does not exist")
-            return {"success": True}
+            if route == "/update_weight_version":
+                self.version = body["new_version"]
+            return {"success": True, "weight_version": self.version}
 
     def _load_adapter(self, name, path):
         rank = json.loads((Path(path) / "adapter_config.json").read_text())["r"]

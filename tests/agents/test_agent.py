@@ -17,6 +17,7 @@ from longstraw.data.rows import Rows
 from longstraw.engine.episodes.index import SpanIndex
 from longstraw.engine.episodes.sampler import CallSampler
 from tests.episodes import CALLS, Run, adapted, add, gradient_of_calls, save_calling_model, shout, tokenizer_of
+from tests.servers import FakeVllm
 from tests.tiny import relative_error
 
 EXAMPLES = Path(__file__).parents[2] / "examples/agents"
@@ -77,6 +78,25 @@ def test_appended_compacted_and_branched_histories_have_the_gradient_of_every_ca
     assert [run.samples[0]["messages"][index]["role"] for index in run.samples[0]["trained_messages"]] == [
         "assistant"
     ] * 6
+
+
+def test_an_agent_has_the_gradient_of_the_calls_that_a_server_answered(calling_model, step_gradients):
+    calls = {}
+
+    def solve(episode, prompt):
+        with client_of(episode) as client:
+            for _ in range(2):
+                reply = client.chat.completions.create(model=episode.model, messages=prompt, max_tokens=5, **WITH_IDS)
+                calls.setdefault(episode.index, []).append((reply.prompt_token_ids, reply.choices[0].token_ids))
+                prompt = [*prompt, reply.choices[0].message, {"role": "user", "content": "Go on"}]
+        return episode.index**2
+
+    with FakeVllm(calling_model, length=4096) as server:
+        settings = {"agent": solve, "num_generations": 3, "vllm_server_base_url": server.url}
+        Run(calling_model, None, model=adapted(calling_model), **settings)
+    assert {(tuple(prompt), tuple(drawn)) for own in calls.values() for prompt, drawn in own} <= server.drawn.keys()
+    wanted = gradient_of_calls(adapted(calling_model), [calls[index] for index in range(3)], [0, 1, 4])
+    assert relative_error(step_gradients[0], wanted) < 1e-4
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -205,6 +205,19 @@ def test_a_verdict_is_read_or_left_unread(reply, verdict):
     assert read_verdict(reply) == verdict
 
 
+def test_the_default_judge_takes_no_number_for_a_verdict_and_a_refused_response_has_none():
+    replies = [chat_reply("[[NO]] It is [[1998]]"), chat_reply("The answer is: 1998"), error(400, "too long")]
+    with JsonServer(lambda *_: replies.pop(0)) as server:
+        scores = score(["judge"], list("abc"), judge_base_url=server.url, judge_model="m", reward_concurrency=1)
+    assert scores.totals == [0, None, None]
+
+
+def test_a_row_that_the_judge_could_not_be_asked_about_is_a_bad_row(train, tmp_path):
+    rows = write_rows(tmp_path / "some.jsonl", [{"prompt": "a", "answer": "b"}, {"prompt": "c"}])
+    with JsonServer(lambda *_: DROP) as server, pytest.raises(UserError, match="line 2"):
+        train("judge", judge_base_url=server.url, train_data=rows)
+
+
 def test_only_the_best_of_some_rewards_may_count():
     def lenient(completions):
         return [0.5, 0.5, None]
@@ -238,6 +251,6 @@ def test_a_model_that_gives_no_score_or_cannot_read_the_row_is_refused(train, mo
     with pytest.raises(UserError, match="not a Linear"):
         train(torch.nn.Linear(1, 1))
     short = AutoModelForSequenceClassification.from_config(tiny_config(num_labels=1, max_position_embeddings=16))
-    with pytest.raises(UserError, match="of its tokens, and it reads 16"):
+    with pytest.raises(UserError, match="line 1: its prompt has 21 tokens for the reward short, which reads 16"):
         train(saved(short, "short"), check_reward=True)
     assert not Path("runs").exists()

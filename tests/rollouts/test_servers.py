@@ -124,7 +124,7 @@ def test_a_server_that_fails_hangs_or_restarts_is_retried_and_gets_its_weights_a
         fault = next(faults, None) if in_training(route, body) else None
         if fault == "hang":
             release.wait(30)
-        if fault == "restart" or (fault == "silent restart" and lora_rank):
+        if fault in ("restart", "silent restart"):
             server.restart()
         return DROP if fault in ("restart", "hang") else fault if isinstance(fault, tuple) else answer()
 
@@ -164,6 +164,36 @@ def test_the_other_servers_take_over_from_one_that_stays_away(train, model_folde
         train(vllm_server_base_url=[first.url, second.url], prompts_per_step=2, num_steps=3)
     assert (len(first.sampled()), len(second.sampled())) == (2, 5)
     assert "Trying again" in capsys.readouterr().err
+
+
+def test_a_frozen_server_costs_all_of_its_requests_one_try(train, model_folder, monkeypatch):
+    release = threading.Event()
+
+    def freezing(route, body, answer):
+        return (release.wait(60) and DROP) if len(first.bodies("/v1/load_lora_adapter")) > 1 else answer()
+
+    with FakeVllm(model_folder, tamper=freezing) as first, FakeVllm(model_folder) as second:
+        settings = {"prompts_per_step": 4, "num_steps": 1, "vllm_server_timeout": 10, "vllm_request_timeout": 1.5}
+        monkeypatch.setattr("longstraw.rollouts.vllm.publishing._SECONDS_TO_UNLOAD", 0.1)
+        train(vllm_server_base_url=[first.url, second.url], **settings)
+        release.set()
+    assert len(first.bodies("/v1/load_lora_adapter")) == 2  # the trial's, and one for both of its prompts
+    assert len(second.sampled()) == 4
+
+
+def test_what_a_server_sampled_before_it_left_is_not_sampled_again(train, model_folder):
+    is_away = True
+
+    def leaving(route, body, answer):
+        return DROP if is_away and in_training(route, body) and len(body["prompt"]) > 30 else answer()
+
+    settings = {"prompts_per_step": 2, "num_steps": 1, "shuffle_dataset": False, "vllm_server_timeout": 1}
+    with FakeVllm(model_folder, tamper=leaving) as server:
+        with pytest.raises(UserError, match="gave no reply"):
+            train(vllm_server_base_url=server.url, output_dir="run", **settings)
+        is_away = False
+        train(vllm_server_base_url=server.url, output_dir="run", resume=True, **settings)
+    assert sum(len(body["prompt"]) <= 30 for body in server.sampled()) == 1
 
 
 def _first(change):

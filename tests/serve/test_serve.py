@@ -12,7 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from trl.generation import vllm_client
 
-from longstraw import LongStrawConfig, LongStrawTrainer
+from longstraw import LongStrawConfig, LongStrawTrainer, check_run
 from longstraw.cli.main import main
 from longstraw.engine.decode.decoder import Decoder
 from longstraw.engine.tree import PromptTree
@@ -148,6 +148,13 @@ def test_a_request_that_cannot_be_met_is_refused(served, body, message):
     reply = post(served[0], **body)
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("lora_rank", [4, 0])
+def test_check_finds_a_run_folder_that_the_server_would_not_load_from(served, settings_for_tiny, lora_rank):
+    settings = {**settings_for_tiny, "vllm_server_base_url": served[0], "lora_rank": lora_rank, "reward": "contains"}
+    assert "Give it an --adapter_dir" in check_run(**settings).problems[0]
+    assert not check_run(**settings, output_dir=served[1] / "run").problems
 
 
 def test_it_needs_a_key_to_leave_loopback_and_answers_no_web_page_without_one(served, model_folder, capsys):

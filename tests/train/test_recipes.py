@@ -1,11 +1,12 @@
 """Dynamic sampling, several steps on one batch, mixtures, curricula and streams. All of them resume exactly."""
 
 from collections import Counter
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 
 import pytest
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,12 +14,14 @@ from longstraw import LongStrawConfig, LongStrawTrainer, check_run, evaluate_run
 from longstraw.cli.main import main
 from longstraw.cli.settings import SettingsParser, settings_from
 from longstraw.config.files import read_settings
+from longstraw.data.batches import Batches
 from longstraw.data.examples import Examples
 from longstraw.data.feeds.mixture import Mixture
 from longstraw.data.rows import Rows
 from longstraw.data.tables.find import SeveralSets
 from longstraw.data.timetable import Timetable
 from longstraw.errors import UserError
+from tests import episodes
 from tests.runs import outcome
 from tests.servers import JsonServer, chat_reply
 from tests.tiny import read_rows, relative_error, tiny_tokenizer, varied, write_rows
@@ -228,6 +231,64 @@ def test_a_stream_that_cannot_be_replayed_says_so_and_goes_on_with_new_rows(run,
     assert prompts_by_step("run") == [[f"q{i}" for i in range(start, start + 9)] for start in (0, 9, first)]
 
 
+def test_a_batch_that_was_under_way_is_never_paired_with_other_rows(run):
+    """The batch begins at the end of a window of the stream."""
+    settings = {"output_dir": "run", "resume": True, "prompts_per_step": 8, "steps_per_generation": 2}
+    settings |= {"max_completion_length": 2}
+    run(lambda: numbered("r", 32), num_steps=3, **settings)
+    with pytest.raises(UserError, match="the batch that was under way has other rows"):
+        run(lambda: numbered("r", 30) + numbered("other", 2), num_steps=4, **settings)
+
+
+def test_a_mended_reward_replaces_no_group_of_a_batch_that_is_under_way(run):
+    def reward(completion_ids):
+        return varied(completion_ids)
+
+    settings = {"output_dir": "run", "resume": True, "filter_groups": "reward", "steps_per_generation": 2}
+    run(numbered("r", 6), reward, num_steps=1, **settings)
+
+    def reward(completion_ids):
+        return [0.0] * len(completion_ids)
+
+    run(numbered("r", 6), reward, num_steps=2, **settings)
+    assert [(line["row"], line["reward"]) for line in read_rows(Path("run/samples.jsonl"))[4:]] == [(1, 0)] * 4
+
+
+def test_a_group_that_the_filtered_reward_does_not_apply_to_is_judged_by_its_total(run):
+    def only_on_row_0(number):
+        return [None if each else 1.0 for each in number]
+
+    folder = run(numbered("r", 6), [only_on_row_0, flat_on_odd_rows], filter_groups="only_on_row_0")
+    assert prompts_by_step(folder) == [["r2"], ["r4"]]
+
+
+def test_episodes_are_filtered_and_take_several_steps_on_a_batch_and_resume_exactly():
+    episodes.save_calling_model(Path("model"))
+    rows = [{**episodes.ROWS[0], "number": i} for i in range(6)]
+    settings = {**episodes.SETTINGS, "model_name": "model", "filter_groups": "reward", "steps_per_generation": 2}
+
+    def train(output_dir, steps):
+        own = {"output_dir": output_dir, "num_steps": steps, "resume": True, "max_tool_calling_iterations": 2}
+        config = LongStrawConfig(**settings | own)
+        LongStrawTrainer(config, flat_on_odd_rows, tools=[episodes.add, episodes.shout]).train(rows)
+
+    for output_dir, steps in (("whole", 2), ("parts", 1), ("parts", 2)):
+        train(output_dir, steps)
+    assert outcome("parts") == outcome("whole")
+    assert [line["row"] for line in read_rows(Path("whole/samples.jsonl"))][::4] == [0, 2]
+    _, second = read_rows(Path("whole/metrics.jsonl"))
+    assert second["sampling/sampling_logp_difference/max"] < 1e-3  # its old policy is the one that sampled
+    assert second["loss"] != pytest.approx(0, abs=1e-4)
+
+
+def test_no_rows_are_prefetched_for_steps_that_take_none():
+    config = LongStrawConfig(num_workers=2, num_iterations=3, num_steps=30, max_context_length=1024)
+    examples = Examples(Rows(numbered("r", 4), "train_data"), tiny_tokenizer(), config, lambda done: None)
+    with closing(Batches(config, examples)) as batches:
+        taken = [batches.take(step)[0].row.index for step in range(1, 13, 3)]
+        assert (sorted(taken), list(batches._prefetched)) == ([0, 1, 2, 3], [13, 16])
+
+
 def test_a_stream_that_has_changed_is_refused_and_one_that_ends_stops_with_a_checkpoint(run):
     run(lambda: numbered("r", 30), output_dir="run", prompts_per_step=9)
     for rows in (numbered("other", 30), numbered("r", 17) + numbered("other", 13)):
@@ -242,11 +303,21 @@ def test_a_stream_that_has_changed_is_refused_and_one_that_ends_stops_with_a_che
 
 def test_a_bad_row_of_a_stream_is_named_or_skipped(run, capsys):
     rows = [*numbered("r", 16), *[{"text": 5}] * 20, *numbered("s", 4)]
-    stream = IterableDataset.from_generator(lambda: iter(rows))
     with pytest.raises(UserError, match="train_data, row 17"):
-        run(lambda: rows, prompts_per_step=9)
-    assert prompts_by_step(run(stream, prompts_per_step=9, bad_rows="skip"))[1][-3:] == ["r15", "s0", "s1"]
+        run(lambda: rows, prompts_per_step=9, output_dir="run")
+    run(lambda: rows, prompts_per_step=9, output_dir="run", resume=True, bad_rows="skip")
+    assert prompts_by_step("run")[1][-3:] == ["r15", "s0", "s1"]
     assert capsys.readouterr().err.count("bad rows of") == 1
+
+
+def test_a_stream_may_begin_with_rows_that_are_too_long_and_later_lack_a_column(run):
+    def reward(number, topic):
+        assert topic == [None] * 4
+        return list(range(4))
+
+    long = [{**row, "topic": "any"} for row in numbered("r", 16, words=lambda i: 50)]
+    folder = run(lambda: long + numbered("s", 2), reward, overlong="skip", max_context_length=64)
+    assert [line["row"] for line in read_rows(folder / "samples.jsonl")][::4] == [16, 17]
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,9 @@ class Batches:
         """Return the examples of `step`, which counts from 1. An error in a row is raised at that row's step."""
         if self._threads is None:
             return self._load(self._row_order.batch(step - 1))
-        last_step = min(step + self._config.num_workers, self._config.num_steps or step)
-        for coming_step in range(step, last_step + 1):
+        stride = self._config.num_iterations  # the steps between take no new rows
+        last_step = min(step + stride * self._config.num_workers, self._config.num_steps or step)
+        for coming_step in range(step, last_step + 1, stride):
             if coming_step not in self._prefetched:
                 indices = self._row_order.batch(coming_step - 1)
                 self._prefetched[coming_step] = self._threads.submit(self._load, indices)

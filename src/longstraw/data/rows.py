@@ -62,8 +62,12 @@ class Rows:
         config: LongStrawConfig | None = None,
         progress: Callable[[float], None] = lambda fraction_done: None,
         may_be_empty: bool = False,
+        columns: Iterable[str] = (),
     ) -> None:
-        """Scan `data`, which is anything that `find_tables` takes, or `SeveralSets` of that."""
+        """Scan `data`, which is anything that `find_tables` takes, or `SeveralSets` of that.
+
+        `columns` are known from other rows of the same data, which these may lack.
+        """
         config = config or LongStrawConfig()
         self._parser = RowParser(config)
         table_sets = []
@@ -82,7 +86,7 @@ class Rows:
         self.num_supplied = 0  # how many rows bring responses
         self._entries = array("q")  # a file can have millions of rows, so each takes a few numbers and no object
         self._table_starts: list[int] = []  # the index of each table's first row
-        self._column_names: dict[str, None] = {}  # an ordered set
+        self._column_names = dict.fromkeys(columns)  # an ordered set
         self._lock = threading.Lock()
         self._cached_key: tuple[Table, Locator] | None = None
         self._cached_record: ParsedRecord | None = None

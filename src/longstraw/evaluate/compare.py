@@ -50,6 +50,8 @@ def evaluate_run(
     overrides = dict(settings)
     if reward_funcs or any(settings.get(name) for name in ("reward", "pass_rate_range", *settings_with(Trait.HARNESS))):
         overrides.setdefault("objective", ANSWERING_OBJECTIVE)
+    if settings.get("pass_rate_range"):  # the limit that a run scored its held-out rows with would lose rows
+        overrides.setdefault("max_eval_samples", None)
     if reward_funcs:
         overrides.setdefault("reward", None)
     target = Target.find(run_or_model, checkpoint, overrides)
@@ -172,6 +174,8 @@ class _Comparison:
         """Write the rows whose pass rate is in `pass_rate_range`, and return the result's fields about them."""
         config = candidate.config
         chosen = rows_with_pass_rate(scores, config.pass_threshold, *config.pass_rate_range or ())
+        if any(rows[index].decimal_mark == "," for index in chosen):
+            self._terminal.warn(f"{rows.location} has decimal commas. In JSON Lines, an answer such as 1,250 is 1250.")
         self._row_files += 1
         path = self.folder / ("rows.jsonl" if self._row_files == 1 else f"rows-{self._row_files}.jsonl")
         append_lines(path, rows.records(chosen))

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -57,12 +56,12 @@ class MainThread:
     def hand_over(self, job: Job) -> None:
         self._jobs.put(job)
 
-    def run_jobs(self, seconds: float = 0) -> None:
-        """Run the jobs that other threads have handed over, after waiting at most so long for the first."""
-        with suppress(Empty):
-            self._jobs.get(timeout=seconds).run()
-            while True:
-                self._jobs.get_nowait().run()
+    def next_job(self, seconds: float = 0) -> Job | None:
+        """Return a job that another thread has handed over, after waiting at most so long for one."""
+        try:
+            return self._jobs.get(timeout=seconds)
+        except Empty:
+            return None
 
 
 class RewardCaller:

@@ -125,10 +125,11 @@ class AnswerCheck:
         self._may_have_decimal_commas = False  # or else 1,250 and 1.250 leave no doubt
 
     def __call__(self, row: Row) -> None:
-        """Check one row. Raise `BadRow` if a built-in reward would fail on it."""
+        """Check one row. Raise `BadRow` if a reward is sure to fail on it."""
         if row.brings_rewards:
             return
         for reward in self._rewards:
+            reward.check_row(row)
             builtin = reward.builtin_for(row)
             if builtin is not None:
                 self._check_answer(reward.name, builtin, row)

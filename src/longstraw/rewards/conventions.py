@@ -98,6 +98,9 @@ class Reward(ABC):
     async def close(self) -> None:  # noqa: B027
         """Close any connections, on the event loop that made them."""
 
+    def check_row(self, row: Row) -> None:  # noqa: B027
+        """Raise `BadRow` if it could not score any response to this row."""
+
     def warnings(self) -> list[str]:
         """Return what the user should know of it before a run."""
         return []
@@ -157,7 +160,7 @@ class Format(Reward):
 
 
 @dataclass
-class _UserFunction(Reward):
+class UserFunction(Reward):
     function: RewardFunction
 
     @property
@@ -165,7 +168,7 @@ class _UserFunction(Reward):
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
 
-class TrlFunction(_UserFunction):
+class TrlFunction(UserFunction):
     """A function in TRL's convention. It scores a group, and takes every column as a list."""
 
     def __call__(self, call: RewardCall) -> Any:
@@ -205,7 +208,7 @@ class TrlFunction(_UserFunction):
         return [name for name in required_names(self.function) if name not in (*TRL_ARGUMENTS, *PROMPT_ARGUMENTS)]
 
 
-class VerlFunction(_UserFunction):
+class VerlFunction(UserFunction):
     """A function in verl's convention. It scores one response.
 
     It may return a dict, whose `score` counts and whose other entries are logged.

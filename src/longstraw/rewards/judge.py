@@ -45,6 +45,7 @@ class Judge(Reward):
     client: JsonClient
     model: str | None
     prompt: str
+    _has_answered: bool = False
     _unreadable_in_a_row: int = 0
 
     @classmethod
@@ -62,14 +63,8 @@ class Judge(Reward):
         (text,) = call.texts
         self.model = self.model or await self._only_model()
         message = {"role": "user", "content": fill_template(self.prompt, self._fields(call.row, text))}
-        request = {"model": self.model, "messages": [message], "temperature": 0}
-        reply = await self.client.request("/chat/completions", request)
-        try:
-            content = str(reply["choices"][0]["message"]["content"] or "")
-        except (LookupError, TypeError):
-            raise HttpError(f"{self.client.base_url} gave a reply that is no chat completion") from None
-
-        score = read_verdict(content)
+        content = await self._ask({"model": self.model, "messages": [message], "temperature": 0})
+        score = read_verdict(content, takes_numbers=self.prompt != DEFAULT_PROMPT)
         call.scores.logged_metrics.append((f"rewards/{self.name}/unreadable", float(score is None)))
         self._unreadable_in_a_row = self._unreadable_in_a_row + 1 if score is None else 0
         if self._unreadable_in_a_row >= _MOST_UNREADABLE:
@@ -95,6 +90,26 @@ class Judge(Reward):
     def needed_columns(self) -> list[str]:
         return [name.partition(".")[0] for name in template_fields(self.prompt) if name not in _ALWAYS_GIVEN]
 
+    def check_row(self, row: Row) -> None:
+        fields = self._fields(row, "")
+        for name in template_fields(self.prompt):
+            if look_up(fields, name) is None:
+                raise BadRow(f"judge_prompt needs {brief(name)}, which this row lacks")
+
+    async def _ask(self, request: dict[str, Any]) -> str:
+        try:
+            reply = await self.client.request("/chat/completions", request)
+            content = str(reply["choices"][0]["message"]["content"] or "")
+        except (LookupError, TypeError):
+            raise HttpError(f"{self.client.base_url} gave a reply that is no chat completion") from None
+        except HttpError as error:
+            # Where other requests work, this is about one response, such as its length. It would recur on each resume.
+            if error.status in (400, 413) and self._has_answered:
+                return f"(It answered {error.status}.)"
+            raise
+        self._has_answered = True
+        return content
+
     def _fields(self, row: Row, response: str) -> dict[str, Any]:
         fields = {**row.columns, **dict.fromkeys(_RESPONSE_FIELDS, response), "prompt": "\n".join(row.texts)}
         if look_up(fields, "question") is None:
@@ -113,15 +128,17 @@ class Judge(Reward):
         return names[0]
 
 
-def read_verdict(reply: str) -> float | None:
+def read_verdict(reply: str, takes_numbers: bool = True) -> float | None:
     """Return the last verdict in double brackets, or else one that is the last line or the first word, or None."""
     text = reply.rpartition("</think>")[2].lower().replace("*", "").strip()
     if text.startswith("<think>"):  # it was cut off
         return None
-    if marked := _MARKED.findall(text):
+    if marked := [each for each in _MARKED.findall(text) if takes_numbers or each in _WORDS]:
         verdict = marked[-1]
     elif match := _ALONE_ON_A_LINE.fullmatch(text.rpartition("\n")[2].strip()) or _FIRST_WORD.match(text):
         verdict = match[1]
     else:
         return None
-    return _WORDS[verdict] if verdict in _WORDS else float(verdict)
+    if verdict in _WORDS:
+        return _WORDS[verdict]
+    return float(verdict) if takes_numbers else None

@@ -90,14 +90,18 @@ class Lookahead:
             self._jobs.append(job)
 
     def take(self) -> CollectedBatch:
-        """Wait for the next batch. All that it has sampled and scored goes into the journal, however that ends."""
+        """Wait for the next batch. What it samples and scores goes into the journal meanwhile, however it ends."""
         job = self._jobs.pop(0)
+
+        def count_sampled() -> int:
+            if added := job.journal.take_added():
+                self._journal.keep(added)
+            return job.source.num_sampled
+
         try:
-            size = self._config.prompts_per_step * self._config.steps_per_generation
-            self._wait(job.result, size, lambda: job.source.num_sampled)
+            self._wait(job.result, self._config.prompts_per_step * self._config.steps_per_generation, count_sampled)
         finally:
-            if job.journal.added:
-                self._journal.keep(dict(job.journal.added))
+            count_sampled()
         return job.result.result()
 
     def sample_now(self, completion: Completion, server: int, step: int, save: SaveWeights) -> list[Trajectory]:
@@ -112,7 +116,13 @@ class Lookahead:
 
     def attend(self, seconds: float = 0) -> None:
         """Do what the threads need of the main one: call plain reward functions, and show warnings."""
-        self._scorer.main_thread.run_jobs(seconds)
+        main_thread = self._scorer.main_thread
+        if job := main_thread.next_job(seconds):
+            with self._context.monitor.phase("reward", 1, "queues") as progress:
+                while job:
+                    job.run()
+                    progress(0)  # which tells the watchdog that this rank does not hang
+                    job = main_thread.next_job()
         self._quiet.pass_warnings_to(self._context.monitor)
 
     def close(self) -> None:
@@ -140,10 +150,11 @@ class Lookahead:
                     earlier.result.result()  # a batch that follows a failure is never trained on
             rows = BatchRows.take(self._feed, job.first_step)
             job.frees_feed.set()
-            return self._collect_groups(job, rows)
+            collected = self._collect_groups(job, rows)
         finally:
             job.frees_feed.set()
-            self._publisher.release(job.weights)
+        self._publisher.release(job.weights)
+        return collected
 
     def _collect_groups(self, job: _Job, rows: BatchRows) -> CollectedBatch:
         runner = job.stage.runner
@@ -152,7 +163,7 @@ class Lookahead:
         collector = Collector(self._background, job.stage, {SERVER: job.source})
         collector.begin(job.first_step)
         lineup = Lineup.new(self._config, rows.size)
-        for numbers in lineup.rounds(range(rows.size), collector.groups):
+        for numbers in lineup.rounds(range(rows.size), collector.groups, is_first_batch=job.first_step == 1):
             rows.extend_to(lineup.num_taken)
             collector.collect(list(collector.begin_round(numbers, rows.examples)), prompts={})
         if runner:

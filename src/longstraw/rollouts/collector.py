@@ -57,7 +57,10 @@ class Collector:
     def begin_round(self, numbers: Sequence[int], examples: Sequence[Example]) -> PromptSpecs:
         """Turn to these prompts of the batch, and return their specs. Only rank 0 has the batch's `examples`."""
         self._specs = broadcast_specs(self._specs_of(numbers, examples) if examples else {}, self._world)
-        journalled = self._reward_stage.begin(self._step, examples) if self._reward_stage else None
+        journalled = None
+        if self._reward_stage:
+            new = [number for number in numbers if number not in self.groups]
+            journalled = self._reward_stage.begin(self._step, examples, new)
         self._journalled = self._world.world_group.broadcast_json(journalled)
         for name, source in self._sources.items():
             own = [number for number, spec in self._specs.items() if spec.source == name]
@@ -185,7 +188,10 @@ class Collector:
         return requests
 
     def _start_scoring(self, number: int, drawn: int, trajectories: list[Trajectory]) -> None:
-        if self._reward_stage and not self._source_of(number).gives_rewards(number):
+        source = self._source_of(number)
+        if self._reward_stage and source.is_journalled and not source.needs_pages:  # its other groups may take hours
+            self._reward_stage.keep(number, drawn, trajectories)
+        if self._reward_stage and not source.gives_rewards(number):
             self._reward_stage.start(number, drawn, trajectories)
 
     def _generate(self, source: RolloutSource, requests: Mapping[int, RolloutRequest]) -> dict[int, list[Trajectory]]:

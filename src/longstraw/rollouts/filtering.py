@@ -32,7 +32,7 @@ class Lineup:
         """How many prompts the batch has taken so far."""
         return len(self.numbers) + len(self.replaced_rewards)
 
-    def rounds(self, places: Iterable[int], groups: Mapping[int, Group]) -> Iterator[list[int]]:
+    def rounds(self, places: Iterable[int], groups: Mapping[int, Group], is_first_batch: bool) -> Iterator[list[int]]:
         """Yield the numbers of the prompts in these places, and then again of those in any place that `holds` a group.
 
         After each round, `groups` must have its groups. A held one that is left without a replacement comes again.
@@ -40,7 +40,8 @@ class Lineup:
         places = list(places)
         while places:
             yield [self.numbers[place] for place in places]
-            self._require_name([groups[self.numbers[place]] for place in places])
+            if is_first_batch:
+                self._require_name([groups[self.numbers[place]] for place in places])
             places = [place for place in places if self.holds(groups[self.numbers[place]])]
             for place in places[: self.replacements_left]:
                 replaced = groups[self.numbers[place]]
@@ -53,7 +54,10 @@ class Lineup:
         return self.replacements_left > 0 and self.is_flat(group)
 
     def is_flat(self, group: Group) -> bool:
-        values = [value for value in group.scores.values_of(self.filter_groups or TOTAL) or () if value is not None]
+        """A group that the filtered reward or key does not apply to is judged by its total."""
+        values = known_rewards(group.scores.values_of(self.filter_groups or TOTAL) or ()) or known_rewards(
+            group.rewards
+        )
         return all(value == values[0] for value in values)
 
     def metrics(self, batch: Sequence[Group]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The journal, as rollouts use it."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -42,7 +43,7 @@ class BufferedJournal:
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self._entries = dict(stored)
-        self.added: dict[str, Any] = {}
+        self._added: deque[Mapping[str, Any]] = deque()
 
     def recall(self, key: str) -> Any:
         return self._entries.get(key)
@@ -52,7 +53,14 @@ class BufferedJournal:
 
     def keep(self, entries: Mapping[str, Any]) -> None:
         self._entries |= entries
-        self.added |= entries
+        self._added.append(entries)
+
+    def take_added(self) -> dict[str, Any]:
+        """Return the entries that were kept since the last call. Another thread may make it."""
+        added: dict[str, Any] = {}
+        while self._added:
+            added |= self._added.popleft()
+        return added
 
 
 def responses_key(label: str, drawn: int) -> str:

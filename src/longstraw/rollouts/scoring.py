@@ -38,12 +38,18 @@ class RewardStage:
         self._pending: dict[tuple[int, int], tuple[list[list[int]], PendingScores]] = {}
         self.reward_code = reward_code(scorer.rewards)
 
-    def begin(self, step: int, examples: Sequence[Example]) -> dict[str, Any]:
-        """Take the examples of the batch that begins at `step`. Returns the trajectories that are in the journal."""
+    def begin(self, step: int, examples: Sequence[Example], numbers: Sequence[int]) -> dict[str, Any]:
+        """Take the examples of the batch that begins at `step`. Returns these prompts' journalled trajectories."""
         if step != self._step:
             self._step, self._pending = step, {}
         self._examples = examples
-        return self._journal.entries("responses/")
+        labels = {examples[number].label(number) for number in numbers}
+        journalled = self._journal.entries("responses/")
+        return {key: records for key, records in journalled.items() if key.split("/")[1] in labels}
+
+    def keep(self, number: int, drawn: int, trajectories: Sequence[Trajectory]) -> None:
+        key = responses_key(self._examples[number].label(number), drawn)
+        self._journal.keep({key: [trajectory.as_record() for trajectory in trajectories]})
 
     def start(self, number: int, drawn: int, trajectories: Sequence[Trajectory]) -> None:
         """Begin to score a draw, unless that has been done. A step that is redone may draw other tokens."""

@@ -43,6 +43,10 @@ class _Reloading(BaseModel):
     kwargs: Annotated[dict[Literal["weights_path"], str], Field(min_length=1)]
 
 
+class _Version(BaseModel):
+    new_version: str
+
+
 class Routes:
     """`name` is the served model's, and `root` says where its base came from."""
 
@@ -63,6 +67,7 @@ class Routes:
         self._api_key = api_key
         self._adapter_dir = adapter_dir
         self._adapters: dict[str, Adapter] = {}
+        self._weight_version = "default"
         self._watchers: set[asyncio.Task[None]] = set()
 
     def all(self) -> list[Route]:
@@ -73,10 +78,12 @@ class Routes:
             "/v1/unload_lora_adapter": self._unload,
             "/reset_prefix_cache": self._reset_prefix_cache,
             "/collective_rpc": self._reload,
+            "/update_weight_version": self._name_version,
         }
         return [
             Route("/health", self._health),
             Route("/v1/models", partial(self._guarded, self._models)),
+            Route("/weight_info", partial(self._guarded, self._tell_version)),
             *(Route(path, partial(self._guarded, handler), methods=["POST"]) for path, handler in posts.items()),
         ]
 
@@ -96,6 +103,7 @@ class Routes:
         common = {"object": "model", "created": 0, "owned_by": "longstraw"}
         length = self._completions.max_model_len
         cards = [{**common, "id": self._name, "root": self._root, "parent": None, "max_model_len": length}]
+        cards[0]["adapter_dir"] = str(self._adapter_dir or "")
         for name, adapter in self._adapters.items():
             cards.append({**cards[0], "id": name, "root": str(adapter.folder), "parent": self._name})
         return JSONResponse({"object": "list", "data": cards})
@@ -150,6 +158,13 @@ class Routes:
         folder = self._allowed_folder(reloading.kwargs["weights_path"])
         await self._change(lambda weights: weights.reload(folder))
         return JSONResponse({"results": [None]})
+
+    async def _name_version(self, request: Request) -> Response:
+        self._weight_version = (await read_body(request, _Version, _SMALL_BODY_BYTES)).new_version
+        return JSONResponse({"success": True, "new_version": self._weight_version})
+
+    async def _tell_version(self, _request: Request) -> Response:
+        return JSONResponse({"weight_version": self._weight_version})
 
     async def _change(self, change: Callable[[ServedWeights], None]) -> None:
         try:

@@ -16,7 +16,7 @@ from longstraw.data.trajectory import Trajectory
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.episodes.sampler import Call, CallSampler
 from longstraw.engine.span import no_progress
-from longstraw.errors import UserError
+from longstraw.errors import UserError, brief
 from longstraw.serve.prefix_cache import PrefixCache
 from longstraw.serve.weights import Adapter, ServedWeights
 
@@ -175,6 +175,9 @@ class Scheduler:
                 command.future.set_result(None)
             except UserError as error:
                 command.future.set_exception(error)
+            except Exception as error:  # such as running out of memory
+                command.future.set_exception(UserError(f"The weights could not be changed: {brief(error, 300)}"))
+                raise
 
     def _change_weights(self, change: Callable[[ServedWeights], None]) -> None:
         self._drop_pages()

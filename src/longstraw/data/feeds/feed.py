@@ -34,6 +34,9 @@ class Feed(ABC):
         """Go to the position that an earlier process had. Return whether the same examples follow as did then."""
         return True
 
+    def note_change(self, how: str) -> None:  # noqa: B027
+        """Take note that it has given other examples than to an earlier process, and raise if it should not have."""
+
     def close(self) -> None:  # noqa: B027
         """Stop its threads."""
 

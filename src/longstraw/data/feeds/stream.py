@@ -40,9 +40,9 @@ class Stream:
         self.first_records = _read(self.rest, _WINDOW)
         self.repeats = False  # whether it gives the same rows when it is opened again
         if not self.is_iterator:
-            again = _read(self.open(epoch=0), 1)
-            self.repeats = digest(again) == digest(self.first_records[:1])
-            if not self.repeats:  # it may be a queue, from which that record is now gone
+            again = _read(self.open(epoch=0), _WINDOW)
+            self.repeats = digest(again) == digest(self.first_records)
+            if not self.repeats:  # it may be a queue, from which those records are now gone
                 self.rest = chain(again, self.rest)
 
     @property
@@ -115,8 +115,7 @@ class StreamFeed(Feed):
         """Pass over the records that were used, without parsing them. It must not have been used yet."""
         wanted = _Cursor(**position["window"])
         if position["first_digest"] != self._first_digest:
-            if self._stream.repeats:
-                raise _changed("it begins with other rows")
+            self.note_change("it begins with other rows")
             return False
         records = chain(self._stream.first_records, self._records)
         if wanted.epoch and not self._stream.is_iterator:
@@ -125,10 +124,14 @@ class StreamFeed(Feed):
         self._records, self._cursor = records, replace(wanted, offset=0)
         self._load(_read(records, wanted.size))
         is_same = self._cursor.digest == wanted.digest
-        if not is_same and self._stream.repeats:
-            raise _changed(f"it has other rows after the first {wanted.records:,}")
+        if not is_same:
+            self.note_change(f"it has other rows after the first {wanted.records:,}")
         self._cursor.offset = wanted.offset if is_same else 0
         return is_same
+
+    def note_change(self, how: str) -> None:
+        if self._stream.repeats:
+            raise UserError(f"Resuming would alter the run: train_data is not the stream that it was, as {how}.")
 
     def close(self) -> None:
         self._stream.close()
@@ -163,7 +166,3 @@ def _read(records: Iterator[Any], count: int) -> list[Any]:
         return [as_builtin(record) for record in islice(records, count)]
     except Exception as error:
         raise UserError(f"train_data failed as it was read: {type(error).__name__}: {error}") from error
-
-
-def _changed(how: str) -> UserError:
-    return UserError(f"Resuming would alter the run: train_data is not the stream that it was, as {how}.")

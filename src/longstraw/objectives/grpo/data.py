@@ -31,7 +31,7 @@ from longstraw.objectives.sets import (
     with_chosen_device,
 )
 from longstraw.rewards.checking import AnswerCheck, missing_truth, require_columns, usual_rewards
-from longstraw.rewards.conventions import BEST_OF, TOTAL, Builtin, Format, Reward
+from longstraw.rewards.conventions import BEST_OF, TOTAL, Builtin, Format, Reward, UserFunction
 from longstraw.rewards.judge import Judge
 from longstraw.rewards.loading import is_model, load_rewards
 from longstraw.rewards.scoring import Scorer
@@ -186,7 +186,7 @@ def check_answers(data: RewardData, rows: Rows, monitor: Monitor) -> BadRows:
     """Make those of `tokenize_data`'s checks that need no tokenizer."""
     answers = AnswerCheck(data.scorer.rewards)
     bad = BadRows(rows.bad.skips)
-    if any(isinstance(reward, Builtin) for reward in data.scorer.rewards):
+    if any(isinstance(reward, Builtin | Judge) for reward in data.scorer.rewards):
         with monitor.phase("answers", len(rows), "rows") as progress:
             for row in rows:
                 try:
@@ -246,7 +246,8 @@ def _require_filtered_name(config: LongStrawConfig, rewards: Sequence[Reward], o
     names = [*(reward.name for reward in rewards), *others]
     if config.best_of_rewards:
         names.append(BEST_OF)
-    if config.filter_groups not in (None, TOTAL, *names) and not any(reward.code for reward in rewards):
+    may_be_logged = any(isinstance(reward, UserFunction) for reward in rewards)
+    if config.filter_groups not in (None, TOTAL, *names) and not may_be_logged:
         raise unknown_filter(str(config.filter_groups), names)
 
 

@@ -14,7 +14,7 @@ from longstraw.engine.span import Span
 from longstraw.objectives.grpo.advantages import Normalizer
 from longstraw.objectives.grpo.episode_loss import EpisodeLoss, EpisodeScores
 from longstraw.objectives.grpo.metrics import ReplayTotals
-from longstraw.objectives.grpo.objective import Grpo
+from longstraw.objectives.grpo.objective import Grpo, Paths
 from longstraw.rollouts.group import Group
 
 
@@ -27,7 +27,7 @@ class EpisodeGrpo(Grpo):
         replay = EpisodeReplay(batch.index, self.config.temperature, self.context.sizes.replay_batch_size)
         for wave in batch.waves(self._collector.samples_per_prompt):
             # Run the episodes. Their prompts are read as they come, and their long parts stay in the tree.
-            groups = list(self._collect(wave, {}, batch).values())
+            groups = list(self._batch.collect(wave, {}, batch).values())
             self._add_reference_scores(groups)
             flat = self._scores([group for group in groups if not self._has_gradient(group)])
             scores = self._scores([group for group in groups if self._has_gradient(group)])
@@ -42,17 +42,17 @@ class EpisodeGrpo(Grpo):
             loss.finish()
             EpisodeLoss(flat, loss_of).finish()
 
-    def _train(self, step: int, normalizer: Normalizer, totals: ReplayTotals) -> None:
-        skipped = self._skip_finished_groups(normalizer, totals)
-        paths = {number: path for number, path in self._paths.items() if number not in skipped}
+    def _train(self, step: int, paths: Paths, normalizer: Normalizer, totals: ReplayTotals) -> None:
+        skipped = self._skip_finished_groups(paths, normalizer, totals)
+        paths = {number: path for number, path in paths.items() if number not in skipped}
         with closing(self.context.episode_batch(paths, trains=True)) as batch:
             self.step_on_episodes(batch, step, normalizer, totals)
 
-    def _collect_only(self, step: int, replays: bool) -> None:
-        with closing(self.context.episode_batch(self._paths, trains=False)) as batch:
+    def _collect_only(self, step: int, paths: Paths, replays: bool) -> None:
+        with closing(self.context.episode_batch(paths, trains=False)) as batch:
             replay = EpisodeReplay(batch.index, self.config.temperature, self.context.sizes.replay_batch_size)
             for wave in batch.waves(self._collector.samples_per_prompt):
-                groups = list(self._collect(wave, {}, batch).values())
+                groups = list(self._batch.collect(wave, {}, batch).values())
                 if replays:
                     scores = self._scores(groups)
                     with self.context.monitor.phase("replay", scores.tokens) as progress:

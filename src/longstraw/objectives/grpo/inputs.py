@@ -155,7 +155,7 @@ class RewardInputs(Inputs):
 
     def try_servers(self, model: Any, monitor: Monitor, is_check: bool = False) -> list[str]:
         config = self.config
-        if not (config.vllm_server_base_url and self.train):
+        if not config.vllm_server_base_url or self.train is None:
             return []
         tokens = self._longest_prompt + config.max_completion_length
         if config.agent or config.environment_factory:  # whose prompts are not known yet
@@ -169,7 +169,7 @@ class RewardInputs(Inputs):
         A document recurs if several rows ask about it, or if the run comes back to it.
         """
         examples = self.train
-        if not examples:
+        if not (examples or self.is_streamed):
             return super().workload
         _, first_rows, counts = np.unique(examples.documents(), return_index=True, return_counts=True)
         epochs = self.timetable(self.config).epochs(self.config.num_steps or 0)
@@ -190,7 +190,7 @@ class RewardInputs(Inputs):
 
     def require_room(self) -> None:
         for examples in self.sets:
-            examples.require_room()
+            examples.require_room(may_be_empty=self.is_streamed and examples is self.train)
 
     @property
     def _longest_prompt(self) -> int:
@@ -204,7 +204,7 @@ class RewardInputs(Inputs):
     def _examples_of(self, config: LongStrawConfig, warn: Callable[[str], None], records: ListedRows) -> Examples:
         """Check and tokenize a stream's next records. Of each kind of warning, only the first is passed on."""
         monitor = QuietMonitor()
-        rows = Rows(records, "train_data", config, may_be_empty=True)
+        rows = Rows(records, "train_data", config, may_be_empty=True, columns=self.train.rows.columns)
         examples = measure_rows(self.scorer, self.tokenizer, config, self.model_spec.source.vocabulary, monitor, rows)
         examples.require_room(may_be_empty=True)
         for warning in (*rows.bad.warnings(rows.location), *rows.notices.warnings(), *monitor.warnings):

@@ -7,13 +7,18 @@ from typing import Any, Self
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from longstraw.config.fields import MAX_CONTEXT_LENGTH
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.digests import digest
+from longstraw.data.row import Row
+from longstraw.data.tables.table import BadRow
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype
 from longstraw.models.load.loading import load_config, load_tokenizer, load_weights
 from longstraw.rewards.conventions import Reward, RewardCall
 from longstraw.rewards.user_code import FROM_PYTHON
 
+_SAMPLED_VALUES = 256
 _KIND = "ForSequenceClassification"
 
 
@@ -41,10 +46,13 @@ class RewardModel(Reward):
             raise UserError("A reward model that was not loaded by name needs its reward_processing_classes.")
         if tokenizer is None:
             tokenizer = load_tokenizer(location, config.trust_remote_code)
-        return cls(Path(setting.removeprefix(FROM_PYTHON)).name, setting, model.eval(), tokenizer)
+        # A few values of each weight tell a resumed run that the model has been trained on or replaced.
+        samples = [weight.detach().flatten()[:_SAMPLED_VALUES].bfloat16().tolist() for weight in model.parameters()]
+        name = Path(setting.removeprefix(FROM_PYTHON)).name
+        return cls(name, setting, model.eval(), tokenizer, code={"weights": str(digest(samples))})
 
     @torch.inference_mode()
-    def __call__(self, call: RewardCall) -> list[float]:
+    def __call__(self, call: RewardCall) -> list[float | None]:
         (response,) = call.responses
         prompt = call.row.prompt
         if isinstance(prompt, str):
@@ -55,10 +63,23 @@ class RewardModel(Reward):
         else:
             text = "\n".join([*call.row.texts, response.text])
         ids = self.tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False).input_ids
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        if limit and ids.size(1) > limit:
-            raise UserError(f"the prompt and a response have {ids.size(1):,} of its tokens, and it reads {limit:,}.")
+        is_too_long = ids.size(1) > self._limit
+        call.scores.logged_metrics.append((f"rewards/{self.name}/too_long", float(is_too_long)))
+        if is_too_long:
+            return [None]
         return [self.model(input_ids=ids.to(self.model.device)).logits[0, 0].item()]
+
+    def check_row(self, row: Row) -> None:
+        text = "\n".join(row.texts)
+        if len(text.encode(errors="replace")) < self._limit:  # a token has at least a byte
+            return
+        tokens = len(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+        if tokens >= self._limit:
+            raise BadRow(f"its prompt has {tokens:,} tokens for the reward {self.name}, which reads {self._limit:,}")
+
+    @property
+    def _limit(self) -> int:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or MAX_CONTEXT_LENGTH
 
     def may_succeed_after(self, error: BaseException) -> bool:
         return False

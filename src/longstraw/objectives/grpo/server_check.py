@@ -16,6 +16,7 @@ from longstraw.rewards.conventions import Scores
 from longstraw.rollouts.ahead import Lookahead
 from longstraw.rollouts.group import Group
 from longstraw.rollouts.prompt_specs import PromptSpec, broadcast_specs
+from longstraw.rollouts.vllm.pool import ServersAway
 from longstraw.rollouts.vllm.protocol import Completion
 from longstraw.rollouts.vllm.publishing import SaveWeights
 
@@ -38,18 +39,26 @@ class ServerCheck:
     def require_our_weights(self, step: int, groups: Sequence[Group], lookahead: Lookahead, save: SaveWeights) -> None:
         """Raise `UserError` unless these groups, whose first replay was with the weights before `step`, are sound."""
         config = self._config
+        urls = config.vllm_server_base_url or []
         is_filtered = config.top_p < 1 or config.top_k or config.min_p or config.min_completion_length
         for server, (gap, group) in _mean_gaps(groups).items():
+            server %= len(urls)  # its responses may be from the journal of a start that had more servers
             if gap <= config.max_logprob_gap:
                 continue
             if is_filtered or any(each.weights_version != step - 1 for each in group.trajectories):
                 if gap <= 2 * self._explained.get(server, 0.0):
                     continue
-                self._explained[server] = gap
-                gap = self._probe(step, group, server, lookahead, save)
+                try:
+                    probed = self._probe(step, group, server, lookahead, save)
+                except ServersAway as error:
+                    if len(urls) == 1:
+                        raise
+                    self._context.monitor.warn(f"{error} Its gap of {gap:.3g} at step {step} is left unexplained.")
+                    continue
+                self._explained[server], gap = gap, probed
             if not gap <= config.max_logprob_gap:
                 raise WrongWeights(
-                    f"{(config.vllm_server_base_url or [])[server]} is not sampling from this run's weights: its "
+                    f"{urls[server]} is not sampling from this run's weights: its "
                     f"log-probabilities differ from the trainer's by {gap:.3g} on average, and max_logprob_gap is "
                     f"{config.max_logprob_gap:g}. Step {step} was not applied. Check its model, its quantization and "
                     "its RoPE scaling, and that no other run gives it weights."

@@ -36,7 +36,7 @@ class Publisher:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def acquire(self, version: int, save: SaveWeights) -> Published:
-        """Return the present weights, which are of this version, as published. `release` them when done."""
+        """Return the present weights, of this version, as published. `release` them once no request can need them."""
         with self._lock:
             for weights in self._users:
                 if weights.version == version:
@@ -61,7 +61,10 @@ class Publisher:
         shutil.rmtree(weights.folder, ignore_errors=True)
 
     def close(self) -> None:
+        """The folders go last, as vLLM dies if a request needs an evicted adapter that it cannot read again."""
+        wait(self._unloadings, _SECONDS_TO_UNLOAD)
+        self._pool.cancel_requests()
         with self._lock:
-            unloadings = [*self._unloadings, *map(self._pool.unload, self._users)]
+            unloadings = list(map(self._pool.unload, self._users))
         wait(unloadings, _SECONDS_TO_UNLOAD)
         shutil.rmtree(self._folder, ignore_errors=True)

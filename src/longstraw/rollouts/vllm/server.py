@@ -4,22 +4,26 @@ import asyncio
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from longstraw.config.runs import read_json
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.errors import UserError
+from longstraw.models.load.locating import ADAPTER_CONFIG
 from longstraw.rollouts.vllm.protocol import Completion, FaultyReply
+from longstraw.rollouts.vllm.sharing import SharedWork
 from longstraw.web import HttpError, JsonClient
 
 _SHORT_REQUEST_SECONDS = 30
 _LEAST_SECONDS_BETWEEN_CHECKS = 1.0
 # vLLM answers 500 to an adapter that it cannot take. These words tell that from a passing fault.
-_REFUSALS = ("max_lora_rank", "support", "target modules")
+_REFUSALS = ("max_lora_rank", "support", "target modules", "is_3d_lora_weight", "mixed-moe")
 _ADAPTER_ADVICE = (
     "vLLM needs --enable-lora, a --max-lora-rank of at least lora_rank, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and to see "
     "output_dir under the same path. `longstraw serve` needs an --adapter_dir that holds output_dir"
@@ -51,6 +55,7 @@ class Description:
     root: str | None  # the folder or the Hub id that it was loaded from
     max_model_len: int | None
     adapters: list[str]
+    adapter_dir: str | None  # from which `longstraw serve` loads weights, or "" for none. vLLM does not say.
 
 
 class Server:
@@ -63,7 +68,10 @@ class Server:
         self._vocabulary = vocabulary
         self._model = ""  # the name of its base model
         self._loaded: set[str] = set()  # the names of the versions that it is taken to have
-        self._loading = asyncio.Lock()
+        self._tells_version = False  # of all its weights, which shows a restart
+        self._reloads = 0
+        self._shared = SharedWork()
+        self.requests_under_way = 0
 
     async def describe(self) -> Description:
         reply = await self._request("/v1/models", seconds=_SHORT_REQUEST_SECONDS)
@@ -74,35 +82,38 @@ class Server:
             length = int(base["max_model_len"]) if base.get("max_model_len") else None
         except (LookupError, TypeError, AttributeError, ValueError, StopIteration):
             raise UserError(f"{self.url}/v1/models lists no model. Is that a vLLM server?") from None
-        return Description(self._model, str(base.get("root") or "") or None, length, adapters)
+        return Description(self._model, str(base.get("root") or "") or None, length, adapters, base.get("adapter_dir"))
 
     async def complete(self, completion: Completion, weights: Published | None) -> list[Trajectory]:
         """Sample from `weights`, or with None from its base model."""
         if weights:
             await self.load(weights)
+        reloads = self._reloads
         model = weights.name if weights and weights.is_adapter else self._model
+        self.requests_under_way += 1
         try:
             reply = await self._while_alive("/v1/completions", completion.body(model))
         except HttpError as error:
-            if error.status != 429:  # it may have restarted, and then has none of our weights
+            # After a restart it lacks an adapter, but has other weights under its base model's name.
+            may_have_restarted = weights and not (weights.is_adapter or self._tells_version or error.status == 429)
+            if error.status == 404 or may_have_restarted:
                 self._loaded.clear()
             if error.is_transient or (error.status == 404 and weights):
                 raise
             raise self._refusal(error) from None
+        finally:
+            self.requests_under_way -= 1
+        if weights and not weights.is_adapter and self._tells_version:
+            await self._require_version(weights, reloads)
         return completion.read(reply, model, self._vocabulary)
 
     async def load(self, weights: Published) -> None:
-        async with self._loading:
-            if weights.name in self._loaded:
-                return
-            if weights.is_adapter:
-                await self._load_adapter(weights)
-            else:
-                self._loaded.clear()
-                reloading = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
-                await self._request("/collective_rpc", reloading, advice=_RELOAD_ADVICE)
-                await self.reset_prefix_cache()
+        async def give() -> None:
+            await (self._load_adapter(weights) if weights.is_adapter else self._reload(weights))
             self._loaded.add(weights.name)
+
+        if weights.name not in self._loaded:
+            await self._shared(weights.name, give)
 
     async def unload(self, name: str) -> None:
         """Have it forget an adapter, if it has that and answers."""
@@ -133,9 +144,37 @@ class Server:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _load_adapter(self, weights: Published) -> None:
+    async def _reload(self, weights: Published) -> None:
+        self._loaded.clear()
+        self._reloads += 1
+        reloading = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
         try:
-            loading = {"lora_name": weights.name, "lora_path": str(weights.folder)}
+            await self._request("/collective_rpc", reloading, advice=_RELOAD_ADVICE)
+        except HttpError as error:  # vLLM answers 500 to a folder that it cannot see, too
+            raise HttpError(f"{error}. {_RELOAD_ADVICE}", 500) if error.status == 500 else error from None
+        await self.reset_prefix_cache()
+        try:
+            await self._client.request("/update_weight_version", {"new_version": weights.name}, _SHORT_REQUEST_SECONDS)
+            self._tells_version = True
+        except HttpError as error:
+            if error.is_transient:
+                raise
+            self._tells_version = False
+
+    async def _require_version(self, weights: Published, reloads: int) -> None:
+        """Raise unless it has had these weights ever since it had been given weights so many times."""
+        reply = await self._request("/weight_info", seconds=_SHORT_REQUEST_SECONDS)
+        has_them = not isinstance(reply, dict) or reply.get("weight_version", weights.name) == weights.name
+        if not has_them and reloads == self._reloads:
+            self._loaded.clear()
+        if not has_them or reloads != self._reloads:
+            raise HttpError(f"{self.url} has lost this run's weights, to a restart or to another run")
+
+    async def _load_adapter(self, weights: Published) -> None:
+        loading: dict[str, Any] = {"lora_name": weights.name, "lora_path": str(weights.folder)}
+        if read_json(weights.folder / ADAPTER_CONFIG).get("target_parameters"):  # PEFT's layout for fused experts
+            loading["is_3d_lora_weight"] = True
+        try:
             await self._while_alive("/v1/load_lora_adapter", loading)
         except HttpError as error:
             if error.status == 400 and "already" in str(error):
@@ -160,7 +199,7 @@ class Server:
         try:
             while not (await asyncio.wait([request], timeout=patience))[0]:
                 try:
-                    await self._client.request("/health", seconds=patience)
+                    await self._shared("health", partial(self._client.request, "/health", seconds=patience))
                 except HttpError as error:
                     if error.status is None and not request.done():
                         raise

@@ -52,9 +52,16 @@ def try_servers(
                     f"{tokens:,}. Raise its --max-model-len, lower max_context_length, or leave vllm_server_base_url "
                     "unset: the trainer itself samples at any length."
                 )
+            run = run_path(config).resolve()
+            if found.adapter_dir is not None and not (found.adapter_dir and run.is_relative_to(found.adapter_dir)):
+                raise UserError(f"{server.url} loads no weights from {run}. Give it an --adapter_dir that holds that.")
             pool.submit(pool.retrying(partial(_try_weights, adapter), [server], only_first=True)).result()
             length = f" up to {found.max_model_len:,} tokens" if found.max_model_len else ""
-            takes = "loads this run's adapter" if adapter else "has the routes that reload all weights"
+            takes = (
+                "loads this run's adapter"
+                if adapter
+                else "has the routes that reload all weights from output_dir, if it sees that"
+            )
             lines.append(f"{server.url} serves {found.model}{length}, and {takes}")
     return lines
 

@@ -74,7 +74,9 @@ def differences(old: Identity, new: Identity, inputs: Inputs) -> Iterator[str]:
     old_settings = {**LongStrawConfig().model_dump(mode="json"), **old["settings"]}
     new_settings = new["settings"]
     for name, value in new_settings.items():
-        if name not in _MAY_CHANGE and not _is_same_setting(name, old_settings[name], value):
+        # A stream's first faulty row ends the run, so no step that is done has met one.
+        is_mended = inputs.is_streamed and name in ("bad_rows", "overlong") and old_settings[name] == "error"
+        if name not in _MAY_CHANGE and not is_mended and not _is_same_setting(name, old_settings[name], value):
             yield f"{name} was {brief(old_settings[name])} and is {brief(value)}"
 
     yield from _data_differences(old["data"], new["data"], inputs)

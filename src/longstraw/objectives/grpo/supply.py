@@ -45,6 +45,12 @@ class BatchSupply:
         self.attend()
         return self._rows.examples
 
+    @property
+    def tags(self) -> list[str]:
+        """What tells whether a stream has given the batch the same rows again."""
+        assert self._rows is not None
+        return [example.tag for example in self._rows.examples]
+
     def attend(self) -> None:
         """Do what other threads need of the main one."""
         if self.lookahead:
@@ -59,10 +65,14 @@ class BatchSupply:
     def restore(self, state: Mapping[str, Any], first_step: int) -> bool:
         """Go on from a checkpoint, with its batch's rows if it has groups. Return whether the rows are as they were."""
         is_same = self._feed.seek(state.get("position"))
+        if is_same and state["groups"]:
+            self._rows = BatchRows.take(self._feed, first_step)
+            self._rows.extend_to(len(state.get("rows", ())))
+            is_same = self.tags == state.get("rows", self.tags)
+            if not is_same:
+                self._feed.note_change("the batch that was under way has other rows")
         if not is_same:
             self._monitor.warn("train_data has other rows than before the run was resumed, and goes on with those.")
-        elif state["groups"]:
-            self._rows = BatchRows.take(self._feed, first_step)
         return is_same
 
     def close(self) -> None:
