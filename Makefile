@@ -67,7 +67,7 @@ test-gpu: $(VENV)/.installed-cuda
 
 BENCHMARKS := reference 'reference --work questions' 'reference --work short' decoding jobs survival grouper rates \
 	estimates sparse long exactness steady predictions lengths ranks \
-	'learning short' 'learning long' supervised objectives agents servers
+	'learning short' 'learning long' supervised objectives agents servers dpo
 
 benchmark: $(VENV)/.installed-dev
 	status=0; for one in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$one || status=1; done; exit $$status

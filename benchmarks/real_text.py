@@ -1,6 +1,6 @@
 """Learning on real text: the recipe of `examples/recipes/extractive_qa.py`, with the exact and the detached gradient.
 
-The detached runs get as many steps as fit in the time of the exact ones. Finished runs in `--folder` are kept.
+`--detached_steps` must give the detached runs the time of the exact ones. Finished runs in `--folder` are kept.
 """
 
 import argparse
@@ -24,14 +24,6 @@ EXAMPLE = Path(__file__).parents[1] / "examples/recipes/extractive_qa.py"
 SEEDS = 3
 SMOOTHED_STEPS = 8
 COLOURS = {"base": "grey", "exact": "tab:blue", "detached": "tab:orange"}
-# A short run with no evaluation, to find how many detached steps take the time of an exact one.
-TIMED_STEPS = """
-from runpy import run_path
-from longstraw import LongStrawConfig, LongStrawTrainer
-recipe = run_path({example!r})
-settings = recipe["SETTINGS"] | {{"gradient": "detached", "num_steps": {steps}, "output_dir": {run!r}, "resume": True}}
-LongStrawTrainer(LongStrawConfig(**settings), ["f1", recipe["extracts"], recipe["ends"]]).train({data!r})
-"""
 
 
 def run_example(data: Path, run: Path, *flags: object) -> Path:
@@ -47,16 +39,8 @@ def metric(run: Path, name: str) -> list[float]:
     return [line[name] for line in read_lines(run / "metrics.jsonl")]
 
 
-def detached_speed(exact: Path, steps: int = 6) -> float:
-    """How many detached steps take the time of an exact one, from the same first steps. The very first is left out."""
-    run = exact.with_name("timing")
-    program = TIMED_STEPS.format(example=str(EXAMPLE), steps=steps, run=str(run), data=str(exact / "data/train.jsonl"))
-    subprocess.run([sys.executable, "-c", program], check=True)
-    return sum(metric(exact, "time/step")[1:steps]) / sum(metric(run, "time/step")[1:])
-
-
 def held_out_f1(run: Path, checkpoint: str = "final") -> np.ndarray:
-    lines = read_lines(max(run.glob("evals/*/generations.jsonl")))
+    lines = map(json.loads, max(run.glob("evals/*/generations.jsonl")).read_bytes().splitlines())
     by_row = {line["row"]: line["reward"] for line in lines if line["checkpoint"] == checkpoint}
     return np.array([by_row[row] for row in sorted(by_row)])
 
@@ -91,14 +75,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="XQuAD's English articles, in L-Eval's layout.")
     parser.add_argument("--folder", type=Path, default=Path("runs/real-text"))
+    parser.add_argument("--detached_steps", type=int, default=74)
     arguments = parser.parse_args()
     data, folder = arguments.data, arguments.folder
 
     first = run_example(data, folder / "exact-0")
-    detached_steps = round(len(metric(first, "step")) * detached_speed(first))
     runs: dict[str, list[Path]] = defaultdict(list)
     for seed in range(SEEDS):
-        for gradient, flags in {"exact": [], "detached": ["--num_steps", detached_steps]}.items():
+        for gradient, flags in {"exact": [], "detached": ["--num_steps", arguments.detached_steps]}.items():
             own = ["--gradient", gradient, "--seed", seed, "--without_base", *flags]
             runs[gradient].append(run_example(data, folder / f"{gradient}-{seed}", *own))
 
@@ -119,7 +103,14 @@ def main() -> None:
     print(f"The example, with scoring both models on {len(articles)} questions, took {minutes:.1f} min.")
     plot(runs, scores, articles, folder / "real-text.png")
     doubles = scores["exact"][0].mean() >= 2 * means["base"].mean()
-    require({"the example doubles F1": doubles, "it takes at most 15 minutes": minutes <= 15})
+    exact_time, detached_time = (sum(sum(metric(run, "time/step")) for run in own) for own in runs.values())
+    require(
+        {
+            "the example doubles F1": doubles,
+            "it takes at most 15 minutes": minutes <= 15,
+            "both gradients get the same time, to a tenth": abs(detached_time / exact_time - 1) <= 0.1,
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from longstraw import LongStrawConfig
 from longstraw.data.conversation.token_tree import TokenTree
 from longstraw.data.examples import Examples
 from longstraw.data.rows import Rows
+from longstraw.data.supervised.dialogue_encoder import DialogueEncoder
 from longstraw.data.supervised.dialogues import Dialogues
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -81,7 +82,7 @@ def calls(name, **arguments):
 
 def dialogues(rows, tokenizer, **settings):
     config = LongStrawConfig(**{"objective": "sft", "max_context_length": 10**6, **settings})
-    return Dialogues(rows, "train_data", config, tokenizer, lambda share: None)
+    return Dialogues(rows, "train_data", config, DialogueEncoder(tokenizer, config), lambda share: None)
 
 
 def prompts(rows, tokenizer, **settings):

@@ -159,6 +159,12 @@ def take_gradient(model):
     return flat
 
 
+def as_optimizer_sees(model):
+    """The gradient in the order of `step_gradients`, in which matrices come first."""
+    trained = sorted((p for p in model.parameters() if p.requires_grad), key=lambda p: p.ndim < 2)
+    return torch.cat([p.grad.flatten().double() for p in trained])
+
+
 def weighted_loss(logprobs, index):
     """A different weight for each response and token."""
     return (logprobs * torch.arange(len(logprobs), device=logprobs.device).add(index).cos()).sum()

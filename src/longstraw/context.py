@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from longstraw.config.settings import LongStrawConfig
@@ -13,8 +14,10 @@ from longstraw.engine.decode.sampling import Sampling, end_tokens
 from longstraw.engine.episodes.batch import EpisodeBatch
 from longstraw.engine.prefixes import PrefixTrie, PromptPath
 from longstraw.engine.tree import PromptTree, TreeSettings, WorkCounts
-from longstraw.engine.verify.admission import attach
+from longstraw.engine.verify.admission import attach, attach_on_all_ranks
 from longstraw.models.attach import AttachedModel
+from longstraw.models.devices import dtype_name
+from longstraw.models.load.second_model import load_second_model
 from longstraw.monitor.interface import Monitor
 from longstraw.parallel.world import World
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS, Sizes
@@ -32,6 +35,14 @@ class RunContext:
     world: World = field(default_factory=World)
     ends: tuple[int, ...] | None = None  # the end tokens, for a rank that may have no tokenizer
     counts: WorkCounts = field(default_factory=WorkCounts)
+
+    def second_model(self, name: str) -> nn.Module:
+        """Load a frozen model beside the run's, and check that the engine can run it. All ranks call this together."""
+        own: Any = self.model
+        with torch.random.fork_rng(devices=[]):
+            model = load_second_model(name, self.config.updated({"dtype": dtype_name(own.dtype)}))
+        attach_on_all_ranks(model, self.world.world_group)
+        return model
 
     def prefix_trie(self, prompts: Iterable[Ids] = ()) -> PrefixTrie:
         trie = PrefixTrie(LEAST_SHARED_TOKENS[self.sizes.on_gpu])
@@ -53,6 +64,7 @@ class RunContext:
             recomputes_layers=self.sizes.recompute_layers,
             copies_weights=self.sizes.merge_lora,
             cuda_graphs=self.sizes.on_gpu and self.config.may_record_graphs,
+            entropy_has_gradient=self.config.loss.has_entropy_bonus,
             checks_weights_often=False,
         )
         return PromptTree(model, replace(settings, **changes), self.monitor, self.counts)
@@ -87,6 +99,7 @@ class RunContext:
             end_tokens=end_tokens(self.model, self.tokenizer) if self.ends is None else self.ends,
             stop_strings=tuple(config.stop_strings or ()),
             tokenizer=self.tokenizer,
+            repetition_penalty=config.repetition_penalty,
         )
 
     @property

@@ -74,7 +74,7 @@ def adding(function):
     return function
 
 
-@pytest.mark.default_cases("tools", "environment", "sequence level with KL", "qwen3, with a limit")
+@pytest.mark.default_cases("tools", "environment", "sequence level with KL", "qwen3, with a limit", "entropy and masks")
 @pytest.mark.parametrize(
     "case",
     [
@@ -92,6 +92,16 @@ def adding(function):
         ),
         pytest.param(
             {"template": "qwen3", "max_tool_calling_iterations": 1, "num_iterations": 2}, id="qwen3, with a limit"
+        ),
+        pytest.param(
+            {
+                "entropy_coef": 0.5,
+                "top_entropy_quantile": 0.5,
+                "off_policy_mask_threshold": 0.01,
+                "num_iterations": 2,
+                "replay_tokens": 100,
+            },
+            id="entropy and masks",
         ),
         pytest.param({"loss_type": "vespo", "num_iterations": 2}, id="vespo"),
         pytest.param({"scale_rewards": "batch", "beta": 0.3}, id="batch scaling with KL"),

@@ -31,7 +31,7 @@ def test_a_setting_that_trl_also_has_keeps_its_default():
     [
         ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
         ({"max_steps": 1}, "Did you mean 'num_steps'"),
-        ({"num_generations": 1}, "num_generations cannot be 1: it should be greater than or equal to 2"),
+        ({"num_generations": 1}, "num_generations cannot be 1: a group needs at least 2"),
         ({"num_steps": 1.5}, "num_steps cannot be 1.5"),
         ({"num_steps": True}, "num_steps cannot be True: it should be a number"),
         ({"learning_rate": float("inf")}, "finite"),

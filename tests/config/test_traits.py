@@ -17,15 +17,20 @@ RELEASED_TRAITS = {
     Trait.PARALLEL_LAYOUT: "num_gpus data_parallel_size shard_weights expert_parallel",
     Trait.PATH: """
         model_name init_from tokenizer_name train_data cache_dir reward eval_data output_dir offload_dir
-        text_encoder_name tools environment_factory rollout_func agent
+        text_encoder_name tools environment_factory rollout_func agent ref_model_name teacher_model_name
     """,
     Trait.HARNESS: "tools environment_factory rollout_func agent",
     Trait.GENERATION: """
-        max_completion_length min_completion_length temperature top_p top_k min_p stop_strings
+        max_completion_length min_completion_length temperature top_p top_k min_p stop_strings repetition_penalty
     """,
     Trait.SAMPLING: "temperature top_p top_k min_p",
-    Trait.SETS_DEFAULTS: "init num_gpus objective batch_size gradient_accumulation_steps accumulation_schedule",
-    Trait.OBJECTIVE_DATA: "train_data max_context_length overlong eval_data eval_fraction",
+    Trait.SETS_DEFAULTS: """
+        init num_gpus objective batch_size gradient_accumulation_steps accumulation_schedule peft_config
+    """,
+    Trait.OBJECTIVE_DATA: """
+        train_data max_context_length overlong eval_data eval_fraction truncation_length ref_model_name
+        teacher_model_name num_generations beta loss_type reference_adapter sync_ref_model
+    """,
     Trait.NOT_INHERITED: """
         init config_overrides tokenizer_name trust_remote_code lora_rank lora_target_modules
         device num_gpus data_parallel_size
@@ -33,7 +38,7 @@ RELEASED_TRAITS = {
         prompts_per_step cuda_graphs memory_budget chunk_size replay_batch_size replay_tokens sample_batch_size
         kept_tokens merge_lora recompute_layers keep_attention offload_dir gpu_figures
         vllm_server_base_url max_staleness vllm_server_timeout vllm_request_timeout max_logprob_gap pass_rate_range
-        data_weights length_schedule filter_groups
+        data_weights length_schedule filter_groups peft_config
     """,
     Trait.MAY_CHANGE_ON_RESUME: """
         model_name init_from allow_partial_load tokenizer_name trust_remote_code device num_gpus data_parallel_size
@@ -46,7 +51,7 @@ RELEASED_TRAITS = {
         kept_tokens merge_lora capsule_ratio cpu_offload offload_dir text_encoder_name guidance_scale
         num_inference_steps max_skipped_steps recompute_layers keep_attention gpu_figures
         tool_timeout max_failed_episodes planned_turns planned_tool_tokens reward_concurrency reward_retries
-        judge_base_url
+        judge_base_url tools_in_main_thread
         vllm_server_base_url max_staleness vllm_server_timeout vllm_request_timeout max_logprob_gap pass_rate_range
     """,
     Trait.NOT_RESUMED: """
@@ -55,19 +60,34 @@ RELEASED_TRAITS = {
     """,
 }
 RELEASED_USERS = {
-    "grpo sft pretrain": """
+    "grpo sft dpo distill pretrain": """
         init_from lora_experts quantization shard_weights expert_parallel cuda_graphs chunk_size replay_tokens
         sample_batch_size kept_tokens merge_lora capsule_ratio cpu_offload offload_dir max_completion_length
         recompute_layers keep_attention gpu_figures
-        min_completion_length temperature top_p top_k min_p stop_strings lora_target_modules
+        min_completion_length temperature top_p top_k min_p stop_strings lora_target_modules peft_config
+        repetition_penalty
     """,
-    "grpo sft pretrain mlm": "allow_partial_load tokenizer_name embedding_epochs",
-    "grpo sft": "prompt_column chat_template_kwargs chat_template_date split_special_tokens parser_version",
+    "grpo sft dpo distill pretrain mlm": "allow_partial_load tokenizer_name embedding_epochs",
+    "grpo sft dpo distill": """
+        prompt_column chat_template_kwargs chat_template_date split_special_tokens parser_version
+    """,
+    "grpo distill": """
+        context_column question_column answer_column prompt_template use_chat_template questions_per_document
+        num_generations
+    """,
+    "grpo dpo distill": "gradient sweep_share beta",
+    "grpo dpo": """
+        loss_type ref_model_name reference_adapter sync_ref_model ref_model_sync_steps ref_model_mixup_alpha
+    """,
+    "distill": "teacher_model_name",
+    "sft dpo": "truncation_length",
     "grpo": """
-        context_column question_column answer_column prompt_template use_chat_template reward reward_weights
-        reward_timeout strip_thinking format_pattern check_reward eval_responses pass_threshold questions_per_document
-        gradient sweep_share num_generations max_extra_generations sparse_sampling_tokens loss_type scale_rewards
-        importance_sampling_level num_iterations epsilon epsilon_high delta beta use_bias_correction_kl
+        reward reward_weights multi_objective_aggregation importance_sampling_clip_min importance_sampling_mode
+        off_policy_mask_threshold top_entropy_quantile entropy_coef use_adaptive_entropy entropy_target
+        entropy_coef_delta entropy_coef_min entropy_coef_max tools_in_main_thread
+        reward_timeout strip_thinking format_pattern check_reward eval_responses pass_threshold
+        max_extra_generations sparse_sampling_tokens scale_rewards
+        importance_sampling_level num_iterations epsilon epsilon_high delta use_bias_correction_kl
         mask_truncated_completions importance_sampling_correction importance_sampling_clip_max sapo_temperature_pos
         sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
         tools environment_factory rollout_func agent max_tool_calling_iterations max_turn_length
@@ -76,14 +96,14 @@ RELEASED_USERS = {
         data_weights length_schedule filter_groups max_filtered_groups steps_per_generation best_of_rewards
         reward_concurrency reward_retries judge_base_url judge_model judge_prompt
     """,
-    "sft": "completion_column",
-    "pretrain mlm diffusion": "text_column",
+    "sft": "completion_column loss_on",
+    "sft pretrain mlm diffusion": "text_column",
     "diffusion": """
         image_column text_encoder_name prediction_type condition_dropout guidance_scale num_inference_steps
     """,
     "pretrain mlm": "cache_dir",
-    "grpo sft diffusion": "overlong",
-    "sft pretrain mlm diffusion": "sample_prompts sample_steps",
+    "grpo sft dpo distill diffusion": "overlong",
+    "sft dpo pretrain mlm diffusion": "sample_prompts sample_steps",
     "sft pretrain": "balancing_weight",
     "mlm": "mlm_probability",
 }

@@ -43,7 +43,7 @@ def test_the_tables_point_only_at_settings_and_list_none():
     ("name", "advice"),
     [
         ("use_vllm", "`vllm_server_base_url`"),
-        ("sync_ref_model", "always the model that the run began from"),
+        ("ref_model", "Did you mean 'ref_model_name'"),
         ("push_to_hub", "longstraw export"),
         ("gradient_checkpointing", "`memory_budget`"),
         ("vllm_importance_sampling_correction", "Did you mean 'importance_sampling_correction'"),

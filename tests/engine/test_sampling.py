@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -95,6 +97,22 @@ def test_a_response_does_not_depend_on_its_batch_and_has_the_models_logprobs():
         wanted = stock_logprobs(model, PROMPT, torch.tensor(response.ids), temperature=0.8)
         assert response.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
         assert response.truncated == (response.ids[-1] >= 30)
+
+
+def test_the_repetition_penalty_is_that_of_stock_generate_as_rows_come_and_go():
+    model, ends = tiny_model(), list(range(25))
+    sampling = Sampling(14, temperature=0, end_tokens=tuple(ends), repetition_penalty=3)
+    prompts = [torch.cat([PROMPT, random_ids(3, seed)]) for seed in range(6)]
+    with longstraw.read(model, PROMPT, 8) as document, ExitStack() as stack:
+        spans = [stack.enter_context(document.read(ids[-3:]))._span for ids in prompts]
+        starts = [Start(span, int(ids[-1]), 0) for span, ids in zip(spans, prompts, strict=True)]
+        found = [response.ids for response in sample(starts, sampling, 3, no_progress)]
+
+    def stock(penalty):
+        options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": ends, "repetition_penalty": penalty}
+        return [model.generate(input_ids=ids[None], **options)[0, len(ids) :].tolist() for ids in prompts]
+
+    assert found == stock(3.0) != stock(1.0) and len(set(map(len, found))) > 1
 
 
 def test_the_seed_decides_the_draws():

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from longstraw.objectives.grpo.losses import LOSS_TYPES
-from tests.tiny import read_rows, relative_error, varied
+from tests.tiny import as_optimizer_sees, random_ids, read_rows, relative_error, stock_logprobs, varied, write_rows
 
 # With Adam's usual epsilon, rounding in a gradient near zero would move the two models apart by a whole step.
 SHARED = {
@@ -149,3 +149,70 @@ def test_each_setting(compare, settings):
 def test_steps_per_generation(compare, settings):
     metrics = compare(steps_per_generation=2, **settings)
     assert metrics[1].get("clip_ratio/region_mean", metrics[1].get("cispo_clip_ratio")) > 0  # it has an older policy
+
+
+ADAPTIVE = {"use_adaptive_entropy": True, "entropy_coef": 0.2, "entropy_coef_delta": 0.3, "entropy_coef_max": 0.6}
+TWO_REWARDS = {"reward_funcs": [flat_on_row_1, sometimes], "reward_weights": [0.2, 1.5]}
+# Normalized, one response's advantage is 0 but for rounding, whose sign decides whether its tokens count as clipped.
+CLIP_RATIOS = [f"clip_ratio/{name}" for name in ("region_mean", "low_mean", "low_min", "high_mean", "high_max")]
+NORMALIZED = {"multi_objective_aggregation": "normalize_then_sum"}
+SYNCED = {"lora": False, "beta": 0.5, "learning_rate": 0.005, "sync_ref_model": True, "ref_model_sync_steps": 2}
+
+
+@pytest.mark.default_cases("bonus", "adaptive bonus and quantile", "normalized", "off-policy mask", "moving reference")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"entropy_coef": 0.5, "temperature": 0.7, "reward_funcs": [flat_on_row_1]}, id="bonus"),
+        pytest.param({"entropy_coef": 0.5, "loss_type": "grpo"}, id="bonus with grpo"),
+        pytest.param({"entropy_coef": 0.5, "scale_rewards": "batch"}, id="bonus with batch scaling"),
+        pytest.param({"entropy_coef": 0.5, "steps_per_generation": 2}, id="bonus with two parts"),
+        pytest.param({**ADAPTIVE, "entropy_target": 9, "top_entropy_quantile": 0.4}, id="adaptive bonus and quantile"),
+        pytest.param({**ADAPTIVE, "entropy_target": 0, "entropy_coef_min": 0.1}, id="adaptive bonus that falls"),
+        pytest.param({"top_entropy_quantile": 0.3, "beta": 0.3}, id="quantile with KL"),
+        pytest.param({**NORMALIZED, **TWO_REWARDS, "skip": CLIP_RATIOS}, id="normalized"),
+        pytest.param({**NORMALIZED, "scale_rewards": "none", "beta": 0.3}, id="normalized with KL"),
+        pytest.param({"off_policy_mask_threshold": 0.02, "epsilon": 0.9}, id="off-policy mask"),
+        pytest.param({**SYNCED, "ref_model_mixup_alpha": 0.8}, id="moving reference"),
+        pytest.param({**SYNCED, "ref_model_sync_steps": 1, "steps_per_generation": 2}, id="moving with two parts"),
+    ],
+)
+def test_entropy_terms_masks_and_a_moving_reference(compare, settings):
+    compare(**settings)
+
+
+@pytest.mark.default_cases("dapo-sequence_mask", "vespo-token_mask")
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+@pytest.mark.parametrize("loss_type", ["dapo", "vespo"])
+def test_each_correction_for_the_sampler(train, model_folder, step_gradients, tmp_path, loss_type, mode):
+    """The row brings responses whose log-probabilities are off by so much that both limits bite."""
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    prompt, responses = torch.tensor(tokenizer("A prompt").input_ids), random_ids(12).view(4, 3)
+    gaps = torch.tensor([[0.1, 0.05, -0.1], [0.5, 0.1, 0.1], [-0.6, 0.0, -0.1], [-0.1, 0.1, -0.1]])
+    sampled = torch.stack([stock_logprobs(model, prompt, ids).detach() for ids in responses]) - gaps
+    row = {"prompt": "A prompt", "completion_ids": responses.tolist(), "logprobs": sampled.tolist()}
+    row["rewards"] = [1, 0, 2, 5]
+    limits = {
+        "importance_sampling_mode": mode,
+        "importance_sampling_clip_min": 0.7,
+        "importance_sampling_clip_max": 1.4,
+    }
+    settings = {"loss_type": loss_type, "max_grad_norm": 0, "num_generations": 4}
+    data = str(write_rows(tmp_path / "supplied.jsonl", [row]))
+    train(None, train_data=data, lora_rank=0, num_steps=1, **settings, **limits)
+
+    arguments = GRPOConfig(
+        tmp_path, use_cpu=True, bf16=False, **settings, **{f"vllm_{k}": v for k, v in limits.items()}
+    )
+    trainer = GRPOTrainer(model, varied, arguments, Dataset.from_list([{"prompt": "a"}]), processing_class=tokenizer)
+    trainer.use_vllm, trainer.current_gradient_accumulation_steps = True, 1
+    rewards = torch.tensor(row["rewards"]).float()
+    inputs = {"prompt_ids": prompt.expand(4, -1), "completion_ids": responses, "sampling_per_token_logps": sampled}
+    inputs |= {f"{part}_mask": torch.ones_like(inputs[f"{part}_ids"]) for part in ("prompt", "completion")}
+    inputs |= {
+        "advantages": (rewards - rewards.mean()) / (rewards.std() + 1e-4),
+        "num_items_in_batch": torch.tensor(12),
+    }
+    trainer.compute_loss(trainer.model.train(), inputs).backward()
+    assert relative_error(step_gradients[0], as_optimizer_sees(model)) < 1e-4

@@ -136,7 +136,7 @@ def test_weights_load_only_from_the_named_folder_and_only_if_they_fit(served, tm
         ({"prompt": [5] * 510, "max_tokens": 3}, "maximum context length is 512"),
         ({"prompt": []}, "needs tokens"),
         ({"prompt": [999]}, "under 258"),
-        ({"prompt": "a", "repetition_penalty": 1.1}, "repetition_penalty is not supported"),
+        ({"prompt": "a", "frequency_penalty": 1.1}, "frequency_penalty is not supported"),
         ({"prompt": "a", "logprobs": 5}, "0 or 1"),
         ({"prompt": "a", "prompt_logprobs": 0}, "prompt_logprobs"),
         ({"prompt": "a", "temperature": -1}, "temperature"),

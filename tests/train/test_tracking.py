@@ -1,7 +1,9 @@
 import csv
 import json
+import sqlite3
 import sys
 import threading
+from contextlib import closing
 from math import prod
 from pathlib import Path
 from statistics import fmean
@@ -44,6 +46,14 @@ def test_the_real_clients_offline_get_metrics_and_samples_and_no_secret(settings
     tables = [json.loads(path.read_text()) for path in Path("run/wandb").glob("offline-run-*/files/media/table/*.json")]
     assert sorted(row[0] for table in tables for row in table["data"]) == [2] * 4 + [4] * 4 + [5] * 4
     assert any(path.read_bytes().startswith(b"row ") for path in Path("run/swanlog").glob("run-*/media/text/*"))
+    (logged,) = Path("run/mlruns").glob("*/*/metrics/reward")  # each line has a time, a value and a step
+    assert [
+        (int(step), pytest.approx(float(value))) for _, value, step in map(str.split, logged.read_text().splitlines())
+    ] == wanted
+    assert (logged.parents[1] / "artifacts/samples/step-000002.txt").read_text().startswith("row ")
+    with closing(sqlite3.connect("run/trackio/straws.db")) as database:
+        lines = [(step, json.loads(text)) for step, text in database.execute("select step, metrics from metrics")]
+    assert [(step, pytest.approx(line["reward"])) for step, line in lines if "samples" in line] == wanted
     assert not any(b"0123456789" * 4 in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
 
 

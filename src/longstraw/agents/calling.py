@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any
 
+from longstraw.rewards.calling import Job, MainThread
 from longstraw.rewards.event_loop import BackgroundLoop
 from longstraw.rewards.signatures import accepted_arguments, parameter_names
 
@@ -15,7 +16,9 @@ from longstraw.rewards.signatures import accepted_arguments, parameter_names
 class Caller:
     """Calls plain functions one after another in one thread, as an environment's connections may need. Close it."""
 
-    def __init__(self, loop: BackgroundLoop, seconds: float) -> None:
+    def __init__(self, loop: BackgroundLoop, seconds: float, main_thread: MainThread | None = None) -> None:
+        """With a `main_thread`, that is the one."""
+        self._main_thread = main_thread
         self._loop = loop
         self._seconds = seconds
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
@@ -27,6 +30,11 @@ class Caller:
         return self.wait_for(self.schedule(value)) if inspect.isawaitable(value) else value
 
     def start(self, function: Callable[[], Any]) -> Future[Any]:
+        if self._main_thread:
+            job = Job(work=function)
+            self._main_thread.hand_over(job)
+            self._main_thread.run_jobs()
+            return job.future
         if self._jobs is None:
             self._jobs = SimpleQueue()
             # A daemon, so that a function which never returns cannot keep the process alive.

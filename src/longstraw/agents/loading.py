@@ -13,8 +13,7 @@ from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
 from longstraw.data.tables.find import FROM_PYTHON as ROWS_FROM_PYTHON
 from longstraw.errors import UserError, brief, did_you_mean
-from longstraw.rewards.conventions import TrainerState
-from longstraw.rewards.event_loop import BackgroundLoop
+from longstraw.rewards.scoring import Scorer
 from longstraw.rewards.user_code import FROM_PYTHON, UserModules, name_of
 
 _SETTINGS = settings_with(Trait.HARNESS)
@@ -47,7 +46,7 @@ def with_implied_rows(config: LongStrawConfig) -> tuple[LongStrawConfig, dict[st
 
 
 def load_harness(
-    config: LongStrawConfig, given: Mapping[str, Any], modules: UserModules, loop: BackgroundLoop, state: TrainerState
+    config: LongStrawConfig, given: Mapping[str, Any], modules: UserModules, scorer: Scorer
 ) -> tuple[Harness, dict[str, Any]]:
     """Return the harness, and its settings with their files' full paths. `given` has what was passed in Python."""
     found: dict[str, list[Any]] = {}
@@ -67,11 +66,11 @@ def load_harness(
         if found[setting] and not callable(found[setting][0]):
             raise UserError(f"{setting} must be a function, not a {type(found[setting][0]).__name__}.")
     if found["agent"]:
-        return Agent(found["agent"][0], name_of(found["agent"][0]), config, loop), settings
+        return Agent(found["agent"][0], name_of(found["agent"][0]), config, scorer.loop), settings
     if found["rollout_func"]:
-        return RolloutFunction(found["rollout_func"][0], name_of(found["rollout_func"][0]), state), settings
+        return RolloutFunction(found["rollout_func"][0], name_of(found["rollout_func"][0]), scorer.state), settings
     tools = [tool for value in found["tools"] for tool in _entries("tools", value)]
-    return ToolLoop(tools, next(iter(found["environment_factory"]), None), config, loop), settings
+    return ToolLoop(tools, next(iter(found["environment_factory"]), None), config, scorer), settings
 
 
 def _entries(setting: str, value: Any) -> list[Any]:

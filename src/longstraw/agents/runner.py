@@ -28,6 +28,7 @@ from longstraw.rewards.user_code import describe_exception
 Place = tuple[int, int]  # a prompt's number in the batch, and an episode's index in its group
 
 _IDLE_SECONDS = 0.1  # the longest wait for a call while nothing decodes
+_IDLE_SECONDS_WITH_TOOLS = 0.01  # where tools wait for this thread
 _GATHERING_SECONDS = 0.02  # after one call, for those of the other episodes
 # First prompts that come within this time of one another are read as one tree, which is the same in every run.
 _OPENING_SECONDS = 1.0
@@ -184,7 +185,11 @@ class EpisodeRunner:
 
     def _take_events(self, waits: bool) -> None:
         """Take the episodes' calls and results. With `waits`, wait for one, and then a moment for the others."""
-        deadline = time.monotonic() + _IDLE_SECONDS
+        idle_seconds = _IDLE_SECONDS
+        if self._setting.config.tools_in_main_thread:
+            self._scorer.main_thread.run_jobs()
+            idle_seconds = _IDLE_SECONDS_WITH_TOOLS
+        deadline = time.monotonic() + idle_seconds
         finished: dict[Place, Finished] = {}
         heard: set[LiveEpisode] = set()
         while True:

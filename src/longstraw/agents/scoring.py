@@ -23,7 +23,7 @@ class EpisodeScorer(Scorer):
     def __init__(self, config: LongStrawConfig, given: Mapping[str, Any], modules: UserModules) -> None:
         """`given` has the tools or the agent that were passed in Python. Call `set_rewards` before any scoring."""
         super().__init__([], config)
-        self.harness, self.harness_settings = load_harness(config, given, modules, self.loop, self.state)
+        self.harness, self.harness_settings = load_harness(config, given, modules, self)
 
     def start_episodes(self, setting: RunSetting, example: Example, group: Sequence[Finished]) -> PendingScores:
         """Begin to score a row's episodes. One that failed is shown to no reward, and has none."""

@@ -26,16 +26,17 @@ from longstraw.data.tables.table import BadRow
 from longstraw.data.tokens import Ids
 from longstraw.data.trajectory import Trajectory
 from longstraw.errors import UserError
-from longstraw.rewards.event_loop import BackgroundLoop
+from longstraw.rewards.scoring import Scorer
 
 _MOST_CHARACTERS_PER_TOKEN = 256  # a longer result cannot fit, and is not tokenized to find that out
 
 
 class ToolLoop(Harness):
-    def __init__(self, tools: Sequence[Tool], factory: Any, config: LongStrawConfig, loop: BackgroundLoop) -> None:
+    def __init__(self, tools: Sequence[Tool], factory: Any, config: LongStrawConfig, scorer: Scorer) -> None:
         self._tools = list(tools)
         self._config = config
-        self._new_caller = partial(Caller, loop, config.tool_timeout)
+        main_thread = scorer.main_thread if config.tools_in_main_thread else None
+        self._new_caller = partial(Caller, scorer.loop, config.tool_timeout, main_thread)
         self._schemas: dict[str | None, list[dict[str, Any]]] = {None: schemas_of(tools)}
         self._pool = None
         self.subject = "The tool loop"

@@ -17,6 +17,7 @@ from longstraw.config.units import size
 from longstraw.errors import UserError
 from longstraw.kernels.registry import Case
 from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
+from longstraw.models.load.second_model import find_second_model, settings_of
 from longstraw.models.load.source import ModelSource
 from longstraw.models.rates import known_gpu
 from longstraw.models.sharding.checks import can_shard_model, require_shardable
@@ -24,7 +25,7 @@ from longstraw.models.weights import count_weights
 from longstraw.parallel.groups import RankGroup
 from longstraw.parallel.launch.resources import local_ranks
 from longstraw.plan.budget import PlannedSizing
-from longstraw.plan.job import Job
+from longstraw.plan.job import Job, SecondModel
 from longstraw.plan.machines import Machine, planned_gpu
 from longstraw.plan.proposal import with_chosen_layout
 from longstraw.specs.layers import LayerPlan
@@ -53,6 +54,8 @@ def fit_job(
     prompt_tokens: int,
     trains: bool = True,
     recurring_tokens: int = 0,
+    given_response_tokens: int = 0,
+    teacher_extra_tokens: int = 0,
 ) -> PlannedSizing:
     """Plan a job on this machine, or on the GPU that `device` names. `model` is the caller's own, or None."""
     require_shardable(config, source, model)
@@ -66,7 +69,11 @@ def fit_job(
         prompt_tokens,
         trains,
         recurring_tokens,
+        given_response_tokens,
+        teacher_extra_tokens,
     )
+    if config.second_model_name and job.uses_reference:
+        job = replace(job, second_model=_second_model(config.second_model_name, config, dtype))
     disk_bytes = _free_disk_bytes(scratch_folder(config.offload_dir))
     if gpu := planned_gpu(config.device, config.gpu_figures):
         # This disk says something about the named GPU's machine only if the user chose the folder.
@@ -78,6 +85,12 @@ def fit_job(
         machine = replace(present_machine(config, device, model), disk_bytes=disk_bytes, rates=rates)
     sizing = PlannedSizing(job, machine)
     return with_chosen_layout(sizing, lambda: model is None and can_shard_model(config, source)) if trains else sizing
+
+
+def _second_model(name: str, config: LongStrawConfig, dtype: torch.dtype) -> SecondModel:
+    source = find_second_model(name, config)
+    weights = count_weights(source.settled(settings_of(name, config)), source, None, dtype)
+    return SecondModel(source.plan.with_fused(_fused_kinds(config, source.plan, dtype)), weights)
 
 
 def _fused_kinds(config: LongStrawConfig, layers: LayerPlan, dtype: torch.dtype) -> frozenset[str]:

@@ -20,6 +20,7 @@ from longstraw.errors import UserError
 
 _FIELDS = LongStrawConfig.model_fields
 _VERL_OVERRIDE = re.compile(rf"\+*((?:{'|'.join(VERL_SECTIONS)})(?:\.\w+)+=.*)")  # as in data.train_files=a.parquet
+_TRL_RECIPE_KEY = "model_name_or_path"  # a file that has it is a recipe of TRL's
 
 _SYNTAX_NOTE = "A list is several values after one flag, a mapping is YAML, and null unsets a setting."
 _OTHER_SETTINGS_NOTE = (
@@ -83,6 +84,8 @@ class SettingsParser(Parser):
         with suppress(UserError):  # any other mistake is reported once these are mended
             if config_file := self.parse_args(arguments).config_file:
                 in_file = read_settings(config_file)
+        if _TRL_RECIPE_KEY in in_file:
+            in_file = {}
         require_known_settings(in_file | dict.fromkeys(names), known_flags)
 
     def _ending_train_data(self, arguments: list[str]) -> list[str]:
@@ -132,6 +135,10 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the settings in the file, overridden by those in the flags. They are not validated."""
     settings = read_settings(arguments.config_file) if arguments.config_file else {}
     flags = {name: _flag_value(name, given) for name, given in vars(arguments).items() if name in _FIELDS}
+    if _TRL_RECIPE_KEY in settings:
+        from longstraw.trl.recipes import read_recipe  # which imports torch
+
+        return read_recipe(settings, flags)
     if flags.get("num_train_epochs"):  # or the file's num_steps would override the flag
         settings["num_steps"] = None
     return settings | flags

@@ -31,6 +31,7 @@ Duration = Annotated[str, BeforeValidator(as_duration_text)]
 Url = Annotated[str, AfterValidator(as_url)]
 Device = Literal["auto", "cpu", "cuda", "p4", "t4", "rtx4090", "rtx5090", "l40s", "a100", "h100", "h20", "h200", "b200"]
 LossName = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
+PreferenceLossName = Literal["sigmoid", "hinge", "ipo"]
 
 
 class SettingsGroup(BaseModel):

@@ -60,6 +60,11 @@ RENAMED = {
     "beta": "kl_loss_coef",
     "importance_sampling_correction": "vllm_importance_sampling_correction",
     "importance_sampling_clip_max": "vllm_importance_sampling_clip_max vllm_importance_sampling_cap",
+    "importance_sampling_clip_min": "vllm_importance_sampling_clip_min",
+    "importance_sampling_mode": "vllm_importance_sampling_mode",
+    "entropy_coef": "entropy_coeff",
+    "ref_model_name": "ref_model",
+    "teacher_model_name": "teacher_model teacher_model_name_or_path",
     "balancing_weight": "router_aux_loss_coef",
     "learning_rate": "lr",
     "lr_scheduler_type": "warmup_style",
@@ -81,9 +86,9 @@ ADVICE = {
     "Set `dtype` to bfloat16 or float16. It holds for evaluation too.": "bf16 fp16 *_full_eval torch_dtype model_dtype",
     "Set `device` to cpu.": "use_cpu no_cuda",
     "Set `quantization` to nf4, which is the only kind.": "load_in_4bit load_in_8bit *bnb_* quantization_config*",
-    "A LoRA adapter is trained by default. Set `lora_rank`, or 0 for all weights.": "use_peft peft_config",
+    "A LoRA adapter is trained by default. Set `lora_rank`, or 0 for all weights.": "use_peft",
     "Set `lora_experts` to adapt the routed experts.": "lora_target_parameters",
-    "A new adapter is plain LoRA. For another kind, pass the trainer a PEFT model.": """
+    "A new adapter is plain LoRA. For another kind, set `peft_config`.": """
         lora_modules_to_save lora_task_type use_dora use_rslora exclude_modules
     """,
     "Dropout is always off in a causal LM, because a chunk is computed twice.": "disable_dropout lora_dropout",
@@ -132,35 +137,32 @@ ADVICE = {
     """,
     "The `objective` decides: pretrain packs its text, and sft does not. Leave it out.": "packing* eval_packing",
     "longstraw pads its batches itself. Leave it out.": "pad_token pad_to_multiple_of padding_free use_remove_padding",
-    "sft always trains only on the completion, or on the assistant's turns. Leave it out.": """
+    "Choose the tokens that sft trains with `loss_on`.": """
         completion_only_loss assistant_only_loss
     """,
     "Give the template's text as chat_template in `chat_template_kwargs`.": "chat_template_path custom_chat_template",
     "Save a tokenizer that has it, and give that as `tokenizer_name`.": "eos_token",
     "GRPO takes only text. Leave it out.": "image_key video_key log_multimodal freeze_vision_tower",
     # Sampling and rewards
-    "Sampling is set by `temperature`, `top_p`, `top_k`, `min_p` and `stop_strings` alone.": """
-        generation_kwargs repetition_penalty rollout.do_sample ignore_eos
+    "Sampling is set by `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty` and `stop_strings`.": """
+        generation_kwargs rollout.do_sample ignore_eos
     """,
     "Held-out rows are decoded greedily, or sampled as in training if `eval_responses` is above 1.": "val_kwargs.*",
     "Episodes are run by `tools`, `environment_factory`, `rollout_func` or `agent`.": """
         tool_config_path multi_turn.* rollout.agent.*
     """,
-    "Only `importance_sampling_correction` and `importance_sampling_clip_max` correct for the sampler.": """
-        vllm_importance_sampling_* off_policy_mask_threshold rollout_correction.*
-    """,
+    "Set `importance_sampling_correction` and `importance_sampling_mode`.": "rollout_correction.*",
     "The trainer samples the responses itself, unless `vllm_server_base_url` names a server.": """
         use_vllm vllm_* use_transformers_* transformers_continuous_batching_config rollout.*
     """,
     "Set `reward` to file.py:function. Give the function its options as default arguments.": "custom_reward_function.*",
     "Set `filter_groups` to a reward's name, and `max_filtered_groups` to the most replacements.": "filter_groups.*",
-    "Rewards are summed with `reward_weights`, and then scaled as `scale_rewards` says.": "multi_objective_aggregation",
     # The loss and the optimizer
-    "The reference is always the model that the run began from. Leave it out.": "sync_ref_model ref_model_* ref.*",
+    "The reference is the model that the run began from, or `ref_model_name`.": "ref.*",
     "The KL term is part of the loss, with the weight `beta`.": "use_kl_* kl_loss_type kl_penalty kl_ctrl.*",
     "Choose the loss with `loss_type`.": "loss_agg_mode loss_scale_factor policy_loss.*",
     "Set `scale_rewards` to group or none.": "norm_adv_by_std_in_grpo",
-    "Entropy is logged, but the loss has no term or mask for it. Leave it out.": "*entropy*",
+    "Entropy is always logged. `entropy_coef` and `top_entropy_quantile` bring it into the loss.": "*entropy*",
     "The loss has no such option. Leave it out.": "label_smoothing_factor neftune_noise_alpha",
     "Set `adam_beta1` and `adam_beta2`.": "betas",
     "The schedule is set by `lr_scheduler_type`, `warmup_steps` and `min_learning_rate` alone.": """
@@ -187,7 +189,7 @@ ADVICE = {
     "Nothing is uploaded. Write the model with `longstraw export`, and upload that folder.": """
         push_to_hub hub_* log_completions_hub_repo default_hdfs_dir
     """,
-    "The trackers of `report_to` are tensorboard, wandb and swanlab.": "trackio_*",
+    "The trackers of `report_to` are set up by their own environment variables.": "trackio_*",
     "Set `profile` to the steps to trace.": "global_profiler.* profiler.*",
     "Every step and response is logged in `output_dir`. `logging_steps` is the trackers' interval.": """
         logging_* log_level* log_unique_prompts disable_tqdm include_num_input_tokens_seen skip_memory_metrics

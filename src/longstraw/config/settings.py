@@ -12,9 +12,10 @@ from longstraw.config.units import parse_size
 from longstraw.config.unknown import require_known_settings
 from longstraw.config.views import CheckpointSettings, LossSettings, OptimizerSettings, ParallelSettings, count_steps
 from longstraw.errors import UserError, brief
-from longstraw.objectives.registry import OBJECTIVES, ObjectiveSpec
+from longstraw.objectives.registry import ANSWERING_OBJECTIVE, OBJECTIVES, ObjectiveSpec
 
 _DEFAULT_BATCH_SIZE = 8
+_RANK_IN_PEFT = 8  # its default
 _HARNESSES = settings_with(Trait.HARNESS)
 _LOGIN_OR_QUERY = re.compile(r"[^/'\s]*(?=@)|(?<=\?)[^'\s]+")
 MODEL_ALIASES = {"Qwen3.6-27B": "Qwen/Qwen3.6-27B", "GLM-5.2": "zai-org/GLM-5.2"}
@@ -46,6 +47,12 @@ class LongStrawConfig(SettingsTable):
         """Return a validated copy with `changes`. It remembers which settings were given and which are defaults."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return type(self)(**{**given, **changes})
+
+    def for_answering(self) -> Self:
+        """Return the settings under which any causal LM answers a prompt in one turn, however it was trained."""
+        least = OBJECTIVES[ANSWERING_OBJECTIVE].least_generations
+        changes = {"objective": ANSWERING_OBJECTIVE, "num_generations": max(least, self.num_generations)}
+        return self.updated(changes | dict.fromkeys((*_HARNESSES, "planned_turns")))
 
     @property
     def loss(self) -> LossSettings:
@@ -91,6 +98,11 @@ class LongStrawConfig(SettingsTable):
     def reserved_tokens(self) -> int:
         """Return the number of tokens of the context that are kept free for a response."""
         return self.max_completion_length if self.objective_spec.samples_responses else 0
+
+    @property
+    def second_model_name(self) -> str | None:
+        """Return the name of the teacher or of the reference model, if either is a model of its own."""
+        return self.teacher_model_name or self.ref_model_name
 
     @property
     def runs_episodes(self) -> bool:
@@ -139,9 +151,12 @@ class LongStrawConfig(SettingsTable):
 
     def _derived_defaults(self) -> dict[str, Any]:
         """Return the defaults that follow from other settings, and replace those in the table."""
-        defaults = {"prompts_per_step": self._default_rows_per_batch() * self.accumulation(0)}
-        if self.init == "random" or self.objective_spec.trains_all_weights:
+        defaults: dict[str, Any] = {"prompts_per_step": self._default_rows_per_batch() * self.accumulation(0)}
+        defaults |= self.objective_spec.defaults
+        if self.init == "random":
             defaults["lora_rank"] = 0
+        if self.peft_config is not None:
+            defaults["lora_rank"] = self.peft_config.get("r", _RANK_IN_PEFT)
         if not self.objective_spec.model.uses_engine:  # only the engine can split a row among ranks
             defaults["data_parallel_size"] = self.num_gpus
         return defaults
@@ -196,6 +211,19 @@ class LongStrawConfig(SettingsTable):
         for name, value in self._derived_defaults().items():
             if name not in self.model_fields_set:
                 self._store_unmarked({name: value})
+        return self
+
+    @model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        least = self.objective_spec.least_generations
+        if self.num_generations < least:
+            raise ValueError(f"num_generations cannot be {self.num_generations}: a group needs at least {least}")
+        if self.best_of_rewards and self.multi_objective_aggregation == "normalize_then_sum":
+            raise ValueError("normalize_then_sum standardizes each reward apart, so best_of_rewards cannot join them")
+        if self.repetition_penalty != 1 and self.vllm_server_base_url:
+            raise ValueError("importance weights cannot correct for a server's repetition_penalty. Leave it at 1")
+        if (self.importance_sampling_clip_min or 0) >= self.importance_sampling_clip_max:
+            raise ValueError("importance_sampling_clip_min must be under importance_sampling_clip_max")
         return self
 
     @model_validator(mode="after")

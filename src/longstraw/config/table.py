@@ -20,6 +20,7 @@ from longstraw.config.groups.rewards import RewardFields
 from longstraw.config.groups.run import RunFields
 from longstraw.config.groups.sampling import SamplingFields
 from longstraw.config.groups.saving import SavingFields
+from longstraw.config.groups.second_model import SecondModelFields
 from longstraw.config.groups.servers import ServerFields
 from longstraw.config.groups.watching import WatchingFields
 from longstraw.config.traits import SettingTraits, Trait
@@ -41,6 +42,7 @@ GROUPS: dict[str, type[SettingsGroup]] = {
     "Servers": ServerFields,
     "Agents": AgentFields,
     "Loss": LossFields,
+    "Reference and teacher": SecondModelFields,
     "Diffusion": DiffusionFields,
     "Optimizer": OptimizerFields,
 }
@@ -71,6 +73,7 @@ def settings_with(trait: Trait) -> tuple[str, ...]:
 class SettingsTable(
     OptimizerFields,
     DiffusionFields,
+    SecondModelFields,
     LossFields,
     AgentFields,
     ServerFields,

@@ -11,7 +11,12 @@ from typing import Literal
 # A setting with a scope is used only by the objectives whose row of the objective table lists that scope.
 Scope = Literal[
     "rollouts",  # responses are sampled and scored by a reward
+    "prompts",  # rows hold only prompts, to which the model samples responses
+    "shared_prompt",  # responses follow one read of their prompt, and a second model may score them too
+    "reference",  # that second model is the one that training began from
+    "teacher",  # that second model is a teacher
     "completions",  # rows hold the completion to learn
+    "given_responses",  # rows hold a prompt with what follows it, so their end can be cut off
     "chat",  # rows hold prompts, which go through the chat template
     "whole_rows",  # rows are not packed, so one can be too long
     "text",  # rows hold plain text or a caption
@@ -43,7 +48,7 @@ class Trait(Flag):
     SAMPLING = auto()
     # The defaults of other settings follow from it, so a resumed run needs it to tell which of them were given.
     SETS_DEFAULTS = auto()
-    # It describes the objective's data, so a run that is scored under another objective does not pass it on.
+    # It describes the objective's data or loss, so a run that is scored under another objective does not pass it on.
     OBJECTIVE_DATA = auto()
     # eval, generate and export do not take it from a run. It suits only the machine that the run was on, or is a
     # permission that each user must give, or comes with each checkpoint.

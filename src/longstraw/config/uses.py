@@ -27,6 +27,7 @@ def require_all_used(config: LongStrawConfig) -> None:
     """
     _require_used_by_objective(config)
     _require_companion_settings(config)
+    require_own_loss(config)
     if not config.objective_spec.model.uses_engine and config.data_parallel_size != config.num_gpus:
         raise UserError(f"For {config.objective}, each rank has rows of its own. Leave data_parallel_size unset.")
 
@@ -43,6 +44,14 @@ def _require_used_by_objective(config: LongStrawConfig) -> None:
                 f"{name} is {brief(value)}, but the objective {config.objective} would ignore it: it is for "
                 f"{' and '.join(objectives)}. Leave it unset."
             )
+
+
+def require_own_loss(config: LongStrawConfig) -> None:
+    losses = config.objective_spec.loss_types
+    if losses and config.loss_type not in losses:
+        raise UserError(
+            f"loss_type is {config.loss_type}, and the losses of {config.objective} are {', '.join(losses)}."
+        )
 
 
 def _require_companion_settings(config: LongStrawConfig) -> None:
@@ -62,6 +71,19 @@ def _require_companion_settings(config: LongStrawConfig) -> None:
         _refuse_if_set(config, "max_filtered_groups", "no group is replaced. Give filter_groups")
     if not config.vllm_server_base_url:
         _refuse_if_set(config, "max_staleness", "the trainer samples itself. Give vllm_server_base_url")
+    if not config.beta:
+        _refuse_if_set(config, "ref_model_name", "the loss has no reference model. Set beta above 0")
+        _refuse_if_set(config, "sync_ref_model", "the loss has no reference model. Set beta above 0")
+    if config.lora_rank or config.ref_model_name:
+        _refuse_if_set(
+            config, "sync_ref_model", "it moves a copy of all weights. Set lora_rank to 0, and no ref_model_name"
+        )
+    if config.peft_config is not None:
+        _refuse_if_set(config, "lora_target_modules", "peft_config describes the adapter. Leave it unset")
+        if not config.lora_rank:
+            raise UserError("peft_config is set, but lora_rank is 0. Leave one of them out.")
+    if "completions" in config.objective_spec.scopes and config.loss_on == "assistant":
+        _refuse_if_set(config, "text_column", "plain text has no assistant. Set loss_on to all")
     if not config.ema_decay:
         _refuse_if_set(config, "use_ema", "no average is kept. Give ema_decay, such as 0.999")
     if config.init == "random":

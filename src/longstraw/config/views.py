@@ -25,10 +25,22 @@ class LossSettings(SettingsView):
     """The settings of the policy loss and its advantages."""
 
     loss_type: str
+    multi_objective_aggregation: str
+    reward_weights: list[float] | None
     scale_rewards: Literal["group", "batch", "none"]
     importance_sampling_level: Literal["token", "sequence"]
     importance_sampling_correction: bool | None
     importance_sampling_clip_max: float
+    importance_sampling_clip_min: float | None
+    importance_sampling_mode: str
+    off_policy_mask_threshold: float | None
+    top_entropy_quantile: float
+    entropy_coef: float
+    use_adaptive_entropy: bool
+    entropy_target: float
+    entropy_coef_delta: float
+    entropy_coef_min: float
+    entropy_coef_max: float
     steps_per_generation: int
     temperature: float
     epsilon: float
@@ -44,6 +56,19 @@ class LossSettings(SettingsView):
     vespo_lambda_neg: float
     max_completion_length: int
     mask_truncated_completions: bool
+
+    @property
+    def has_entropy_bonus(self) -> bool:
+        return bool(self.entropy_coef) or self.use_adaptive_entropy
+
+    @property
+    def normalizes_each_reward(self) -> bool:
+        return self.multi_objective_aggregation == "normalize_then_sum"
+
+    @property
+    def scales_by_batch(self) -> bool:
+        """Whether advantages are divided by the standard deviation of the whole batch."""
+        return self.scale_rewards == "batch" or self.normalizes_each_reward
 
 
 @dataclass(frozen=True)
@@ -63,6 +88,8 @@ class OptimizerSettings(SettingsView):
     max_skipped_steps: int
     embedding_epochs: float | None
     ema_decay: float | None
+    ref_model_sync_steps: int
+    ref_model_mixup_alpha: float
     dtype: str  # float16 needs loss scaling
 
     @property

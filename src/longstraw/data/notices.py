@@ -15,7 +15,7 @@ _ACTED_ON_ELSEWHERE = {
     "advantages": "advantages are computed from the rewards",
     **dict.fromkeys(("agent_name", "environment"), "each response is one turn, with no agent loop"),
     **dict.fromkeys(("image", "images", "video", "videos", "audio", "audios"), "the model is given text alone"),
-    **dict.fromkeys(("chosen", "rejected", "kto_tag"), "no objective here learns from preferences"),
+    **dict.fromkeys(("chosen", "rejected", "kto_tag"), "only the objective dpo learns from pairs"),
     **dict.fromkeys(("input_ids", "labels", "prompt_ids"), "the row's text is tokenized anew"),
     **dict.fromkeys(("assistant_masks", "loss_mask"), "the template and each message's weight say what is trained"),
     **dict.fromkeys(("weight", "sample_weight", "loss_scale"), "every row has the same weight"),

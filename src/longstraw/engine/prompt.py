@@ -15,7 +15,7 @@ from longstraw.data.trajectory import Trajectory
 from longstraw.engine.checks import IdsLike, checked_ids, require_count, require_positions
 from longstraw.engine.decode.sample import Start
 from longstraw.engine.decode.sampling import Sampling, end_tokens, noise_key
-from longstraw.engine.replay import Replay
+from longstraw.engine.replay import Head, Replay
 from longstraw.engine.span import Progress, Span, no_progress
 from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach
@@ -272,6 +272,11 @@ def sample_together(
     tree = requests[0][0]._tree
     responses = iter(tree.sample(starts, sampling, batch_size, progress))
     return [list(islice(responses, len(keys))) for _, keys in requests]
+
+
+def replay_through(head: Head, prompt: Prompt, responses: Sequence[Tensor]) -> Tensor:
+    """Return the values of `head` for each token of the responses, as `[responses, longest, values]` with a graph."""
+    return prompt._tree.replay_through(head, prompt._span, prompt._last_token, responses)
 
 
 def _seed(given: int | None) -> int:

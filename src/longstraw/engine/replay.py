@@ -11,12 +11,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pad_sequence
 
-from longstraw.engine.logprobs import Scored, concatenate, score_tokens
+from longstraw.engine.logprobs import score_tokens
 from longstraw.engine.span import Span, no_progress
 from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.store import require_whole_backward
+
+# Takes the LM head's input for some tokens, `[tokens, width]`, and their flat places in `[responses, longest]`.
+# Returns some values for each of them, `[tokens, values]`.
+Head = Callable[[AttachedModel, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Replay:
     """The result of a replay. Each tensor is `[responses, longest]`, padded on the right with zeros."""
 
     logprobs: Tensor
-    entropy: Tensor  # the entropy of the whole next-token distribution, with no gradient
+    entropy: Tensor  # the entropy of the whole next-token distribution, with no gradient unless a loss needs one
     mask: Tensor  # true at a response's own tokens
     raw_logprobs: Tensor | None = None  # before the temperature, with no gradient
 
@@ -35,28 +39,45 @@ def replay(
     responses: Sequence[Tensor],
     temperature: float,
     longest: int,
+    entropy_has_gradient: bool = False,
 ) -> Replay:
-    """Score responses in one padded batch. `last_token` follows `parent`, and predicts each response's first token.
+    """Return the log-probabilities of responses. `replay_through` explains the arguments."""
+    targets, mask = padded(responses, parent.model.device)
 
-    A response of more than `longest` tokens is too long for one graph. It becomes a span.
+    def score(model: AttachedModel, hidden: Tensor, places: Tensor) -> Tensor:
+        return score_tokens(model, hidden, targets.flatten()[places], temperature, entropy_has_gradient)
+
+    logprobs, entropy, raw = replay_through(score, parent, last_token, responses, longest).unbind(2)
+    return Replay(logprobs, entropy if entropy_has_gradient else entropy.detach(), mask, raw.detach())
+
+
+def replay_through(head: Head, parent: Span, last_token: int, responses: Sequence[Tensor], longest: int) -> Tensor:
+    """Return the values of `head` for responses in one padded batch, as `[responses, longest, values]`.
+
+    `last_token` follows `parent`, and predicts each response's first token. A response of more than `longest` tokens is
+    too long for one graph, and becomes a span.
     """
     model = parent.model
-    targets = pad_sequence(list(responses), batch_first=True).to(model.device, torch.long)
-    lengths = torch.tensor([len(response) for response in responses], device=model.device)
-    mask = torch.arange(targets.size(1), device=model.device) < lengths.unsqueeze(1)
+    targets, mask = padded(responses, model.device)
+    places = torch.arange(mask.numel(), device=model.device).view_as(mask)
     # Padding comes last, so under causal attention no real token sees it.
     inputs = torch.cat([torch.full_like(targets[:, :1], last_token), targets[:, :-1]], dim=1)
     if inputs.size(1) <= longest:
         with model.running():
             hidden, shard = parent.forward_after(inputs)
-            logprobs, entropy, raw = _score(model, hidden, targets, mask, shard, temperature)
-        return Replay(logprobs, entropy, mask, raw)
+            return _score(head, model, hidden, places, mask, shard)
 
     scored = []
-    for row_inputs, row_targets, is_real in zip(inputs, targets, mask, strict=True):
-        scored.append(_score_as_span(parent, row_inputs[is_real], row_targets[is_real], temperature))
-    logprobs, entropy, raw = (_scatter(values, mask) for values in concatenate(scored))
-    return Replay(logprobs, entropy, mask, raw)
+    for row_inputs, row_places, is_real in zip(inputs, places, mask, strict=True):
+        scored.append(_score_as_span(head, parent, row_inputs[is_real], row_places[is_real]))
+    return _scatter(torch.cat(scored), mask)
+
+
+def padded(responses: Sequence[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the responses' ids as `[responses, longest]`, and a mask of their own tokens."""
+    ids = pad_sequence(list(responses), batch_first=True).to(device, torch.long)
+    lengths = torch.tensor([len(response) for response in responses], device=device)
+    return ids, torch.arange(ids.size(1), device=device) < lengths.unsqueeze(1)
 
 
 def plan_blocks(
@@ -82,25 +103,20 @@ def plan_blocks(
 
 
 def _score(
-    model: AttachedModel, hidden: Tensor, targets: Tensor, mask: Tensor, shard: SequenceShard, temperature: float
-) -> Scored:
-    """Score the targets. Each rank scores its own tokens, and all get the whole result."""
+    head: Head, model: AttachedModel, hidden: Tensor, places: Tensor, mask: Tensor, shard: SequenceShard
+) -> Tensor:
+    """Apply the head. Each rank scores its own tokens, and all get the whole result."""
     local_mask = shard.take(mask, 1).clone()
     local_mask[0, 0] = True  # a rank with none to score still takes part in the backward pass
-
-    def gather(values: Tensor) -> Tensor:
-        return shard.whole(_scatter(values, local_mask), 1).where(mask, 0)
-
-    return Scored(
-        *map(gather, score_tokens(model, hidden[local_mask], shard.take(targets, 1)[local_mask], temperature))
-    )
+    values = head(model, hidden[local_mask], shard.take(places, 1)[local_mask])
+    return shard.whole(_scatter(values, local_mask), 1).where(mask.unsqueeze(2), 0)
 
 
 def _scatter(values: Tensor, mask: Tensor) -> Tensor:
-    return values.new_zeros(mask.shape).masked_scatter(mask, values)
+    return values.new_zeros(*mask.shape, values.size(1)).masked_scatter(mask.unsqueeze(2), values)
 
 
-def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: float) -> Scored:
+def _score_as_span(head: Head, parent: Span, ids: Tensor, places: Tensor) -> Tensor:
     """Score one long response. It is read like a prompt, and its backward pass is a sweep."""
     model = parent.model
     trained = [weight for weight in model.lm.parameters() if weight.requires_grad]
@@ -116,19 +132,18 @@ def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: floa
         parent,
         recomputes_layers=parent.recomputes_layers,
     )
-    scored: list[Scored] = []
+    scored: list[Tensor] = []
 
-    def score(tokens: slice, hidden: Tensor, shard: SequenceShard) -> Scored:
-        chunk_targets = targets[None, tokens]
-        mask = torch.ones_like(chunk_targets).bool()
-        return Scored(*(values[0] for values in _score(model, hidden, chunk_targets, mask, shard, temperature)))
+    def score(tokens: slice, hidden: Tensor, shard: SequenceShard) -> Tensor:
+        chunk_places = places[None, tokens]
+        return _score(head, model, hidden, chunk_places, torch.ones_like(chunk_places).bool(), shard)[0]
 
     def record(tokens: slice, hidden: Tensor, shard: SequenceShard) -> None:
         scored.append(score(tokens, hidden, shard))
 
     def sweep(gradient: Tensor) -> None:
         def loss(tokens: slice, hidden: Tensor, shard: SequenceShard) -> Tensor:
-            return score(tokens, hidden, shard).logprobs @ gradient[tokens]
+            return (score(tokens, hidden, shard) * gradient[tokens]).sum()
 
         span.store.require_open()
         model.require_same_weights()
@@ -136,11 +151,11 @@ def _score_as_span(parent: Span, ids: Tensor, targets: Tensor, temperature: floa
             span.sweep(no_progress, loss)
 
     span.read(no_progress, record)
-    whole = concatenate(scored)
+    whole = torch.cat(scored)
     if not keeps_gradient:
         span.close()
         return whole
-    return whole._replace(logprobs=_SweepOnBackward.apply(whole.logprobs, sweep, *trained))
+    return _SweepOnBackward.apply(whole, sweep, *trained)
 
 
 class _SweepOnBackward(torch.autograd.Function):

@@ -18,7 +18,7 @@ from longstraw.data.trajectory import Trajectory
 from longstraw.engine.decode.sample import Start, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.memory import LayerState
-from longstraw.engine.replay import Replay, replay
+from longstraw.engine.replay import Head, Replay, replay, replay_through
 from longstraw.engine.span import ChunkOutput, Progress, Span, no_progress
 from longstraw.engine.sweep_sampling import SweepSampling
 from longstraw.errors import UnsweptGradientError
@@ -52,6 +52,7 @@ class TreeSettings:
     visible_tokens: int | None = None  # how many of each span's tokens sampling attends to; None is all
     copies_weights: bool = False  # while sampling
     cuda_graphs: bool = False  # while sampling
+    entropy_has_gradient: bool = False  # in a replay
     read_phase: str = "read"  # the name under which reads are timed and counted
     # Checking that the weights have not changed reads all trained weights. A sweep always checks. A caller who may
     # step the optimizer at any time needs it before each sample and replay too.
@@ -198,7 +199,13 @@ class PromptTree:
     def replay(self, parent: Span, last_token: int, responses: Sequence[Tensor], temperature: float) -> Replay:
         """Return the log-probabilities of responses that follow `parent` and then the token `last_token`."""
         self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
-        return replay(parent, last_token, responses, temperature, self.settings.replay_tokens)
+        settings = self.settings
+        return replay(parent, last_token, responses, temperature, settings.replay_tokens, settings.entropy_has_gradient)
+
+    def replay_through(self, head: Head, parent: Span, last_token: int, responses: Sequence[Tensor]) -> Tensor:
+        """Replay such responses through `head`, in place of taking their log-probabilities."""
+        self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
+        return replay_through(head, parent, last_token, responses, self.settings.replay_tokens)
 
     def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress, loss: SpanLoss | None = None) -> None:
         """Carry the gradient that has reached `span`, and that of its own loss, on to its parent and the weights.

@@ -55,11 +55,13 @@ def evaluate_run(
     if reward_funcs:
         overrides.setdefault("reward", None)
     target = Target.find(run_or_model, checkpoint, overrides)
+    if target.config.objective_spec.scores_against_reference:
+        target = target.with_reference()
     config = target.config
     terminal = Terminal()
     if not config.eval_data and not (config.eval_fraction and config.train_data):
         raise UserError("eval_data is not set. Give the data to score with --eval_data.")
-    if config.pass_rate_range and not config.objective_spec.samples_responses:
+    if config.pass_rate_range and "rollouts" not in config.objective_spec.scopes:
         raise UserError(f"pass_rate_range needs responses to score. Set objective to {ANSWERING_OBJECTIVE}.")
     seed = target.split_seed()
     base_model = target.base() if base else None
@@ -83,7 +85,7 @@ def _warn_of_settings(target: Target, base_model: Candidate | None, terminal: Te
     config = target.config
     defaults = {**LongStrawConfig().model_dump(), **target.trained_with}
     changed = sorted(name for name in SAMPLING if getattr(config, name) != defaults[name])
-    if changed and config.eval_responses == 1:
+    if changed and config.eval_responses == 1 and "teacher" not in config.objective_spec.scopes:
         terminal.warn(f"{changed[0]} is not used, as one response to a row is greedy. To sample, raise eval_responses.")
     if config.pass_rate_range and config.eval_responses == 1:
         terminal.warn("With one response to a row, a pass rate is 0 or 1. For others, raise eval_responses.")
@@ -192,8 +194,8 @@ class _Comparison:
             sets = self._data.examples(config, model_spec.source, tokenizer)
         self._data_has_worked = True
         with _blaming_checkpoint():
-            longest = max(examples.longest for examples in sets.values())
-            context, guard = load_frozen(config, model_spec, tokenizer, longest, self._terminal)
+            workload = self._data.workload(config, sets)
+            context, guard = load_frozen(config, model_spec, tokenizer, workload, self._terminal)
             require_finite(context.model)
         self._data.prepare(tokenizer)
         return config.objective_spec.evaluator_class(context, guard, scorer=self._data.scorer), sets

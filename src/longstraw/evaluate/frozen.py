@@ -14,19 +14,27 @@ from longstraw.state.gauges import HOST, peak_bytes
 
 
 def load_frozen(
-    config: LongStrawConfig, model_spec: ModelSpec, tokenizer: Any, longest: int, terminal: Terminal
+    config: LongStrawConfig,
+    model_spec: ModelSpec,
+    tokenizer: Any,
+    workload: Workload,
+    terminal: Terminal,
+    model: Any = None,
 ) -> tuple[RunContext, Guard]:
+    """Load the model, unless it is given, and plan the sizes for a `workload` that does not train."""
     if config.num_gpus > 1:
         raise UserError(
             "eval, generate and serve use one device. Unset num_gpus. A run scores eval_data on all its ranks."
         )
     bound_kernel_caches()
     earlier_peak = peak_bytes(HOST)
-    sizing = model_spec.size(config, None, Workload(longest, trains=False))
+    sizing = model_spec.size(config, model, workload)
     model_spec.require_room(sizing, terminal.warn)
     with explaining_memory("Set quantization to nf4."):
-        model, config = model_spec.open(config, terminal.say)
-        sizing = model_spec.resize(sizing, model.requires_grad_(False), RankGroup())
+        if model is None:
+            model, config = model_spec.open(config, terminal.say)
+            model.requires_grad_(False)
+        sizing = model_spec.resize(sizing, model, RankGroup())
     terminal.device = model.device
     guard = Guard(terminal, sizing, model.device, earlier_peak)
     return RunContext(model, tokenizer, config, guard, sizing.sizes), guard

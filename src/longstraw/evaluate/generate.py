@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-from longstraw.config.table import settings_with
-from longstraw.config.traits import Trait
 from longstraw.data.examples import Examples
 from longstraw.data.rows import Rows
 from longstraw.errors import UserError
@@ -13,8 +11,8 @@ from longstraw.evaluate.generator import Generator
 from longstraw.evaluate.target import SAMPLING, Target
 from longstraw.models.load.source import find_source
 from longstraw.monitor.terminal import Terminal
+from longstraw.objectives.model_specs.base import Workload
 from longstraw.objectives.model_specs.causal import CausalLMSpec
-from longstraw.objectives.registry import ANSWERING_OBJECTIVE
 
 
 def generate(
@@ -35,8 +33,8 @@ def generate(
         length = config.max_completion_length
         if config.max_context_length:
             length = min(length, config.max_context_length // 2)
-        config = config.updated({"max_completion_length": length, **settings, "objective": ANSWERING_OBJECTIVE})
-    config = config.updated(dict.fromkeys((*settings_with(Trait.HARNESS), "planned_turns")))  # it answers in one turn
+        config = config.updated({"max_completion_length": length, **settings})
+    config = config.for_answering()
     source = find_source(config, None)
     terminal = Terminal()
     config = source.settled(config).updated({"eval_responses": 1, "bad_rows": "error"})
@@ -52,7 +50,9 @@ def generate(
     if examples.overlong:
         terminal.warn("The prompt is too long, and is cut in the middle.")
 
-    context, guard = load_frozen(config, CausalLMSpec(source), tokenizer, examples.longest, terminal)
+    context, guard = load_frozen(
+        config, CausalLMSpec(source), tokenizer, Workload(examples.longest, trains=False), terminal
+    )
     (response,) = next(Generator(context, guard).answers(examples, 1, greedy))[0].responses
     if response.truncated:
         terminal.warn(f"The answer is cut off at max_completion_length, {config.max_completion_length:,} tokens.")

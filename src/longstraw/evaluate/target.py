@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from longstraw.config.files import read_settings
-from longstraw.config.runs import inherited_settings, is_run
+from longstraw.config.runs import inherited_settings, is_run, read_json
 from longstraw.config.settings import MODEL_ALIASES, LongStrawConfig
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
@@ -104,6 +104,27 @@ class Target:
             return None
         return Candidate("base", 0, config)
 
+    def with_reference(self) -> Self:
+        """Return the target with the reference model that it was trained against, if its checkpoints lack that."""
+        config = self.config
+        if config.sync_ref_model and not config.ref_model_name:
+            raise UserError(
+                "The run's reference model moved as it trained. Give one to score against, as ref_model_name."
+            )
+        has_adapters = all(
+            is_adapter(Path(each.config.init_from or each.config.model_name or "")) for each in self.candidates
+        )
+        if config.ref_model_name or (has_adapters and not (self.trained_with and config.reference_adapter)):
+            changes: dict[str, Any] = {"reference_adapter": False}
+        elif (base := self.base()) and not base.config.init_from and self._began_as_stored():
+            changes = {"ref_model_name": base.config.model_name}
+        else:
+            raise UserError(
+                f"The loss of {config.objective} needs the model that training began from. Give it as ref_model_name."
+            )
+        candidates = [replace(each, config=each.config.updated(changes)) for each in self.candidates]
+        return replace(self, config=config.updated(changes), candidates=candidates)
+
     def split_seed(self) -> int:
         """Return the seed that holds out rows. By any but the run's own, they would be rows that it was trained on."""
         config = self.config
@@ -117,6 +138,12 @@ class Target:
                 "on the rest. Give eval_data instead."
             )
         return own.get("seed", config.seed)
+
+    def _began_as_stored(self) -> bool:
+        if not (self.trained_with and self.folder):
+            return True
+        was_in_memory = read_json(self.folder / "run.json").get("model_was_loaded")
+        return not (was_in_memory or read_settings(self.folder / "config.yaml").get("config_overrides"))
 
     def _start_of_run(self) -> dict[str, Any]:
         """Return settings for the run's own copies of its tokenizer and base, as the originals may have changed."""

@@ -1,12 +1,14 @@
 """Choosing the weights that get LoRA, and adding it."""
 
+import copy
+import json
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftConfig, get_peft_config, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -92,6 +94,40 @@ def add_lora(lm: Any, rank: int, alpha: float, on_experts: bool, target_modules:
         task_type="CAUSAL_LM",
     )
     return get_peft_model(lm, config)
+
+
+def peft_fields(peft_config: Any) -> dict[str, Any]:
+    """Return a PEFT config as the setting `peft_config`: the fields that differ from their defaults, as JSON."""
+    if isinstance(peft_config, Mapping):
+        return dict(peft_config)
+    if not isinstance(peft_config, PeftConfig):
+        raise UserError(f"peft_config must be a PEFT config, such as a LoraConfig, not a {type(peft_config).__name__}.")
+    defaults = type(peft_config)().to_dict()
+    fields = {"peft_type": peft_config.peft_type}
+    for name, value in peft_config.to_dict().items():
+        if value != defaults[name] and name != "base_model_name_or_path":
+            fields[name] = value
+    try:
+        return json.loads(json.dumps(fields, default=_sorted_set))
+    except TypeError as error:
+        raise UserError(f"peft_config cannot be stored with the run: {error}. Pass a PEFT model instead.") from None
+
+
+def _sorted_set(value: Any) -> list[Any]:
+    if not isinstance(value, set):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return sorted(value)
+
+
+def add_adapter(lm: Any, fields: Mapping[str, Any]) -> Any:
+    """Return a PEFT model with the new adapter that the setting `peft_config` describes."""
+    try:
+        config = get_peft_config({"peft_type": "LORA", "task_type": "CAUSAL_LM", **copy.deepcopy(fields)})
+        if config.is_prompt_learning:
+            raise ValueError("prompt learning adds tokens that the engine does not read")
+        return get_peft_model(lm, config)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"peft_config cannot be used: {str(error).rstrip('.')}.") from None
 
 
 def adapted(model: nn.Module) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Counting the weights of a model as it will be trained, before it is loaded or adapted."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from longstraw.models.load.quantization import NF4_BYTES, is_4_bit, kept_in_16_b
 from longstraw.models.load.source import ModelSource, skeleton
 from longstraw.models.sharding.weights import fsdp_units, routed_experts, weights_to_shard
 from longstraw.models.support import FAMILIES, causal_lm
-from longstraw.models.targets import is_in_experts, lora_targets
+from longstraw.models.targets import add_adapter, is_in_experts, lora_targets
 from longstraw.plan.job import Shardable, Weights
 from longstraw.specs.parallel_layout import ParallelLayout
 
@@ -47,6 +47,12 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
             if weight.requires_grad:
                 item_bytes = dtype.itemsize if model is None else weight.element_size()
                 trained.append(_TrainedWeight(weight.numel(), item_bytes))
+    elif config.peft_config is not None:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            adapted = add_adapter(skeleton(source.config), _with_plain_start(config.peft_config))
+        trained = [_TrainedWeight(each.numel(), _FLOAT32_BYTES) for each in adapted.parameters() if each.requires_grad]
+        held_bytes += _FLOAT32_BYTES * sum(weight.numbers for weight in trained)
+        adapted_experts = _total(base[name] for name in base if _is_among(name, config.peft_config))
     else:
         linear, fused = lora_targets(lm, config.lora_experts, config.lora_target_modules)
         shapes = [_shape(lm.get_submodule(name).weight) for name in linear] + [base[name].shape for name in fused]
@@ -77,6 +83,15 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
         widens_inputs=bool(cast_adapter) and is_quantized,
         shardable=_shardable(lm, config.num_gpus) if can_shard_model else Shardable(),
     )
+
+
+def _with_plain_start(peft_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config without an initialization that reads the weights, which a skeleton lacks."""
+    return {name: value for name, value in peft_config.items() if name != "init_lora_weights"}
+
+
+def _is_among(name: str, peft_config: Mapping[str, Any]) -> bool:
+    return name.endswith(tuple(peft_config.get("target_parameters") or ()))
 
 
 def _new_adapter(shape: torch.Size, rank: int) -> _TrainedWeight:

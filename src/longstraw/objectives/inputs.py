@@ -59,6 +59,10 @@ class EvalData(ABC):
     def examples(self, config: LongStrawConfig, source: Any, tokenizer: Any) -> Mapping[str, Any]:
         """Return the sets by name. Each checkpoint has its own tokenizer and its own context length."""
 
+    def workload(self, config: LongStrawConfig, sets: Mapping[str, Any]) -> Workload:
+        """Return what the sets that `examples` has last returned ask of the model."""
+        return Workload(max(examples.longest for examples in sets.values()), trains=False)
+
     def prepare(self, tokenizer: Any) -> None:  # noqa: B027
         """Make any check that needs a working tokenizer, whose failure is no fault of a checkpoint."""
 

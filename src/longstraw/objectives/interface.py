@@ -5,11 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from torch import nn
+
 from longstraw.context import RunContext
 from longstraw.data.batches import Batches
 from longstraw.objectives.inputs import Inputs
 from longstraw.rollouts.journal import RunJournal
 from longstraw.rollouts.vllm.publishing import SaveWeights
+
+Sums = Mapping[str, float]  # of a loss, of its number of terms, and of whatever else is averaged with it
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,11 @@ class Objective(ABC):
     def handlers(self) -> dict[str, Callable[..., Any]]:
         """Return the methods that a worker runs for any commands of the objective's own, by the command's name."""
         return {}
+
+    @property
+    def reference_model(self) -> nn.Module | None:
+        """Return the copy of the weights that `sync_ref_model` moves, if there is one."""
+        return None
 
     def take(self, step: int, save_weights: SaveWeights) -> Sequence[Any]:
         """Return the examples of `step`. Only rank 0 is asked, once for each step and in their order."""
@@ -79,3 +88,15 @@ class Objective(ABC):
         """Stop any threads, as the run ends."""
         if self._batches:
             self._batches.close()
+
+
+class MeanLoss(Objective):
+    """An objective whose own loss scores held-out data."""
+
+    @abstractmethod
+    def evaluate(self, examples: Sequence[Any]) -> Sums:
+        """Return the sums of a batch over all ranks. All ranks call it, and only rank 0 has the examples."""
+
+    @abstractmethod
+    def summary(self, sums: Sums) -> dict[str, float | None]:
+        """Return the "loss" and the other metrics that follow from the sums of all batches."""

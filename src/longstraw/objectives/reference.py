@@ -1,11 +1,11 @@
-"""Prompts as the reference model reads them. Its weights never move, so a document's state serves later steps too."""
+"""Prompts as the reference model reads them. Until its weights move, a document's state serves later steps too."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
@@ -29,8 +29,22 @@ class ReferenceReader:
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
-        self._reference = Reference(context.model)
+        config = context.config
+        if config.ref_model_name:
+            self._reference = Reference(context.second_model(config.ref_model_name), keeps_adapter=True)
+        else:
+            self._reference = Reference(context.model, config.reference_adapter)
         self._documents: list[Span] = []  # the least recently used first
+
+    @property
+    def own_model(self) -> nn.Module:
+        return self._reference.module
+
+    def begin(self, step: int) -> None:
+        """Turn to `step`, or to 0 for an evaluation. The cache is emptied if the weights may have moved."""
+        config = self._context.config
+        if config.sync_ref_model and (not step or (step - 1) % config.ref_model_sync_steps == 0):
+            self.forget()
 
     @contextmanager
     def read(self, path: PromptPath, document_tokens: int) -> Iterator[Prompt]:

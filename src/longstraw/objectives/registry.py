@@ -5,9 +5,12 @@ its class and add a row. Rows name their classes as `module:name`, and import th
 checked before torch is imported.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
+
+from longstraw.config.fields import LossName, PreferenceLossName
 
 if TYPE_CHECKING:
     from longstraw.config.settings import LongStrawConfig
@@ -68,7 +71,11 @@ class ObjectiveSpec:
     model: ModelKind
     scopes: frozenset[str]  # the scopes of the settings that it uses, beside those that all objectives use
     samples_responses: bool = False  # its rows are prompts, so the context must leave room for a response
-    trains_all_weights: bool = False  # unless `lora_rank` is set
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # those that differ from the table of settings
+    loss_types: tuple[str, ...] = ()
+    least_generations: int = 1
+    scores_against_reference: bool = False  # its held-out loss means nothing without the model that it began from
+    trl_config: str | None = None  # the name of TRL's class of settings for it
     on_episodes: str | None = None  # the `Objective` for a run that has episodes
 
     @property
@@ -92,6 +99,8 @@ class ObjectiveSpec:
         return resolve_name(self.planning)
 
 
+_OF_CHAT_MODELS = frozenset({"chat", "whole_rows", "engine", "language_model"})
+
 OBJECTIVES = {
     "grpo": ObjectiveSpec(
         objective="longstraw.objectives.grpo.objective:Grpo",
@@ -99,8 +108,11 @@ OBJECTIVES = {
         evaluator="longstraw.evaluate.by_reward:RewardEvaluator",
         planning="longstraw.plan.objectives.groups:GroupPlanning",
         model=CAUSAL_LM,
-        scopes=frozenset({"rollouts", "chat", "whole_rows", "engine", "language_model"}),
+        scopes=_OF_CHAT_MODELS | {"rollouts", "prompts", "shared_prompt", "reference"},
         samples_responses=True,
+        loss_types=get_args(LossName),
+        least_generations=2,
+        trl_config="GRPOConfig",
         on_episodes="longstraw.objectives.grpo.episodes:EpisodeGrpo",
     ),
     "sft": ObjectiveSpec(
@@ -109,7 +121,30 @@ OBJECTIVES = {
         evaluator="longstraw.evaluate.by_loss:LossEvaluator",
         planning="longstraw.plan.objectives.rows:SftPlanning",
         model=CAUSAL_LM,
-        scopes=frozenset({"completions", "chat", "whole_rows", "engine", "language_model", "next_token", "samples"}),
+        scopes=_OF_CHAT_MODELS | {"completions", "given_responses", "text", "next_token", "samples"},
+        trl_config="SFTConfig",
+    ),
+    "dpo": ObjectiveSpec(
+        objective="longstraw.objectives.dpo.objective:Dpo",
+        inputs="longstraw.objectives.dpo.inputs:DpoInputs",
+        evaluator="longstraw.evaluate.by_loss:LossEvaluator",
+        planning="longstraw.plan.objectives.pairs:PairPlanning",
+        model=CAUSAL_LM,
+        scopes=_OF_CHAT_MODELS | {"given_responses", "shared_prompt", "reference", "samples"},
+        defaults={"beta": 0.1, "loss_type": "sigmoid", "reference_adapter": True},
+        loss_types=get_args(PreferenceLossName),
+        scores_against_reference=True,
+        trl_config="DPOConfig",
+    ),
+    "distill": ObjectiveSpec(
+        objective="longstraw.objectives.distill.objective:Distill",
+        inputs="longstraw.objectives.distill.inputs:DistillInputs",
+        evaluator="longstraw.evaluate.by_loss:MeanLossEvaluator",
+        planning="longstraw.plan.objectives.distilling:DistillPlanning",
+        model=CAUSAL_LM,
+        scopes=_OF_CHAT_MODELS | {"prompts", "shared_prompt", "teacher"},
+        samples_responses=True,
+        defaults={"beta": 1.0, "num_generations": 1},
     ),
     "pretrain": ObjectiveSpec(
         objective="longstraw.objectives.supervised.pretrain:Pretrain",
@@ -118,7 +153,7 @@ OBJECTIVES = {
         planning="longstraw.plan.objectives.rows:PretrainPlanning",
         model=CAUSAL_LM,
         scopes=frozenset({"corpus", "text", "engine", "language_model", "next_token", "samples"}),
-        trains_all_weights=True,
+        defaults={"lora_rank": 0},
     ),
     "mlm": ObjectiveSpec(
         objective="longstraw.objectives.supervised.mlm:Mlm",
@@ -127,7 +162,7 @@ OBJECTIVES = {
         planning=None,
         model=ENCODER,
         scopes=frozenset({"masking", "corpus", "text", "language_model", "samples"}),
-        trains_all_weights=True,
+        defaults={"lora_rank": 0},
     ),
     "diffusion": ObjectiveSpec(
         objective="longstraw.objectives.supervised.diffusion:Diffusion",
@@ -136,7 +171,7 @@ OBJECTIVES = {
         planning=None,
         model=DENOISER,
         scopes=frozenset({"images", "text", "whole_rows", "samples"}),
-        trains_all_weights=True,
+        defaults={"lora_rank": 0},
     ),
 }
 

@@ -4,7 +4,7 @@ The ranks form `dp_size` data-parallel replicas. Each replica is one context-par
 ranks, which divide the tokens of the same prompts.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cached_property
@@ -127,6 +127,14 @@ class World:
         self.scheduler.barrier()
         by_rank = self.world_group.all_gather_json(value if self.cp_group.rank == 0 else None)
         return by_rank[:: self.layout.cp_size]
+
+    def sum_over_replicas(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """Add up the replicas' numbers by name."""
+        total: dict[str, float] = {}
+        for own in self.all_gather_replicas(dict(sums)):
+            for name, value in own.items():
+                total[name] = total.get(name, 0) + value
+        return total
 
     def call_on_rank0(self, request: Any, handler: Rank0Handler) -> Any:
         """Send this replica's JSON `request` to rank 0, whose `handler` serves all replicas, and return the reply."""

@@ -53,7 +53,7 @@ def _free_changes(sizing: PlannedSizing) -> Iterator[dict[str, Any]]:
         yield {"cpu_offload": True}
     if sizing.machine.on_gpu and not config.cuda_graphs:
         yield {"cuda_graphs": "auto"}
-    if sizing.job.response_tokens and sizing.job.prompts < _PROMPTS_TO_SAMPLE_TOGETHER:
+    if sizing.job.samples and sizing.job.prompts < _PROMPTS_TO_SAMPLE_TOGETHER:
         yield {"prompts_per_step": _PROMPTS_TO_SAMPLE_TOGETHER * config.prompts_per_step}
 
 

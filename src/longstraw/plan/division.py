@@ -35,7 +35,7 @@ def with_all_on_device(job: Job, sizes: Sizes) -> Sizes:
     wanted = place(job, _unbounded(sizes))
     policy_bytes = wanted.policy_bytes["device"]
     attention_bytes = wanted.attention_bytes["device"]
-    reference_bytes = job.state_shape(sizes, job.read_tokens, exact=False).state_bytes()
+    reference_bytes = job.reference.state_shape(sizes, job.reference.read_tokens, exact=False).state_bytes()
     return replace(
         sizes.with_capsule_bytes(policy_bytes),
         reference_tier_budget=replace(sizes.reference_tier_budget, capsule_bytes=reference_bytes),
@@ -119,6 +119,7 @@ def _reference_bytes(job: Job, sizes: Sizes, spare_bytes: int) -> int:
     """Return the reference's part of `spare_bytes`: one prompt, and up to half of the rest for recurring documents."""
     if not job.uses_reference:
         return 0
+    job = job.reference
     prompt_bytes = job.state_shape(sizes, job.prompt_tokens, exact=False).state_bytes() + job.boundary_bytes
     recurring_bytes = job.state_shape(sizes, job.recurring_tokens, exact=False).state_bytes()
     cache_bytes = min(recurring_bytes, max(0, spare_bytes - prompt_bytes) // 2)

@@ -69,8 +69,11 @@ def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
     training["transit"] = transit_bytes(job, sizes) if offloads else 0
     # On a CPU, loading the model can take more memory than a step does.
     loading_peak = 0 if machine.on_gpu else training["runtime"] + job.weight_bytes + _mapped_checkpoint_bytes(job)
+    if job.second_model and not machine.on_gpu:  # which loads last
+        loaded = sum(training[part] for part in ("runtime", "weights", "optimizer"))
+        loading_peak = max(loading_peak, loaded + job.second_model.weights.loading_bytes)
     training["loading"] = max(0, loading_peak - sum(training.values()))
-    if not job.response_tokens:
+    if not job.samples:
         return Footprint({"training": training}, state, gradient, attention)
 
     held = [span for span in placements.spans if span is not placements.response]
@@ -94,7 +97,7 @@ def fixed_bytes(job: Job, sizes: Sizes, machine: Machine) -> tuple[int, int]:
 def _fixed_parts(job: Job, sizes: Sizes, machine: Machine) -> tuple[dict[str, int], dict[str, int]]:
     always = dict.fromkeys(_PARTS, 0) | {
         "runtime": _runtime_bytes(job, machine) + (0 if machine.on_gpu else _bookkeeping_bytes(job, sizes)),
-        "weights": _weight_bytes(job),
+        "weights": job.weight_bytes + job.reference_weight_bytes,
         "gathered": _gathered_bytes(job),
         "optimizer": job.optimizer_bytes if job.trains else 0,
         "kept": kept_graph_bytes(job, sizes),
@@ -104,11 +107,12 @@ def _fixed_parts(job: Job, sizes: Sizes, machine: Machine) -> tuple[dict[str, in
     }
     slack = _ALLOCATOR_SLACK[sizes.on_gpu]
     training = always | {
-        "activations": int(slack * _graph_bytes(job, sizes)),
+        "activations": int(slack * max(_graph_bytes(job, sizes), _second_model_pass_bytes(job, sizes)))
+        + job.planning.held_in_replay_bytes,
         "exchange": int(slack * _exchange_bytes(job, sizes)),
-        "logits": _logit_bytes(job, sizes),
+        "logits": _logit_bytes(job, sizes) * job.planning.models_with_logits,
     }
-    return training, always | {"activations": _sampling_bytes(job, sizes) if job.response_tokens else 0}
+    return training, always | {"activations": _sampling_bytes(job, sizes) if job.samples else 0}
 
 
 def transit_bytes(job: Job, sizes: Sizes) -> int:
@@ -117,6 +121,10 @@ def transit_bytes(job: Job, sizes: Sizes) -> int:
     That is one layer's page in use, the next page on its way, the fp32 gradients that wait to be written, and a
     boundary.
     """
+    return max(_transit_bytes(job, sizes), _transit_bytes(job.reference, sizes))
+
+
+def _transit_bytes(job: Job, sizes: Sizes) -> int:
     page_tokens = min(sizes.page_size, max(job.prompt_tokens, job.response_tokens))
     widest_layer = max(layer.paged_per_token for layer in job.layers.alike)
     page_elements = page_tokens * widest_layer // job.cp_size
@@ -148,7 +156,7 @@ def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
     }
     return {
         "runtime": _runtime_bytes(job, machine),
-        "weights": job.weights.held_bytes,
+        "weights": job.weights.held_bytes + (job.reference_weight_bytes if job.second_model else 0),
         "optimizer": job.weights.optimizer_bytes,
         **max(sampling, training, key=lambda parts: sum(parts.values())),
     }
@@ -170,19 +178,13 @@ def _runtime_bytes(job: Job, machine: Machine) -> int:
 def _bookkeeping_bytes(job: Job, sizes: Sizes) -> int:
     """Return the host memory of the Python objects that track the stored tensors."""
     tokens = job.open_tokens(sizes)
-    pages = (tokens + job.prompt_tokens * job.uses_reference) // sizes.page_size
+    pages = (tokens + job.reference.prompt_tokens * job.uses_reference) // sizes.page_size
     chunks = tokens // sizes.chunk_size if job.exact else 0
     paged_layers = _paged_layers(job)
     recurrent_layers = len(job.layers.layers) - paged_layers
     # A layer's page is its keys and values, each with a gradient. A boundary is two tensors, as is a kept result.
     by_chunk = recurrent_layers + (paged_layers if sizes.keep_attention else 0)
     return (4 * paged_layers * pages + 2 * by_chunk * chunks) * _BYTES_PER_STORED_TENSOR
-
-
-def _weight_bytes(job: Job) -> int:
-    """Return the memory of the weights. Without an adapter to switch off, the reference model is a second copy."""
-    has_reference_copy = job.uses_reference and not job.weights.adapter
-    return 2 * job.weight_bytes if has_reference_copy else job.weight_bytes
 
 
 def _mapped_checkpoint_bytes(job: Job) -> int:
@@ -270,6 +272,15 @@ def _graph_bytes(job: Job, sizes: Sizes) -> int:
         job, sizes, _replayed_tokens(job, sizes), _replayed_sequences(job, sizes), replayed_per_token
     )
     return max(chunk_bytes, replay_bytes) + _saved_weight_bytes(job, sizes) + _new_gradient_bytes(job)
+
+
+def _second_model_pass_bytes(job: Job, sizes: Sizes) -> int:
+    """Return the memory of the largest pass of a teacher or of a reference model of its own. It has no graph."""
+    other = job.reference
+    if other is job:
+        return 0
+    tokens = max(ceil_div(min(sizes.chunk_size, other.prompt_tokens), job.cp_size), _replayed_tokens(job, sizes))
+    return _pass_bytes(other, sizes, tokens, _replayed_sequences(job, sizes), other.state_bytes_per_token)
 
 
 def _pass_bytes(job: Job, sizes: Sizes, tokens: int, sequences: int, saved_bytes_per_token: int) -> int:

@@ -1,6 +1,6 @@
 """The planner's description of a run: its settings, its model, and its longest prompt."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -47,6 +47,14 @@ class Weights:
     shardable: Shardable = field(default_factory=Shardable)
 
 
+@dataclass(frozen=True)
+class SecondModel:
+    """A teacher, or a reference model of its own. Every rank holds the whole of it."""
+
+    layers: LayerPlan
+    weights: Weights
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """All that the planner knows about a run, apart from the machine."""
@@ -58,6 +66,9 @@ class Job:
     prompt_tokens: int  # the length of the longest prompt, or of the longest supervised row
     trains: bool = True  # if False, the job only reads and samples
     recurring_tokens: int = 0  # the tokens in the documents that the run reads more than once
+    given_response_tokens: int = 0  # the tokens in the longest response that a row brings, if that is known
+    teacher_extra_tokens: int = 0  # how much longer the teacher's longest prompt is, or shorter
+    second_model: SecondModel | None = None
 
     # The step
 
@@ -73,8 +84,35 @@ class Job:
 
     @property
     def uses_reference(self) -> bool:
-        """Whether the step also runs the reference model."""
-        return self.trains and bool(self.config.beta)
+        """Whether the step also runs a reference model or a teacher."""
+        return self.planning.uses_reference
+
+    @cached_property
+    def reference(self) -> "Job":
+        """The job as that model does it. It is this one if the layers and the prompts are the same."""
+        if not (self.second_model or self.teacher_extra_tokens):
+            return self
+        tokens = max(1, self.prompt_tokens + self.teacher_extra_tokens)
+        job = replace(self, prompt_tokens=tokens, trains=False, teacher_extra_tokens=0, second_model=None)
+        if self.second_model is None:
+            return job
+        whole = self.config.model_copy(update={"shard_weights": False, "expert_parallel": False})
+        return replace(job, config=whole, layers=self.second_model.layers, weights=self.second_model.weights)
+
+    @property
+    def reference_weight_bytes(self) -> int:
+        """The bytes of weights that one rank holds for the reference model or the teacher alone."""
+        if self.second_model:
+            return self.second_model.weights.held_bytes
+        if not (self.trains and self.uses_reference and self.planning.freezes_first_weights):
+            return 0
+        if self.weights.adapter:
+            return WIDE_BYTES * self.weights.adapter if self.config.reference_adapter else 0
+        return self.weight_bytes
+
+    @property
+    def samples(self) -> bool:
+        return self.config.objective_spec.samples_responses
 
     @property
     def read_tokens(self) -> int:
@@ -83,8 +121,8 @@ class Job:
 
     @property
     def response_tokens(self) -> int:
-        """The most tokens in a sampled response. It is 0 if the objective samples none."""
-        return self.episode.tokens if self.episode else self.config.reserved_tokens
+        """The most tokens in a response. It is 0 if the objective has none apart from its rows."""
+        return self.episode.tokens if self.episode else self.planning.response_tokens
 
     @cached_property
     def episode(self) -> EpisodeShape | None:

@@ -90,7 +90,7 @@ def place(job: Job, sizes: Sizes, finished_tokens: int = 0) -> Placements:
         response_state = pages.take(pages.budget.place_state(job.state_shape(sizes, job.response_tokens, exact=True)))
         response_gradient = pages.budget.place_gradient(response_state)
         response = SpanPlacements(response_state, response_gradient, attention(job.response_tokens))
-    reference = SpanPlacements(_reference_state(job, sizes)) if job.uses_reference else None
+    reference = SpanPlacements(_reference_state(job.reference, sizes)) if job.uses_reference else None
     return Placements(prompt, others, response, reference)
 
 

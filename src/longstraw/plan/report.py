@@ -145,7 +145,7 @@ def _phases(sizing: PlannedSizing, rates: Rates) -> dict[str, Phase]:
 def _batch(sizing: PlannedSizing) -> dict[str, int]:
     """Return the prompts of a step and the responses to each, and how many of both a group of ranks has at once."""
     job, sizes = sizing.job, sizing.sizes
-    responses = job.planning.batch_sequences if job.response_tokens else 0
+    responses = job.planning.batch_sequences if job.samples else 0
     return {
         "prompts": job.config.prompts_per_step,
         "responses_per_prompt": responses,

@@ -193,7 +193,7 @@ class SizeSearch:
     def _batches(self) -> Iterator[dict[str, Any]]:
         """Yield the numbers of responses and of prompts to sample together, in rising order."""
         job = self.job
-        if not job.response_tokens:
+        if not job.samples:
             return
         group_size = job.planning.batch_sequences
         if self._is_auto("sample_batch_size"):
@@ -218,7 +218,7 @@ class SizeSearch:
 
     def _with_spare_slots(self, best: _Option) -> _Option:
         """Add slots where they cost nothing, for prompts that are shorter than the longest or share more."""
-        if not (self._is_auto("sample_batch_size") and self.job.response_tokens):
+        if not (self._is_auto("sample_batch_size") and self.job.samples):
             return best
         group_size = self.job.planning.batch_sequences
         sizes = [prompts * group_size for prompts in even_batch_sizes(self.job.prompts)]
@@ -228,7 +228,7 @@ class SizeSearch:
     def _with_longer_queue(self, best: _Option) -> _Option:
         """Open more prompts at once, so that a response that ends early has a successor. Predictions see no gain."""
         config = self.job.config
-        if not self.job.response_tokens or config.min_completion_length == config.max_completion_length:
+        if not self.job.samples or config.min_completion_length == config.max_completion_length:
             return best
         counts = [count for count in even_batch_sizes(self.job.prompts) if count > best.sizes.open_prompts]
 

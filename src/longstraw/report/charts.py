@@ -79,6 +79,8 @@ def charts(runs: Sequence[RunHistory]) -> Iterator[Chart]:
         yield held_out("perplexity")
         yield of_metric("Learning rate", "learning_rate", from_zero=True)
         yield of_metric("Balancing loss", "aux_loss")
+    elif any(run.evals["loss"] for run in runs):
+        yield held_out("loss")
     yield of_metric("Gradient norm", "grad_norm", from_zero=True)
     if has_responses:
         yield of_metric("KL", "kl")

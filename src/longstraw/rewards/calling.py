@@ -28,17 +28,17 @@ _GRACE_SECONDS = 1.0  # after its time limit, a call that has not been cancelled
 
 @dataclass(frozen=True)
 class Job:
-    """One call of a reward. Its result is a `Scores` whose totals are that reward's own values."""
+    """One call of a user's function. A reward's result is a `Scores` whose totals are that reward's own values."""
 
-    future: Future[Scores] = field(default_factory=Future)
-    work: Callable[[], Scores] | None = None  # what the main thread has yet to do for it
+    future: Future[Any] = field(default_factory=Future)
+    work: Callable[[], Any] | None = None  # what the main thread has yet to do for it
 
     def run(self) -> None:
         """Do the work, unless there is none or it has been done or cancelled."""
         if self.work and not self.future.done() and self.future.set_running_or_notify_cancel():
             try:
                 self.future.set_result(self.work())
-            except UserError as error:
+            except Exception as error:
                 self.future.set_exception(error)
 
 
@@ -55,6 +55,11 @@ class MainThread:
 
     def hand_over(self, job: Job) -> None:
         self._jobs.put(job)
+
+    def run_jobs(self) -> None:
+        """Run all that has been handed over, if this is the main thread."""
+        while self.is_current and (job := self.next_job()):
+            job.run()
 
     def next_job(self, seconds: float = 0) -> Job | None:
         """Return a job that another thread has handed over, after waiting at most so long for one."""

@@ -33,9 +33,8 @@ class Group:
     first_drawn: int  # how many there were before any were added because their rewards were equal
     state_bytes: int = 0
     reference_logprobs: dict[int, Tensor] = field(default_factory=dict)
-    # These two come from the first replay, before any update on this group.
-    old_logprobs: dict[int, Tensor] = field(default_factory=dict)
-    entropy: dict[int, Tensor] = field(default_factory=dict)
+    old_logprobs: dict[int, Tensor] = field(default_factory=dict)  # from the first replay, before any update on it
+    entropy: dict[int, Tensor] = field(default_factory=dict)  # from that one too, or from a later `note_replay`
 
     @classmethod
     def from_record(
@@ -118,14 +117,21 @@ class Group:
         baseline = mean(known_rewards(self.rewards) or [0.0])
         return [0.0 if reward is None else reward - baseline for reward in self.rewards]
 
-    def note_first_replay(self, block: Sequence[int], replay: Replay, temperature: float) -> None:
-        """Keep what these trajectories' replay has shown, before any update on them."""
+    def trained_entropy(self) -> list[Tensor]:
+        """Return the entropy at the trained tokens of each trained trajectory."""
+        by_index = {index: self.entropy[index] for index in self.trained}
+        return [each[each.new_tensor(self.trajectories[index].loss_mask).bool()] for index, each in by_index.items()]
+
+    def note_replay(self, block: Sequence[int], replay: Replay, temperature: float) -> None:
+        """Keep these trajectories' entropy. If this is their first replay, it also stands for the old policy."""
+        self.entropy |= unpad(replay.entropy, replay.mask, block)
+        if block[0] in self.old_logprobs:
+            return
         for index, sampled in zip(block, self.sampler_logprobs(block, replay, temperature), strict=True):
             if self.trajectories[index].has_raw_logprobs:
                 trajectory = self.trajectories[index]
                 self.trajectories[index] = replace(trajectory, logprobs=sampled.tolist(), has_raw_logprobs=False)
         self.old_logprobs |= unpad(replay.logprobs, replay.mask, block)
-        self.entropy |= unpad(replay.entropy, replay.mask, block)
 
     def sampler_logprobs(self, block: Sequence[int], replay: Replay, temperature: float) -> list[Tensor]:
         """Return the sampler's log-probabilities of these trajectories, after the temperature.

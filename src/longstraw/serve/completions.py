@@ -25,7 +25,7 @@ _MOST_RESPONSES = 16_384  # to one request
 _COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens
 _COLDEST = 1e-5  # a lower temperature is greedy, as in vLLM
 # vLLM's options that this server lacks, each with the value that asks for nothing. An empty value does too.
-_UNSUPPORTED: dict[str, Any] = {"repetition_penalty": 1, "best_of": 1}
+_UNSUPPORTED: dict[str, Any] = {"best_of": 1}
 _UNSUPPORTED |= dict.fromkeys(
     """
     frequency_penalty presence_penalty logit_bias allowed_token_ids bad_words use_beam_search truncate_prompt_tokens
@@ -42,6 +42,7 @@ class _SamplingFields(BaseModel):
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
     seed: int | None = None
@@ -138,6 +139,7 @@ class Completions:
             usual,
             temperature=temperature if temperature >= _COLDEST else 0.0,
             top_p=request.top_p or usual.top_p,
+            repetition_penalty=request.repetition_penalty or usual.repetition_penalty,
             top_k=usual.top_k if request.top_k is None else max(0, request.top_k),
             min_p=(usual.min_p if request.min_p is None else request.min_p) or None,
             max_new_tokens=request.min_tokens or 1,  # each call has a limit of its own

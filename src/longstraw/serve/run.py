@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from longstraw.config.settings import LongStrawConfig
-from longstraw.config.table import settings_with
-from longstraw.config.traits import Trait
 from longstraw.engine.decode.sampling import LogprobsMode
 from longstraw.errors import UserError
 from longstraw.evaluate.frozen import load_frozen
 from longstraw.evaluate.target import Target
 from longstraw.models.load.source import ModelSource, find_source
 from longstraw.monitor.terminal import Terminal
+from longstraw.objectives.model_specs.base import Workload
 from longstraw.objectives.model_specs.causal import CausalLMSpec
-from longstraw.objectives.registry import ANSWERING_OBJECTIVE
 from longstraw.serve.completions import Completions
 from longstraw.serve.scheduler import Scheduler
 from longstraw.serve.weights import ServedWeights
@@ -56,7 +54,9 @@ def open_server(
     with listener:
         config, source = _find_model(run_or_model, checkpoint, settings)
         tokenizer = source.load_tokenizer(config)
-        context, guard = load_frozen(config, CausalLMSpec(source), tokenizer, source.prompt_limit(config), Terminal())
+        context, guard = load_frozen(
+            config, CausalLMSpec(source), tokenizer, Workload(source.prompt_limit(config), trains=False), Terminal()
+        )
         weights = ServedWeights(context.model, source, swaps_adapters=options.adapter_dir is not None)
         cached_tokens = options.cached_tokens or max(_LEAST_CACHED_TOKENS, source.context_length)
         scheduler = Scheduler(context, guard, weights, cached_tokens)
@@ -97,10 +97,8 @@ def _find_model(
     source = find_source(config, None)
     row_tokens = min(max(config.max_completion_length, _LEAST_ROW_TOKENS), source.context_length // 2)
     serving = {
-        **dict.fromkeys((*settings_with(Trait.HARNESS), "planned_turns")),
-        "objective": ANSWERING_OBJECTIVE,
         "eval_responses": _PLANNED_RESPONSES,
         "max_completion_length": row_tokens,
         "min_completion_length": 0,
     }
-    return source.settled(config.updated(serving)), source
+    return source.settled(config.for_answering().updated(serving)), source

@@ -42,10 +42,17 @@ class PeriodicEvaluation:
 
         first_set = next(iter(inputs.evals.values()), inputs.train)
         self._sample_prompts = evaluator.sample_prompts(first_set)
+        self._asked_steps: set[int] = set()
         self._sampled_steps: set[int] = set()
         if self._sample_prompts:
             self._sampled_steps = {line["step"] for line in read_lines(folder.path / "samples.jsonl")}
         self.best: dict[str, Any] | None = None  # the best step, and its reward or loss
+
+    def ask_for(self, step: int) -> None:
+        """Make scoring due after `step`."""
+        if not self._sets:
+            self._terminal.warn("A callback asks for an evaluation, but there is no eval_data.")
+        self._asked_steps.add(step)
 
     def is_due(self, step: int) -> bool:
         return self.is_scoring_due(step) or self._is_sampling_due(step)
@@ -58,14 +65,18 @@ class PeriodicEvaluation:
         if not self._sets:
             return False
         return (
-            step in (0, self._config.num_steps)
-            or _is_multiple(step, self._config.eval_steps)
+            step in (0, self._config.num_steps, *self._asked_steps)
+            or _is_multiple(step, self._config.steps_of(self._config.eval_steps or 0))
             or self._timetable.completes(step, self._config.eval_epochs)
             or any((step, name) in self._summaries for name in self._sets)  # a previous run began to score it
         )
 
-    def run(self, step: int) -> None:
-        """Score and sample, as far as each is due. Training draws the same random numbers however often this runs."""
+    def run(self, step: int) -> dict[str, dict[str, Any]]:
+        """Score and sample, as far as each is due. If any set is newly scored, return the summaries of all.
+
+        Training draws the same random numbers however often this runs.
+        """
+        num_summaries = len(self._summaries)
         with self._learner.evaluation_weights():
             if self.is_scoring_due(step):
                 for name in self._sets:
@@ -76,6 +87,8 @@ class PeriodicEvaluation:
                 samples = self._draw_samples(step)
                 self._folder.append("samples.jsonl", [{"step": step, **sample} for sample in samples])
                 self._tracking.add_samples(step, samples)
+        is_new = len(self._summaries) > num_summaries
+        return {name: self._summaries[step, name] for name in self._sets} if is_new else {}
 
     def mean(self, step: int, metric: str) -> float | None:
         """Return the mean of `metric` over the sets that have it at `step`, or None if none has."""

@@ -1,9 +1,11 @@
 """The training loop, which runs on rank 0. The workers take part through the `Learner`'s commands."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import Inputs
+from longstraw.train.callbacks import Callbacks
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import random_state, restore_random_state
 from longstraw.train.checkpoint.writer import Checkpoints, TrainingState
@@ -28,6 +30,7 @@ class Loop:
         checkpoints: Checkpoints,
         evaluation: PeriodicEvaluation,
         recorder: Recorder,
+        callbacks: Callbacks,
         folder: RunFolder,
         terminal: Terminal,
         stopper: Stopper,
@@ -38,6 +41,7 @@ class Loop:
         self.checkpoints = checkpoints
         self.evaluation = evaluation
         self.recorder = recorder
+        self.callbacks = callbacks
         self.folder = folder
         self.terminal = terminal
         self.stopper = stopper
@@ -45,30 +49,40 @@ class Loop:
         self.config = learner.context.config
         assert self.config.num_steps is not None
         self.num_steps = self.config.num_steps
+        self.steps_done = 0
         self.timetable = inputs.timetable(self.config)
         # This is what a checkpoint of the weights would hold. It is None while they belong to no finished step.
         self._progress: TrainingState | None = None
 
     def run(self, progress: TrainingState | None) -> None:
         """Train from the start, or from the checkpoint that has `progress`. However it ends, the last step is saved."""
-        steps_done = self._resume(progress)
-        if steps_done == self.num_steps:
+        self._resume(progress)
+        if self.steps_done == self.num_steps:
             self.learner.optimizer.require_progress()
         try:
-            self._save_and_evaluate(steps_done)
-            for step in range(steps_done + 1, self.num_steps + 1):
+            self._begin_callbacks()
+            self._save_and_evaluate(self.steps_done)
+            while self.steps_done < self.num_steps and not self.callbacks.control.should_training_stop:
+                step = self.steps_done + 1
+                self.callbacks.begin_step()
                 with self._profiling(step):
-                    self._train_step(step)
+                    metrics = self._train_step(step)
                 self.stopper.check()
                 self.learner.optimizer.require_progress()
+                self.callbacks.end_step(metrics)
                 self._save_and_evaluate(step)
+            if self.steps_done < self.num_steps:
+                self.terminal.say(f"a callback has stopped the run after step {self.steps_done}")
+                self._save_checkpoint()
+                self._save_final()
             self.checkpoints.prune(self.evaluation.best)
+            self.callbacks.end_run()
         finally:
             self.stopper.defer_from_now()
             self._save_last_step()
             self.learner.objective.release()
 
-    def _train_step(self, step: int) -> None:
+    def _train_step(self, step: int) -> dict[str, Any]:
         self.recorder.begin(step)
         if not self.checkpoints.overlaps_steps:
             self._wait_for_save(step)
@@ -80,6 +94,7 @@ class Loop:
         result = self.learner.backward(step, examples)
         self.learner.objective.confirm(step, self.checkpoints.save_weights)
         self._wait_for_save(step)
+        self.callbacks.call("on_pre_optimizer_step")
 
         # Update the weights and record the step. A signal waits until both are done.
         with self.stopper.deferred():
@@ -92,28 +107,47 @@ class Loop:
             self.inputs.note_progress(step, epoch, self.num_steps)
             metrics = self.recorder.record(step, {**result.metrics, **update_metrics, "epoch": epoch}, result.samples)
             self._progress = self._progress_after(step)
+            self.steps_done = step
             self.recorder.announce(metrics, result.samples)
+        return metrics
 
     def _save_and_evaluate(self, step: int) -> None:
         """Do what is due after `step`. Saving comes first, because evaluation may take long."""
-        if self._progress and self._is_checkpoint_due(step):
-            self.ledger.mark("saving")
-            self.checkpoints.save(self._progress)
+        if self.callbacks.control.should_evaluate:
+            self.evaluation.ask_for(step)
+        if self._is_checkpoint_due(step):
+            self._save_checkpoint()
         if step == self.num_steps:
-            self.ledger.mark("saving")
-            self.checkpoints.save_final()
-            self.learner.guard.note_peak("while the weights were saved")
+            self._save_final()
         if self.evaluation.is_due(step):
             if self.config.use_ema:  # the weights are about to change places with their average
                 self._wait_for_save(step)
             self.ledger.mark("evaluating")
-            self.evaluation.run(step)
+            summaries = self.evaluation.run(step)
             self.checkpoints.wait()
             self.evaluation.update_best(step)
+            if summaries:
+                self.callbacks.note_evaluation(summaries, self.evaluation.best)
+
+    def _save_checkpoint(self) -> None:
+        if not self._progress or self.steps_done <= self.checkpoints.saved_step:
+            return
+        self.ledger.mark("saving")
+        self.checkpoints.save(self._progress)
+        if self.callbacks.callbacks:  # which may read it
+            self.checkpoints.wait()
+            if self.checkpoints.saved_step == self.steps_done:
+                self.callbacks.note_checkpoint(self.steps_done)
+
+    def _save_final(self) -> None:
+        self.ledger.mark("saving")
+        self.checkpoints.save_final()
+        self.learner.guard.note_peak("while the weights were saved")
 
     def _is_checkpoint_due(self, step: int) -> bool:
         return (
             step == self.num_steps
+            or self.callbacks.control.should_save
             or self.evaluation.is_scoring_due(step)  # it may turn out to be the best
             or self.timetable.completes(step, self.config.save_epochs)
             or self.checkpoints.is_due(step, self.recorder.step_seconds)
@@ -145,17 +179,20 @@ class Loop:
             "random": random_state(self.learner.device),
         }
 
-    def _resume(self, progress: TrainingState | None) -> int:
-        """Load the checkpoint that has `progress`, if there is one, and return the number of steps that are done."""
-        steps_done = 0
+    def _resume(self, progress: TrainingState | None) -> None:
+        """Load the checkpoint that has `progress`, if there is one."""
         self.evaluation.set_best(progress["best"] if progress else None)
         if progress:
-            steps_done = progress["step"]
+            self.steps_done = progress["step"]
             self._progress = progress
             self.checkpoints.load(progress)
             restore_random_state(progress["random"], self.learner.device)
-        self.inputs.note_progress(steps_done, self.timetable.epochs(steps_done), self.num_steps)
-        return steps_done
+        self.inputs.note_progress(self.steps_done, self.timetable.epochs(self.steps_done), self.num_steps)
+
+    def _begin_callbacks(self) -> None:
+        context, epochs = self.learner.context, self.timetable.epochs
+        progress = self.steps_done, epochs(self.steps_done), epochs(self.num_steps)
+        self.callbacks.begin_run(self.config, context.model, context.tokenizer, *progress)
 
     def _profiling(self, step: int) -> AbstractContextManager[None]:
         if step in (self.config.profile or ()):

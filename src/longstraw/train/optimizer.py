@@ -56,6 +56,8 @@ class Optimizer:
         if settings.ema_decay:
             self._averages = {name: weight.detach().clone() for name, weight in self._weights.items()}
         self._uses_average = False
+        self._references: dict[str, Tensor] = {}
+        self._steps = 0  # those that were skipped too
 
         self._device = parameters[0].device
         self._adamw = _create_adamw(list(self._weights.values()), settings)
@@ -69,6 +71,11 @@ class Optimizer:
     def loss_scale(self) -> float:
         """Return the factor by which the loss must be multiplied before its backward pass."""
         return self._scaler.scale(torch.ones((), device=self._device)).item()
+
+    def synchronize(self, reference: nn.Module) -> None:
+        """From now on, move this copy of the model towards it as `sync_ref_model` says, and save it with the state."""
+        copies = dict(reference.named_parameters())
+        self._references = {name: local_tensor(copies[name]) for name in self._weights}
 
     def step(self, learning_rate: float, gradient_factor: float, epoch: float = 0) -> dict[str, float | None]:
         """Update the weights unless the gradient is not finite, clear the gradient, and return the metrics.
@@ -95,6 +102,9 @@ class Optimizer:
         for weight, gradient in frozen_gradients.items():
             weight.grad = gradient
 
+        self._steps += 1
+        if self._steps % self._settings.ref_model_sync_steps == 0:
+            self._move_references()
         self._scaler.update()
         self.clear_gradient()
         return {"grad_norm": norm, "learning_rate": learning_rate, "skipped_steps": self._skipped, **scaler_metrics}
@@ -145,13 +155,15 @@ class Optimizer:
         return {key: gathered[parameter] for key, parameter in parameters if parameter in gathered}
 
     def tensors(self, shards_only: bool = False) -> dict[str, dict[str, Tensor]]:
-        """Return the fp32 weights, their moments and their averages, by kind and then by name.
+        """Return the fp32 weights, their moments and averages, and any moving reference, by kind and then by name.
 
         These are the live tensors and not copies. Only `step` and `use_average` change them.
         """
         kinds: dict[str, Mapping[str, Tensor]] = {"weight": self._weights, "moments": self._moments}
         if self._averages:
             kinds["average"] = self._averages
+        if self._references:
+            kinds["reference"] = self._references
         names = self.shards if shards_only else self._weights
         tensors = {}
         for kind, local in kinds.items():
@@ -184,6 +196,7 @@ class Optimizer:
         for weight in self._weights.values():
             self._adamw.state[weight]["step"].fill_(state["updates"])
         self._skipped = state["skipped"]
+        self._steps = state["updates"] + self._skipped
         self._skipped_in_a_row = state["skipped_in_a_row"]
         self._scaler.load_state_dict(state["loss_scaler"])
         self.broadcast_from_rank0()
@@ -283,6 +296,11 @@ class Optimizer:
         for name, average in self._averages.items():
             average.lerp_(self._weights[name], 1 - (self._settings.ema_decay or 0))
         self._copy_masters_to_model()
+
+    @torch.no_grad()
+    def _move_references(self) -> None:
+        for name, reference in self._references.items():
+            reference.copy_(reference.float().lerp(self._weights[name], self._settings.ref_model_mixup_alpha))
 
     def _copy_masters_to_model(self) -> None:
         for parameter, master in self._masters.items():

@@ -1,7 +1,7 @@
 """`LongStrawTrainer`, which takes a run from its settings to a finished run folder."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,21 @@ from longstraw.agents.loading import split_harness, with_implied_rows
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import explaining_memory
+from longstraw.models.targets import peft_fields
 from longstraw.monitor.streams import dropping_unread_output
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import UserInputs, split_datasets, with_num_steps
 from longstraw.parallel.launch.rendezvous import Rendezvous
 from longstraw.records.launcher import Launcher, is_restart
 from longstraw.rewards.conventions import RewardFunction
+from longstraw.train.callbacks import Callbacks
 from longstraw.train.checkpoint.rewind import warn_of_changed_rewards
 from longstraw.train.logging.diagnosis import debugging
 from longstraw.train.logging.run_record import RunRecord
 from longstraw.train.result import TrainResult, result_as_message
 from longstraw.train.run_folder import RunFolder
 from longstraw.train.setup.assembly import build_loop
-from longstraw.train.setup.checks import check_settings
+from longstraw.train.setup.checks import check_settings, warn_of_dropout
 from longstraw.train.setup.description import announce_resume, describe_run
 from longstraw.train.setup.identity import identity_of_inputs
 from longstraw.train.setup.loading import choose_sizes, keep_base_model, load_on_all_ranks
@@ -41,6 +43,7 @@ class LongStrawTrainer:
     is 0. `reward_funcs` takes functions in TRL's calling convention, sequence-classification models, whose
     tokenizers `reward_processing_classes` may list, and anything the setting `reward` takes.
     `tools`, `environment_factory` and `rollout_func` are as in TRL, and `agent` runs an episode against an endpoint.
+    `callbacks` are transformers' `TrainerCallback`s, and `peft_config` is the PEFT config of the new adapter.
     """
 
     def __init__(
@@ -55,6 +58,8 @@ class LongStrawTrainer:
         rollout_func: str | Callable[..., Any] | None = None,
         agent: str | Callable[..., Any] | None = None,
         reward_processing_classes: Any = None,
+        callbacks: Sequence[Any] | Callbacks | None = None,
+        peft_config: Any = None,
     ) -> None:
         if not isinstance(config, LongStrawConfig | None):
             raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
@@ -66,6 +71,8 @@ class LongStrawTrainer:
             "agent": agent,
         }
         settings, self._harness = split_harness({name: value for name, value in arguments.items() if value})
+        if peft_config is not None:
+            settings["peft_config"] = peft_fields(peft_config)
         if settings:
             self.config = self.config.updated(settings)
         if isinstance(model, str | os.PathLike):
@@ -79,6 +86,7 @@ class LongStrawTrainer:
         self._reward_tokenizers = reward_processing_classes
         if not isinstance(reward_processing_classes, list | tuple):
             self._reward_tokenizers = [] if reward_processing_classes is None else [reward_processing_classes]
+        self._callbacks = callbacks if isinstance(callbacks, Callbacks) else Callbacks(callbacks or ())
         self._loaded = LoadedModel(model, tokenizer)
         self._sharded_run: Path | None = None  # the folder of the last run, if that run sharded its weights
 
@@ -99,6 +107,16 @@ class LongStrawTrainer:
     @tokenizer.setter
     def tokenizer(self, tokenizer: Any) -> None:
         self._loaded.tokenizer = tokenizer
+
+    @property
+    def state(self) -> Any:
+        """The `transformers.TrainerState` of the present or the last run, with its `log_history`. Rank 0 keeps it."""
+        return self._callbacks.state
+
+    def user_inputs(self, datasets: Mapping[str, Any], harness: Mapping[str, Any] | None = None) -> UserInputs:
+        """Return all that was passed in Python, with one run's own data sets and harness."""
+        harness = {**self._harness, **(harness or {})}
+        return UserInputs(self.reward_funcs, self.model, self.tokenizer, datasets, harness, self._reward_tokenizers)
 
     def train(self, train_data: Any = None, **settings: Any) -> TrainResult:
         """Do one run, in a folder of its own. Any setting may be overridden for it.
@@ -135,9 +153,7 @@ class LongStrawTrainer:
                 if is_restart(config, rendezvous.launchers):
                     config = config.updated({"resume": True})
                 with RunFolder(config, record) as folder:
-                    result = self._run_rank0(
-                        config, datasets, self._harness | harness, folder, rendezvous, terminal, stopper
-                    )
+                    result = self._run_rank0(config, datasets, harness, folder, rendezvous, terminal, stopper)
                 with rendezvous.world.command("finish", result_as_message(result)):
                     pass
             else:
@@ -169,10 +185,7 @@ class LongStrawTrainer:
             config, implied_rows = with_implied_rows(config)
             datasets = datasets | implied_rows
         check_settings(config)
-        user_inputs = UserInputs(
-            self.reward_funcs, self.model, self.tokenizer, datasets, harness, self._reward_tokenizers
-        )
-        inputs = config.objective_spec.inputs_class.read(config, user_inputs, terminal)
+        inputs = config.objective_spec.inputs_class.read(config, self.user_inputs(datasets, harness), terminal)
         model_spec = inputs.model_spec
         with explaining_memory(OUT_OF_MEMORY_ADVICE), closing(inputs), ExitStack() as stack:
             inputs.require_room()
@@ -191,6 +204,7 @@ class LongStrawTrainer:
             self._loaded.requested = requested
             self._loaded.saver = model_spec.saver(self._loaded.saver)
             terminal.device = self.model.device
+            warn_of_dropout(config, self.model, terminal.warn)
 
             # Check what needed the weights. Up to here, a refusal leaves the folder as it was.
             end_tokens = model_spec.end_tokens(self.model, self.tokenizer)
@@ -212,16 +226,16 @@ class LongStrawTrainer:
 
             # Train.
             spec = RunSpec(config, sizing.sizes, end_tokens, self.tokenizer, folder.record.kernels)
-            with build_loop(setup, spec, sizing, optimizer, inputs, folder, terminal, stopper) as loop:
+            with build_loop(setup, spec, sizing, optimizer, inputs, self._callbacks, folder, terminal, stopper) as loop:
                 loop.run(previous.progress if previous else None)
 
         return TrainResult(
             output_dir=folder.path,
             config=config,
             reward_before=loop.evaluation.mean(0, "reward"),
-            reward_after=loop.evaluation.mean(loop.num_steps, "reward"),
+            reward_after=loop.evaluation.mean(loop.steps_done, "reward"),
             loss_before=loop.evaluation.mean(0, "loss"),
-            loss_after=loop.evaluation.mean(loop.num_steps, "loss"),
+            loss_after=loop.evaluation.mean(loop.steps_done, "loss"),
         )
 
     def _config_for_run(self, settings: dict[str, Any]) -> LongStrawConfig:

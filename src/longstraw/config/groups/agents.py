@@ -58,6 +58,12 @@ class AgentFields(SettingsGroup):
         scope="rollouts",
         affects=Command.EVAL,
     )
+    tools_in_main_thread: bool = setting(
+        False,
+        "Call plain tools and environments one at a time in the main thread, as TRL does. Sampling waits for them.",
+        scope="rollouts",
+        traits=Trait.MAY_CHANGE_ON_RESUME,
+    )
     tool_timeout: Number = setting(
         600.0,
         "The seconds that a tool may take, and that an agent may spend with no request under way.",

@@ -25,8 +25,8 @@ _Tokens = Annotated[Whole, Field(ge=1, le=MAX_CONTEXT_LENGTH)]
 class DataFields(SettingsGroup):
     train_data: _Locations | None = setting(
         None,
-        "The training data: a file, a folder, or a Hub data set written as owner/name:subset@split. For grpo it may be "
-        "a list of them.",
+        "The training data: a file, a folder, or a Hub data set written as owner/name:subset@split. For grpo and "
+        "distill it may be a list of them.",
         traits=Trait.PATH | Trait.OBJECTIVE_DATA | Trait.MAY_CHANGE_ON_RESUME,
         affects=Command.CHECK | Command.EVAL,
         usual_in=Command.TRAIN | Command.CHECK,
@@ -55,24 +55,31 @@ class DataFields(SettingsGroup):
     context_column: Text | None = setting(
         None,
         "The name of the column that holds the context, if it is not 'context'.",
-        scope="rollouts",
+        scope="prompts",
         affects=Command.CHECK | Command.EVAL,
     )
     question_column: Text | None = setting(
         None,
         "The name of the column that holds the question, if it is not 'question'.",
-        scope="rollouts",
+        scope="prompts",
         affects=Command.CHECK | Command.EVAL,
     )
     answer_column: Text | None = setting(
         None,
         "The name of the column that holds the answer, if it is not 'answer'.",
-        scope="rollouts",
+        scope="prompts",
         affects=Command.CHECK | Command.EVAL,
     )
     completion_column: Text | None = setting(
         None,
         "The name of the column that holds the completion to learn, if it is not 'completion'.",
+        scope="completions",
+        affects=Command.CHECK | Command.EVAL,
+    )
+    loss_on: Annotated[Literal["assistant", "completion", "all"], AnyCase] = setting(
+        "assistant",
+        "The tokens that sft trains. assistant: what the assistant would have drawn. completion: all that follows the "
+        "prompt, or the whole of a row that has none. all: the prompt too.",
         scope="completions",
         affects=Command.CHECK | Command.EVAL,
     )
@@ -105,13 +112,13 @@ class DataFields(SettingsGroup):
     prompt_template: Text | None = setting(
         None,
         "A template that makes each prompt from a row's columns, each written as {name}.",
-        scope="rollouts",
+        scope="prompts",
         affects=Command.CHECK | Command.EVAL,
     )
     use_chat_template: bool = setting(
         True,
         "Send a prompt that is made from columns through the chat template, as a user's message.",
-        scope="rollouts",
+        scope="prompts",
         affects=Command.CHECK | Command.EVAL | Command.GENERATE,
     )
     bad_rows: Annotated[Literal["error", "skip"], AnyCase] = setting(
@@ -161,6 +168,15 @@ class DataFields(SettingsGroup):
         scope="whole_rows",
         traits=Trait.OBJECTIVE_DATA,
         affects=Command.CHECK | Command.EVAL | Command.GENERATE,
+    )
+    truncation_length: Whole | None = setting(
+        None,
+        "Cut each row to its first so many tokens, and skip one that then has nothing to learn. Unset: cut nothing.",
+        ge=2,
+        le=MAX_CONTEXT_LENGTH,
+        scope="given_responses",
+        traits=Trait.OBJECTIVE_DATA,
+        affects=Command.CHECK | Command.EVAL,
     )
 
     _check_chat_template_kwargs = field_validator("chat_template_kwargs")(check_keyword_names)

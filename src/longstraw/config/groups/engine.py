@@ -11,7 +11,7 @@ class EngineFields(SettingsGroup):
         "exact",
         "How the gradient flows back through the prompt. exact sweeps every chunk. sampled sweeps some, for an "
         "unbiased estimate. detached sweeps none, and is biased.",
-        scope="rollouts",
+        scope="shared_prompt",
         affects=Command.PLANNING | Command.VERIFY,
         usual_in=Command.VERIFY,
     )
@@ -20,7 +20,7 @@ class EngineFields(SettingsGroup):
         "The average share of a prompt's chunks that are swept when gradient is sampled.",
         gt=0,
         le=1,
-        scope="rollouts",
+        scope="shared_prompt",
         affects=Command.PLANNING | Command.VERIFY,
     )
     cuda_graphs: bool | Auto = setting(

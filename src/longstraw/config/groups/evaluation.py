@@ -27,11 +27,11 @@ class EvaluationFields(SettingsGroup):
         traits=Trait.OBJECTIVE_DATA,
         affects=Command.CHECK | Command.EVAL,
     )
-    eval_steps: Whole | None = setting(
+    eval_steps: Whole | Annotated[Number, Field(lt=1)] | None = setting(
         None,
-        "Score the held-out data and save a checkpoint at this interval, in steps. Unset: only before and after "
-        "training.",
-        ge=1,
+        "Score the held-out data and save a checkpoint at this interval, in steps. A number under 1 is a share of "
+        "num_steps. Unset: only before and after training.",
+        gt=0,
         traits=Trait.MAY_CHANGE_ON_RESUME,
     )
     eval_epochs: Number | None = setting(

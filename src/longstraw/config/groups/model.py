@@ -86,6 +86,13 @@ class ModelFields(SettingsGroup):
         scope="engine",
         affects=Command.PLANNING | Command.VERIFY,
     )
+    peft_config: dict[str, JsonValue] | None = setting(
+        None,
+        "The fields of a PEFT config, from which the new adapter is made, in place of the settings of LoRA.",
+        scope="engine",
+        traits=Trait.NOT_INHERITED | Trait.SETS_DEFAULTS,
+        affects=Command.PLANNING,
+    )
     quantization: Annotated[Literal["nf4"] | None, BeforeValidator(lower_or_none)] = setting(
         None,
         "How to quantize the frozen linear layers. nf4 holds them in 4 bits, as QLoRA does.",

@@ -51,7 +51,7 @@ class RunFields(SettingsGroup):
     batch_size: Count | None = setting(
         None,
         "The number of rows in a batch, over all ranks. auto: the most that fit in memory. Unset: 8, or "
-        "questions_per_document for grpo.",
+        "questions_per_document for grpo and distill.",
         traits=Trait.SETS_DEFAULTS | Trait.NOT_INHERITED | Trait.MAY_CHANGE_ON_RESUME,
         affects=Command.PLANNING | Command.EVAL,
     )
@@ -83,7 +83,7 @@ class RunFields(SettingsGroup):
         "Put this many rows of one document into the same step, so that the document is read once for all of them.",
         ge=1,
         le=MAX_COUNT,
-        scope="rollouts",
+        scope="prompts",
         affects=Command.PLANNING,
     )
     seed: Whole = setting(

@@ -7,10 +7,11 @@ from longstraw.config.traits import Command, Trait
 class SamplingFields(SettingsGroup):
     num_generations: Whole = setting(
         8,
-        "The number of responses to sample for each prompt, which form its group.",
-        ge=2,
+        "The number of responses to sample for each prompt, which form its group. For distill the default is 1.",
+        ge=1,
         le=MAX_COUNT,
-        scope="rollouts",
+        scope="prompts",
+        traits=Trait.OBJECTIVE_DATA,
         affects=Command.PLANNING,
         usual_in=Command.PLAN,
     )
@@ -87,6 +88,15 @@ class SamplingFields(SettingsGroup):
         le=1,
         scope="engine",
         traits=Trait.GENERATION | Trait.SAMPLING,
+        affects=Command.INFERENCE,
+    )
+    repetition_penalty: Number = setting(
+        1.0,
+        "While sampling, divide by this the logit of each token that the prompt or the response holds, or multiply it "
+        "if it is negative.",
+        gt=0,
+        scope="engine",
+        traits=Trait.GENERATION,
         affects=Command.INFERENCE,
     )
     stop_strings: Texts | None = setting(

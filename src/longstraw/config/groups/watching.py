@@ -8,14 +8,16 @@ from longstraw.config.fields import Label, Number, SettingsGroup, Whole, setting
 from longstraw.config.traits import Trait
 from longstraw.config.validators import as_list, as_tracker_names, check_whole_or_share
 
+TrackerName = Literal["tensorboard", "wandb", "swanlab", "mlflow", "trackio"]
+
 
 class WatchingFields(SettingsGroup):
     name: Label | None = setting(
         None, "The run's name in run.json, reports and trackers.", traits=Trait.MAY_CHANGE_ON_RESUME
     )
     description: Label | None = setting(None, "A note on what the run is for.", traits=Trait.MAY_CHANGE_ON_RESUME)
-    report_to: Annotated[list[Literal["tensorboard", "wandb", "swanlab"]] | None, BeforeValidator(as_tracker_names)] = (
-        setting(None, "The experiment trackers to send metrics and samples to.", traits=Trait.MAY_CHANGE_ON_RESUME)
+    report_to: Annotated[list[TrackerName] | None, BeforeValidator(as_tracker_names)] = setting(
+        None, "The experiment trackers to send metrics and samples to.", traits=Trait.MAY_CHANGE_ON_RESUME
     )
     project: Label | None = setting(
         None,

@@ -71,6 +71,14 @@ def read_prompt(value: Any, column: str | None, record: Values, notices: Notices
     return text_or_messages(value, "prompt", notices)
 
 
+def read_part(value: Any, name: str, notices: Notices) -> str | Messages:
+    """Read a column that holds text, a message or messages. A string that is the JSON of messages is those."""
+    parsed = from_json(value)
+    messages = parsed if isinstance(parsed, list) else [parsed]
+    are_messages = messages and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in messages)
+    return text_or_messages(messages if are_messages else value, name, notices)
+
+
 def instruction_with_input(record: Values) -> str:
     """Join the two parts of Alpaca's question with a line break, as LLaMA-Factory does."""
     parts = [_text(record, "instruction"), _text(record, "input")]

@@ -56,6 +56,13 @@ class ConversationEncoder:
             notices |= renderer.omissions(conversation)
         return text
 
+    def whole(self, conversation: Conversation, notices: Notices) -> str:
+        """Return the text of a finished conversation, as the template writes it at once."""
+        renderer = self._renderer_for(conversation.options.get("tools"))
+        quoted = renderer.quoted(renderer.with_own_reasoning(conversation))
+        notices |= renderer.omissions(conversation)
+        return renderer.template.render(quoted.messages, quoted.options)
+
     def turn(self, conversation: Conversation, response: Message) -> Turn:
         """Return the text that the model would draw to give this response to the conversation, and its prompt."""
         renderer = self._renderer_for(conversation.options.get("tools"))

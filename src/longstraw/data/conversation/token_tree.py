@@ -72,6 +72,20 @@ class TokenTree:
             prompts.append(np.concatenate([self.ids[: branch.at], branch.ids[: branch.trained.argmax()]]))
         return min(prompts, key=len)
 
+    def start(self, length: int) -> Self:
+        """Return what lies within the first `length` positions. The trunk has no trained token only if nothing has."""
+        branches = []
+        for branch in self.branches:
+            own = slice(max(0, length - branch.at))
+            if branch.trained[own].any():
+                branches.append(Branch(branch.at, branch.ids[own], branch.trained[own]))
+        if self.trained[:length].any() or not branches:
+            return type(self)(self.ids[:length], self.trained[:length], branches)
+        last = max(branches, key=lambda branch: branch.at)
+        ids = np.concatenate([self.ids[: last.at], last.ids])
+        trained = np.concatenate([self.trained[: last.at], last.trained])
+        return type(self)(ids, trained, [branch for branch in branches if branch is not last])
+
     def cut_to(self, limit: int) -> Self:
         """Return the tree without the middle of the trunk's longest untrained run, so that it fits in `limit`."""
         excess = self.longest - limit

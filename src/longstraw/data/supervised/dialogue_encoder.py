@@ -22,11 +22,14 @@ from longstraw.data.conversation.template import has_template
 from longstraw.data.conversation.token_tree import TokenTree, trained_mask
 from longstraw.data.notices import ignored_columns
 from longstraw.data.parsing.columns import look_up, plain_name
-from longstraw.data.supervised.records import RECORD
+from longstraw.data.supervised.records import RECORD, Schema
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import is_text
 from longstraw.data.tokens import Ids, has_bos, special_tokens, tokenize, tokenize_with_ends
 from longstraw.errors import UserError
+
+_LAYOUTS = (("prompt", "completion"), ("messages",), ("conversations",))
+_ALPACA = ("instruction", "output")
 
 
 class EncodedRecord(NamedTuple):
@@ -40,26 +43,34 @@ class DialogueEncoder:
 
     def __init__(self, tokenizer: Any, config: LongStrawConfig) -> None:
         if not tokenizer.is_fast:
-            raise UserError("sft needs a tokenizer that tells where each token lies. Use one with a tokenizer.json.")
+            raise UserError(
+                f"{config.objective} needs a tokenizer that tells where each token lies. Use one with a tokenizer.json."
+            )
         self.first_conversation: Conversation | None = None  # None while every row has been plain text
         self._tokenizer = tokenizer
         self._config = config
         self._conversations = ConversationEncoder(tokenizer, config)
         self._start_ids, _ = special_tokens(tokenizer)
 
+    @property
+    def schema(self) -> Schema:
+        layouts = _LAYOUTS if self._config.parser_version == 1 else (*_LAYOUTS, _ALPACA)
+        return Schema(layouts, aliases={})
+
     def encode(self, columns: Values, _folder: Path | None) -> EncodedRecord:
+        """Tokenize a record. Its tree has no trained token if `truncation_length` has left it none."""
         notices: Notices = set()
-        prompt, completion = self._read(columns, notices)
-        is_plain_text = isinstance(prompt, str) and isinstance(completion, str)
-        if isinstance(prompt, str) and isinstance(completion, str):
-            tree = self._encode_strings(prompt, completion)
-        else:
-            tree = self._encode_messages(prompt, completion, self._options(columns), notices)
+        tree, is_plain_text = self._tree(columns, notices)
         tree.trained[:1] = False  # there is nothing to predict the first token from
         if not tree.trained.any():
             raise BadRow(NOTHING_TO_LEARN)
         notices |= ignored_columns(columns[RECORD], self._used_columns(columns, is_plain_text), has_rewards=False)
 
+        most = self._config.truncation_length
+        if most and tree.longest > most:
+            tree = tree.start(most)
+            outcome = "its end is cut off" if tree.trained.any() else "it is skipped, as that leaves nothing to learn"
+            notices.add(f"it is over {most:,} tokens (truncation_length, which is TRL's max_length), and {outcome}")
         length = tree.longest
         limit = self._config.max_context_length or 0
         if length > limit and self._config.overlong == "truncate_middle":
@@ -72,6 +83,13 @@ class DialogueEncoder:
             return np.concatenate([self._start_before(text), tokenize(self._tokenizer, text, False)])
         text = self._conversations.prompt(Conversation([{"role": "user", "content": text}]))
         return tokenize(self._conversations.tokenizer_for(text), text, add_special_tokens=False)
+
+    def _tree(self, columns: Values, notices: Notices) -> tuple[TokenTree, bool]:
+        """Return the record's tokens, and whether they are plain text."""
+        prompt, completion = self._read(columns, notices)
+        if isinstance(prompt, str) and isinstance(completion, str):
+            return self._encode_strings(prompt, completion), True
+        return self._encode_messages(prompt, completion, self._options(columns), notices), False
 
     def _read(self, columns: Values, notices: Notices) -> tuple[str | Messages, str | Messages]:
         """Return what is only read, and what holds the trained turns."""
@@ -133,17 +151,20 @@ class DialogueEncoder:
     def _encode_messages(
         self, prompt: str | Messages, completion: str | Messages, options: dict[str, Any], notices: Notices
     ) -> TokenTree:
-        if not has_template(self._tokenizer, self._config):
-            raise UserError(
-                "The rows hold messages, but the tokenizer has no chat template. Use a chat model, give one in "
-                "chat_template_kwargs, or give each row a 'prompt' and a 'completion' string."
-            )
-        only_read = _as_messages(prompt, "user")  # the assistant's turns inside a prompt are not trained
-        conversation = Conversation(only_read + _as_messages(completion, "assistant"), options)
+        self._require_template()
+        only_read = as_messages(prompt, "user")  # the assistant's turns inside a prompt are not trained
+        conversation = Conversation(only_read + as_messages(completion, "assistant"), options)
         tree = self._conversations.tree(conversation, len(only_read), notices)
         self.first_conversation = self.first_conversation or conversation
         return tree
 
+    def _require_template(self) -> None:
+        if not has_template(self._tokenizer, self._config):
+            raise UserError(
+                "The rows hold messages, but the tokenizer has no chat template. Use a chat model, give one in "
+                "chat_template_kwargs, or give the rows as strings."
+            )
 
-def _as_messages(part: str | Messages, role: str) -> Messages:
+
+def as_messages(part: str | Messages, role: str) -> Messages:
     return [{"role": role, "content": part}] if isinstance(part, str) else part

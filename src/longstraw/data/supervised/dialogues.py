@@ -13,14 +13,12 @@ from longstraw.data.digests import digest
 from longstraw.data.notices import NoticeCounts
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.dialogue_encoder import DialogueEncoder
-from longstraw.data.supervised.records import Records, ReportFraction, Schema
+from longstraw.data.supervised.records import Records, ReportFraction
 from longstraw.data.tables.spool import Spool
 from longstraw.data.tables.table import Locator
 from longstraw.data.tokens import Ids
 from longstraw.errors import UserError
 
-_LAYOUTS = (("prompt", "completion"), ("messages",), ("conversations",))
-_ALPACA = ("instruction", "output")
 _DOCUMENT_TOKENS = 512  # a first prompt this long is taken to be a document that other rows may share
 _TOKEN_DTYPE = np.dtype("<i4")
 
@@ -33,13 +31,12 @@ class Dialogues(ArraySet):
     """
 
     def __init__(
-        self, data: Any, setting: str, config: LongStrawConfig, tokenizer: Any, progress: ReportFraction
+        self, data: Any, setting: str, config: LongStrawConfig, encoder: DialogueEncoder, progress: ReportFraction
     ) -> None:
         assert config.max_context_length is not None
         self.largest_id = 0
-        layouts = _LAYOUTS if config.parser_version == 1 else (*_LAYOUTS, _ALPACA)
-        self._records = Records(data, setting, config, Schema(layouts, aliases={}))
-        self._encoder = DialogueEncoder(tokenizer, config)
+        self._records = Records(data, setting, config, encoder.schema)
+        self._encoder = encoder
         self._spool = Spool()
         self._record_indices = array("q")  # the record that each example came from
         self._offsets = array("q", [0])  # example i is the bytes from offset i to offset i + 1
@@ -50,6 +47,8 @@ class Dialogues(ArraySet):
         for index, (tree, uncut_length, found) in enumerate(self._records.scan(self._encoder.encode, progress)):
             if found:
                 notices.add(self._records.source(index), found)
+            if not tree.trained.any():
+                continue
             if uncut_length > config.max_context_length:
                 overlong[index] = uncut_length
             if tree.longest <= config.max_context_length:
@@ -59,6 +58,8 @@ class Dialogues(ArraySet):
         warnings = [*self._records.bad.warnings(location), *notices.warnings()]
         if overlong:
             warnings.append(self._overlong_warning(overlong, config))
+        if not lengths:
+            raise UserError(f"No row of {location} has anything to learn within truncation_length. Raise or unset it.")
         super().__init__(location, lengths, digests, warnings)
 
     @property
@@ -122,4 +123,4 @@ def _shared_prompt(tree: TokenTree) -> Ids:
     if len(tree.first_prompt) >= _DOCUMENT_TOKENS:
         return tree.first_prompt
     answer_starts = np.flatnonzero(tree.trained[1:] & ~tree.trained[:-1]) + 1
-    return tree.ids[: answer_starts[-1]]
+    return tree.ids[: answer_starts[-1]] if answer_starts[-1] > 1 else tree.ids  # or else all of it is trained

@@ -14,6 +14,7 @@ from longstraw.engine.decode.memory import DecodeMemory, LockstepMemory, SlotSta
 from longstraw.engine.decode.row_store import RowStore
 from longstraw.engine.decode.rows import Batch, BatchShape, Row
 from longstraw.engine.decode.sampling import Noise, Sampling
+from longstraw.engine.decode.seen import SeenTokens
 from longstraw.engine.span import Progress
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
@@ -60,6 +61,9 @@ class Decoder:
         self._pool = self.store.pool
         self._states = SlotStates(slots)
         self._noise = Noise(ceil_div(slots, model.cp_group.size), model.device)
+        self._seen = None
+        if sampling.repetition_penalty != 1:
+            self._seen = SeenTokens(ceil_div(slots, model.cp_group.size), model.vocab_size, model.device)
         self._captured = None
         if captures and not self._is_lockstep:
             self._captured = CapturedSteps(self._states, model)
@@ -162,7 +166,8 @@ class Decoder:
         hidden = self._model.hidden_states(batch.ids.unsqueeze(1), positions, partial(self._memory, batch))
         own = self._own_slots()
         logits = self._model.logits(hidden[own, 0])
-        tokens, logprobs = self._sampling.draw(logits, self._noise, batch.drawn[own])
+        seen = self._seen.mask if self._seen else None
+        tokens, logprobs = self._sampling.draw(logits, self._noise, batch.drawn[own], seen)
         drawn = torch.stack([tokens.double(), logprobs.double()], dim=1)  # a double holds any id exactly
         return self._share.by_token(drawn[None, None], batch.shape.batch)[0, 0], logits
 
@@ -206,6 +211,10 @@ class Decoder:
                 self._batch = Batch(shape, self._pool, self._model.device, self._compiles)
             self._batch.set_rows(self._slots, self._model.cp_group.rank)
             self._rows_have_changed = False
+            if self._seen:
+                self._seen.set_rows(self._slots[self._own_slots()])
+        elif self._seen:
+            self._seen.add_last_tokens(self._slots[self._own_slots()])
         self._batch.set_tokens(self._slots)
         return self._batch
 

@@ -61,6 +61,7 @@ class Sampling:
     tokenizer: Any = None
     # A server reports a draw's log-probability as vLLM does: from before the temperature, or from after the filters.
     logprobs_mode: LogprobsMode | None = None
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         rules = {
@@ -77,15 +78,20 @@ class Sampling:
             if not holds:
                 raise UserError(f"Cannot sample: {rule}.")
 
-    def draw(self, logits: Tensor, noise: Noise, drawn: Tensor) -> tuple[Tensor, Tensor]:
+    def draw(self, logits: Tensor, noise: Noise, drawn: Tensor, seen: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return a token for each row of `logits`, and its log-probability before any filter, as replay gives it.
 
         `drawn` counts each row's earlier draws. The draw is Gumbel-max, with noise set by the row's key and that count.
         So a response does not depend on its batch, and rounding changes a draw only where two scores nearly tie.
+        `seen` marks each row's earlier tokens, for the repetition penalty.
         """
         scores = logprobs = log_softmax(logits, self.temperature or 1.0)
+        if seen is not None:
+            wide = logits.to(logprobs.dtype)
+            penalized = torch.where(wide < 0, wide * self.repetition_penalty, wide / self.repetition_penalty)
+            scores = log_softmax(penalized.where(seen[: len(wide), : wide.size(1)], wide), self.temperature or 1.0)
         if self.min_new_tokens:
-            scores = logprobs.clone()
+            scores = scores.clone()
             is_too_early = drawn < self.min_new_tokens
             for token in self.end_tokens:
                 if token < scores.size(1):

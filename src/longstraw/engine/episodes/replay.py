@@ -169,13 +169,13 @@ class EpisodeReplay:
         if not len(local):  # a rank with none to score still takes part in the backward pass
             places = (np.zeros(1), np.zeros(1), np.zeros(1))
         local_rows, local_columns, tokens = map(tensor, places)
-        scored = score_tokens(self._model, hidden[local_rows, local_columns], tokens, self._temperature)
+        own_hidden, entropy_has_gradient = hidden[local_rows, local_columns], self._tree.settings.entropy_has_gradient
+        scored = score_tokens(self._model, own_hidden, tokens, self._temperature, entropy_has_gradient)[: len(local)]
 
-        values = scored.logprobs.new_zeros(len(scored), len(targets))
-        values[:, tensor(local)] = torch.stack(scored).detach()[:, : len(local)]
+        values = scored.new_zeros(len(targets), scored.size(1))
+        values[tensor(local)] = scored.detach()
         self._model.cp_group.all_reduce([values])
-        logprobs = values[0].index_put((tensor(local),), scored.logprobs[: len(local)])
-        return visit(targets[:, _NUMBER], Scored(logprobs, *values[1:]))
+        return visit(targets[:, _NUMBER], Scored(*values.index_put((tensor(local),), scored).unbind(1)))
 
 
 def _sequences(episodes: Sequence[Branches]) -> Iterator[tuple[Ids, np.ndarray]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from longstraw.errors import UserError
+from longstraw.evaluate.export.card import write_card
 from longstraw.evaluate.export.writers import TOLERANCES
 from longstraw.evaluate.target import Target
 from longstraw.models.devices import explaining_memory
@@ -50,7 +51,8 @@ def export_run(
     with writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} exists and is not an empty folder. Choose another.")
-    config = Target.find(run_or_model, checkpoint, settings).only().config
+    target = Target.find(run_or_model, checkpoint, settings)
+    config = target.only().config
     source = find_model_spec(config, None).source
     config = source.settled(config).updated({"device": "cpu", "dtype": "float32"})
     is_adapter = source.adapter is not None and not merge
@@ -63,6 +65,7 @@ def export_run(
         with explaining_memory("Export where the host has room for the model in float32."), without_progress_bars():
             error = write(config, source, scratch / "model", folder, is_adapter, dtype)
         with writing(folder):
+            write_card(scratch / "model", target.folder if target.trained_with else None, target.only().step)
             if home == folder:
                 for entry in list((scratch / "model").iterdir()):
                     entry.rename(folder / entry.name)

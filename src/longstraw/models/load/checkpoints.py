@@ -9,6 +9,7 @@ from longstraw.config.runs import is_run, read_json, read_run_settings
 from longstraw.config.shapes import BestShape
 from longstraw.errors import UserError, brief
 from longstraw.models.load.weight_files import SUFFIXES, is_shard, is_training_state
+from longstraw.records.lines import read_lines
 
 _INNER_FOLDERS = ("", "actor/lora_adapter", "actor/huggingface", "huggingface", "actor", "hf_model")  # verl's
 _EPOCH = re.compile(r"(?i)epochs?[-_=.]?(\d{1,18})")
@@ -36,6 +37,8 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     if not (folder / "final").is_dir():
         return found
     last_step = read_run_settings(folder).get("num_steps")
+    if found and found[-1].step != last_step:  # a callback may have stopped the run
+        last_step = max((line["step"] for line in read_lines(folder / "metrics.jsonl")), default=last_step)
     earlier = [checkpoint for checkpoint in found if checkpoint.step != last_step]
     return [*earlier, Checkpoint("final", folder / "final", last_step)]
 

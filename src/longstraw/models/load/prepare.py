@@ -1,5 +1,6 @@
 """Making a causal LM ready to train: loading it, adding LoRA, and sharding it."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,9 +16,11 @@ from longstraw.models.load.source import ModelSource, skeleton
 from longstraw.models.rope import extend_in_place
 from longstraw.models.sharding.weights import ShardedWeights, loading_shards, unsharded_stand_ins
 from longstraw.models.support import causal_lm
-from longstraw.models.targets import add_lora, is_in_experts, require_same_targets
+from longstraw.models.targets import add_adapter, add_lora, is_in_experts, require_same_targets
 from longstraw.parallel.shards import local_tensor
 from longstraw.parallel.world import World
+
+_OF_AN_ADAPTER = ("peft_type", "r", "lora_alpha", "use_dora", "use_rslora", "bias")
 
 
 def prepare_model(
@@ -43,9 +46,15 @@ def prepare_model(
         if source.is_extended:
             extend_in_place(causal_lm(model), source.config)
 
-    if isinstance(model, PeftModel):
+    came_with_adapter = isinstance(model, PeftModel)
+    if came_with_adapter:
         lora = own_adapter_settings(config, model.active_peft_config)
         require_same_targets(causal_lm(model), config.lora_target_modules)
+        _require_same_adapter(model.active_peft_config, config.peft_config or {})
+    elif config.peft_config is not None:
+        with unsharded_stand_ins(model):
+            model = add_adapter(model, config.peft_config)
+        lora = own_adapter_settings(config, model.active_peft_config)
     elif config.lora_rank:
         lora = {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
         with unsharded_stand_ins(model):
@@ -55,6 +64,9 @@ def prepare_model(
     else:
         lora = {}
         _require_valid_generation_config(model)
+    is_open = "reference" in config.objective_spec.scopes and "reference_adapter" not in config.model_fields_set
+    if is_open and config.lora_rank and not came_with_adapter:
+        lora["reference_adapter"] = _changes_base(model.active_peft_config)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no weight to train. Load an adapter with is_trainable=True.")
     if world and world.layout.divides_weights:
@@ -84,6 +96,20 @@ def _loading_own_shards(source: ModelSource, world: World | None) -> AbstractCon
     if world and world.layout.divides_weights:
         return loading_shards(type(skeleton(source.config)), world)
     return nullcontext()
+
+
+def _changes_base(adapter: Any) -> bool:
+    """Return whether switching a new adapter off would not give back the model that it began as, as with PiSSA."""
+    has_plain_start = getattr(adapter, "init_lora_weights", True) in (True, "gaussian")
+    return not has_plain_start or getattr(adapter, "bias", "none") != "none"
+
+
+def _require_same_adapter(adapter: Any, fields: Mapping[str, Any]) -> None:
+    for name in _OF_AN_ADAPTER:
+        if name in fields and getattr(adapter, name, None) != fields[name]:
+            raise UserError(
+                f"peft_config has {name} {fields[name]}, but the model's own adapter differs. Leave it out."
+            )
 
 
 def _require_valid_generation_config(model: Any) -> None:

@@ -1,8 +1,11 @@
 """Advantages, and the factors that turn a group's summed loss into its part of the step's mean."""
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 from statistics import stdev
 from typing import Protocol
+
+import numpy as np
 
 from longstraw.config.views import LossSettings
 from longstraw.objectives.grpo.losses import LOSS_TYPES, loss_divisor
@@ -13,16 +16,23 @@ _STD_FLOOR = 1e-4
 
 def advantages(settings: LossSettings, group: Group, batch: Sequence[Group]) -> list[float]:
     divisor = _advantage_divisor(settings, group, batch)
-    return [centred / divisor for centred in group.centred_rewards()]
+    return [centred / divisor for centred in centred_rewards(settings, group)]
+
+
+def centred_rewards(settings: LossSettings, group: Group) -> list[float]:
+    """Return the advantages before they are divided by `reward_std`."""
+    if settings.normalizes_each_reward:
+        return [total or 0.0 for total in _sums_of_standardized(settings, group)]
+    return group.centred_rewards()
 
 
 def reward_std(settings: LossSettings, group: Group, batch: Sequence[Group]) -> float:
-    """Return the standard deviation that `scale_rewards` names: the batch's, or else the group's."""
-    if settings.scale_rewards != "batch":
+    """Return the standard deviation that the settings name: the batch's, or else the group's."""
+    if not settings.scales_by_batch:
         return deviation(group.rewards)
     rewards = []
     for member in batch:
-        rewards += member.rewards
+        rewards += _sums_of_standardized(settings, member) if settings.normalizes_each_reward else member.rewards
     return deviation(rewards)
 
 
@@ -34,7 +44,18 @@ def deviation(rewards: Sequence[float | None]) -> float:
 
 def spans_groups(settings: LossSettings, num_prompts: int) -> bool:
     """Return whether a group's advantages depend on the rewards of other groups."""
-    return settings.scale_rewards == "batch" and num_prompts > 1
+    return settings.scales_by_batch and num_prompts > 1
+
+
+def needs_all_groups_first(settings: LossSettings, batch_prompts: int) -> bool:
+    """Return whether the terms of the loss have different divisors, which no one factor could put in afterwards."""
+    scales_policy_alone = spans_groups(settings, batch_prompts)
+    divides_by_tokens = LOSS_TYPES[settings.loss_type].divisor == "tokens" and settings.steps_per_generation == 1
+    return (
+        (settings.beta > 0 and scales_policy_alone)
+        or (settings.has_entropy_bonus and (scales_policy_alone or not divides_by_tokens))
+        or settings.top_entropy_quantile < 1
+    )
 
 
 class Normalizer(Protocol):
@@ -85,7 +106,7 @@ class DeferredNormalizer:
 
     def advantages(self, group: Group) -> list[float]:
         if self._defers_std:
-            return group.centred_rewards()
+            return centred_rewards(self._settings, group)
         return advantages(self._settings, group, [group])
 
     def divisor(self, group: Group) -> float:
@@ -101,8 +122,20 @@ class DeferredNormalizer:
         return factor
 
 
+def _sums_of_standardized(settings: LossSettings, group: Group) -> list[float | None]:
+    """Return each response's weighted sum of rewards, each standardized in the group. Their mean is 0."""
+    sums = np.zeros(len(group.rewards))
+    weights = chain(settings.reward_weights or (), repeat(1.0))  # an environment's own reward comes last
+    weighted = list(zip(weights, group.scores.by_function.values(), strict=False))
+    for weight, rewards in weighted or [(1.0, group.rewards)]:  # or else the row has brought them
+        if len(set(known_rewards(rewards))) > 1:
+            values = np.array(rewards, float)  # None becomes NaN
+            sums += weight * np.nan_to_num((values - np.nanmean(values)) / (np.nanstd(values, ddof=1) + _STD_FLOOR))
+    return [None if reward is None else total for reward, total in zip(group.rewards, sums.tolist(), strict=True)]
+
+
 def _advantage_divisor(settings: LossSettings, group: Group, batch: Sequence[Group]) -> float:
-    if settings.scale_rewards == "none":
+    if settings.scale_rewards == "none" and not settings.normalizes_each_reward:
         return 1.0
     return reward_std(settings, group, batch) + _STD_FLOOR
 

@@ -80,6 +80,20 @@ def read_data(
         raise
 
 
+def read_unscored_data(
+    config: LongStrawConfig, given: UserInputs, monitor: Monitor, inherited: Collection[str] = ()
+) -> RewardData:
+    """Read the rows of an objective that samples responses and gives them no reward."""
+    if given.reward_funcs:
+        raise UserError(f"reward_funcs are given, but the objective {config.objective} would ignore them.")
+    train, evals, stream = _read_sets(config, given.rows, monitor, inherited)
+    locations = {"train_data": train and train.locations, "eval_data": [rows.location for rows in evals] or None}
+    data = RewardData(config.updated(locations), Scorer([], config), False, train, by_short_name(evals), stream)
+    for warning in _warnings(data):
+        monitor.warn(warning)
+    return data
+
+
 def _with_models(config: LongStrawConfig, given: UserInputs) -> list[Any]:
     """Return the rewards as they were given, with those that are models loaded."""
     entries = list(given.reward_funcs or config.reward or [])
@@ -90,15 +104,9 @@ def _with_models(config: LongStrawConfig, given: UserInputs) -> list[Any]:
     return [RewardModel.open(entry, tokenizer, config) if is_model(entry) else entry for entry, tokenizer in pairs]
 
 
-def _with_rows(
-    config: LongStrawConfig,
-    scorer: Scorer,
-    rewards: list[Reward],
-    given: Mapping[str, Any],
-    monitor: Monitor,
-    inherited: Collection[str],
-) -> RewardData:
-    harness = harness_of(scorer)
+def _read_sets(
+    config: LongStrawConfig, given: Mapping[str, Any], monitor: Monitor, inherited: Collection[str]
+) -> tuple[Rows | None, list[Rows], Stream | None]:
     train = stream = None
     if config.train_data:
         check_weights(config)
@@ -110,8 +118,21 @@ def _with_rows(
             source = SeveralSets(source)
         train = _rows(source, "train_data", config, monitor)
     evals = [_rows(given.get("eval_data", data), "eval_data", config, monitor) for data in config.eval_data or ()]
+    _require_mapped_columns(config, [train, *evals] if train else evals, inherited)
+    return train, evals, stream
+
+
+def _with_rows(
+    config: LongStrawConfig,
+    scorer: Scorer,
+    rewards: list[Reward],
+    given: Mapping[str, Any],
+    monitor: Monitor,
+    inherited: Collection[str],
+) -> RewardData:
+    harness = harness_of(scorer)
+    train, evals, stream = _read_sets(config, given, monitor, inherited)
     sets = [train, *evals] if train else evals
-    _require_mapped_columns(config, sets, inherited)
 
     was_unset = not rewards
     gives_rewards = bool(harness and harness.reward_names)

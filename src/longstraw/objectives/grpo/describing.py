@@ -25,7 +25,7 @@ def describe_rewards(data: RewardData) -> str:
     if harness and harness.reward_names:
         return ", ".join([*names, *(f"that of {name}" for name in harness.reward_names)])
     if not names:
-        return "the rows' own"
+        return "the rows' own" if "rollouts" in data.config.objective_spec.scopes else "none"
     by_layout: set[str] = set()
     for rows in data.sets:
         by_layout.update(filter(None, rows.usual_rewards))

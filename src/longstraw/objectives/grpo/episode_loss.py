@@ -1,7 +1,7 @@
 """The policy loss of episodes, whose tokens are scored a few at a time, wherever they lie in the tree."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,9 +27,15 @@ class _Member:
     entropy: Tensor
     raw_logprobs: Tensor
 
-    def as_replay(self, logprobs: Tensor) -> Replay:
+    def as_replay(self) -> Replay:
         mask = torch.ones_like(self.entropy, dtype=torch.bool)
-        return Replay(logprobs[None], self.entropy[None], mask[None], self.raw_logprobs[None])
+        return Replay(self.logprobs[None], self.entropy[None], mask[None], self.raw_logprobs[None])
+
+    def with_graph(self, places: Tensor, logprobs: Tensor, entropy: Tensor) -> "_Member":
+        at = (places,)
+        return replace(
+            self, logprobs=self.logprobs.index_put(at, logprobs), entropy=self.entropy.index_put(at, entropy)
+        )
 
 
 class EpisodeScores:
@@ -56,8 +62,8 @@ class EpisodeScores:
     def record(self, numbers: np.ndarray, scored: Scored) -> None:
         for member, places, own in self.by_member(numbers):
             member.logprobs[places] = scored.logprobs.detach()[own]
-            member.entropy[places] = scored.entropy[own]
-            member.raw_logprobs[places] = scored.raw_logprobs[own]
+            member.entropy[places] = scored.entropy.detach()[own]
+            member.raw_logprobs[places] = scored.raw_logprobs.detach()[own]
 
     def by_member(self, numbers: np.ndarray) -> list[tuple[_Member, Tensor, list[int]]]:
         """Return each episode that has any of these targets, with where they lie in it and among `numbers`."""
@@ -69,9 +75,9 @@ class EpisodeScores:
             found.append((member, member.trained[(numbers[own] - self._starts[owner]).tolist()], own.tolist()))
         return found
 
-    def store_as_first_replay(self, temperature: float) -> None:
+    def store_as_replay(self, temperature: float) -> None:
         for member in self.members:
-            member.group.note_first_replay([member.index], member.as_replay(member.logprobs), temperature)
+            member.group.note_replay([member.index], member.as_replay(), temperature)
 
     def store_as_reference(self) -> None:
         for member in self.members:
@@ -90,9 +96,7 @@ class EpisodeLoss:
     def needs_all_scores(self) -> bool:
         """Whether a token's gradient depends on those constants, so that they must all be known first."""
         losses = self._losses.values()
-        return any(
-            couples_tokens(loss.settings) and (loss.group.old_logprobs or loss.corrects_sampler) for loss in losses
-        )
+        return any(couples_tokens(loss.settings) and (loss.group.old_logprobs or loss.reads_sampler) for loss in losses)
 
     def __call__(self, numbers: np.ndarray, scored: Scored) -> Tensor:
         """Return a loss whose gradient for these targets is the step's."""
@@ -100,7 +104,7 @@ class EpisodeLoss:
         total = scored.logprobs.new_zeros(())
         for member, places, own in self._scores.by_member(numbers):
             loss = self._losses[id(member.group)]
-            replay = member.as_replay(member.logprobs.index_put((places,), scored.logprobs[own]))
+            replay = member.with_graph(places, scored.logprobs[own], scored.entropy[own]).as_replay()
             total = total + summed_loss(loss.inputs([member.index], replay), loss.settings)[0] * loss.weight
         return total
 
@@ -108,4 +112,4 @@ class EpisodeLoss:
     def finish(self) -> None:
         """Add each episode's loss to the step's metrics, now that all of its tokens have been scored."""
         for member in self._scores.members:
-            self._losses[id(member.group)].backward([member.index], member.as_replay(member.logprobs))
+            self._losses[id(member.group)].backward([member.index], member.as_replay())

@@ -54,10 +54,12 @@ class EpisodeGrpo(Grpo):
             for wave in batch.waves(self._collector.samples_per_prompt):
                 groups = list(self._batch.collect(wave, {}, batch).values())
                 if replays:
+                    if self.config.sync_ref_model:  # it may move before these are trained on
+                        self._add_reference_scores(groups)
                     scores = self._scores(groups)
                     with self.context.monitor.phase("replay", scores.tokens) as progress:
                         replay.score(scores.episodes, scores.record, progress)
-                    scores.store_as_first_replay(self.config.temperature)
+                    scores.store_as_replay(self.config.temperature)
                 batch.index.close_all_but(self._spans_for_later(batch, wave[-1]))
 
     def _spans_for_later(self, batch: EpisodeBatch, last_number: int) -> list[Span]:

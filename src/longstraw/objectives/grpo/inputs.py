@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from longstraw.data.feeds.mixture import Mixture, check_stages, prompt_limit
 from longstraw.data.feeds.stream import StreamFeed
 from longstraw.data.rows import Rows
 from longstraw.data.tables.listed import ListedRows
+from longstraw.models.load.second_model import with_second_model_checked
 from longstraw.monitor.interface import Monitor, QuietMonitor
 from longstraw.objectives.grpo.data import (
     RewardData,
@@ -61,9 +62,11 @@ class RewardInputs(Inputs):
     trials: dict[str, dict[str, Trial]]
     _warned_kinds: set[str] = field(default_factory=set)
 
+    read_data = staticmethod(read_data)
+
     @classmethod
     def read(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Self:
-        data = read_data(config, given, monitor)
+        data = cls.read_data(config, given, monitor)
         model_spec = find_model_spec(config, given.model)
         model_spec.source.prompt_limit(config)  # raises if a response would leave no room for a prompt
         tokenizer = given.tokenizer_for(config, model_spec.source)
@@ -74,8 +77,17 @@ class RewardInputs(Inputs):
         if tokenized.train and not data.stream:
             for warning in check_stages(config, tokenized.train):
                 monitor.warn(warning)
-        config = with_num_steps(config, len(tokenized.train or ()), monitor)
-        return cls(config, model_spec, tokenizer, tokenized.train, tokenized.evals, data, trials)
+        inputs = cls(config, model_spec, tokenizer, tokenized.train, tokenized.evals, data, trials)
+        inputs = inputs.for_second_model(monitor)
+        return replace(inputs, config=with_num_steps(inputs.config, len(inputs.train or ()), monitor))
+
+    def for_second_model(self, monitor: Monitor) -> Self:
+        """Return the inputs with all checked that a second model has to read."""
+        if not self.config.second_model_name:
+            return self
+        longest = self.workload.longest + self.config.max_completion_length
+        config = with_second_model_checked(self.config, self.model_spec.source, self.tokenizer, longest)
+        return replace(self, config=config)
 
     @classmethod
     def inspect(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Inspection:
@@ -97,7 +109,7 @@ class RewardInputs(Inputs):
                     Conversation(row.prompt, row.template_options), inputs.tokenizer, inputs.config
                 )
         else:
-            data = read_data(config, given, monitor)
+            data = cls.read_data(config, given, monitor)
             for name, rows in named_sets(data.train, data.evals).items():
                 sets[name] = describe_rows(rows, unusable=check_answers(data, rows, monitor).count)
             trials = try_on_made_up_responses(data, None, monitor)
@@ -114,7 +126,7 @@ class RewardInputs(Inputs):
         cls, config: LongStrawConfig, given: UserInputs, seed: int, inherited: Collection[str], monitor: Monitor
     ) -> EvalData:
         data = read_data(without_unused_train_data(config), given, monitor, inherited)
-        return _RewardEvalData(data, seed, monitor)
+        return RewardEvalData(data, seed, monitor)
 
     def description(self, config: LongStrawConfig) -> dict[str, str]:
         gradient: str = config.gradient
@@ -222,7 +234,7 @@ class RewardInputs(Inputs):
         return lines
 
 
-class _RewardEvalData(EvalData):
+class RewardEvalData(EvalData):
     def __init__(self, data: RewardData, seed: int, monitor: Monitor) -> None:
         self.scorer = data.scorer
         self._data = data

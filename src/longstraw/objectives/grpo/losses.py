@@ -17,6 +17,9 @@ from longstraw.config.views import LossSettings
 
 Statistics = dict[str, Tensor]  # keyed by metric name; each is [responses, tokens] or [responses, 1]
 
+# The quotient of these two statistics is the mean entropy of the tokens that get a bonus.
+BONUS_ENTROPY, BONUS_SHARE = "bonus_entropy", "bonus_share"
+
 
 @dataclass(frozen=True)
 class LossInputs:
@@ -25,12 +28,16 @@ class LossInputs:
     Tensors are `[responses, tokens]` and 0 wherever `mask` is false.
     """
 
-    logprobs: Tensor  # the only one with a graph
+    logprobs: Tensor  # with a graph
     old_logprobs: Tensor
     sampler_logprobs: Tensor | None  # given where the gap to them is to be corrected
     reference_logprobs: Tensor | None
     advantages: Tensor  # [responses, 1]
     mask: Tensor
+    drawn_logprobs: Tensor | None = None  # the sampler's, if it was not the old policy
+    high_entropy: Tensor | None = None  # the tokens that count in the policy term, if not all do
+    entropy: Tensor | None = None  # with a graph, given where there is a bonus
+    entropy_weight: float = 0  # the bonus's weight, beside 1 for the policy term
 
     def ratio(self, settings: LossSettings) -> Tensor:
         """Return the ratio of the current policy to the old one, for each token or for each response."""
@@ -40,10 +47,20 @@ class LossInputs:
         return log_ratio.exp()
 
     def sampler_weights(self, settings: LossSettings) -> Tensor | float:
-        """Return the truncated importance weights for the gap between the sampler and the trainer."""
+        """Return the importance weights for the gap between the sampler and the trainer, within their limits."""
         if self.sampler_logprobs is None:
             return 1.0
-        return (self.old_logprobs - self.sampler_logprobs).exp().clamp(max=settings.importance_sampling_clip_max)
+        level, _, beyond_limits = settings.importance_sampling_mode.partition("_")
+        gap = self.old_logprobs - self.sampler_logprobs
+        weights = (gap.sum(1, keepdim=True) if level == "sequence" else gap).exp()
+        truncated = weights.clamp(settings.importance_sampling_clip_min, settings.importance_sampling_clip_max)
+        return weights.where(weights == truncated, 0) if beyond_limits == "mask" else truncated
+
+    def is_near_policy(self, threshold: float) -> Tensor:
+        """Return which responses the off-policy mask keeps."""
+        drawn = self.old_logprobs if self.drawn_logprobs is None else self.drawn_logprobs
+        kl = (drawn - self.logprobs.detach()).sum(1, keepdim=True) / self.mask.sum(1, keepdim=True)
+        return (self.advantages >= 0) | (kl <= threshold)
 
 
 def _epsilon_high(settings: LossSettings) -> float:
@@ -90,13 +107,15 @@ def _sapo(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistic
 def _vespo(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistics]:
     """Return VESPO's loss. A response with the ratio w has the constant weight w^k e^(lambda (1 - w))."""
     least, most = math.log(1e-8), 20.0  # TRL's bounds
-    log_sampler_weights = torch.as_tensor(inputs.sampler_weights(settings)).log().clamp(least, most)
+    sampler_weights = torch.as_tensor(inputs.sampler_weights(settings))
+    mask = inputs.mask & (sampler_weights > 0)
+    log_sampler_weights = sampler_weights.log().clamp(least, most)
     log_ratios = (inputs.logprobs.detach() - inputs.old_logprobs).clamp(-most, most) + log_sampler_weights
-    log_w = (log_ratios * inputs.mask).sum(1, keepdim=True).clamp(least, most)
+    log_w = (log_ratios * mask).sum(1, keepdim=True).clamp(least, most)
     power = torch.where(inputs.advantages >= 0, settings.vespo_k_pos, settings.vespo_k_neg)
     decay = torch.where(inputs.advantages >= 0, settings.vespo_lambda_pos, settings.vespo_lambda_neg).clamp(min=1e-4)
     weight = (power * log_w + decay * (1 - log_w.exp())).exp()
-    return -weight * inputs.advantages * inputs.logprobs, {"vespo/phi_seq_mean": weight}
+    return -weight * inputs.advantages * inputs.logprobs * mask, {"vespo/phi_seq_mean": weight}
 
 
 @dataclass(frozen=True)
@@ -125,13 +144,22 @@ LOSS_TYPES = {
 
 def couples_tokens(settings: LossSettings) -> bool:
     """Return whether a token's gradient depends on the ratios of its response's other tokens."""
-    return settings.importance_sampling_level == "sequence" or LOSS_TYPES[settings.loss_type].weighs_whole_response
+    return (
+        settings.importance_sampling_level == "sequence"
+        or settings.importance_sampling_mode.startswith("sequence")
+        or settings.off_policy_mask_threshold is not None
+        or LOSS_TYPES[settings.loss_type].weighs_whole_response
+    )
 
 
 def summed_loss(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Statistics]:
     """Return the block's part of the step's loss, before `loss_divisor`."""
     loss_type = LOSS_TYPES[settings.loss_type]
     loss, statistics = loss_type.token_loss(inputs, settings)
+    if settings.off_policy_mask_threshold is not None:
+        loss = loss * inputs.is_near_policy(settings.off_policy_mask_threshold)
+    if inputs.high_entropy is not None:
+        loss = loss * inputs.high_entropy
     if inputs.reference_logprobs is not None:
         gap = inputs.reference_logprobs - inputs.logprobs
         kl = gap.expm1() - gap  # the k3 estimator
@@ -142,7 +170,12 @@ def summed_loss(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, Sta
     by_response = (loss * inputs.mask).sum(1)
     if loss_type.averages_each_response:
         by_response = by_response / inputs.mask.sum(1)
-    return by_response.sum(), statistics
+    if inputs.entropy is None:
+        return by_response.sum(), statistics
+    counted = inputs.mask if inputs.high_entropy is None else inputs.high_entropy
+    entropy = inputs.entropy.where(counted, 0)
+    statistics |= {BONUS_ENTROPY: entropy.detach(), BONUS_SHARE: counted}
+    return by_response.sum() - inputs.entropy_weight * entropy.sum(), statistics
 
 
 def loss_divisor(settings: LossSettings, responses: int, tokens: float) -> float:

@@ -5,15 +5,23 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.engine.batch import PromptBatch
 from longstraw.engine.prefixes import PromptPath
 from longstraw.engine.span import Progress, no_progress
-from longstraw.objectives.grpo.advantages import DeferredNormalizer, ExactNormalizer, Normalizer, spans_groups
+from longstraw.objectives.grpo.advantages import (
+    DeferredNormalizer,
+    ExactNormalizer,
+    Normalizer,
+    centred_rewards,
+    needs_all_groups_first,
+)
 from longstraw.objectives.grpo.batch import GroupBatch
 from longstraw.objectives.grpo.counts import RunCounts
+from longstraw.objectives.grpo.entropy import EntropyControl
 from longstraw.objectives.grpo.inputs import RewardInputs
 from longstraw.objectives.grpo.metrics import ReplayTotals, group_metrics, samples, staleness_metrics
 from longstraw.objectives.grpo.policy_loss import PolicyLoss, recorded_replay
@@ -48,6 +56,7 @@ class Grpo(Objective):
         self._reference = ReferenceReader(context) if self.config.beta else None
         self._server_check = ServerCheck(context)
         self._settings = self.config.loss
+        self._entropy = EntropyControl(self._settings)
         self._counts = RunCounts()
 
     def step(self, batch: PromptBatch, normalizer: Normalizer, totals: ReplayTotals) -> None:
@@ -77,10 +86,12 @@ class Grpo(Objective):
         self._batch.enter(step, len(examples))
         iteration, part = divmod(step - self._batch.first_step, self._settings.steps_per_generation)
         places = self._batch.places_of(part)
-        if step == self._batch.first_step:
-            self._collect_ahead(step, places)
+        if self._reference:
+            self._reference.begin(step)
+        self._collect_ahead(step, places)
 
         normalizer = self._normalizer(step, places)
+        self._entropy.begin(None if isinstance(normalizer, DeferredNormalizer) else self._batch.groups(places))
         totals = ReplayTotals(loss_scale)
         for paths in self._batch.rounds(places):
             self._train(step, paths, normalizer, totals)
@@ -90,6 +101,7 @@ class Grpo(Objective):
         gradient_factor = normalizer.gradient_factor(groups, batch)
         metrics = group_metrics(groups, batch, self._settings) | totals.metrics(gradient_factor)
         metrics |= self._batch.lineup.metrics(batch) | staleness_metrics(groups, step)
+        self._entropy.finish(metrics)
         if not iteration:
             self._counts.add(groups, self.context.monitor)
         metrics["num_tokens"] = self._counts.tokens_seen
@@ -108,12 +120,17 @@ class Grpo(Objective):
     def handlers(self) -> dict[str, Callable[..., Any]]:
         return {"replay_probe": self._server_check.replay_probe}
 
+    @property
+    def reference_model(self) -> nn.Module | None:
+        return self._reference.own_model if self._reference else None
+
     def state(self, step: int) -> dict[str, Any]:
         counts = {"tokens_seen": self._counts.tokens_seen, "flat_groups": self._counts.flat_groups}
-        return counts | self._batch.state(step)
+        return counts | self._entropy.state() | self._batch.state(step)
 
     def restore(self, step: int, state: Mapping[str, Any]) -> None:
         self._counts = RunCounts(state["tokens_seen"], state["flat_groups"])
+        self._entropy.restore(state)
         self._batch.restore(step, state)
 
     def release(self) -> None:
@@ -125,19 +142,19 @@ class Grpo(Objective):
             self._supply.close()
 
     def _collect_ahead(self, step: int, own_places: range) -> None:
-        """In a batch's first step, collect what cannot wait until it is trained on."""
-        # The old policy of later parts is that of the present weights.
-        for paths in self._batch.rounds(range(own_places.stop, len(self._batch.lineup.numbers))):
-            self._collect_only(step, paths, replays=True)
-        if self._needs_all_groups_first and not self.config.vllm_server_base_url:
+        """Collect and score what cannot wait until it is trained on, at the cost of a second read."""
+        is_first = step == self._batch.first_step
+        if is_first:  # the old policy of later parts is that of the present weights
+            for paths in self._batch.rounds(range(own_places.stop, len(self._batch.lineup.numbers))):
+                self._collect_only(step, paths, replays=True)
+        needs_entropy = self._settings.top_entropy_quantile < 1
+        if needs_entropy or (is_first and self._needs_all_groups_first and not self.config.vllm_server_base_url):
             for paths in self._batch.rounds(own_places):
-                self._collect_only(step, paths, replays=False)
+                self._collect_only(step, paths, replays=needs_entropy)
 
     @property
     def _needs_all_groups_first(self) -> bool:
-        """A standard deviation over the batch scales the policy term and not the KL term, so no one factor can put it
-        in afterwards. That case collects every group first, and so reads twice in one step."""
-        return self._settings.beta > 0 and spans_groups(self._settings, len(self._batch.lineup.numbers))
+        return needs_all_groups_first(self._settings, len(self._batch.lineup.numbers))
 
     def _train(self, step: int, paths: Paths, normalizer: Normalizer, totals: ReplayTotals) -> None:
         skipped = self._skip_finished_groups(paths, normalizer, totals)
@@ -153,10 +170,12 @@ class Grpo(Objective):
                 groups = self._batch.collect(wave, prompts)
                 for number in wave:
                     if replays and (group := groups.get(number)):
+                        if self.config.sync_ref_model:  # it may move before this group is trained on
+                            self._add_reference_logprobs(group)
                         with self.context.monitor.phase("replay", group.replayed_tokens) as progress:
                             for block in group.blocks(self.context.sizes):
                                 replay = prompts[number].replay(group.ids(block), temperature)
-                                group.note_first_replay(block, replay, temperature)
+                                group.note_replay(block, replay, temperature)
                                 progress(int(replay.mask.sum()))
                     batch.discard(number)
 
@@ -171,12 +190,17 @@ class Grpo(Objective):
         return guess_document_tokens(self.context, example, path) if caches_document else 0
 
     def _has_gradient(self, group: Group) -> bool:
-        return bool(group.trained) and (self._settings.beta > 0 or group.has_signal)
+        if self._settings.beta > 0 or self._entropy.terms.coefficient:
+            return bool(group.trained)
+        centred = centred_rewards(self._settings, group)
+        return any(centred[index] for index in group.trained)
 
     def _skip_finished_groups(self, paths: Paths, normalizer: Normalizer, totals: ReplayTotals) -> set[int]:
         """Return the prompts that need no read: their groups have no gradient, and a record gives their metrics."""
         skipped: set[int] = set()
         if isinstance(normalizer, DeferredNormalizer):  # which takes its estimate from the first group that it meets
+            return skipped
+        if self._settings.use_adaptive_entropy:  # which needs every group's present entropy
             return skipped
         for number in paths:
             group = self._collector.groups.get(number)
@@ -200,9 +224,9 @@ class Grpo(Objective):
     def _loss_of(
         self, group: Group, normalizer: Normalizer, totals: ReplayTotals, progress: Progress = no_progress
     ) -> PolicyLoss:
-        weight = totals.loss_scale / normalizer.divisor(group)
-        advantages = normalizer.advantages(group)
-        return PolicyLoss(self._settings, group, advantages, weight, self._corrects_sampler(group), totals, progress)
+        advantages, divisor = normalizer.advantages(group), normalizer.divisor(group)
+        corrects = self._corrects_sampler(group)
+        return PolicyLoss(self._settings, group, advantages, divisor, self._entropy.terms, corrects, totals, progress)
 
     def _corrects_sampler(self, group: Group) -> bool:
         """Return whether the group's loss gets importance weights.

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from longstraw.config.views import LossSettings
 from longstraw.engine.replay import Replay
 from longstraw.engine.span import Progress
+from longstraw.objectives.grpo.entropy import EntropyTerms
 from longstraw.objectives.grpo.losses import LossInputs, summed_loss
 from longstraw.objectives.grpo.metrics import ReplayTotals
 from longstraw.rollouts.group import Group
@@ -20,21 +21,33 @@ class PolicyLoss:
     settings: LossSettings
     group: Group
     advantages: list[float]
-    weight: float  # the factor on the group's summed loss in the step's scaled loss
+    divisor: float  # of the group's summed loss in the step's
+    entropy: EntropyTerms
     corrects_sampler: bool  # whether importance weights correct for the sampler
     totals: ReplayTotals
     progress: Progress
+
+    @property
+    def weight(self) -> float:
+        """The factor on the group's summed loss in the step's scaled loss."""
+        return self.totals.loss_scale / self.divisor
+
+    @property
+    def reads_sampler(self) -> bool:
+        """Whether the loss depends on the sampler's own log-probabilities."""
+        is_served = all(self.group.trajectories[index].server is not None for index in self.group.trained)
+        return self.corrects_sampler or (is_served and self.settings.off_policy_mask_threshold is not None)
 
     def backward(self, block: list[int], replay: Replay) -> None:
         """Backpropagate the loss of these trajectories, if their replay has a graph, and add it to the totals."""
         group = self.group
         if block[0] not in group.old_logprobs:
-            group.note_first_replay(block, replay, self.settings.temperature)
+            group.note_replay(block, replay, self.settings.temperature)
         inputs = self.inputs(block, replay)
         loss, statistics = summed_loss(inputs, self.settings)
         if torch.is_grad_enabled():
             (loss * self.weight).backward()
-        self.totals.add(loss.item() * self.weight, {**statistics, "entropy": replay.entropy}, inputs.mask)
+        self.totals.add(loss.item() * self.weight, {**statistics, "entropy": replay.entropy.detach()}, inputs.mask)
         self.progress(int(replay.mask.sum()))
 
     def inputs(self, block: list[int], replay: Replay) -> LossInputs:
@@ -44,19 +57,26 @@ class PolicyLoss:
         mask = _pad({index: tensor(group.trajectories[index].loss_mask) for index in block}, block).bool()
 
         sampler_logprobs = None
-        if self.corrects_sampler:
+        if self.reads_sampler:
             sampled = group.sampler_logprobs(block, replay, self.settings.temperature)
             sampler_logprobs = pad_sequence(sampled, batch_first=True).where(mask, 0)
         reference_logprobs = None
         if group.reference_logprobs:
             reference_logprobs = _pad(group.reference_logprobs, block).where(mask, 0)
+        high_entropy = None
+        if self.entropy.threshold is not None:
+            high_entropy = mask & (_pad(group.entropy, block) >= self.entropy.threshold)
         return LossInputs(
             logprobs=replay.logprobs.where(mask, 0),
             old_logprobs=old_logprobs.where(mask, 0),
-            sampler_logprobs=sampler_logprobs,
+            sampler_logprobs=sampler_logprobs if self.corrects_sampler else None,
             reference_logprobs=reference_logprobs,
             advantages=tensor([[self.advantages[index]] for index in block]),
             mask=mask,
+            drawn_logprobs=sampler_logprobs,
+            high_entropy=high_entropy,
+            entropy=replay.entropy if self.settings.has_entropy_bonus else None,
+            entropy_weight=self.entropy.weight(self.divisor),
         )
 
 

@@ -74,7 +74,7 @@ class ServerCheck:
             with torch.no_grad(), closing(context.inference_batch({0: specs[0].path})) as batch:
                 (prompt,) = batch.read([0]).values()
                 for block in group.blocks(context.sizes):
-                    group.note_first_replay(block, prompt.replay(group.ids(block), temperature), temperature)
+                    group.note_replay(block, prompt.replay(group.ids(block), temperature), temperature)
         return torch.cat(list(group.logprob_gaps().values())).mean().item()
 
     def _probe(self, step: int, group: Group, server: int, lookahead: Lookahead, save: SaveWeights) -> float:

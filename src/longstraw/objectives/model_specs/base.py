@@ -27,6 +27,8 @@ class Workload:
     recurring_tokens: int = 0  # the tokens in the documents that the run reads more than once
     rows: int = 1
     trains: bool = True
+    response_tokens: int = 0  # in the longest that a row brings beside its prompt
+    teacher_extra_tokens: int = 0  # how much longer the teacher's longest prompt is, or shorter
 
 
 class ModelSpec(Protocol):

@@ -29,7 +29,8 @@ class CausalLMSpec:
     source: ModelSource
 
     def size(self, config: LongStrawConfig, model: Any, workload: Workload) -> PlannedSizing:
-        return fit_job(config, self.source, model, workload.longest, workload.trains, workload.recurring_tokens)
+        lengths = workload.recurring_tokens, workload.response_tokens, workload.teacher_extra_tokens
+        return fit_job(config, self.source, model, workload.longest, workload.trains, *lengths)
 
     def fits(self, sizing: PlannedSizing) -> bool:
         return not sizing.excess_bytes

@@ -14,6 +14,7 @@ from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.timetable import Timetable
 from longstraw.data.tokens import Ids
 from longstraw.errors import UserError
+from longstraw.models.load.second_model import with_second_model_checked
 from longstraw.models.support import causal_lm
 from longstraw.monitor.interface import Monitor
 from longstraw.objectives.inputs import (
@@ -57,7 +58,8 @@ class SupervisedInputs(Inputs):
         if "chat" in config.objective_spec.scopes:
             config = with_template_date(config, tokenizer)
         data = SupervisedData.read(source.settled(config), source, tokenizer, monitor, given.rows, config.seed)
-        config = data.config
+        longest = max(examples.longest for examples in named_sets(data.train, data.evals).values())
+        config = with_second_model_checked(data.config, source, tokenizer, longest)
         if not config.finds_batch_size:  # or else the number of steps waits for the probe
             config = with_num_steps(config, len(data.train or ()), monitor)
         return cls(config, model_spec, tokenizer, data.train, data.evals)
@@ -66,7 +68,7 @@ class SupervisedInputs(Inputs):
     def inspect(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Inspection:
         inputs = cls.read(config, given, monitor)
         sets = {name: _describe(examples) for name, examples in named_sets(inputs.train, inputs.evals).items()}
-        first_example = _show(inputs.sets[0][0], inputs.tokenizer)
+        first_example = inputs.show(inputs.sets[0][0])
         conversation = inputs.sets[0].first_conversation
         response = sample_response(conversation, inputs.tokenizer, inputs.config) if conversation else None
         return Inspection(inputs, sets, first_example, f"none, as {config.objective} has a loss", response=response)
@@ -75,7 +77,10 @@ class SupervisedInputs(Inputs):
     def eval_data(
         cls, config: LongStrawConfig, given: UserInputs, seed: int, inherited: Collection[str], monitor: Monitor
     ) -> EvalData:
-        return _SupervisedEvalData(seed, monitor)
+        return SupervisedEvalData(given.rows, seed, monitor)
+
+    def show(self, example: Arrays) -> str:
+        return _show(example, self.tokenizer)
 
     def description(self, config: LongStrawConfig) -> dict[str, str]:
         rows = f"{config.prompts_per_step:,} rows"
@@ -94,7 +99,7 @@ class SupervisedInputs(Inputs):
         notes = {}
         if any(value for name, value in text_config.to_dict().items() if "drop" in name):
             notes["dropout"] = "off, though the model's config has some: a chunk must come out the same twice"
-        if hasattr(text_config, "router_aux_loss_coef"):
+        if hasattr(text_config, "router_aux_loss_coef") and "next_token" in config.objective_spec.scopes:
             notes["balancing_weight"] = f"{balancing_weight(lm, config):g}"
         return notes
 
@@ -107,14 +112,17 @@ class SupervisedInputs(Inputs):
         return [self.train[int(self.train.lengths.argmax())]]
 
 
-class _SupervisedEvalData(EvalData):
-    def __init__(self, seed: int, monitor: Monitor) -> None:
+class SupervisedEvalData(EvalData):
+    def __init__(self, given: Mapping[str, Any], seed: int, monitor: Monitor) -> None:
+        self._given = given
         self._seed = seed
         self._monitor = monitor
 
     def examples(self, config: LongStrawConfig, source: Any, tokenizer: Any) -> Mapping[str, ArraySet]:
         config = without_unused_train_data(config)
-        return SupervisedData.read(config, source, tokenizer, self._monitor, {}, self._seed).evals
+        sets = SupervisedData.read(config, source, tokenizer, self._monitor, self._given, self._seed).evals
+        with_second_model_checked(config, source, tokenizer, max(examples.longest for examples in sets.values()))
+        return sets
 
 
 def _train_tokenizer(config: LongStrawConfig, given: UserInputs, source: Any, monitor: Monitor) -> Any:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,21 +9,15 @@ import torch
 from longstraw.context import RunContext
 from longstraw.data.conversation.token_tree import TokenTree
 from longstraw.data.supervised.arrays import Arrays
-from longstraw.data.tokens import Ids
-from longstraw.engine.decode.sampling import noise_key
-from longstraw.engine.prompt import sample_together
-from longstraw.errors import UserError
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.balancing import Balancing
-from longstraw.objectives.supervised.objective import Supervised
+from longstraw.objectives.supervised.causal import Causal
 from longstraw.objectives.supervised.summed_loss import SummedLoss
 from longstraw.rollouts.journal import RunJournal
 
-_SHOWN_TOKENS = 1024  # a sample shows this many of its prompt's last tokens
 
-
-class NextToken(Supervised):
-    """The base of the next-token objectives. An example holds the arrays of a `TokenTree`."""
+class NextToken(Causal):
+    """The base of the next-token objectives."""
 
     phases = ("read", "batch", "sweep")
 
@@ -58,35 +50,6 @@ class NextToken(Supervised):
             loss.add([TokenTree.from_arrays(example) for example in examples])
         self._state_bytes = max(self._state_bytes, loss.state_bytes)
         return loss.total.item()
-
-    def sample(self, prompts: Sequence[Arrays]) -> list[list[int]]:
-        config = self.config
-        free_tokens = (config.max_context_length or 0) - max(len(prompt["ids"]) for prompt in prompts)
-        sampling = replace(
-            self.context.sampling(),
-            max_new_tokens=min(config.max_completion_length, free_tokens),
-            min_new_tokens=min(config.min_completion_length, free_tokens),
-        )
-        paths = self.context.prefix_trie(prompt["ids"] for prompt in prompts).paths()
-        with closing(self.context.inference_batch(paths)) as batch:
-            requests = [(prompt, [noise_key(config.seed, number)]) for number, prompt in batch.read(paths).items()]
-            sampled = sample_together(requests, sampling, self.context.sizes.sample_batch_size)
-        self.world.scheduler.barrier()
-        by_number = dict(zip(paths, sampled, strict=True))
-        return [by_number[number][0].ids for number in range(len(prompts))]
-
-    def sample_lines(self, prompts: Sequence[Arrays], samples: list[list[int]]) -> list[dict[str, Any]]:
-        decode = self.context.tokenizer.decode
-        lines = []
-        for prompt, ids in zip(prompts, samples, strict=True):
-            prompt_text = decode(prompt["ids"][-_SHOWN_TOKENS:].tolist())
-            lines.append({"prompt": prompt_text, "completion": decode(ids, skip_special_tokens=True)})
-        return lines
-
-    def checked_prompts(self, prompts: Sequence[Ids]) -> list[Arrays]:
-        if not all(0 < len(ids) < (self.config.max_context_length or 0) for ids in prompts):
-            raise UserError("One of sample_prompts has no tokens, or fills max_context_length. Change it.")
-        return [{"ids": ids} for ids in prompts]
 
     @torch.no_grad()
     def _count_routing(self, balancing: Balancing, examples: Sequence[Arrays], loss_scale: float) -> float:

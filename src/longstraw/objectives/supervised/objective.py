@@ -15,7 +15,7 @@ from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.records import ReportFraction
 from longstraw.engine.decode.sampling import noise_key
 from longstraw.objectives.inputs import Inputs
-from longstraw.objectives.interface import Objective, StepResult
+from longstraw.objectives.interface import MeanLoss, StepResult, Sums
 from longstraw.parallel.data_parallel import assign_by_load, broadcast_arrays
 from longstraw.rollouts.journal import RunJournal
 
@@ -33,7 +33,7 @@ class ReadingContext:
     progress: ReportFraction
 
 
-class Supervised(Objective):
+class Supervised(MeanLoss):
     """The base of the supervised objectives.
 
     Its random draws are keyed by the seed, the step and the example, and so need no state.
@@ -84,12 +84,15 @@ class Supervised(Objective):
         terms = sum(map(self.count_terms, examples))
         metrics = self.backward_mean(examples, terms, loss_scale)
 
-        tokens = sum(map(_length, examples))
+        tokens = sum(map(self.count_tokens, examples))
         self._tokens_seen += tokens
         metrics |= {"rows": len(examples), "prompt_tokens": tokens, "num_tokens": self._tokens_seen}
         if self.unit == "tokens":
             metrics["trained_tokens"] = terms
         return StepResult(metrics, [])
+
+    def count_tokens(self, example: Arrays) -> int:
+        return _length(example)
 
     def backward_mean(self, examples: Sequence[Arrays], terms: int, loss_scale: float) -> dict[str, float | None]:
         """Backpropagate this rank's part of the mean loss over all `examples`, and return its metrics."""
@@ -97,12 +100,15 @@ class Supervised(Objective):
         return self.metrics(self.sum_over_ranks(local_loss) / terms)
 
     @torch.no_grad()
-    def evaluate(self, examples: Sequence[Arrays]) -> tuple[float, int]:
+    def evaluate(self, examples: Sequence[Arrays]) -> Sums:
         """Return the examples' summed loss and its number of terms. The random draws are the same each time."""
         examples = broadcast_arrays(examples, self.world.world_group)
         self.step = 0
         local_loss = self.summed_loss(self.local_examples(examples), 0.0)
-        return self.sum_over_ranks(local_loss), sum(map(self.count_terms, examples))
+        return {"loss": self.sum_over_ranks(local_loss), self.unit: sum(map(self.count_terms, examples))}
+
+    def summary(self, sums: Sums) -> dict[str, float | None]:
+        return {**self.metrics(sums["loss"] / sums[self.unit]), self.unit: sums[self.unit]}
 
     def dry_run(self, example: Arrays, rows: int) -> None:
         self.step = 1

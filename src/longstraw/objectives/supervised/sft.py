@@ -1,22 +1,18 @@
-"""Supervised fine-tuning: the next-token loss on what the assistant says."""
+"""Supervised fine-tuning: the next-token loss on what the assistant says, or on the tokens that `loss_on` names."""
 
-from itertools import islice
 from typing import Any
 
-from longstraw.data.supervised.arrays import Arrays, ArraySet
+from longstraw.data.supervised.arrays import ArraySet
+from longstraw.data.supervised.dialogue_encoder import DialogueEncoder
 from longstraw.data.supervised.dialogues import Dialogues
+from longstraw.data.supervised.whole_encoder import WholeEncoder
 from longstraw.objectives.supervised.next_token import NextToken
-from longstraw.objectives.supervised.objective import SAMPLED_ROWS, ReadingContext
+from longstraw.objectives.supervised.objective import ReadingContext
 
 
 class Sft(NextToken):
     @staticmethod
     def read(data: Any, setting: str, reading: ReadingContext) -> ArraySet:
-        return Dialogues(data, setting, reading.config, reading.tokenizer, reading.progress)
-
-    def sample_prompts(self, examples: ArraySet) -> list[Arrays]:
-        assert isinstance(examples, Dialogues)
-        if self.config.sample_prompts:
-            return self.checked_prompts([examples.prompt_ids(text) for text in self.config.sample_prompts])
-        rows = islice(examples, SAMPLED_ROWS)
-        return self.checked_prompts([row["ids"][: row["trained"].argmax()] for row in rows])
+        encoder_class = DialogueEncoder if reading.config.loss_on == "assistant" else WholeEncoder
+        encoder = encoder_class(reading.tokenizer, reading.config)
+        return Dialogues(data, setting, reading.config, encoder, reading.progress)

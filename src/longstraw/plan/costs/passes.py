@@ -6,6 +6,7 @@ the ops again.
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from longstraw.plan.costs.work import FUSED_BACKWARD, Work, sharded_weight_work
@@ -135,6 +136,10 @@ class PassCosts:
 
     def reference(self, responses: int, read_share: float) -> Work:
         """Return the work of scoring so many responses under the reference model, which reads a share of the prompt."""
+        if self._job.reference is not self._job:
+            sizes = replace(self._sizes, tier_budget=self._sizes.reference_tier_budget, open_prompts=1)
+            its_costs = PassCosts(self._job.reference, sizes)
+            return its_costs.read() * read_share + its_costs.scoring(responses)
         reference = self._placements.reference
         assert reference is not None
         read = self._state_only(range(self._job.read_tokens), _FORWARD, reference) + self._moving(reference.state)

@@ -15,9 +15,25 @@ class ObjectivePlanning(ABC):
     """
 
     prefers_large_graphs = False  # a larger graph is taken even for no predicted gain, as sequences may be short
+    freezes_first_weights = True  # for its reference model, if it has one and that is no second model
+    models_with_logits = 1  # in a replay
 
     def __init__(self, job: Job) -> None:
         self.job = job
+
+    @property
+    def uses_reference(self) -> bool:
+        """Whether a reference model or a teacher reads the prompts too."""
+        return False
+
+    @property
+    def response_tokens(self) -> int:
+        return self.job.config.reserved_tokens
+
+    @property
+    def held_in_replay_bytes(self) -> int:
+        """The memory that a prompt's replay needs beside its graphs."""
+        return 0
 
     @property
     @abstractmethod

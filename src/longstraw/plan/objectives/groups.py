@@ -25,6 +25,10 @@ class GroupPlanning(ObjectivePlanning):
         return config.num_generations if self.job.trains else config.eval_responses
 
     @property
+    def uses_reference(self) -> bool:
+        return self.job.trains and bool(self.job.config.beta)
+
+    @property
     def replays(self) -> bool:
         return self.job.trains
 
@@ -51,7 +55,7 @@ class GroupPlanning(ObjectivePlanning):
     def useful_replay_tokens(self, sizes: Sizes) -> Sequence[int]:
         """Return whole numbers of responses. One that fits in a graph needs no sweep, and several share its calls."""
         job = self.job
-        if not job.trains:
+        if not self.replays:
             return []
         most_tokens = max(job.response_tokens, BATCH_TOKENS[sizes.on_gpu] * job.cp_size)
         tokens = [count * job.response_tokens for count in even_batch_sizes(self.batch_sequences)]
@@ -68,21 +72,26 @@ class GroupPlanning(ObjectivePlanning):
             phases["reference"] = costs.reference(config.num_generations, document_share) * (1 / config.num_iterations)
         if job.trains:
             phases["replay"] = costs.replay(config.num_generations)
-        if (
-            job.trains and config.steps_per_generation > 1
-        ):  # all parts but the first are also scored as they are collected
-            share = (config.steps_per_generation - 1) / config.steps_per_batch
-            phases["read"] += (costs.read() * document_share + costs.scoring(config.num_generations)) * share
+        if job.trains:
+            phases["read"] += self._work_ahead(costs, document_share)
         if job.exact:
-            phases["sweep"] = costs.sweep(self._kept_tokens(sizes)) * self._swept_share(sizes) * document_share
+            phases["sweep"] = costs.sweep(self.kept_tokens(sizes)) * self.swept_share(sizes) * document_share
         return phases
 
-    def _kept_tokens(self, sizes: Sizes) -> int:
+    def _work_ahead(self, costs: PassCosts, document_share: float) -> Work:
+        """Return the work on responses that are scored before they are trained on, for which a prompt is read again."""
+        config = self.job.config
+        share = (config.steps_per_generation - 1) / config.steps_per_batch  # all parts of a batch but the first
+        if config.top_entropy_quantile < 1:
+            share += 1
+        return (costs.read() * document_share + costs.scoring(config.num_generations)) * share if share else Work()
+
+    def kept_tokens(self, sizes: Sizes) -> int:
         """Return one prompt's part of `kept_tokens`, which all open prompts share."""
         kept_share = min(1, sizes.kept_tokens / max(1, self.job.open_tokens(sizes)))
         return int(self.job.read_tokens * kept_share)
 
-    def _swept_share(self, sizes: Sizes) -> float:
+    def swept_share(self, sizes: Sizes) -> float:
         """Return the share of a prompt that the sweep visits. A sampled gradient visits at least one chunk."""
         config = self.job.config
         if config.gradient != "sampled":

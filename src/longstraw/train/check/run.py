@@ -3,18 +3,20 @@
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from longstraw.agents.loading import split_harness, with_implied_rows
-from longstraw.budget.fitting import fit_job, require_room
+from longstraw.budget.fitting import require_room
 from longstraw.budget.planning import plan_of_fit
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import Inputs, UserInputs, split_datasets
+from longstraw.objectives.model_specs.causal import CausalLMSpec
 from longstraw.plan.report import Plan
 from longstraw.records.output_dir import check_output_dir
 from longstraw.rewards.conventions import RewardFunction
@@ -98,7 +100,7 @@ def _plan(inputs: Inputs, dtype: str) -> tuple[Plan, list[str]]:
     source = inputs.model_spec.source
     workload = inputs.workload
     longest = min(max(1, workload.longest), source.prompt_limit(config))
-    sizing = fit_job(config, source, None, longest, True, workload.recurring_tokens)
+    sizing = CausalLMSpec(source).size(config, None, replace(workload, longest=longest))
     problems = []
     for require in (inputs.require_room, lambda: require_room(sizing)):
         try:

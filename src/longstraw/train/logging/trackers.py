@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -135,11 +136,81 @@ class SwanLab:
             self._run.finish("crashed", f"exit code {exit_code}")
 
 
+class MLflow:
+    """Logs to the server that MLFLOW_TRACKING_URI names, or else to `mlruns` in the run folder."""
+
+    def __init__(self, run: TrackedRun) -> None:
+        if run.config.report_offline:
+            os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+
+        uri = None
+        if run.config.report_offline or not mlflow.is_tracking_uri_set():
+            os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+            uri = (run.folder / "mlruns").as_uri()
+        self._entities = mlflow.entities
+        self._client = client = mlflow.MlflowClient(uri)
+        project = run.project("MLFLOW_EXPERIMENT_NAME")
+        found = client.get_experiment_by_name(project)
+        experiment = found.experiment_id if found else client.create_experiment(project)
+        earlier = client.search_runs([experiment], f"tags.longstraw_run = '{run.id}'")
+        if earlier:
+            self._id = earlier[0].info.run_id
+            client.update_run(self._id, "RUNNING")
+            return
+        tags = {"longstraw_run": run.id, "mlflow.note.content": run.config.description or ""}
+        self._id = client.create_run(experiment, tags=tags, run_name=run.name).info.run_id
+        settings = run.config.model_dump(mode="json").items()
+        client.log_batch(self._id, params=[self._entities.Param(name, str(value)[:500]) for name, value in settings])
+
+    def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None:
+        now = int(time.time() * 1000)
+        names = {name: re.sub(r"[^/\w.\- ]", "_", name) for name in numbers}  # MLflow refuses other characters
+        metrics = [self._entities.Metric(names[name], value, now, step) for name, value in numbers.items()]
+        self._client.log_batch(self._id, metrics)
+        if samples:
+            self._client.log_text(self._id, "\n\n".join(map(_as_text, samples)), f"samples/step-{step:06d}.txt")
+
+    def close(self, exit_code: int) -> None:
+        status = "KILLED" if exit_code > 128 else "FAILED"
+        self._client.set_terminated(self._id, status if exit_code else "FINISHED")
+
+
+class Trackio:
+    def __init__(self, run: TrackedRun) -> None:
+        if run.config.report_offline:
+            if os.environ.get("TRACKIO_SPACE_ID") or os.environ.get("TRACKIO_SERVER_URL"):
+                raise RuntimeError("the run is offline, and Trackio's variables name a Space or a server")
+            os.environ.setdefault("TRACKIO_DIR", str(run.folder / "trackio"))
+        import trackio
+
+        self._table = trackio.Table
+        self._run = trackio.init(
+            project=run.project("TRACKIO_PROJECT"),
+            name=run.name,
+            config=run.config.model_dump(mode="json"),
+            resume="allow" if run.first_step else "never",  # it knows a run only by its name
+            embed=False,
+            capture_console=False,
+        )
+
+    def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None:
+        data: dict[str, Any] = dict(numbers)
+        if samples:
+            data["samples"] = self._table(data=[{name: sample[name] for name in SAMPLE_COLUMNS} for sample in samples])
+        self._run.log(data, step=step)
+
+    def close(self, exit_code: int) -> None:
+        self._run.finish()
+
+
 # Each name is also that of the tracker's package, and of the extra that installs it.
 CLIENTS: dict[str, Callable[[TrackedRun], Client]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
     "swanlab": SwanLab,
+    "mlflow": MLflow,
+    "trackio": Trackio,
 }
 # The pattern that a project's name must match, for the trackers that restrict it.
 PROJECT_NAMES = {"wandb": r"[^/\\#?%:]{1,128}", "swanlab": r"[0-9a-zA-Z_+.-]{1,100}"}

@@ -5,22 +5,20 @@ import re
 import sys
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from queue import SimpleQueue
-from statistics import fmean
 from typing import Any, Self
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError, brief, exit_code, printable
 from longstraw.train.logging.trackers import CLIENTS, PROJECT_NAMES, SAMPLE_COLUMNS, Client, Samples, TrackedRun
+from longstraw.train.logging.window import MetricWindow, finite_numbers
 
 SECONDS_TO_START = 20.0  # after that, training begins and the tracker's messages wait in its queue
 SECONDS_TO_CLOSE = {False: 60.0, True: 5.0}  # indexed by whether a signal ends the run
 _MOST_FAILURES_IN_A_ROW = 5
-_NOT_AVERAGED = ("step", "epoch", "num_tokens", "skipped_steps", "learning_rate", "loss_scale", "memory/")
 
 Warn = Callable[[str], None]
 Message = tuple[int, Mapping[str, float], Samples]  # the arguments of `Client.log`
@@ -43,7 +41,7 @@ class Tracking:
     def __init__(self, config: LongStrawConfig, run_id: str, first_step: int, warn: Warn) -> None:
         self._config = config
         self._warn = warn
-        self._window: dict[str, list[float]] = defaultdict(list)  # each metric's values since the last message
+        self._window = MetricWindow()  # since the last message
         self._samples: Samples = ()  # the latest in the window
         run = TrackedRun(config, run_id, first_step)
         self._threads = [_TrackerThread(name, run, warn) for name in config.report_to or ()]
@@ -66,15 +64,14 @@ class Tracking:
     def add_step(self, metrics: Mapping[str, Any], samples: Samples) -> None:
         if not self._threads:
             return
-        for name, value in _finite_numbers(metrics).items():
-            self._window[name].append(value)
+        self._window.add(metrics)
         self._samples = samples or self._samples
         if metrics["step"] % self._config.steps_of(self._config.logging_steps) == 0:
             self._send_window()
 
     def add_eval(self, step: int, data: str, summary: Mapping[str, Any]) -> None:
         """Send the summary of the held-out set that is named `data`."""
-        numbers = {f"eval/{data}/{name}": value for name, value in _finite_numbers(summary).items()}
+        numbers = {f"eval/{data}/{name}": value for name, value in finite_numbers(summary).items()}
         self._send((step, numbers, ()))
 
     def add_samples(self, step: int, samples: Samples) -> None:
@@ -85,13 +82,9 @@ class Tracking:
             self._send((step, {}, shown))
 
     def _send_window(self) -> None:
-        numbers = {}
-        for name, values in self._window.items():
-            numbers[name] = values[-1] if name.startswith(_NOT_AVERAGED) else fmean(values)
-        if numbers:
+        if numbers := self._window.take():
             step = int(numbers.pop("step"))
             self._send((step, numbers, _choose_samples(self._samples, self._config.report_samples)))
-        self._window.clear()
         self._samples = ()
 
     def _send(self, message: Message | int) -> None:
@@ -146,14 +139,6 @@ def _is_installed(package: str) -> bool:
         return True
     spec = find_spec(package)
     return spec is not None and bool(spec.origin)  # a folder of logs with the package's name has no origin
-
-
-def _finite_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    numbers = {}
-    for name, value in metrics.items():
-        if isinstance(value, int | float) and math.isfinite(value):
-            numbers[name] = float(value)
-    return numbers
 
 
 def _choose_samples(samples: Samples, count: int) -> Samples:

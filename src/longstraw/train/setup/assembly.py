@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import Inputs
 from longstraw.plan.budget import Sizing
+from longstraw.train.callbacks import Callbacks
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import keeping_random_state
 from longstraw.train.checkpoint.writer import Checkpoints
@@ -28,6 +29,7 @@ def build_loop(
     sizing: Sizing,
     optimizer: Optimizer,
     inputs: Inputs,
+    callbacks: Callbacks,
     folder: RunFolder,
     terminal: Terminal,
     stopper: Stopper,
@@ -58,6 +60,7 @@ def build_loop(
             checkpoints=checkpoints,
             evaluation=evaluation,
             recorder=recorder,
+            callbacks=callbacks,
             folder=folder,
             terminal=terminal,
             stopper=stopper,

@@ -1,4 +1,7 @@
-"""The checks of a run's settings that need no data and no model."""
+"""The checks of a run's settings that need no data."""
+
+from collections.abc import Callable
+from typing import Any
 
 from longstraw.compat.compression import require_compression
 from longstraw.config.settings import LongStrawConfig
@@ -22,3 +25,9 @@ def check_settings(config: LongStrawConfig) -> None:
     choose_device(config.device)
     require_devices(config.parallel)
     ParallelLayout.of(config.parallel)
+
+
+def warn_of_dropout(config: LongStrawConfig, model: Any, warn: Callable[[str], None]) -> None:
+    dropout = getattr(getattr(model, "active_peft_config", None), "lora_dropout", 0)
+    if dropout and config.objective_spec.model.uses_engine:
+        warn(f"lora_dropout is {dropout}, but dropout is off: a chunk must come out the same twice.")

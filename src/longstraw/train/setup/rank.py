@@ -128,6 +128,8 @@ class RankSetup:
                 self._require_shared_folder(Path(spec.config.output_dir or ""))
             optimizer.broadcast_from_rank0()
             objective = objective_spec.objective_for(spec.config)(context, inputs, journal)
+        if spec.config.sync_ref_model and objective.reference_model:
+            optimizer.synchronize(objective.reference_model)
         learner = Learner(context, objective, optimizer, guard, self._unsent_warnings)
         evaluator = objective_spec.evaluator_class(context, guard, objective, inputs.scorer if inputs else None)
         return learner, evaluator

@@ -141,8 +141,10 @@ class PreviousRun:
     def check_changes(self, identity: Identity, inputs: Inputs, model_was_loaded: bool = False) -> list[str]:
         """Return how a run with `identity` differs from this one. If it does and steps would be lost, raise."""
         # A model that was in memory may have been trained by this very run, and the checkpoint replaces those weights.
-        # But with a KL term and no adapter to switch off, its first weights are needed as the reference.
-        if model_was_loaded and self.progress and (identity["has_adapter"] or not inputs.config.beta):
+        # But where there is no adapter to switch off, its first weights may be needed as the reference.
+        config = inputs.config
+        has_own_reference = "reference" in config.objective_spec.scopes and config.beta and not config.ref_model_name
+        if model_was_loaded and self.progress and not (has_own_reference and _keeps_first_weights(identity, config)):
             identity = {**identity, "first_weights": self.identity["first_weights"]}
 
         changes = list(differences(self.identity, identity, inputs))
@@ -166,12 +168,18 @@ class PreviousRun:
     def _changed_settings(self) -> dict[str, Any]:
         """Return this run's settings that differ from their defaults."""
         # Some defaults follow from other settings, such as the objective.
-        defaults = LongStrawConfig(**{name: self.settings[name] for name in _SET_DEFAULTS}).model_dump(mode="json")
+        defaults = LongStrawConfig(
+            **{name: self.settings[name] for name in _SET_DEFAULTS if name in self.settings}
+        ).model_dump(mode="json")
         defaults |= {name: LongStrawConfig.model_fields[name].default for name in _SET_DEFAULTS}
         # Where no responses are sampled, a resumed run may change `batch_size`, and the step's size must not follow it.
         samples_responses = OBJECTIVES[self.settings["objective"]].samples_responses
         defaults["prompts_per_step"] = 1 if samples_responses else None
         return {name: value for name, value in self.settings.items() if name not in defaults or value != defaults[name]}
+
+
+def _keeps_first_weights(identity: Identity, config: LongStrawConfig) -> bool:
+    return config.reference_adapter or not identity.get("has_adapter")
 
 
 def _first_day(folder: Path) -> str | None:
