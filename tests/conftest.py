@@ -7,6 +7,7 @@ from hypothesis import settings
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from longstraw import LongStrawConfig, LongStrawTrainer
+from longstraw.models import rates
 from tests.tiny import tiny_model, tiny_tokenizer, varied, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -54,6 +55,12 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", HF_HOME)  # or it would follow XDG_CACHE_HOME
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _with_short_timings(monkeypatch):
+    monkeypatch.setattr(rates, "_ROUNDS", 1)
+    monkeypatch.setattr(rates, "_SECONDS_PER_TRIAL", 0.005)
 
 
 @pytest.fixture(scope="session")

@@ -74,7 +74,7 @@ def adding(function):
     return function
 
 
-@pytest.mark.default_cases("tools", "environment", "sequence level with KL", "qwen3, with a limit", "entropy and masks")
+@pytest.mark.default_cases("environment", "sequence level with KL", "qwen3, with a limit", "entropy and masks")
 @pytest.mark.parametrize(
     "case",
     [

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from longstraw.cli.main import main
-from longstraw.models import rates
 from tests.chat import TIDE, assistant, call, calls, chat_tokenizer, tool, user
 from tests.tiny import tiny_config, write_rows
 
@@ -28,16 +27,14 @@ def test_what_a_reward_prints_stays_out_of_the_result(tmp_path, capsys):
     assert json.loads(said.out)["examples"] == 1 and "Hello" in said.err
 
 
-def test_a_prompt_is_shown_even_if_none_fits(model_folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(rates, "_ROUNDS", 1)
+def test_a_prompt_is_shown_even_if_none_fits(model_folder, tmp_path, capsys):
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "word " * 200, "answer": "x"}])
     assert main(["check", f"--model_name={model_folder}", "--train_data=rows.jsonl", "--max_completion_length=8"]) == 2
     assert "| word word" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("objective", ["sft", "grpo"])
-def test_the_trained_tokens_and_a_parsed_call_are_shown_for_a_template_with_tools(objective, monkeypatch, capsys):
-    monkeypatch.setattr(rates, "_ROUNDS", 1)
+def test_the_trained_tokens_and_a_parsed_call_are_shown_for_a_template_with_tools(objective, capsys):
     tokenizer = chat_tokenizer("qwen3")
     tiny_config(vocab_size=len(tokenizer), max_position_embeddings=4096).save_pretrained("model")
     tokenizer.save_pretrained("model")

@@ -10,16 +10,10 @@ from longstraw.attention.dense.cpu import CpuFlash
 from longstraw.cli.main import main
 from longstraw.doctor import kernels
 from longstraw.kernels.registry import Case, FastPath
-from longstraw.models import rates
 from longstraw.plan.saved_rates import rates_file, save_rates
 from tests.tiny import saved, tiny_model
 
 ON_THE_CPU = ["doctor", "--device", "cpu", "--dtype", "float32"]
-
-
-@pytest.fixture(autouse=True)
-def _with_short_timings(monkeypatch):
-    monkeypatch.setattr(rates, "_ROUNDS", 1)
 
 
 def test_every_check_passes_and_the_plan_uses_the_rates(capsys):

@@ -8,7 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import longstraw
 from longstraw.cli.main import main
 from longstraw.config.units import GIB
-from longstraw.models import rates
 from tests.tiny import glm, qwen_27b, random_ids, read_rows, saved, tiny_config, tiny_model, write_rows
 
 
@@ -16,12 +15,6 @@ def plan(capsys, config, *flags):
     config.save_pretrained("config-only")
     assert main(["plan", "--model_name", "config-only", "--json", *flags]) == 0
     return json.loads(capsys.readouterr().out)
-
-
-@pytest.fixture(autouse=True)
-def _quick_rates(monkeypatch):
-    monkeypatch.setattr(rates, "_ROUNDS", 1)
-    monkeypatch.setattr(rates, "_SECONDS_PER_TRIAL", 0.001)
 
 
 @pytest.mark.parametrize(

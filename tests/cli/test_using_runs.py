@@ -11,7 +11,6 @@ import longstraw
 from longstraw.cli.main import main
 from longstraw.evaluate.by_reward import RewardEvaluator
 from longstraw.evaluate.export import writers
-from longstraw.models import rates
 from longstraw.models.load import opening
 from tests.tiny import perturbed, read_rows, saved, tiny_model, write_rows
 
@@ -133,7 +132,6 @@ def test_generate_takes_a_file_and_a_question(model_folder, tmp_path, capsys):
 
 def test_check_reports_and_loads_no_weights(model_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(opening, "load_weights", pytest.fail)
-    monkeypatch.setattr(rates, "_ROUNDS", 1)
     record = {
         "input": "A text",
         "instructions": ["Q1", "Q1", "Q" * 600],
