@@ -1,14 +1,16 @@
-"""Learning on real text: the recipe of `examples/recipes/extractive_qa.py`, with the exact and the detached gradient.
+"""Learning on real text, with the recipe of `examples/recipes/extractive_qa.py`.
 
-`--detached_steps` must give the detached runs the time of the exact ones. Finished runs in `--folder` are kept.
+`example` runs it as it stands. `gradients` runs it with the exact and the detached gradient side by side, on one thread
+each, and `--detached_steps` must give both the same time. Finished runs in `--folder` are kept.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
@@ -71,21 +73,36 @@ def plot(runs: dict[str, list[Path]], scores: dict[str, list[np.ndarray]], artic
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="XQuAD's English articles, in L-Eval's layout.")
-    parser.add_argument("--folder", type=Path, default=Path("runs/real-text"))
-    parser.add_argument("--detached_steps", type=int, default=74)
-    arguments = parser.parse_args()
-    data, folder = arguments.data, arguments.folder
+def check_example(data: Path, folder: Path) -> None:
+    run = run_example(data, folder / "example")
+    before, after = (held_out_f1(run, checkpoint).mean() for checkpoint in ("base", "final"))
+    minutes = json.loads((run / "seconds.json").read_text()) / 60
+    print(f"F1 went from {before:.3f} to {after:.3f}. With the scoring of both models, that took {minutes:.1f} min.")
+    require({"the example doubles F1": after >= 2 * before, "it takes at most 15 minutes": minutes <= 15})
 
-    first = run_example(data, folder / "exact-0")
-    runs: dict[str, list[Path]] = defaultdict(list)
-    for seed in range(SEEDS):
-        for gradient, flags in {"exact": [], "detached": ["--num_steps", arguments.detached_steps]}.items():
-            own = ["--gradient", gradient, "--seed", seed, "--without_base", *flags]
-            runs[gradient].append(run_example(data, folder / f"{gradient}-{seed}", *own))
 
+def run_both_gradients(data: Path, folder: Path, detached_steps: int) -> dict[str, list[Path]]:
+    """Return each gradient's runs, by seed. Only the first exact one scores the base model."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+    def run_seeds(gradient: str, *flags: object) -> list[Path]:
+        runs = []
+        for seed in range(SEEDS):
+            own = ["--gradient", gradient, "--seed", seed, *flags]
+            if seed or gradient != "exact":
+                own.append("--without_base")
+            runs.append(run_example(data, folder / f"{gradient}-{seed}", *own))
+        return runs
+
+    with ThreadPoolExecutor(2) as pool:
+        exact = pool.submit(run_seeds, "exact")
+        detached = pool.submit(run_seeds, "detached", "--num_steps", detached_steps)
+    return {"exact": exact.result(), "detached": detached.result()}
+
+
+def compare_gradients(data: Path, folder: Path, detached_steps: int) -> None:
+    runs = run_both_gradients(data, folder, detached_steps)
+    first = runs["exact"][0]
     articles = Rows(str(first / "data/held-out.jsonl"), "eval_data").fingerprints.documents().tolist()
     scores = {"base": [held_out_f1(first, "base")]} | {name: list(map(held_out_f1, own)) for name, own in runs.items()}
     means = {name: np.mean(own, axis=0) for name, own in scores.items()}
@@ -99,18 +116,22 @@ def main() -> None:
     differences = [fmean(exact - detached) for exact, detached in zip(scores["exact"], scores["detached"], strict=True)]
     print(f"\nExact less detached: {as_text(by_articles, '+')} over {len(set(articles))} articles")
     print(f"The same over seeds: {as_text(estimate(differences, range(SEEDS)), '+')}")
-    minutes = json.loads((first / "seconds.json").read_text()) / 60
-    print(f"The example, with scoring both models on {len(articles)} questions, took {minutes:.1f} min.")
     plot(runs, scores, articles, folder / "real-text.png")
-    doubles = scores["exact"][0].mean() >= 2 * means["base"].mean()
     exact_time, detached_time = (sum(sum(metric(run, "time/step")) for run in own) for own in runs.values())
-    require(
-        {
-            "the example doubles F1": doubles,
-            "it takes at most 15 minutes": minutes <= 15,
-            "both gradients get the same time, to a tenth": abs(detached_time / exact_time - 1) <= 0.1,
-        }
-    )
+    require({"both gradients get the same time, to a tenth": abs(detached_time / exact_time - 1) <= 0.1})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=("example", "gradients"))
+    parser.add_argument("data", type=Path, help="XQuAD's English articles, in L-Eval's layout.")
+    parser.add_argument("--folder", type=Path, default=Path("runs/real-text"))
+    parser.add_argument("--detached_steps", type=int, default=59)
+    arguments = parser.parse_args()
+    if arguments.part == "example":
+        check_example(arguments.data, arguments.folder)
+    else:
+        compare_gradients(arguments.data, arguments.folder, arguments.detached_steps)
 
 
 if __name__ == "__main__":

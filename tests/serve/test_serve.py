@@ -250,7 +250,7 @@ def test_training_learns_from_it_in_another_process_that_is_killed_and_started_a
     servers = [start("serve", model_folder, "--port", port, "--adapter_dir", ".", "--dtype", "float32")]
 
     def high_token(completion_ids, trainer_state):
-        if trainer_state.global_step == 3 and len(servers) == 1:
+        if trainer_state.global_step >= 3 and len(servers) == 1:  # batches are scored ahead, so it may skip a step
             servers[0].kill()
             servers[0].wait()
             servers.append(start(*servers[0].args[3:]))

@@ -9,6 +9,7 @@ import pytest
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load
 
 from longstraw import LongStrawConfig, LongStrawTrainer, check_run, evaluate_run
 from longstraw.cli.main import main
@@ -262,7 +263,7 @@ def test_a_group_that_the_filtered_reward_does_not_apply_to_is_judged_by_its_tot
     assert prompts_by_step(folder) == [["r2"], ["r4"]]
 
 
-def test_episodes_are_filtered_and_take_several_steps_on_a_batch_and_resume_exactly():
+def test_episodes_are_filtered_and_take_several_steps_on_a_batch_and_resume():
     episodes.save_calling_model(Path("model"))
     rows = [{**episodes.ROWS[0], "number": i} for i in range(6)]
     settings = {**episodes.SETTINGS, "model_name": "model", "filter_groups": "reward", "steps_per_generation": 2}
@@ -274,7 +275,12 @@ def test_episodes_are_filtered_and_take_several_steps_on_a_batch_and_resume_exac
 
     for output_dir, steps in (("whole", 2), ("parts", 1), ("parts", 2)):
         train(output_dir, steps)
-    assert outcome("parts") == outcome("whole")
+    parts, whole = outcome("parts"), outcome("whole")
+    assert parts["samples.jsonl"] == whole["samples.jsonl"]
+    # Which calls decode together depends on the tools' timing, and that rounds the old log-probabilities.
+    assert parts["metrics"] == [pytest.approx(line, rel=1e-5, abs=1e-6) for line in whole["metrics"]]
+    resumed, wanted = (load(each["final/adapter_model.safetensors"]) for each in (parts, whole))
+    assert max(relative_error(resumed[name], wanted[name]) for name in wanted) < 1e-3
     assert [line["row"] for line in read_rows(Path("whole/samples.jsonl"))][::4] == [0, 2]
     _, second = read_rows(Path("whole/metrics.jsonl"))
     assert second["sampling/sampling_logp_difference/max"] < 1e-3  # its old policy is the one that sampled
