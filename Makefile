@@ -66,7 +66,7 @@ test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/python -m benchmarks.gpu
 
 BENCHMARKS := reference 'reference --work questions' 'reference --work short' decoding jobs survival grouper rates \
-	estimates sparse long exactness steady predictions lengths ranks \
+	estimates sparse architectures long exactness steady predictions lengths ranks \
 	'learning short' 'learning long' supervised objectives agents servers dpo
 
 benchmark: $(VENV)/.installed-dev

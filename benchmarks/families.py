@@ -17,11 +17,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import longstraw
 from benchmarks.harness.small_configs import VOCABULARY, default_config, small_settings
+from longstraw.models.code import family_namespaces
+from longstraw.models.layers.find import text_decoder
+from longstraw.models.load.loading import auto_class
 from longstraw.models.refusal import PREFIX
 from longstraw.models.stock import as_reference
 from longstraw.models.support import FAMILIES
@@ -32,7 +35,37 @@ MOST_WEIGHTS = 60_000_000
 WORKERS, MOST_BYTES = 2, 10 * 2**30  # for each
 PROMPT_TOKENS, RESPONSE_TOKENS, CHUNK_SIZE = 70, 6, 13
 TOLERANCE = 1e-4
-FAULTS = ("wrong", "crashed")
+FAULTS = ("wrong", "crashed", "incomplete")
+IMAGE_TEXT_ONLY = ("glm5_next", "kimi_k25", "mistral3", "qwen3_vl")  # these have no causal class
+# A family's small model must hold each of its classes with such a name, though its default config may leave one out.
+SPECIAL_LAYER = re.compile("(Indexer|ShortConv|Mixer|MambaLayer|DeltaNet|DeltaAttention|NGramEmbedding|Compressor)$")
+BY_PUBLIC_NAME = {
+    "Qwen4": ("qwen4", "qwen4_moe", "qwen4_exp"),
+    "Qwen3.5, Qwen3.6": ("qwen3_5", "qwen3_5_moe"),
+    "Qwen3-Next": ("qwen3_next",),
+    "Qwen3, Qwen2.5": ("qwen3", "qwen3_moe", "qwen2"),
+    "DeepSeek-V4": ("deepseek_v4",),
+    "DeepSeek-V3.2": ("deepseek_v32",),
+    "DeepSeek-V3, DeepSeek-R1": ("deepseek_v3",),
+    "GLM-5-Next": ("glm5_next",),
+    "GLM-5, GLM-5.2": ("glm_moe_dsa",),
+    "GLM-4.5": ("glm4_moe",),
+    "Kimi Linear": ("kimi_linear",),
+    "Kimi K2.5": ("kimi_k25",),
+    "Nemotron-H, Nemotron 3": ("nemotron_h",),
+    "Granite 4": ("granitemoehybrid",),
+    "Falcon-H1": ("falcon_h1",),
+    "LFM2": ("lfm2", "lfm2_moe"),
+    "Llama 4": ("llama4", "llama4_text"),
+    "Llama 3": ("llama",),
+    "Gemma 3, Gemma 4": ("gemma3", "gemma4"),
+    "gpt-oss": ("gpt_oss",),
+    "Mistral 7B": ("mistral",),
+    "Phi-3, Phi-4": ("phi3",),
+    "MiniMax-M2": ("minimax_m2",),
+    "MiniMax-M3": ("minimax_m3_vl_text",),
+    "Jamba": ("jamba",),
+}
 
 
 def build(family: str) -> Any:
@@ -42,10 +75,10 @@ def build(family: str) -> Any:
         try:
             config = CONFIG_MAPPING[family].from_dict(settings)
             with torch.device("meta"):
-                if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_WEIGHTS:
+                if auto_class(config).from_config(config).num_parameters() > MOST_WEIGHTS:
                     raise MemoryError("it stays large")
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+            model = auto_class(config).from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
             perturb(model)
             calm(model)
             return model
@@ -142,7 +175,15 @@ def try_family(family: str) -> tuple[str, str]:
         return "refused", _cause(refusal)
     except Exception as error:
         return "crashed", repr(error)
+    if absent := absent_layers(model):
+        return "incomplete", f"its small model has no {', '.join(absent)}"
     return "exact", ", ".join(sorted(plan.counts))
+
+
+def absent_layers(model: Any) -> list[str]:
+    decoder = text_decoder(model.get_base_model())
+    defined = {name for namespace in family_namespaces(decoder) for name in namespace if SPECIAL_LAYER.search(name)}
+    return sorted(defined - {type(module).__name__ for module in model.modules()})
 
 
 def _prepare_worker() -> None:
@@ -176,6 +217,10 @@ def _without_names(detail: str) -> str:
     return re.sub(r"^[A-Z]\w+ (is a|selects)", r"one of its layers \1", cause)
 
 
+def _in_words(verdict: str, detail: str) -> str:
+    return f"Refused: {_without_names(detail)}" if verdict == "refused" else verdict.capitalize()
+
+
 def page(results: dict[str, tuple[str, str]]) -> str:
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for family, (verdict, detail) in results.items():
@@ -187,15 +232,24 @@ def page(results: dict[str, tuple[str, str]]) -> str:
         lines = [f"| {detail[0].upper()}{detail[1:]} | {', '.join(names)} |" for detail, names in rows]
         return "\n".join([f"| {heading} | Families |", "|---|---|", *lines])
 
+    popular = ["| Models | Families | Verdict |", "|---|---|---|"]
+    for name, families in BY_PUBLIC_NAME.items():
+        verdicts = dict.fromkeys(_in_words(*results[family]) for family in families)
+        popular.append(f"| {name} | {', '.join(families)} | {'; '.join(verdicts)} |")
+    by_public_name = "\n".join(popular)
+
     count = {verdict: sum(map(len, groups[verdict].values())) for verdict in ("exact", "refused", "not built")}
     return f"""# Families
 
-Every causal LM family in transformers {transformers.__version__}, built small with random weights. \
-`python -m benchmarks.families --write docs/reference/families.md`
-writes this page, and fails if any family is wrong or crashes.
+{by_public_name}
 
-A family is tried with its default config, shrunk. A checkpoint with other settings may fare otherwise, so each
-model is [checked again when it attaches](models.md#the-check-on-attaching).
+Below is every causal LM family in transformers {transformers.__version__}, with a few that also take images.
+`python -m benchmarks.families --write docs/reference/families.md` writes this page, and fails if any family is wrong
+or crashes.
+
+A family is tried small, with random weights, and not with its published ones. Its config is the default one, shrunk,
+and given the indexers, convolutions and recurrent layers that the default leaves out. A checkpoint with other settings
+may fare otherwise, so each model is [checked again when it attaches](models.md#the-check-on-attaching).
 
 ## Exact: {count["exact"]}
 
@@ -217,7 +271,7 @@ Where the family has a text decoder, that is listed above with the ending `_text
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("families", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *IMAGE_TEXT_ONLY]))
     parser.add_argument("--write", type=Path, help="Write the results here, as a page of the docs.")
     arguments = parser.parse_args()
 
@@ -227,7 +281,7 @@ def main() -> None:
             results[family] = verdict, detail
             print(f"{family}: {verdict}: {detail[:200]}", flush=True)
     if faulty := [family for family, (verdict, _) in results.items() if verdict in FAULTS]:
-        sys.exit(f"Wrong or crashed: {', '.join(faulty)}.")
+        sys.exit(f"Wrong, crashed or incomplete: {', '.join(faulty)}.")
     if arguments.write:
         arguments.write.write_text(page(results), encoding="utf-8")
 

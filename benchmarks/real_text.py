@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("part", choices=("example", "gradients"))
     parser.add_argument("data", type=Path, help="XQuAD's English articles, in L-Eval's layout.")
     parser.add_argument("--folder", type=Path, default=Path("runs/real-text"))
-    parser.add_argument("--detached_steps", type=int, default=59)
+    parser.add_argument("--detached_steps", type=int, default=63)
     arguments = parser.parse_args()
     if arguments.part == "example":
         check_example(arguments.data, arguments.folder)

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 from peft import get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -18,6 +21,8 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[{{ speaker | default('assistant') }}]{% endif %}"
 )
+
+NEWEST_KINDS = ["nemotron_h", "granitemoehybrid", "lfm2", "kimi_linear", "qwen4_text", "deepseek_v4", "llama4_text"]
 
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 512}
 _GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
@@ -51,10 +56,92 @@ _LATENT = {
 }
 # Enough heads that no two keys tie, which the stock model would settle arbitrarily.
 _INDEXED = {"index_topk": 9, "index_n_heads": 32, "index_head_dim": 16, "num_hidden_layers": 4}
+_MAMBA = {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 16}
+_STREAMS_AND_BLOCKS = {
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 24,
+    "indexer_head_dim": 16,
+    "indexer_budget": 9,
+    "indexer_compress_ratio": 3,
+}
+_COMPRESSED = {
+    "layer_types": ["heavily_compressed_attention", "sliding_attention", "compressed_sparse_attention"],
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 10},
+    "sliding_window": 7,
+    "head_dim": 16,
+    "partial_rotary_factor": 0.5,
+    "q_lora_rank": 16,
+    "o_groups": 2,
+    "o_lora_rank": 8,
+    "index_n_heads": 24,
+    "index_head_dim": 16,
+    "index_topk": 3,
+    "hc_mult": 2,
+    "hc_sinkhorn_iters": 2,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
+    "long_factor": [2.0, 5.0, 9.0, 20.0],
+    "original_max_position_embeddings": 30,
+}
 # Each family's own twist is switched on, so that losing it would show.
 _FAMILY_SETTINGS = {
     "cohere": {**_GROUPED, "logit_scale": 0.5},
     "deepseek_v3": _LATENT,
+    "deepseek_v4": {**_COMPRESSED, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "granitemoehybrid": {
+        **_GROUPED,
+        **_MAMBA,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+        "time_step_limit": (0.0, float("inf")),
+    },
+    "kimi_linear": {
+        **{name: value for name, value in _LATENT.items() if name != "n_routed_experts"},
+        "num_local_experts": 4,
+        "q_lora_rank": None,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_heads": 4,
+        "linear_head_dim": 8,
+    },
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True, "block_multiple_of": 16},
+    "llama4_text": {
+        **_GROUPED,
+        "head_dim": 16,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 4,
+        "interleave_moe_layer_step": 2,
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 11,
+        "floor_scale": 7,
+        "attn_scale": 0.5,
+    },
+    "nemotron_h": {
+        **_GROUPED,
+        "num_hidden_layers": 5,
+        "layers_block_type": ["linear_attention", "full_attention", "moe", "linear_attention", "mlp"],
+        "head_dim": 16,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 8,
+        "n_groups": 2,
+        "ssm_state_size": 6,
+        "chunk_size": 16,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 16,
+        "moe_shared_expert_intermediate_size": 16,
+    },
+    "qwen4_text": {
+        **_HYBRID,
+        **_STREAMS_AND_BLOCKS,
+        "intermediate_size": 48,
+        "num_hidden_layers": 3,
+        "layer_types": ["indexed_attention", "linear_attention", "indexed_attention"],
+    },
     "gemma2": {
         **_ALTERNATING,
         "attn_logit_softcapping": 0.7,
@@ -77,7 +164,14 @@ _FAMILY_SETTINGS = {
 }
 
 
+def require_newest_transformers():
+    if Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("the family is not in this release of transformers, or has other parts")
+
+
 def tiny_config(family="llama", **changes):
+    if family in NEWEST_KINDS:
+        require_newest_transformers()
     tokens = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
     return AutoConfig.for_model(family, **{**_SHAPE, **tokens, **_FAMILY_SETTINGS.get(family, _GROUPED), **changes})
 
@@ -119,6 +213,9 @@ def perturbed(model, scale=0.15):
         parameter.add_(scale * torch.randn_like(parameter))
         if name.endswith("A_log"):
             parameter.uniform_(0.005, 0.05).log_()
+    for name, buffer in model.named_buffers():
+        if name.endswith("tid2eid"):  # each token's experts, which start as the first one for all
+            buffer.copy_(torch.rand(len(buffer), 4).argsort(1)[:, : buffer.size(1)])
     return model
 
 

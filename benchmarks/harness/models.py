@@ -85,7 +85,38 @@ HYBRID_TWIN = {
     "linear_value_head_dim": 64,
     "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
 }
+SMALL_QWEN4 = {**SMALL_HYBRID, "hc_lowrank": 32, "indexer_n_heads": 4, "indexer_head_dim": 32, "indexer_budget": 128}
+_SMALL = {name: SMALL_GLM[name] for name in ("vocab_size", "max_position_embeddings", "hidden_size", "eos_token_id")}
+_SMALL |= {"num_attention_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SMALL_NEMOTRON = {
+    **_SMALL,
+    "layers_block_type": ["linear_attention", "moe", "linear_attention", "full_attention", "mlp", "linear_attention"],
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "intermediate_size": 256,
+    "moe_shared_expert_intermediate_size": 128,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 32,
+    "n_groups": 2,
+}
+SMALL_DEEPSEEK_V4 = {
+    **_SMALL,
+    "num_hidden_layers": 4,
+    "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"] * 2,
+    "mlp_layer_types": ["moe"] * 4,
+    "head_dim": 64,
+    "q_lora_rank": 64,
+    "o_groups": 2,
+    "o_lora_rank": 64,
+    "index_n_heads": 4,
+    "index_head_dim": 32,
+    "index_topk": 64,
+}
 RANDOM_MODELS = {
+    "small Nemotron-H": ("nemotron_h", SMALL_NEMOTRON),
+    "small Qwen4": ("qwen4_text", SMALL_QWEN4),
+    "small DeepSeek-V4": ("deepseek_v4", SMALL_DEEPSEEK_V4),
     "dense twin": ("qwen3", DENSE_TWIN),
     "hybrid twin": ("qwen3_5_text", HYBRID_TWIN),
     "hybrid-4": ("qwen3_5_text", SMALL_HYBRID),

@@ -65,22 +65,35 @@ class RunContext:
             copies_weights=self.sizes.merge_lora,
             cuda_graphs=self.sizes.on_gpu and self.config.may_record_graphs,
             entropy_has_gradient=self.config.loss.has_entropy_bonus,
+            sequence_length=self.config.max_context_length or 0,
             checks_weights_often=False,
         )
         return PromptTree(model, replace(settings, **changes), self.monitor, self.counts)
 
+    def sampled_lengths(self, paths: Mapping[int, PromptPath]) -> dict[int, int]:
+        """Return the length of each prompt with the longest response that can be sampled."""
+        return {number: path.tokens + self.config.max_completion_length for number, path in paths.items()}
+
     def training_batch(
-        self, paths: Mapping[int, PromptPath], step: int, keeps_gradient: bool = True, skipped: Collection[int] = ()
+        self,
+        paths: Mapping[int, PromptPath],
+        step: int,
+        keeps_gradient: bool = True,
+        skipped: Collection[int] = (),
+        lengths: Mapping[int, int] | None = None,
     ) -> PromptBatch:
         """Return a step's prompts, with any approximations that the settings ask for."""
         config = self.config
         tree = self.prompt_tree(sweep_share=self._sweep_share, visible_tokens=config.sparse_sampling_tokens)
         keeps_gradient = keeps_gradient and config.gradient != "detached"
-        return PromptBatch(tree, paths, self.sizes, keeps_gradient, (config.seed, step), skipped)
+        lengths = lengths or self.sampled_lengths(paths)
+        return PromptBatch(tree, paths, self.sizes, keeps_gradient, (config.seed, step), skipped, lengths)
 
     def inference_batch(self, paths: Mapping[int, PromptPath]) -> PromptBatch:
         """Return prompts that are only to be answered. They keep no gradient, and are attended to in full."""
-        return PromptBatch(self.prompt_tree(), paths, self.sizes, keeps_gradient=False)
+        return PromptBatch(
+            self.prompt_tree(), paths, self.sizes, keeps_gradient=False, lengths=self.sampled_lengths(paths)
+        )
 
     def episode_batch(self, paths: Mapping[int, PromptPath], trains: bool) -> EpisodeBatch:
         """Return an empty tree for these rows' episodes."""

@@ -130,3 +130,15 @@ def test_every_layout_of_two_ranks_gives_the_run_of_one_process(calling_model):
         alone = train({**job, "output_dir": f"alone-{number}"})
         require_same_run(f"ranks-{number}", alone)
     assert read_rows(Path("ranks-2/generations.jsonl")) == read_rows(Path("alone-2/generations.jsonl"))
+
+
+@pytest.mark.exhaustive
+def test_episodes_of_the_newest_kinds_give_the_run_of_one_process_on_two_ranks():
+    settings = {"prompts_per_step": 2, "num_generations": 2, "chunk_size": 47, "replay_tokens": 32, "save_steps": 1}
+    settings |= {"learning_rate": 1e-3, "adam_epsilon": 1e-4, "data_parallel_size": 1}
+    settings |= {"agent": "harness.py:solve", "max_completion_length": 5, "planned_tool_tokens": 8}
+    families = ("nemotron_h", "qwen4_text", "deepseek_v4", "llama4_text")
+    jobs = [write_job(save_calling_model(Path(family), family), **settings) for family in families]
+    train_on_ranks(2, [{**job, "output_dir": f"ranks-{number}"} for number, job in enumerate(jobs)])
+    for number, job in enumerate(jobs):
+        require_same_run(f"ranks-{number}", train({**job, "output_dir": f"alone-{number}"}))

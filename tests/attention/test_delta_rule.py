@@ -17,7 +17,7 @@ def token_by_token(q, k, v, g, beta, state):
     q, k = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (q, k))
     outputs = []
     for t in range(q.size(1)):
-        state = state * g[:, t, :, None, None].exp()
+        state = state * g[:, t].view(*state.shape[:2], -1, 1).exp()
         change = beta[:, t, :, None] * (v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state))
         state = state + torch.einsum("bhk,bhv->bhkv", k[:, t], change)
         outputs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state) / q.size(3) ** 0.5)
@@ -25,11 +25,16 @@ def token_by_token(q, k, v, g, beta, state):
 
 
 @settings(max_examples=20)
-@given(tokens=st.sampled_from([1, 2, 63, 64, 65, 130]), forgetting=st.sampled_from([0.0, 0.02, 40.0]))
-def test_equals_the_recurrence(tokens, forgetting):
+@given(
+    tokens=st.sampled_from([1, 2, 63, 64, 65, 130]),
+    forgetting=st.sampled_from([0.0, 0.02, 40.0]),
+    by_channel=st.booleans(),
+)
+def test_equals_the_recurrence(tokens, forgetting, by_channel):
     torch.manual_seed(tokens)
     shapes = [(2, tokens, 3, 4), (2, tokens, 3, 4), (2, tokens, 3, 5), (2, tokens, 3), (2, tokens, 3), (2, 3, 4, 5)]
     q, k, v, g, beta, state = (torch.randn(shape, dtype=torch.float64) for shape in shapes)
+    g = torch.randn_like(k) if by_channel else g
     inputs = [t.requires_grad_() for t in (q, k, v, -forgetting * g.sigmoid(), beta.sigmoid(), state)]
     seeds = (torch.randn_like(v), torch.randn_like(state))
     found, wanted = delta_rule.delta_rule(*inputs), token_by_token(*inputs)

@@ -42,7 +42,21 @@ def test_a_budget_above_what_is_free_is_said(train, capsys):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("lora_rank", [4, 0])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "qwen3_5_text", "deepseek_v3", "glm_moe_dsa"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "qwen3",
+        "qwen3_moe",
+        "qwen3_5_text",
+        "deepseek_v3",
+        "glm_moe_dsa",
+        "nemotron_h",
+        "kimi_linear",
+        "qwen4_text",
+        "deepseek_v4",
+    ],
+)
 def test_the_graph_is_as_large_as_planned(family, lora_rank, dtype):
     model = tiny_model(family, lora=bool(lora_rank), hidden_size=64).to(dtype)
     config = longstraw.LongStrawConfig(lora_rank=lora_rank, max_completion_length=8, device="cpu")

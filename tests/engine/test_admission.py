@@ -7,7 +7,14 @@ import longstraw
 from benchmarks.families import try_family
 from longstraw.models.layers import indexer
 from longstraw.models.support import FAMILIES
-from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_model
+from tests.tiny import (
+    engine_gradient,
+    random_ids,
+    relative_error,
+    require_newest_transformers,
+    stock_gradient,
+    tiny_model,
+)
 
 PROMPT, RESPONSES = random_ids(30), [random_ids(5, seed=1)]
 KNOWN_KINDS = {
@@ -20,26 +27,33 @@ KNOWN_KINDS = {
     "opt": "attention",  # its head calls the decoder
     "gemma4_unified": "attention, sliding attention",  # outside its decoder it makes masks for images
     "gemma3": "attention, sliding attention",  # with an image encoder
+    "falcon_h1": "Mamba-2, attention",  # both in one block
+    "mamba2": "Mamba-2",
+    "zaya": "attention, convolution",
+    "qwen4_exp_text": "block indexer, block-sparse attention, convolution, n-gram embedding, recurrent",
+    "glm5_next": "Kimi delta, block indexer, latent",  # it has no causal class
 }
 
 
-@pytest.mark.default_cases("qwen3_next", "diffllama", "jetmoe", "gemma3")
+@pytest.mark.default_cases(
+    "qwen3_next", "diffllama", "jetmoe", "gemma3", "falcon_h1", "zaya", "qwen4_exp_text", "glm5_next"
+)
 @pytest.mark.parametrize("family", KNOWN_KINDS)
 def test_a_family_made_of_known_kinds_is_exact(family):
     assert family not in FAMILIES
+    if any(kind in KNOWN_KINDS[family] for kind in ("Mamba-2", "convolution", "block")):
+        require_newest_transformers()
     assert try_family(family) == ("exact", KNOWN_KINDS[family])
 
 
 @pytest.mark.parametrize(
     ("family", "cause"),
     [
-        ("jamba", "state-space"),
+        ("jamba", "other than Mamba-2"),
         ("bloom", "none of its layers"),
         ("minimax", "linear_attention"),
         ("doge", "mask or bias"),
-        ("llama4_text", "length of its cache"),
         ("roberta", "counts positions"),
-        ("deepseek_v4", "selects keys"),
     ],
 )
 def test_any_other_is_refused_with_its_cause(family, cause):

@@ -22,6 +22,7 @@ from longstraw.specs.placement import TierBudget
 from longstraw.specs.tiles import DECODE_BLOCK
 from tests.operators import WAITING, Operators
 from tests.tiny import (
+    NEWEST_KINDS,
     random_ids,
     read_rows,
     stock_logprobs,
@@ -61,14 +62,15 @@ def test_a_dense_layer_with_lora_takes_at_most_40_operators_with_1_page_or_16(fa
     assert count(2, pages=1) - count(1, pages=1) == count(2, pages=16) - count(1, pages=16) <= 40
 
 
-@pytest.mark.parametrize("family", [*KINDS, "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", [*KINDS, "gemma2", "gpt_oss", *NEWEST_KINDS])
 def test_every_token_runs_the_same_operators_on_the_same_shapes_and_waits_for_none(family):
     first, *later = operators_of(shared_model(family, lora=True), 40)
     assert all(calls == first for calls in later)
     assert not [op for op, _ in first if op in WAITING]
 
 
-@pytest.mark.parametrize("family", [*KINDS, "mistral"])
+@pytest.mark.default_cases(*KINDS, "mistral", "qwen4_text", "deepseek_v4", "llama4_text")
+@pytest.mark.parametrize("family", [*KINDS, "mistral", *NEWEST_KINDS])
 @settings(max_examples=5)
 @given(
     seed=st.integers(0, 1000),

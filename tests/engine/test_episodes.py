@@ -17,7 +17,7 @@ from longstraw.specs.placement import TierBudget
 from longstraw.specs.tiles import DECODE_BLOCK
 from longstraw.state.tiers import disk
 from tests.call_trees import HISTORIES, KINDS, as_branches, engine_gradient, index_of, play, stock, weighted
-from tests.tiny import relative_error, take_gradient, tiny_model
+from tests.tiny import NEWEST_KINDS, relative_error, take_gradient, tiny_model
 
 shared_model = cache(tiny_model)
 
@@ -40,6 +40,17 @@ def stock_results(model, calls):
 @pytest.mark.parametrize("kinds", HISTORIES.values(), ids=HISTORIES)
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(2, 12))])
 def test_random_trees_have_the_gradient_of_plain_autograd(family, kinds, seed):
+    require_exact_tree(family, kinds, seed)
+
+
+@pytest.mark.default_cases("0-nemotron_h", "0-qwen4_text", "0-deepseek_v4", "0-llama4_text")
+@pytest.mark.parametrize("family", NEWEST_KINDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_so_do_those_of_the_newest_kinds(family, seed):
+    require_exact_tree(family, HISTORIES["branched"], seed)
+
+
+def require_exact_tree(family, kinds, seed):
     model, rng = shared_model(family, lora=True), random.Random(f"{family} {kinds} {seed}")
     slots, row_tokens, replay_tokens = rng.randint(1, 4), rng.choice([3, 16, 40, 200]), rng.choice([8, 30, 200])
     ratio = rng.choice([None, None, 0.4])

@@ -10,7 +10,7 @@ from longstraw.engine.decode.sampling import Noise, Sampling, noise_key
 from longstraw.engine.span import no_progress
 from longstraw.models.support import FAMILIES
 from longstraw.specs.tiles import DECODE_BLOCK
-from tests.tiny import EOS, VOCAB, random_ids, stock_logprobs, tiny_model, tiny_tokenizer
+from tests.tiny import EOS, NEWEST_KINDS, VOCAB, random_ids, stock_logprobs, tiny_model, tiny_tokenizer
 
 PROMPT = random_ids(37)
 
@@ -39,6 +39,7 @@ def sampled(model, *arguments, **options):
     "qwen3-37",
     "qwen3_5_moe_text-37",
     "smollm3-37",
+    *(f"{family}-37" for family in NEWEST_KINDS),
 )
 @pytest.mark.parametrize("length", [1, 2, 37])
 @pytest.mark.parametrize("family", FAMILIES)

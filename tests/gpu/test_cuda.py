@@ -17,6 +17,7 @@ from longstraw.engine.verify.admission import attach
 from longstraw.models.stock import _without_kernel
 from tests import layouts, supervised
 from tests.tiny import (
+    NEWEST_KINDS,
     engine_gradient,
     random_ids,
     read_rows,
@@ -53,7 +54,7 @@ RESPONSES = [random_ids(33, seed=1), random_ids(1, seed=2)]
 
 @pytest.mark.parametrize(("length", "chunk_size"), [(2, 1), (300, 37)])
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", *LAYER_KINDS])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", *LAYER_KINDS, *NEWEST_KINDS])
 def test_exact_in_fp32(family, lora, length, chunk_size):
     model, prompt = tiny_model(family, lora).cuda(), random_ids(length)
     found = engine_gradient(model, prompt, RESPONSES, chunk_size=chunk_size, page_size=128)

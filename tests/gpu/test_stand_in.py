@@ -18,7 +18,7 @@ from longstraw.state.pool import BlockPool
 from tests.episodes import Run, add, save_calling_model
 from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, stock_gradient, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:flash-linear-attention is skipped")
+pytestmark = pytest.mark.filterwarnings("ignore:(flash-linear-attention|mamba-ssm) is skipped")
 
 # Few layers and heads, since the interpreter is slow. Every expert is chosen, so that rounding tips no choice.
 _ALTERNATING = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -33,6 +33,15 @@ KINDS = {
     },
     "deepseek_v3": {"num_hidden_layers": 2, "qk_nope_head_dim": 8, "num_experts_per_tok": 4},
     "gemma2": _ALTERNATING,
+    "nemotron_h": {"num_hidden_layers": 2, "layers_block_type": ["linear_attention", "full_attention"]},
+    "qwen4_text": {
+        "num_hidden_layers": 1,
+        "layer_types": ["indexed_attention"],
+        "indexer_n_heads": 8,
+        "indexer_budget": 30,
+    },
+    "deepseek_v4": {"num_experts_per_tok": 4, "index_n_heads": 8, "index_topk": 10},
+    "llama4_text": {"num_hidden_layers": 2, "num_experts_per_tok": 4},
     "gpt_oss": {**_ALTERNATING, "num_experts_per_tok": 4},
 }
 ON_THE_GPU = {"peak_tflops": 1, "device": "cuda", "dtype": "float16", "num_generations": 2, "max_completion_length": 3}
@@ -47,6 +56,7 @@ def on_the_gpu(family):
     return tiny_model(family, lora=True, **KINDS[family]).to("cuda", torch.float16)
 
 
+@pytest.mark.default_cases("qwen3", "qwen3_5_text", "glm_moe_dsa", "deepseek_v3", "gemma2", "gpt_oss", "qwen4_text")
 @pytest.mark.parametrize("family", KINDS)
 def test_each_layer_kind_has_the_stock_gradient_with_some_pages_on_the_host(family, stand_in):
     model, prompt, responses = on_the_gpu(family), random_ids(20), [random_ids(5, seed=1)]
@@ -55,7 +65,8 @@ def test_each_layer_kind_has_the_stock_gradient_with_some_pages_on_the_host(fami
     assert relative_error(found, wanted) < 0.02
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.default_cases("qwen3", "qwen3_5_text", "glm_moe_dsa", "gpt_oss")
+@pytest.mark.parametrize("family", [each for each in KINDS if each != "deepseek_v4"])  # which cannot load in float16
 def test_each_layer_kind_trains_a_step_and_samples_from_the_policy(family, stand_in, train):
     folder = saved(tiny_model(family, **KINDS[family]))
     _, result = train(lambda completions, **_: [0.0, 1.0], model_name=folder, num_steps=1, **ON_THE_GPU)
@@ -63,7 +74,8 @@ def test_each_layer_kind_trains_a_step_and_samples_from_the_policy(family, stand
     assert step["grad_norm"] > 0 and step["sampling/sampling_logp_difference/max"] < 0.05
     kernels = json.loads((result.output_dir / "run.json").read_text())["kernels"]
     in_triton = {label.split(" (")[0] for label, name in kernels.items() if name == "Triton"}
-    assert in_triton >= ({"sparse attention", "indexer's scores"} if family == "glm_moe_dsa" else {"decoding"})
+    is_sparse = family in ("glm_moe_dsa", "qwen4_text")
+    assert in_triton >= ({"sparse attention", "indexer's scores"} if is_sparse else {"decoding"})
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "glm_moe_dsa"])

@@ -26,10 +26,9 @@ def on_meta():
     ("build", "cause"),
     [
         (lambda: tiny_model("qwen3_5_text", LoraConfig(target_modules=["conv1d"], r=80)), "adapter on the convolution"),
-        (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
+        (lambda: tiny_model("granitemoehybrid", LoraConfig(target_modules=["conv1d"], r=88)), "adapter on the conv"),
         (lambda: tiny_model("deepseek_v3", LoraConfig(target_modules=["kv_b_proj"], lora_bias=True)), "not one matrix"),
         (lambda: tiny_model("phimoe", rope_parameters=TWO_SCALES), "changes with the length"),
-        (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "alpha": 9.0}), "dynamic"),
         (lambda: tiny_model(is_causal=False), "bidirectional"),
         (lambda: tiny_model("gemma", use_bidirectional_attention=True), "bidirectional"),
         (lambda: tiny_model("gpt2", add_cross_attention=True), "cross-attention"),
@@ -67,7 +66,7 @@ def test_an_attention_argument_that_the_config_did_not_reveal_is_refused(argumen
         longstraw.read(model, PROMPT)
 
 
-def test_attention_in_separate_blocks_is_not_taken_for_a_window():
+def test_a_mask_of_blocks_that_transformers_did_not_make_is_not_taken_for_a_window():
     mask = describe_mask(chunked_causal_mask_function(8, torch.zeros(1, dtype=torch.long)), local_size=8)
     with pytest.raises(longstraw.UnsupportedModelError, match="neither causal nor"):
         window_of(mask, None)

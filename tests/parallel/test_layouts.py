@@ -10,7 +10,7 @@ from longstraw.models.support import FAMILIES
 from longstraw.specs.parallel_layout import LAYOUT_SETTINGS
 from tests import supervised
 from tests.layouts import gradient, job, require_same_run, train, train_on_ranks
-from tests.tiny import read_rows, relative_error
+from tests.tiny import NEWEST_KINDS, read_rows, relative_error
 
 SHARDED, EXPERTS, FULL = {"shard_weights": True}, {"expert_parallel": True}, {"lora_rank": 0}
 DATA_PARALLEL = {"data_parallel_size": 2}
@@ -18,6 +18,7 @@ LEAN = {"recompute_layers": True, "keep_attention": True}
 LONG_RESPONSES = {"chunk_size": 4, "max_completion_length": 6, "replay_tokens": 4, "prompts_per_step": 2}
 # Groups of two short responses often have equal rewards.
 RECIPE = {"filter_groups": "reward", "steps_per_generation": 2, "num_generations": 2, "max_completion_length": 1}
+ONE_STEP = {**FULL, "num_steps": 1, "prompts_per_step": 3}
 CASES = {
     2: [
         ("llama", {**LEAN, "capsule_ratio": 0.0, "beta": 0.1, "stop_strings": ["e"], "eval_data": "rows.jsonl"}),
@@ -26,10 +27,12 @@ CASES = {
         ("qwen-moe", {**EXPERTS, **LEAN, "gradient": "sampled", "sweep_share": 0.5}),
         ("glm", {**SHARDED, **FULL, **LEAN, **LONG_RESPONSES, "sample_batch_size": 4, "num_steps": 1}),
         ("glm", {**DATA_PARALLEL, **EXPERTS, **SHARDED, **LEAN, "eval_data": "rows.jsonl", "max_extra_generations": 2}),
+        *((family, ONE_STEP) for family in ("nemotron_h", "lfm2", "qwen4_text", "deepseek_v4", "llama4_text")),
     ],
     3: [
         ("glm", {**SHARDED, **EXPERTS, **FULL}),
         ("qwen", {**FULL, "num_steps": 1}),
+        *((family, {**ONE_STEP, **LEAN, **SHARDED, **LONG_RESPONSES}) for family in NEWEST_KINDS),
         ("gpt-oss", {**FULL, **LONG_RESPONSES, "num_steps": 1}),
     ],
     4: [("qwen-moe", {**DATA_PARALLEL, **SHARDED, **EXPERTS, **FULL, "num_steps": 2})],
@@ -51,9 +54,11 @@ def compare(ranks, cases):
         state, weights = (
             ours[name] / theirs[name] for name in ("memory/state_bytes_per_rank", "memory/weight_bytes_per_rank")
         )
-        if "qwen" not in settings["model_name"] and settings["chunk_size"] > 4:  # most of Qwen's is not paged
+        is_paged = "qwen" not in settings["model_name"] and settings["model_name"] not in NEWEST_KINDS
+        if is_paged and settings["chunk_size"] > 4:
             assert state <= settings.get("data_parallel_size", 1) / ranks + 0.1
-        if settings.get("shard_weights") and not settings["lora_rank"]:
+        is_divisible = settings["model_name"] not in NEWEST_KINDS  # most of their tiny weights are not, by 3
+        if settings.get("shard_weights") and not settings["lora_rank"] and is_divisible:
             assert weights <= 1 / ranks + 0.1
         if settings.get("shard_weights") or settings.get("expert_parallel"):
             gathers, rounds = zip(*json.loads((run / "tokens-0.json").read_text()), strict=True)

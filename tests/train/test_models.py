@@ -9,14 +9,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 import longstraw
+from benchmarks.families import build
 from longstraw.models.load.quantization import is_4_bit
 from longstraw.models.stock import as_reference
 from tests.tiny import (
+    NEWEST_KINDS,
+    VOCAB,
     engine_gradient,
     perturbed,
     random_ids,
     read_rows,
     relative_error,
+    require_newest_transformers,
     saved,
     stock_gradient,
     tiny_config,
@@ -109,6 +113,30 @@ def test_all_weights_of_a_multimodal_checkpoint_train_and_load(train):
     torch.testing.assert_close(logits(loaded), logits(trainer.model))
 
 
+@pytest.mark.default_cases("kimi_k25-4")
+@pytest.mark.parametrize("lora_rank", [4, 0])
+@pytest.mark.parametrize("family", ["kimi_k25", "glm5_next"])
+def test_a_checkpoint_with_no_causal_class_trains_and_exports(train, family, lora_rank):
+    require_newest_transformers()
+    original = build(family)
+    original.resize_token_embeddings(VOCAB, mean_resizing=False)
+    trainer, result = train(model_name=saved(original), lora_rank=lora_rank, num_steps=1)
+    assert not any("lora" in name and "vis" in name for name, _ in trainer.model.named_parameters())
+    longstraw.export_run(result.output_dir, "whole", merge=bool(lora_rank))
+    wanted = logits(trainer.model)
+    torch.testing.assert_close(logits(AutoModelForImageTextToText.from_pretrained("whole")), wanted, atol=1e-4, rtol=0)
+    assert not torch.allclose(wanted, logits(original), atol=1e-3)
+
+
+@pytest.mark.default_cases("deepseek_v4")
+@pytest.mark.parametrize("family", NEWEST_KINDS)
+def test_the_newest_kinds_load_and_train_in_bfloat16_beside_their_float32_weights(train, family):
+    folder = saved(tiny_model(family, num_experts_per_tok=4, index_topk=60, indexer_budget=60))
+    _, result = train(model_name=folder, dtype="bfloat16", num_steps=1)
+    (step,) = read_rows(result.output_dir / "metrics.jsonl")
+    assert step["grad_norm"] > 0 and step["sampling/sampling_logp_difference/mean"] < 0.05
+
+
 def test_a_loaded_multimodal_model_is_exact():
     model, responses = multimodal("qwen3_5"), [random_ids(4, seed=1)]
     found = engine_gradient(model, IDS, responses, chunk_size=8)
@@ -136,7 +164,7 @@ def test_yarn_is_printed_recorded_and_saved(train, tmp_path, capsys, lora_rank, 
 
 
 @pytest.mark.default_cases("llama")
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "glm_moe_dsa", "deepseek_v4", "nemotron_h"])
 def test_nf4_is_exact_for_the_quantized_model(train, family):
     trainer, result = train(model_name=saved(tiny_model(family, **WIDE)), quantization="NF4", beta=0.1)
     model, responses = trainer.model, [random_ids(4, seed=1)]

@@ -20,10 +20,19 @@ class Scoring:
     scale: float
     window: int | None = None  # how many keys a query sees, its own among them
     softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
+    is_chunked: bool = False  # the window does not slide: it begins at each multiple of its size
+    stride: int = 1  # only the last token of each block of so many has a key
+
+    @property
+    def visibility(self) -> tuple[int | None, bool, int]:
+        """All that decides which keys a query sees."""
+        return self.window, self.is_chunked, self.stride
 
     def oldest_key(self, query: int) -> int:
         """Return the position of the first key that the query at this position sees."""
-        return max(0, query - self.window + 1) if self.window else 0
+        if not self.window:
+            return 0
+        return query - query % self.window if self.is_chunked else max(0, query - self.window + 1)
 
 
 @dataclass(frozen=True)

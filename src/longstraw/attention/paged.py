@@ -19,6 +19,7 @@ from longstraw.attention.dense.select import kernel_for
 from longstraw.attention.expansion import Expansion
 from longstraw.attention.kernel import Attended, Backward, KeyRun, PageKernel, Scoring
 from longstraw.attention.merge import merge_ranks, over_no_keys
+from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.memory import Memory, Past, new_and_kept
 from longstraw.state.pages import OwnPage, Page
 
@@ -79,18 +80,15 @@ class _PagedAttention(torch.autograd.Function):
         # Pages depend on the trained weights exactly when this layer's own keys or values do.
         pages_need_grad = any(ctx.needs_input_grad[6:])
         shard = ctx.past.share
-        grad = grad.contiguous().transpose(1, 2)
-        out = out.transpose(1, 2)
-        dsinks = _sinks_gradient(grad, sinks, out, lse) if sinks_need_grad else None
+        dsinks = sinks_gradient(grad, sinks, out, lse) if sinks_need_grad else None
 
         new, kept = new_and_kept(ctx.past, q.size(2), own[0].size(2))
-        grad, q, out, lse = shard.together(lambda packed: shard.whole(packed, 2), grad, q, out, lse.unsqueeze(-1))
-        dq, *own_gradients = (torch.zeros_like(tensor, dtype=lse.dtype) for tensor in (q, *own))
+        queries = of_all_ranks(shard, new, grad, q, out, lse, pages_need_grad or matrix_needs_grad)
+        own_gradients = [torch.zeros_like(tensor, dtype=lse.dtype) for tensor in own]
         dmatrix = torch.zeros_like(matrix, dtype=lse.dtype) if matrix_needs_grad else None
-        queries = Backward(grad, q, out, lse.squeeze(-1), dq, new, pages_need_grad or matrix_needs_grad)
         own_page = OwnPage(kept.start, tuple(own), tuple(own_gradients))
         with torch.autocast(q.device.type, enabled=False):
-            for run in _visible_runs(new, own_page, ctx.past, ctx.scoring):
+            for run in visible_runs(new, own_page, ctx.past, ctx.scoring):
                 if matrix is None:
                     ctx.kernel.add_gradients(queries, run, ctx.scoring)
                     continue
@@ -98,7 +96,7 @@ class _PagedAttention(torch.autograd.Function):
                 for tile in expansion.tiles(run):
                     with expansion.differentiated(tile, pages_need_grad, dmatrix) as expanded:
                         ctx.kernel.add_gradients(queries, expanded, ctx.scoring)
-        return None, None, None, dmatrix, dsinks, shard.summed(dq, 2), *own_gradients
+        return None, None, None, dmatrix, dsinks, shard.summed(queries.dq, 2), *own_gradients
 
 
 def _attend(
@@ -114,25 +112,44 @@ def _attend(
     """Return the output, as `[batch, tokens, heads, width]`, and the LSE."""
     new, kept = new_and_kept(past, q.size(2), own[0].size(2))
     all_q = past.share.whole(q, 2)
-    attended = None
-    if sinks is not None and past.share.cp_group.rank == 0:  # one rank begins with them, as with any other key
-        attended = over_no_keys(all_q, value_width)
-        attended[1].copy_(sinks.view(-1, 1))
-    for run in _visible_runs(new, OwnPage(kept.start, own), past, scoring):
+    attended = over_sinks(past.share, all_q, sinks, value_width)
+    for run in visible_runs(new, OwnPage(kept.start, own), past, scoring):
         tiles = map(expansion.expanded, expansion.tiles(run)) if expansion else iter([run])
         for keys in tiles:
             attended = kernel.attend(all_q, new, keys, scoring, attended)
-    out, lse = merge_ranks(past.share, *(attended or over_no_keys(all_q, value_width)), 2, q.dtype)
-    return out.transpose(1, 2).to(q.dtype, memory_format=torch.contiguous_format, copy=True), lse.contiguous()
+    return own_output(past.share, attended or over_no_keys(all_q, value_width), q.dtype)
 
 
-def _sinks_gradient(grad: Tensor, sinks: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+def over_sinks(shard: SequenceShard, q: Tensor, sinks: Tensor | None, value_width: int) -> Attended | None:
+    """Return the attention over the sinks, with which one rank begins, as with any other key."""
+    if sinks is None or shard.cp_group.rank:
+        return None
+    out, lse = over_no_keys(q, value_width)
+    return out, lse.copy_(sinks.view(-1, 1))
+
+
+def own_output(shard: SequenceShard, attended: Attended, dtype: torch.dtype) -> Attended:
+    """Merge the ranks' results, and return this rank's output, as `[batch, tokens, heads, width]`, and its LSE."""
+    out, lse = merge_ranks(shard, *attended, 2, dtype)
+    return out.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True), lse.contiguous()
+
+
+def of_all_ranks(
+    shard: SequenceShard, new: range, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, keys_need_gradient: bool
+) -> Backward:
+    """Gather the queries' side of a backward pass. `out` and `lse` are as `own_output` gives them."""
+    local = (grad.contiguous().transpose(1, 2), q, out.transpose(1, 2), lse.unsqueeze(-1))
+    grad, q, out, lse = shard.together(lambda packed: shard.whole(packed, 2), *local)
+    return Backward(grad, q, out, lse.squeeze(-1), torch.zeros_like(q, dtype=lse.dtype), new, keys_need_gradient)
+
+
+def sinks_gradient(grad: Tensor, sinks: Tensor, out: Tensor, lse: Tensor) -> Tensor:
     """Return the sinks' gradient. A key's score has `weight * (grad . value - grad . out)`, and a sink's value is 0."""
     weights = (sinks.view(-1, 1) - lse).exp()
-    return -(weights * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
+    return -(weights * (grad.to(lse.dtype) * out).sum(-1).mT).sum((0, 2)).view_as(sinks)
 
 
-def _visible_runs(new: range, own_page: Page, past: Past, scoring: Scoring) -> Iterator[KeyRun]:
+def visible_runs(new: range, own_page: Page, past: Past, scoring: Scoring) -> Iterator[KeyRun]:
     """Yield this rank's keys that any query at the `new` positions sees. `own_page` has its run of the new tokens."""
     if own := own_page.local_range:
         yield KeyRun(own_page, slice(0, len(own)), own)

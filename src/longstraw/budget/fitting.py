@@ -10,8 +10,9 @@ from typing import Any
 import psutil
 import torch
 
-from longstraw.attention.delta_rule import DELTA_RULE, in_torch
+from longstraw.attention.delta_rule import CHANNEL_DELTA_RULE, DELTA_RULE
 from longstraw.attention.selected.select import INDEX_SCORES
+from longstraw.attention.state_space import SCAN
 from longstraw.config.settings import LongStrawConfig
 from longstraw.config.units import size
 from longstraw.errors import UserError
@@ -33,6 +34,7 @@ from longstraw.state import gauges
 from longstraw.state.tiers.disk import open_scratch_file
 from longstraw.state.tiers.storage import scratch_folder
 
+_RECURRENCES = {"recurrent": DELTA_RULE, "Kimi delta": CHANNEL_DELTA_RULE, "Mamba-2": SCAN}  # by layer kind
 _USUAL_WIDTH = 128  # of a head
 
 
@@ -101,11 +103,15 @@ def _fused_kinds(config: LongStrawConfig, layers: LayerPlan, dtype: torch.dtype)
     case = Case(choose_device(config.device), dtype, _USUAL_WIDTH, _USUAL_WIDTH)
     if not case.has_tensor_cores:
         return frozenset()
-    if "recurrent" in kinds and DELTA_RULE.choose(case) is in_torch:
-        kinds -= {"recurrent"}
-    if kinds - {"recurrent"} and not INDEX_SCORES.choose(case).is_fused:  # the smallest kernel shows if Triton works
-        kinds &= {"recurrent"}
-    return kinds
+    fused = set()
+    for kind in kinds:
+        if path := _RECURRENCES.get(kind):
+            is_fused = path.choose(case) is not path.reference.load(case)
+        else:  # the smallest kernel shows if Triton works
+            is_fused = INDEX_SCORES.choose(case).is_fused
+        if is_fused:
+            fused.add(kind)
+    return frozenset(fused)
 
 
 def refit(sizing: PlannedSizing, layers: LayerPlan, world_group: RankGroup | None = None) -> PlannedSizing:

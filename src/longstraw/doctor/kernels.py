@@ -8,9 +8,10 @@ import torch
 
 from longstraw.attention.decode.dense import DECODING
 from longstraw.attention.decode.masked import MASKED_ATTENTION
-from longstraw.attention.delta_rule import DELTA_RULE, DELTA_RULE_STEP
+from longstraw.attention.delta_rule import CHANNEL_DELTA_RULE, CHANNEL_DELTA_RULE_STEP, DELTA_RULE, DELTA_RULE_STEP
 from longstraw.attention.dense.select import ATTENTION
 from longstraw.attention.selected.select import INDEX_SCORES, SPARSE_ATTENTION
+from longstraw.attention.state_space import SCAN, SCAN_STEP
 from longstraw.doctor.check import Check
 from longstraw.kernels.registry import Case, FastPath, best, label, reference_verdict, timed, try_candidates
 from longstraw.models.fused.frozen import FROZEN_PRODUCTS
@@ -27,8 +28,11 @@ def cases(device: torch.device, dtype: torch.dtype) -> list[tuple[FastPath[Any],
         (SPARSE_ATTENTION, latent),
         (INDEX_SCORES, case(128, group=32)),
         (MASKED_ATTENTION, case(576)),
-        (DELTA_RULE, case(128, 128)),
-        (DELTA_RULE_STEP, case(128, 128)),
+        *(
+            (path, case(128, 128))
+            for path in (DELTA_RULE, DELTA_RULE_STEP, CHANNEL_DELTA_RULE, CHANNEL_DELTA_RULE_STEP)
+        ),
+        *((path, case(128, 64)) for path in (SCAN, SCAN_STEP)),
     ]
     if device.type == "cpu":
         found += [(FROZEN_PRODUCTS, case()), (PRODUCTS_OF_FEW_ROWS, case())]

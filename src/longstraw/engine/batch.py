@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import torch
 
 from longstraw.engine.decode.sampling import noise_key
-from longstraw.engine.prefixes import PromptPath, Segment
+from longstraw.engine.prefixes import PromptPath, Segment, shared_only_within
 from longstraw.engine.prompt import Prompt
 from longstraw.engine.span import Span
 from longstraw.engine.tree import PromptTree
@@ -26,8 +26,15 @@ class PromptBatch:
         keeps_gradient: bool,
         seed: tuple[int, ...] = (),
         skipped: Collection[int] = (),
+        lengths: Mapping[int, int] | None = None,
     ) -> None:
-        """`seed` chooses the chunks of sampled sweeps. The `skipped` prompts are never read, and change no choice."""
+        """`seed` chooses the chunks of sampled sweeps. The `skipped` prompts are never read, and change no choice.
+
+        `lengths` are those of the prompts with their longest responses, for a model whose RoPE depends on them.
+        """
+        self._lengths = lengths or {}
+        if lengths and tree.model.rope.thresholds:
+            paths = shared_only_within(paths, {number: tree.model.rope.length_for(lengths[number]) for number in paths})
         self._tree = tree
         self._sizes = sizes
         self._keeps_gradient = keeps_gradient
@@ -66,7 +73,7 @@ class PromptBatch:
             span = None
             for segment in path.segments:
                 if segment not in self._spans:
-                    self._spans[segment] = self._read_segment(segment, span)
+                    self._spans[segment] = self._read_segment(segment, span, self._lengths.get(number))
                 span = self._spans[segment]
             assert span is not None
             prompts[number] = Prompt(self._tree, span, path.last_token)
@@ -87,10 +94,12 @@ class PromptBatch:
         self._tree.close()
         self._spans.clear()
 
-    def _read_segment(self, segment: Segment, parent: Span | None) -> Span:
+    def _read_segment(self, segment: Segment, parent: Span | None, sequence_length: int | None) -> Span:
         kept_tokens = self._sizes.kept_tokens - self._tree.kept_tokens
         ids = torch.from_numpy(segment.ids)
-        return self._tree.read(ids, parent, keeps_gradient=self._keeps_gradient, kept_tokens=kept_tokens)
+        return self._tree.read(
+            ids, parent, keeps_gradient=self._keeps_gradient, kept_tokens=kept_tokens, sequence_length=sequence_length
+        )
 
     def _finish(self, number: int) -> Iterator[tuple[Segment, Span]]:
         """Yield the open spans of which this prompt was the last user, children first."""

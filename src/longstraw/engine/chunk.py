@@ -40,7 +40,7 @@ def run_chunk(
 
     value = None
     with suppress(PassEnded):
-        hidden = model.own_hidden_states(ids[None], start, shard, memory, recomputes_layers)
+        hidden = model.own_hidden_states(ids[None], start, shard, memory, recomputes_layers, history.rope_length)
         if output:
             value = output(hidden, shard)
     states, found = found, []  # the graph holds `record`, which must not hold the graph

@@ -17,6 +17,7 @@ class History(Protocol):
     """The part of a span that the tokens in it, or after it, can see."""
 
     stop: int
+    rope_length: int
 
     def pages(self, layer: int, since: int, before: int) -> Iterable[Page]: ...
 
@@ -30,6 +31,7 @@ class LayerState:
     layer: int
     tensors: Tensors
     paged: bool  # it has an entry for each token, or else it is a recurrent state
+    stride: int = 1  # the tokens that each entry stands for
 
 
 class KeptResults(Protocol):
@@ -63,9 +65,10 @@ class SpanMemory:
         self._kept_results = kept_results
         self._result: Tensors | None = None
 
-    def keep(self, *tensors: Tensor) -> Tensors:
-        tensors = tuple(self.share.trim(tensor, 2) for tensor in tensors)
-        self._record(LayerState(self._layer, tensors, paged=True))
+    def keep(self, *tensors: Tensor, stride: int = 1) -> Tensors:
+        if stride == 1:
+            tensors = tuple(self.share.trim(tensor, 2) for tensor in tensors)
+        self._record(LayerState(self._layer, tensors, paged=True, stride=stride))
         return tensors
 
     def reuse(self, compute: Callable[[], Tensors]) -> Tensors:

@@ -1,5 +1,6 @@
 """Finding the prefixes that prompts share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,6 +38,16 @@ class PromptPath:
         """Return the segment that holds the middle token. Prompts that share it share most of their tokens."""
         stops = np.cumsum([len(segment.ids) for segment in self.segments])
         return self.segments[int(stops.searchsorted(stops[-1] / 2))]
+
+
+def shared_only_within(paths: Mapping[int, PromptPath], groups: Mapping[int, int]) -> dict[int, PromptPath]:
+    """Return the same prompts, of which only those of one group share segments."""
+    copies: dict[tuple[Segment, int], Segment] = {}
+    parted = {}
+    for number, path in paths.items():
+        segments = (copies.setdefault((each, groups[number]), Segment(each.ids)) for each in path.segments)
+        parted[number] = PromptPath(tuple(segments), path.last_token)
+    return parted
 
 
 @dataclass(eq=False)

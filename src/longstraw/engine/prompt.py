@@ -45,6 +45,7 @@ def read(
     capsule_bytes: int | None = None,
     cpu_offload: bool = True,
     offload_dir: str | os.PathLike[str] | None = None,
+    sequence_length: int | None = None,
     progress: Progress = no_progress,
 ) -> "Prompt":
     """Read a prompt, `chunk_size` tokens at a time and with no graph. Use the result in a `with` block.
@@ -60,6 +61,9 @@ def read(
 
     At most `capsule_ratio` of the state, and `capsule_bytes` of it and its gradient, stay on the device. The rest
     goes to pinned host memory, behind a GPU and with `cpu_offload`, and then to a nameless file in `offload_dir`.
+
+    A `longrope` or `dynamic` RoPE gets the frequencies of a sequence of `sequence_length` tokens, by default the
+    prompt's. A response that would give the stock model those of a longer one is refused.
     """
     if gradient not in ("exact", "sampled", "detached"):
         raise UserError(f"gradient must be 'exact', 'sampled' or 'detached', not {brief(gradient)}.")
@@ -79,6 +83,8 @@ def read(
     host_bytes = pinnable_bytes(free_bytes(HOST), cpu_offload) if on_gpu else 0
     ids = checked_ids("prompt", prompt_ids, attached)
     require_positions(attached, len(ids))
+    if sequence_length is not None:
+        require_count("sequence_length", sequence_length, least=len(ids))
 
     attention_budget = None
     if keep_attention:  # it is read back only once, so it takes none of `capsule_bytes`
@@ -95,6 +101,7 @@ def read(
         offload_dir=offload_dir,
         sweep_share=sweep_share if gradient == "sampled" and sweep_share < 1 else None,
         visible_tokens=sparse_sampling_tokens,
+        sequence_length=sequence_length or len(ids),
     )
     tree = PromptTree(attached, settings)
     # The last token starts every response, so the first response token is scored like all the others.

@@ -65,11 +65,13 @@ class Span:
         visible_tokens: int | None = None,
         recomputes_layers: bool = False,
         start: int | None = None,
+        rope_length: int = 0,
     ) -> None:
         """With `visible_tokens`, decoding attends to only so many of this span's tokens.
 
         With `recomputes_layers`, a graph over its tokens or over responses to it is built one block at a time. With a
-        `start`, it follows only the parent's tokens before that position, which `last_cut_before` must allow.
+        `start`, it follows only the parent's tokens before that position, which `last_cut_before` must allow. A span
+        with no parent is given its `rope_length`, from `LengthDependentRope.length_for`.
         """
         self.model = model
         self.ids = ids
@@ -78,6 +80,7 @@ class Span:
         self.keeps_gradient = keeps_gradient
         self.visible_tokens = visible_tokens
         self.recomputes_layers = recomputes_layers
+        self.rope_length: int = parent.rope_length if parent else rope_length
         self.is_closed = False
         self._cp_group = model.cp_group
         if start is None:
@@ -96,9 +99,10 @@ class Span:
             model.device, self.storage, self.claim.state.tier_bytes["disk"] + gradient.tier_bytes["disk"]
         )
         self._attention: AttentionStore | None = None
-        first_index = parent._partition.local_index(start) if parent else 0
+        earlier = parent._partition if parent else None
+        first_index = earlier.local_index(start) if earlier else 0
         self._partition: TokenPartition = TokenPartition(
-            self.start, self.stop, chunk_size, self._cp_group.rank, self._cp_group.size, first_index
+            self.start, self.stop, chunk_size, self._cp_group.rank, self._cp_group.size, first_index, parent=earlier
         )
         self._local_range: range = self._partition.local_range(self.start, self.stop)
         self.store = PageStore(self._partition, self.page_size, self.claim, self._tiers)
@@ -122,10 +126,9 @@ class Span:
         """Return all tokens through this span's last, as a piece of each span that has any of them, oldest first."""
         return [*self._inherited, Piece(self, self.start, self.stop)] if len(self.ids) else self._inherited
 
-    @property
-    def local_stop(self) -> int:
-        """Return how many of the tokens through this span's last this rank holds."""
-        return self._local_range.stop
+    def local_stop(self, stride: int) -> int:
+        """Return how many entries this rank holds through this span's last, in a layer with this stride."""
+        return self._partition.strided(stride).local_index(self.stop)
 
     @property
     def state_bytes(self) -> int:
@@ -226,7 +229,8 @@ class Span:
         def memory(layer: int) -> SpanMemory:
             return SpanMemory(self, layer, self.stop, shard)
 
-        return self.model.own_hidden_states(ids, self.stop, shard, memory, self.recomputes_layers), shard
+        hidden = self.model.own_hidden_states(ids, self.stop, shard, memory, self.recomputes_layers, self.rope_length)
+        return hidden, shard
 
     @torch.no_grad()
     def read(
@@ -356,7 +360,7 @@ class Span:
         if not state.paged:
             self.store.write_boundary(state.layer, start, stop, state.tensors)
             return
-        self.store.write(state.layer, start, state.tensors)
+        self.store.write(state.layer, start, state.tensors, state.stride)
         hides_blocks = 0 < self._visible_blocks * KEY_BLOCK < len(self._local_range)
         if hides_blocks and self.model.plan.layers[state.layer].sees_all:
             if state.layer not in self._bounds:

@@ -53,6 +53,8 @@ class TreeSettings:
     copies_weights: bool = False  # while sampling
     cuda_graphs: bool = False  # while sampling
     entropy_has_gradient: bool = False  # in a replay
+    # The whole sequence's length, for a model whose RoPE depends on it. The read of a first span may give its own.
+    sequence_length: int = 0
     read_phase: str = "read"  # the name under which reads are timed and counted
     # Checking that the weights have not changed reads all trained weights. A sweep always checks. A caller who may
     # step the optimizer at any time needs it before each sample and replay too.
@@ -130,6 +132,7 @@ class PromptTree:
         loss: SpanLoss | None = None,
         scored: SpanLoss | None = None,
         progress: Progress = no_progress,
+        sequence_length: int | None = None,
     ) -> Span:
         """Read `ids` as a new span that follows `parent`.
 
@@ -138,7 +141,7 @@ class PromptTree:
         `scored` is computed by this read in any case, with no graph.
         """
         settings = self.settings
-        span = self._new_span(ids, parent, keeps_gradient)
+        span = self._new_span(ids, parent, keeps_gradient, sequence_length=sequence_length)
         if not len(ids):
             return span
         if loss and keeps_gradient:
@@ -251,7 +254,14 @@ class PromptTree:
     def _open_spans(self) -> list[Span]:
         return [span for span in self._pending_losses if not span.is_closed]
 
-    def _new_span(self, ids: Tensor, parent: Span | None, keeps_gradient: bool, start: int | None = None) -> Span:
+    def _new_span(
+        self,
+        ids: Tensor,
+        parent: Span | None,
+        keeps_gradient: bool,
+        start: int | None = None,
+        sequence_length: int | None = None,
+    ) -> Span:
         settings = self.settings
         span = Span(
             self.model,
@@ -264,6 +274,7 @@ class PromptTree:
             settings.visible_tokens,
             settings.recomputes_layers,
             start,
+            self.model.rope.length_for(sequence_length or settings.sequence_length),
         )
         self._pending_losses[span] = None
         return span

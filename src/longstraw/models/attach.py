@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -22,10 +22,11 @@ from longstraw.models.fused.projections import decoding_projections, is_stock_li
 from longstraw.models.fused.rotary import ROTARY_FUNCTION, RotaryMatrices
 from longstraw.models.layers.attention import IMPLEMENTATION
 from longstraw.models.layers.find import find_layers, plan_of, text_decoder
-from longstraw.models.layers.masks import never_packed
+from longstraw.models.layers.masks import never_packed, without_padding
 from longstraw.models.patching import repeatable, replaced
 from longstraw.models.recompute import Reentrant, blocks_of, call_recomputing
 from longstraw.models.refusal import refuse
+from longstraw.models.rope_by_length import LengthDependentRope
 from longstraw.models.sharding.weights import sharding_of
 from longstraw.models.support import causal_lm, require_real_weights
 from longstraw.models.version import WeightsVersion
@@ -53,6 +54,7 @@ class AttachedModel:
         self.config = self.lm.config.get_text_config()
         self.layers = find_layers(self.lm)
         self._modules = list(self.lm.modules())
+        self.rope = LengthDependentRope(self._modules)
         self._fused_forwards = fused.find(self._modules)
         self.plan = plan_of(self.lm, self.layers, self._fused_forwards)
         # How many layer calls keep state. Some models run a layer twice, so the first whole pass counts them.
@@ -96,6 +98,7 @@ class AttachedModel:
             if not self._running:
                 undo.enter_context(replaced(vars(self), "_running", True))
                 undo.enter_context(repeatable(self._modules, IMPLEMENTATION))
+                undo.enter_context(without_padding())
                 if self.device.type == "cuda":  # Triton launches on the current GPU, wherever its tensors are
                     undo.enter_context(torch.cuda.device(self.device))
                 if self._sharding:
@@ -145,7 +148,9 @@ class AttachedModel:
                 undo.enter_context(replaced(namespace, ROTARY_FUNCTION, RotaryMatrices(namespace[ROTARY_FUNCTION])))
             yield
 
-    def hidden_states(self, ids: Tensor, start: int | Tensor, memories: Memories, recomputes: bool = False) -> Tensor:
+    def hidden_states(
+        self, ids: Tensor, start: int | Tensor, memories: Memories, recomputes: bool = False, rope_length: int = 0
+    ) -> Tensor:
         """Return the input of the LM head for `ids`, `[batch, tokens]`, whose first column is at position `start`.
 
         As a tensor of `[batch, 1]`, `start` gives each row its own position. With `recomputes`, a graph keeps only the
@@ -155,7 +160,7 @@ class AttachedModel:
         recomputes = recomputes and torch.is_grad_enabled()
         if self._sharding:
             self._sharding.begin_layers(len(ids))
-        this_pass = _Pass(cache(memories) if recomputes else memories)
+        this_pass = _Pass(cache(memories) if recomputes else memories, rope_length)
         with self._in_pass(this_pass), ExitStack() as undo:
             if recomputes:
                 for block in self._blocks:
@@ -168,10 +173,12 @@ class AttachedModel:
         return output.last_hidden_state
 
     def own_hidden_states(
-        self, ids: Tensor, start: int, share: SequenceShard, memories: Memories, recomputes: bool = False
+        self, ids: Tensor, start: int, share: SequenceShard, memories: Memories, recomputes: bool, rope_length: int
     ) -> Tensor:
         """Return `hidden_states` for this rank's shard of the tokens."""
-        return self.hidden_states(share.take(ids, 1), start + share.own(ids.size(1)).start, memories, recomputes)
+        self.rope.require_within(rope_length, start + ids.size(1))
+        own_start = start + share.own(ids.size(1)).start
+        return self.hidden_states(share.take(ids, 1), own_start, memories, recomputes, rope_length)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits, `[tokens, vocabulary]`, for the LM head's input, `[tokens, width]`.
@@ -202,12 +209,13 @@ class AttachedModel:
     @contextmanager
     def _in_pass(self, current: "_Pass") -> Iterator[None]:
         """Run the model for one pass, or a part of one, in which each layer that keeps state gets its next memory."""
-        with self.running(), self._precision(), replaced(vars(self), "_pass", current):
+        rope = self.rope.pinned(current.rope_length)
+        with self.running(), self._precision(), rope, replaced(vars(self), "_pass", current):
             yield
 
     def _call_recomputing(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self._pass is not None
-        memories, first_call = self._pass.memories, self._pass.calls
+        as_begun = replace(self._pass)
         mlps = [part for part in block.modules() if part in self._fused_forwards and fused_mlp(part)]
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -216,7 +224,7 @@ class AttachedModel:
                     undo.enter_context(replaced(vars(mlp), "forward", partial(mlp_saving_all, mlp)))
                 return forward(*args, **kwargs)
 
-        return call_recomputing(run, Reentrant(lambda: self._in_pass(_Pass(memories, first_call))), args, kwargs)
+        return call_recomputing(run, Reentrant(lambda: self._in_pass(replace(as_begun))), args, kwargs)
 
     def _next_memory(self) -> Memory:
         assert self._pass is not None
@@ -231,6 +239,7 @@ class AttachedModel:
 @dataclass
 class _Pass:
     memories: Memories
+    rope_length: int
     calls: int = 0  # how many layers that keep state have been called
 
 

@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from longstraw.errors import UserError
 from longstraw.models.refusal import refuse
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "longrope", "dynamic")
 
 
 def rope_settings(config: Any) -> dict[str | None, dict[str, Any]]:
@@ -30,14 +30,18 @@ def position_limit(config: Any) -> int | None:
 
 
 def check_rope(config: Any) -> None:
-    """Refuse a kind of RoPE whose frequencies depend on the length of the text."""
+    """Refuse a kind of RoPE that depends on the length of the text in a way that `LengthDependentRope` cannot pin."""
     for settings in rope_settings(config).values():
         kind = settings.get("rope_type", "default")
-        fixed_longrope = kind == "longrope" and settings["short_factor"] == settings["long_factor"]
-        fixed_dynamic = kind == "dynamic" and settings.get("alpha")  # Hunyuan's; `find_layers` makes sure
-        two_scales = kind != "default" and settings.get("short_mscale") != settings.get("long_mscale")
-        if two_scales or not (kind in ROPE_TYPES or fixed_longrope or fixed_dynamic):
-            refuse(f"its RoPE type, '{kind}', changes with the length of the text, and so from chunk to chunk")
+        if kind not in ROPE_TYPES:
+            refuse(f"its RoPE type, '{kind}', is not implemented")
+        if kind != "default" and settings.get("short_mscale") != settings.get("long_mscale"):
+            refuse("the scale of its RoPE changes with the length of the text, and so from chunk to chunk")
+
+
+def stretches_itself(config: Any) -> bool:
+    """Return whether the model's RoPE is `dynamic`, which is its own way past its length. Hunyuan's is fixed."""
+    return any(each.get("rope_type") == "dynamic" and not each.get("alpha") for each in rope_settings(config).values())
 
 
 def with_longer_context(config: Any, length: int) -> Any:

@@ -14,24 +14,33 @@ from torch.overrides import TorchFunctionMode
 from longstraw.compat.dispatch import converting_operands
 from longstraw.compat.modules import attention_implementation_name
 from longstraw.models.code import attention_function, family_namespaces, is_custom
-from longstraw.models.layers.delta_net import GatedDeltaNet
-from longstraw.models.layers.indexer import Indexer
+from longstraw.models.layers.convolution import STOCK_CONVOLUTION
+from longstraw.models.layers.find import kind_of
 from longstraw.models.patching import repeatable, replaced, without_tf32
+from longstraw.models.rope_by_length import LengthDependentRope
 
 _16_BIT_TYPES = (torch.bfloat16, torch.float16)
 # On a GPU transformers hands these to other packages, whose kernels do not compute in full fp32.
-_HANDED_TO_KERNELS = {"torch_chunk_gated_delta_rule", "causal_conv1d_fn"}
+_HANDED_TO_KERNELS = {
+    "torch_chunk_gated_delta_rule",
+    "chunk_kimi_delta_attention",
+    "mamba2_chunk_scan",
+    STOCK_CONVOLUTION,
+}
 
 
 @contextmanager
 def as_reference(lm: Any) -> Iterator[None]:
     """Run the stock model deterministically, in plain torch, and with the engine's rule for tied keys."""
     modules = list(lm.modules())
-    with repeatable(modules, _reference_attention(lm)), ExitStack() as undo:
-        for indexer in filter(Indexer.matches, modules):
-            undo.enter_context(replaced(vars(indexer), "forward", partial(_with_earliest_ties, indexer.forward)))
-        for delta_net in filter(GatedDeltaNet.matches, modules):
-            for namespace in family_namespaces(delta_net):
+    with repeatable(modules, _reference_attention(lm)), LengthDependentRope(modules).as_new(), ExitStack() as undo:
+        for module in modules:
+            kind = kind_of(module)
+            if kind and kind.selects_keys:
+                undo.enter_context(replaced(vars(module), "forward", partial(_with_earliest_ties, module.forward)))
+            if not (kind and kind.has_convolution):
+                continue
+            for namespace in family_namespaces(module):
                 for name in _HANDED_TO_KERNELS & namespace.keys():
                     undo.enter_context(replaced(namespace, name, _without_kernel(namespace[name])))
         yield
@@ -47,15 +56,20 @@ def _reference_attention(lm: Any) -> str:
 
 @contextmanager
 def selecting_at_most(lm: nn.Module, keys: int) -> Iterator[int | None]:
-    """Lower each indexer's `index_topk` to `keys`, since a short prompt would otherwise select every key.
+    """Have each indexer select only about so many tokens, since a short prompt would otherwise select all.
 
-    Yields `keys` if any was lowered, or else None.
+    Yields `keys` if any selected more, or else None.
     """
-    indexers = [module for module in filter(Indexer.matches, lm.modules()) if vars(module)["index_topk"] > keys]
+    lowered = None
     with ExitStack() as undo:
-        for indexer in indexers:
-            undo.enter_context(replaced(vars(indexer), "index_topk", keys))
-        yield keys if indexers else None
+        for module in lm.modules():
+            kind = kind_of(module)
+            settings = kind.selecting_at_most(module, keys) if kind else {}
+            for name, value in settings.items():
+                if vars(module)[name] > value:
+                    undo.enter_context(replaced(vars(module), name, value))
+                    lowered = keys
+        yield lowered
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from longstraw.models.rope import check_rope
 FAMILIES = (
     "cohere",
     "deepseek_v3",
+    "deepseek_v4",
     "gemma",
     "gemma2",
     "gemma3_text",
@@ -21,8 +22,13 @@ FAMILIES = (
     "gpt2",
     "gpt_oss",
     "granite",
+    "granitemoehybrid",
+    "kimi_linear",
+    "lfm2",
     "llama",
+    "llama4_text",
     "mistral",
+    "nemotron_h",
     "olmo2",
     "phi3",
     "qwen2",
@@ -30,6 +36,7 @@ FAMILIES = (
     "qwen3_5_moe_text",
     "qwen3_5_text",
     "qwen3_moe",
+    "qwen4_text",
     "smollm3",
 )
 ADAPTER_TYPES = ("LORA", "IA3", "LOHA", "LOKR")
@@ -49,8 +56,6 @@ def check_config(config: Any) -> None:
         refuse("its attention is bidirectional")
     if getattr(text, "add_cross_attention", False) or getattr(text, "cross_attention_layers", None):
         refuse("it has cross-attention")
-    if getattr(text, "attn_temperature_tuning", False):
-        refuse("it scales queries by the length of its cache")
     check_rope(text)
     _check_quantization(config)
 

@@ -15,8 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 from longstraw.config.groups.model import ALL_LINEAR
 from longstraw.errors import UserError, brief
-from longstraw.models.layers.find import text_decoder
-from longstraw.models.layers.indexer import Indexer
+from longstraw.models.layers.find import kind_of, text_modules
+from longstraw.models.layers.kind import has_parts
+from longstraw.models.layers.mamba import Mamba2
 
 _ROUTER_NAMES = frozenset({"gate", "router", "shared_expert_gate"})
 # vLLM folds this weight of latent attention into others. It loads an adapter of it, and never applies that.
@@ -28,11 +29,27 @@ def routers_and_indexers(lm: nn.Module) -> set[nn.Module]:
     found: set[nn.Module] = set()
     for module in lm.modules():
         children = dict(module.named_children())
-        if Indexer.matches(module):
+        kind = kind_of(module)
+        if kind and kind.selects_keys:
             found.update(module.modules())
         elif "experts" in children:
             for name in _ROUTER_NAMES & children.keys():
                 found.update(children[name].modules())
+    return found
+
+
+def grouped_linears(lm: nn.Module) -> set[nn.Module]:
+    """Return the linear layers whose weight is several matrices, as in DeepSeek-V4. Only their own forward knows it."""
+    return {module for module in lm.modules() if isinstance(module, nn.Linear) and has_parts(module, "n_groups")}
+
+
+def _never_adapted(lm: Any) -> set[nn.Module]:
+    found = routers_and_indexers(lm) | grouped_linears(lm) | {lm.get_output_embeddings()}
+    for module in lm.modules():
+        if Mamba2.matches(module):  # the stock training kernel reads its weight directly, so PEFT refuses it
+            found.add(module.out_proj)
+        elif has_parts(module, "input_mix_weight_down"):  # the gates of a hyper-connection
+            found.update(module.children())
     return found
 
 
@@ -42,7 +59,7 @@ def lora_targets(lm: Any, on_experts: bool, target_modules: Sequence[str] | None
     They are all in the text decoder. Routers, indexers and the LM head get none. `target_modules` is the setting
     `lora_target_modules`. It chooses among the layers outside the routed experts, which `on_experts` alone decides.
     """
-    candidates = set(text_decoder(lm).modules()) - routers_and_indexers(lm) - {lm.get_output_embeddings()}
+    candidates = set(text_modules(lm)) - _never_adapted(lm)
     linear, fused = set(), set()
     for name, module in lm.named_modules():
         if module not in candidates or (is_in_experts(name) and not on_experts):

@@ -47,20 +47,23 @@ class ReferenceReader:
             self.forget()
 
     @contextmanager
-    def read(self, path: PromptPath, document_tokens: int) -> Iterator[Prompt]:
-        """Yield the prompt under the reference model, with gradients off. Its first `document_tokens` are cached."""
+    def read(self, path: PromptPath, document_tokens: int, length: int) -> Iterator[Prompt]:
+        """Yield the prompt under the reference model, with gradients off. Its first `document_tokens` are cached.
+
+        `length` is that of the prompt with its longest response.
+        """
         sizes = self._context.sizes
         ids = torch.from_numpy(np.concatenate([segment.ids for segment in path.segments]))
         with torch.no_grad(), self._reference.model() as model:
             attached = attach(model, self._context.world.cp_group)
-            document = self._take_document(ids[:document_tokens])
+            document = self._take_document(ids[:document_tokens], attached.rope.length_for(length))
             self._evict_for(attached.state_shape(len(ids), sizes.chunk_size, sizes.page_size, keeps_gradient=False))
             if document:
                 self._documents.append(document)
             # The cached documents belong to earlier trees, so this one gets only what they leave.
             tree = self._context.prompt_tree(attached, tier_budget=self._free_budget(), read_phase="reference")
             if not document:
-                document = tree.read(ids[:document_tokens], keeps_gradient=False)
+                document = tree.read(ids[:document_tokens], keeps_gradient=False, sequence_length=length)
                 self._documents.append(document)
             question = tree.read(ids[document.stop :], document, keeps_gradient=False)
             with Prompt(tree, question, path.last_token) as prompt:
@@ -90,13 +93,13 @@ class ReferenceReader:
         taken = [span.claim.state for span in self._documents]
         return self._context.sizes.reference_tier_budget.remaining_after(*taken)
 
-    def _take_document(self, ids: Tensor) -> Span | None:
+    def _take_document(self, ids: Tensor, rope_length: int) -> Span | None:
         """Remove from the cache, and return, the document of exactly these tokens.
 
         One that is cut elsewhere would round differently, and a resumed run, whose cache is empty, would not repeat it.
         """
         for span in self._documents:
-            if torch.equal(span.ids, ids):
+            if span.rope_length == rope_length and torch.equal(span.ids, ids):
                 self._documents.remove(span)
                 return span
         return None

@@ -52,6 +52,10 @@ class SequenceShard:
         """All-gather the tokens, for a result that all ranks use alike. Each rank keeps its own tokens' gradient."""
         return local
 
+    def everywhere(self, local: Tensor) -> Tensor:
+        """All-gather `[batch, tokens, ...]`, for a result of which each rank makes its own use. Gradients are added."""
+        return local
+
     def parts(self, partial: Tensor, axis: int) -> Tensor:
         """Return every rank's contribution to this rank's tokens, stacked along a new first axis (an all-to-all)."""
         return self.cp_group.all_gather(partial)
@@ -111,6 +115,10 @@ class _DividedSequence(SequenceShard):
 
     def whole(self, local: Tensor, axis: int) -> Tensor:
         return _join_parts(_AllGather.apply(local, self.cp_group), axis, self._tokens)
+
+    def everywhere(self, local: Tensor) -> Tensor:
+        copies = torch.stack([local] * self.cp_group.size)
+        return _join_parts(_AllToAll.apply(copies, self.cp_group), 1, self._tokens)
 
     def parts(self, partial: Tensor, axis: int) -> Tensor:
         ranks = self.cp_group.size

@@ -148,7 +148,7 @@ def ordinary_footprint(job: Job, machine: Machine) -> dict[str, int]:
         "activations": sequences * tokens * block_bytes_per_token // 2,
     }
 
-    checkpoint_bytes_per_token = plan.blocks * plan.hidden * job.item_bytes
+    checkpoint_bytes_per_token = plan.blocks * plan.streams * plan.hidden * job.item_bytes
     scored_tokens = job.response_tokens or tokens
     training = {
         "activations": tokens * (checkpoint_bytes_per_token + block_bytes_per_token),
@@ -300,7 +300,7 @@ def _attention_scratch_bytes(job: Job, sizes: Sizes, tokens: int) -> int:
         if pairs is None:
             continue
         gradient_elements = 0 if pairs.scattered else 2 * page_keys * layer.paged_per_token
-        keys_per_query = min(page_keys, pairs.reach or page_keys)
+        keys_per_query = min(page_keys, pairs.reach or page_keys) // pairs.stride
         tile_elements = min(queries * keys_per_query * pairs.unfused, pairs.tile[sizes.on_gpu])
         expanded_elements = min(page_keys * pairs.expanded_per_key, EXPANDED_PER_TILE[sizes.on_gpu])
         elements = gradient_elements + 3 * tile_elements + 6 * expanded_elements + queries * pairs.sums_per_query
@@ -376,7 +376,8 @@ def _saved_bytes_per_prompt_token(job: Job, sizes: Sizes) -> int:
 def _block_input_bytes_per_token(job: Job) -> int:
     """Return what a graph that recomputes its layers keeps for a token: each block's input, and attention's results."""
     plan = job.layers
-    return plan.blocks * plan.hidden * job.item_bytes + plan.attention_bytes_per_token(job.item_bytes, job.cp_size)
+    input_bytes = plan.blocks * plan.streams * plan.hidden * job.item_bytes
+    return input_bytes + plan.attention_bytes_per_token(job.item_bytes, job.cp_size)
 
 
 def _largest_block_bytes_per_token(job: Job) -> int:

@@ -223,10 +223,12 @@ class Job:
             # Both trained norms save their inputs, and so does each visited expert.
             extra_elements = (2 + layers.experts_per_token) * layers.hidden
         extra_block_bytes = extra_elements * self.item_bytes
+        if not self.weights.adapter:  # and so do both hyper-connections, in fp32
+            extra_block_bytes += 2 * layers.stream_elements * WIDE_BYTES
         if self.weights.widens_inputs:
             # The MLP's last projection has an input of the MLP's width, and all others one of the hidden width.
             extra_block_bytes += WIDE_BYTES * ((_ADAPTED_LAYERS_PER_BLOCK - 1) * layers.hidden + layers.mlp)
-        return layers.graph_bytes_per_token(self.item_bytes) + layers.blocks * extra_block_bytes
+        return layers.graph_bytes_per_token(self.item_bytes) + layers.mlps * extra_block_bytes
 
     @cached_property
     def state_bytes_per_token(self) -> int:

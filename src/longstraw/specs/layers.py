@@ -9,6 +9,7 @@ from math import ceil
 from typing import Self
 
 WIDE_BYTES = 4  # the size of one fp32 element
+_SAVED_BYTES_PER_STREAM_ELEMENT = 9  # where hyper-connections norm and mix them, as measured on Qwen4 and DeepSeek-V4
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Pairs:
     in_fp32: bool = False  # whether its products are computed in fp32, whatever the model's dtype
     sums_per_query: int = 0  # the fp32 elements of a query's running results, if they outweigh its layer's graph
     expanded_per_key: int = 0  # the elements of the key that a latent is expanded to
+    stride: int = 1  # the tokens that are compressed into one key. `reach` still counts tokens.
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class LayerSpec:
     operations_per_token: float = 0  # more of a call's ops, for a layer that loops over its tokens
     norms: int = 0  # inside the layer, such as those of its queries and keys
     on_gpu: "LayerSpec | None" = None  # the layer with the GPU's fused kernel for 16 bits, where that differs
+    is_part: bool = False  # it is one more state of a layer that has several
 
     @property
     def window(self) -> int | None:
@@ -65,12 +68,12 @@ class LayerSpec:
     @property
     def sees_all(self) -> bool:
         """Whether it is full attention, which sees every earlier token."""
-        return bool(self.pairs and not self.pairs.reach and self.has_gradient)
+        return bool(self.pairs and not self.pairs.reach and self.pairs.stride == 1 and self.has_gradient)
 
     @property
     def keeps_attention(self) -> bool:
         """Whether the read can keep its result for the sweep, which it does where the work is quadratic."""
-        return bool(self.pairs and not self.pairs.reach)
+        return self.sees_all or bool(self.pairs and not self.has_gradient)
 
     def attention_bytes_per_token(self, item_bytes: int, cp_size: int) -> int:
         """Return the bytes of that result for one token: the output and its LSE, or each rank's selection."""
@@ -98,11 +101,23 @@ class LayerPlan:
     mlp_tensors: int = 4  # how many tensors of the MLP's width a graph saves
     has_fused_norms: bool = False  # a norm that is not fused saves its input in fp32
     fused_kinds: frozenset[str] = frozenset()  # the kinds of layer that have their `on_gpu` sizes
+    streams: int = 1  # the copies of the hidden state that hyper-connections carry from block to block
+    mlp_blocks: int = 0  # where a block is either an MLP or a layer that mixes tokens, how many are MLPs
+
+    @property
+    def mlps(self) -> int:
+        """How many MLPs a token passes through."""
+        return self.mlp_blocks or self.blocks
+
+    @property
+    def stream_elements(self) -> int:
+        """The elements of one token that pass through a hyper-connection, or 0 if there are none."""
+        return self.streams * self.hidden if self.streams > 1 else 0
 
     @property
     def counts(self) -> dict[str, int]:
         """How many layers there are of each kind."""
-        return dict(Counter(layer.kind for layer in self.layers).most_common())
+        return dict(Counter(layer.kind for layer in self.layers if not layer.is_part).most_common())
 
     @cached_property
     def alike(self) -> Counter[LayerSpec]:
@@ -146,9 +161,11 @@ class LayerPlan:
 
     def graph_bytes_per_token(self, item_bytes: int) -> int:
         """Return the bytes that autograd saves for one token, with LoRA on every linear layer."""
-        # Each of a block's two norms saves its input and its output, and so does each expert that a token visits.
+        # The norm before each half of a block saves its input and its output, and so does each expert.
         norm_input_item_bytes = item_bytes if self.has_fused_norms else WIDE_BYTES
-        norm_bytes = 2 * self.hidden * (norm_input_item_bytes + item_bytes)
+        norm_bytes = self.hidden * (norm_input_item_bytes + item_bytes)
+        norm_bytes += self.stream_elements * _SAVED_BYTES_PER_STREAM_ELEMENT
+        norms = self.blocks if self.mlp_blocks else 2 * self.blocks
         mlp_bytes = (self.mlp_tensors * self.mlp + 2 * self.experts_per_token * self.hidden) * item_bytes
         mixing_bytes = sum(count * layer.graph_bytes_per_token(item_bytes) for layer, count in self.alike.items())
-        return self.blocks * (norm_bytes + mlp_bytes) + mixing_bytes
+        return norms * norm_bytes + self.mlps * mlp_bytes + mixing_bytes

@@ -8,10 +8,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
-from longstraw.state.pages import Page, Tensors
+from longstraw.state.pages import Page, Tensors, positions_tensor
 
 T = TypeVar("T")
 
@@ -74,11 +73,8 @@ class BatchTables:
 
     def positions_in(self, span: int, page: Page) -> Tensor:
         """Return the positions of the tokens of one of a span's pages."""
-
-        def compute() -> Tensor:
-            return torch.cat([torch.arange(run.start, run.stop, device=self.starts.device) for run in page.runs])
-
-        return self.once(("positions", span, page.local_range), compute)
+        key = ("positions", span, page.local_range, page.stride)
+        return self.once(key, lambda: positions_tensor(page.runs, self.starts.device))
 
 
 class Decoding(Protocol):

@@ -54,12 +54,15 @@ class Memory(Protocol):
         """Return the decoder's tables and pool, or None in every other phase."""
         ...
 
-    def keep(self, *tensors: Tensor) -> Tensors:
+    def keep(self, *tensors: Tensor, stride: int = 1) -> Tensors:
         """Store the new tokens' state, such as keys and values, each `[batch, heads, tokens, width]`.
 
         Returns the state of this rank's tokens that are in no page, with the new ones last. Only in decoding are there
         others: the response so far, which the context-parallel group's first rank holds. A kind that
         `decodes_from_tables` finds those through `decoding` instead.
+
+        With a `stride`, the state is that of the blocks which end among the new tokens. While decoding, every row
+        gives one as if its token ended a block.
         """
         ...
 
@@ -109,3 +112,30 @@ def new_and_kept(past: Past, local_tokens: int, kept_tokens: int) -> tuple[range
     new = range(past.start, past.start + past.share.total(local_tokens))
     kept_stop = past.start + past.share.own(local_tokens).stop
     return new, range(kept_stop - kept_tokens, kept_stop)
+
+
+def own_positions(past: Past, local_tokens: int) -> range:
+    """Return the positions of this rank's new tokens, without any padding."""
+    own = past.share.own(local_tokens)
+    return range(past.start + own.start, past.start + own.stop)
+
+
+def positions_of(memory: Memory, local_tokens: int, device: torch.device) -> Tensor:
+    """Return the positions of the tokens that a layer was given, as `[batch or 1, tokens]`."""
+    if memory.decoding:
+        return memory.decoding.tables.positions.unsqueeze(1)
+    [(_, past)] = memory.branches()
+    first = own_positions(past, local_tokens).start
+    return torch.arange(first, first + local_tokens, device=device).unsqueeze(0)
+
+
+def preceded(memory: Memory, inputs: Tensor, count: int) -> Tensor:
+    """Return `[batch, tokens, width]` with the `count` tokens before them in front, and carry the last so many.
+
+    Before the first token they are zeros. It is all the state of a layer that looks back only so far.
+    """
+    whole = memory.share.everywhere(inputs)
+    (earlier,) = memory.recall(whole) or (whole.new_zeros(len(whole), count, whole.size(2)),)
+    joined = torch.cat([earlier, whole], dim=1)
+    memory.carry(joined[:, whole.size(1) :])
+    return joined.narrow(1, memory.share.own(inputs.size(1)).start, count + inputs.size(1))

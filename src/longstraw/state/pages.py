@@ -1,6 +1,6 @@
 """The forms in which a layer sees stored state: pages of state for each token, and boundaries of recurrent state."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,6 +18,12 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def positions_tensor(runs: Iterable[range], device: torch.device) -> Tensor:
+    """Return the positions of these runs, in order."""
+    parts = [torch.arange(run.start, run.stop, run.step, device=device) for run in runs if run]
+    return torch.cat(parts) if parts else torch.empty(0, dtype=torch.long, device=device)
+
+
 class Page(Protocol):
     """A page is one layer's state for this rank's part of a run of tokens. Tensors are `[1, heads, tokens, width]`."""
 
@@ -28,7 +34,12 @@ class Page(Protocol):
 
     @property
     def runs(self) -> Sequence[range]:
-        """Return its tokens' positions in the whole sequence, as runs of consecutive ones in order."""
+        """Return its tokens' positions in the whole sequence, as runs in order, whose step is `stride`."""
+        ...
+
+    @property
+    def stride(self) -> int:
+        """Return how many tokens each entry stands for. A block's entry has the position of its last token."""
         ...
 
     @property
@@ -69,6 +80,7 @@ class OwnPage:
     start: int
     tensors: Tensors
     gradients: Tensors = ()
+    stride: int = 1
 
     @property
     def local_range(self) -> range:

@@ -22,6 +22,7 @@ class BlockPool:
         self.scratch_block = capacity
         self._free = list(range(capacity))  # a heap
         self._layers: dict[int, Tensors] = {}
+        self.strides: dict[int, int] = {}  # by layer. Every token has a place, but only a block's last one counts.
         self._cleared = 0  # the blocks before this one hold finite numbers, as even masked keys must
 
     @property
@@ -52,10 +53,11 @@ class BlockPool:
                 tensor[self._cleared : extent].zero_()
         self._cleared = extent
 
-    def write(self, layer: int, blocks: Tensor, offsets: Tensor, tensors: Tensors) -> None:
+    def write(self, layer: int, blocks: Tensor, offsets: Tensor, tensors: Tensors, stride: int = 1) -> None:
         """Store one token of each row, given as `[rows, heads, 1, width]`, at its block and its offset in that."""
         if layer not in self._layers:
             self._layers[layer] = tuple(map(self._allocate, tensors))
+            self.strides[layer] = stride
         for held, tensor in zip(self._layers[layer], tensors, strict=True):
             held[blocks, :, offsets] = tensor.squeeze(2)
 

@@ -69,6 +69,7 @@ class PageStore:
         self._pages: dict[tuple[int, int], _Entry] = {}  # keyed by layer and the page's first position
         self._boundaries: dict[tuple[int, int], _Entry] = {}  # keyed by layer and position
         self._layers: set[int] = set()
+        self._strides: dict[int, int] = {}  # by layer
         self._closed = False
         # The device's part of each layer's pages, and any copy of offloaded pages that lie just before that.
         self._device_start = self._start + claim.state.device_start
@@ -90,9 +91,10 @@ class PageStore:
     def has_gradient(self) -> bool:
         return any(entry.gradients for entry in self._entries())
 
-    def write(self, layer: int, start: int, tensors: Sequence[Tensor]) -> None:
-        """Store the state of this rank's tokens of the chunk at `start`."""
-        page_start, first_row = self._locate(start)
+    def write(self, layer: int, start: int, tensors: Sequence[Tensor], stride: int = 1) -> None:
+        """Store the state of this rank's tokens of the chunk at `start`, or that of the blocks which end among them."""
+        self._strides[layer] = stride
+        page_start, first_row = self._locate(layer, start)
         rows = [by_token(tensor) for tensor in tensors]
         tokens = len(rows[0])
         if not tokens:
@@ -109,13 +111,14 @@ class PageStore:
         before = min(before, self._stop)
         if since >= before:
             return
-        first_page_start, _ = self._locate(since)
+        partition = self._partition_of(layer)
+        first_page_start, _ = self._locate(layer, since)
         prefetched: dict[int, list[Fetch]] = {}  # keyed by the page's first position
 
         def local_range(page_start: int) -> range:
             if page_start >= before:
                 return range(0)
-            return self._partition.local_range(page_start, min(page_start + self._page_size, before))
+            return partition.local_range(page_start, min(page_start + self._page_size, before))
 
         def start_reading(page_start: int) -> list[Fetch]:
             rows = slice(0, len(local_range(page_start)))
@@ -135,7 +138,7 @@ class PageStore:
             entry = self._pages[layer, page_start]
             positions = range(page_start, min(page_start + self._page_size, before))
             gradients = partial(self._gradient_slabs, entry, page_start) if self._keeps_gradient else None
-            yield StoredPage(indices, positions, self._partition, entry.slabs, partial(load, page_start), gradients)
+            yield StoredPage(indices, positions, partition, entry.slabs, partial(load, page_start), gradients)
 
     def joined_pages(self, layer: int, tokens: range, since: int = 0) -> Iterator[Page]:
         """Yield the pages of these tokens for decoding: each offloaded one, and then those on the device as one.
@@ -149,8 +152,8 @@ class PageStore:
         if layer not in self._joined:
             self.require_open()
             self._joined[layer] = [
-                *self._as_page(self._borrowed.get(layer), self._borrowed_start, self._device_start),
-                *self._as_page(self._on_device.get(layer), self._device_start, self._stop),
+                *self._as_page(layer, self._borrowed.get(layer), self._borrowed_start, self._device_start),
+                *self._as_page(layer, self._on_device.get(layer), self._device_start, self._stop),
             ]
         for page in self._joined[layer]:
             if min(page.positions.stop, tokens.stop) > since:
@@ -160,10 +163,10 @@ class PageStore:
     def borrowing(self, first_offset: int) -> Iterator[None]:
         """Copy the offloaded pages from `first_offset` on to the device, for the length of the block."""
         start = self._start + first_offset
-        first = self._partition.local_index(start)
-        tokens = self._partition.local_index(self._device_start) - first
         try:
-            for layer in sorted({layer for layer, _ in self._pages} if tokens else ()):
+            for layer in sorted(self._strides):
+                first = self._partition_of(layer).local_index(start)
+                tokens = self._partition_of(layer).local_index(self._device_start) - first
                 for page in self.pages(layer, start, self._device_start):
                     rows = [by_token(tensor) for tensor in page.tensors]
                     if layer not in self._borrowed:
@@ -183,7 +186,7 @@ class PageStore:
 
         `offsets` are ascending, and count this rank's tokens from the span's start.
         """
-        tokens_per_page = self._tokens_in_page(self._start)
+        tokens_per_page = self._tokens_in_page(layer, self._start)
         page_numbers, counts = (offsets // tokens_per_page).unique_consecutive(return_counts=True)
         page_starts = (self._start + page_numbers * self._page_size).tolist()
         fetches_by_page = []
@@ -197,13 +200,12 @@ class PageStore:
 
     def gradients(self, start: int, stop: int) -> dict[int, Tensors]:
         """Return the gradient of one chunk's state, for each layer that has any."""
-        page_start, first_row = self._locate(start)
-        tokens = len(self._partition.local_range(start, stop))
         by_layer = {}
         for layer in self._layers:
             if (layer, stop) in self._boundaries:
                 by_layer[layer] = read_rows(self._boundaries[layer, stop].gradients, _ALL)
-            elif tokens:
+            elif tokens := len(self._partition_of(layer).local_range(start, stop)):
+                page_start, first_row = self._locate(layer, start)
                 rows = slice(first_row, first_row + tokens)
                 by_layer[layer] = read_by_head(self._pages[layer, page_start].gradients, rows)
         return {layer: gradients for layer, gradients in by_layer.items() if gradients}
@@ -214,7 +216,7 @@ class PageStore:
         A sweep takes the chunks from last to first, so a page's gradient is freed with the page's first chunk.
         """
         by_layer = self.gradients(start, stop)
-        for layer in by_layer:
+        for layer in self._layers:
             finished = self._pages.get((layer, start)) or self._boundaries.get((layer, stop))
             if finished:
                 finished.gradients = []
@@ -259,13 +261,13 @@ class PageStore:
         self._joined.clear()
 
     def _new_page(self, layer: int, page_start: int, like: Sequence[Tensor]) -> _Entry:
-        tokens = self._tokens_in_page(page_start)
+        tokens, partition = self._tokens_in_page(layer, page_start), self._partition_of(layer)
         if page_start < self._device_start:
             return _Entry(self._placed_slabs(page_start, tokens, like), tokens, like)
         if layer not in self._on_device:
-            device_tokens = len(self._partition.local_range(self._device_start, self._stop))
+            device_tokens = len(partition.local_range(self._device_start, self._stop))
             self._on_device[layer] = self._device_slabs(device_tokens, like)
-        first = len(self._partition.local_range(self._device_start, page_start))
+        first = len(partition.local_range(self._device_start, page_start))
         return _Entry(
             [DeviceSlab(slab.tensor[first : first + tokens]) for slab in self._on_device[layer]], tokens, like
         )
@@ -277,24 +279,27 @@ class PageStore:
         allocate = partial(self._tiers.allocate, self._claim.state, position - self._start)
         return [allocate((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
 
-    def _as_page(self, slabs: Sequence[DeviceSlab] | None, start: int, stop: int) -> list[StoredPage]:
+    def _as_page(self, layer: int, slabs: Sequence[DeviceSlab] | None, start: int, stop: int) -> list[StoredPage]:
         """Return slabs that hold this rank's tokens between two positions as a list of one page, or of none."""
         if not slabs:
             return []
-        load = partial(read_by_head, slabs, _ALL)
-        return [StoredPage(self._partition.local_range(start, stop), range(start, stop), self._partition, slabs, load)]
+        load, partition = partial(read_by_head, slabs, _ALL), self._partition_of(layer)
+        return [StoredPage(partition.local_range(start, stop), range(start, stop), partition, slabs, load)]
 
     def _entries(self) -> list[_Entry]:
         return [*self._pages.values(), *self._boundaries.values()]
 
-    def _locate(self, position: int) -> tuple[int, int]:
+    def _partition_of(self, layer: int) -> TokenPartition:
+        return self._partition.strided(self._strides.get(layer, 1))
+
+    def _locate(self, layer: int, position: int) -> tuple[int, int]:
         """Return where the page of `position` starts, and how many of this rank's tokens lie between the two."""
         page_start = position - (position - self._start) % self._page_size
-        return page_start, len(self._partition.local_range(page_start, position))
+        return page_start, len(self._partition_of(layer).local_range(page_start, position))
 
-    def _tokens_in_page(self, page_start: int) -> int:
+    def _tokens_in_page(self, layer: int, page_start: int) -> int:
         """Return how many of a page's tokens this rank holds."""
-        return len(self._partition.local_range(page_start, min(page_start + self._page_size, self._stop)))
+        return len(self._partition_of(layer).local_range(page_start, min(page_start + self._page_size, self._stop)))
 
     def _gradient_slabs(self, entry: _Entry, page_start: int | None) -> Sequence[Slab]:
         """Return the gradient of a page or a boundary, to which a backward pass is about to add."""

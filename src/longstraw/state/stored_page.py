@@ -29,6 +29,10 @@ class StoredPage:
     def runs(self) -> list[range]:
         return self.partition.runs(self.positions.start, self.positions.stop)
 
+    @property
+    def stride(self) -> int:
+        return self.partition.stride
+
     @cached_property
     def tensors(self) -> Tensors:
         return self.load()

@@ -4,9 +4,10 @@ import os
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from longstraw.models.devices import choose_device, dtype_name
+from longstraw.models.load.loading import auto_class
 from longstraw.trl.fields import Fields
 from longstraw.trl.translation import Settings
 
@@ -34,11 +35,10 @@ def open_if_needed(model: Any, tokenizer: Any, fields: Fields, settings: Setting
     if not options:
         return Opened(None, tokenizer, settings | {"model_name": model})
 
+    where = {name: options[name] for name in _OF_THE_REPOSITORY if name in options}
     if tokenizer is None:
-        where = {name: options[name] for name in _OF_THE_REPOSITORY if name in options}
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trusts_code, **where)
     options |= {"dtype": getattr(torch, settings["dtype"], settings["dtype"]), "trust_remote_code": trusts_code}
-    loaded = AutoModelForCausalLM.from_pretrained(
-        model, device_map=choose_device(settings.get("device", "auto")), **options
-    )
+    kind = auto_class(AutoConfig.from_pretrained(model, trust_remote_code=trusts_code, **where))
+    loaded = kind.from_pretrained(model, device_map=choose_device(settings.get("device", "auto")), **options)
     return Opened(loaded, tokenizer, settings | {"dtype": dtype_name(loaded.dtype)})

@@ -29,9 +29,14 @@ def decode_attention(
     q: Tensor, decoding: Decoding, shard: SequenceShard, scoring: Scoring, sinks: Tensor | None, value_width: int
 ) -> Tensor:
     """Return the attention of `[batch, heads, 1, width]` queries, as `[batch, 1, heads, value_width]`."""
+    return finished(decode_on_this_rank(q, decoding, scoring, value_width), shard, sinks)
+
+
+def decode_on_this_rank(q: Tensor, decoding: Decoding, scoring: Scoring, value_width: int) -> Decoded:
+    """Return the attention over the keys that this rank holds."""
     tables, pool = decoding.tables, decoding.pool
-    kernel: DecodeKernel = in_operators
-    if q.is_cuda or decoding.compiles:
+    kernel: DecodeKernel = in_operators  # no other has fixed windows or blocks
+    if (q.is_cuda or decoding.compiles) and not scoring.is_chunked and scoring.stride == 1:
         shape = (q.size(3), value_width, q.size(1) // pool[0].size(1))
         kernel = DECODING.choose(Case(q.device, q.dtype, *shape, bool(scoring.window), scoring.softcap, len(pool) == 1))
 
@@ -39,7 +44,7 @@ def decode_attention(
         return q[tables.spans[span].rows] * scoring.scale
 
     pages = decoding.span_pages(scoring.window, scaled_queries)
-    return finished(kernel(q.squeeze(2), tables, pool, pages, scoring, value_width), shard, sinks)
+    return kernel(q.squeeze(2), tables, pool, pages, scoring, value_width)
 
 
 class SampleBatch(NamedTuple):

@@ -35,6 +35,14 @@ def in_operators(
     return Decoded(out[..., :width], lse)
 
 
+def _is_in_window(ages: Tensor, tables: BatchTables, rows: Tensor | slice, scoring: Scoring) -> Tensor:
+    """Return whether these rows' queries see the keys that lie `[rows, keys]` tokens before them."""
+    assert scoring.window
+    if scoring.is_chunked:
+        return ages <= tables.positions[rows].unsqueeze(1) % scoring.window
+    return ages < scoring.window
+
+
 def _over_own_blocks(grouped: Tensor, tables: BatchTables, pool: Tensors, scoring: Scoring) -> tuple[Tensor, Tensor]:
 
     def bias() -> Tensor:
@@ -42,14 +50,16 @@ def _over_own_blocks(grouped: Tensor, tables: BatchTables, pool: Tensors, scorin
         ages = tables.lengths[tables.owners].unsqueeze(1) - tokens
         is_visible = ages >= 0
         if scoring.window:
-            is_visible &= ages < scoring.window
+            is_visible &= _is_in_window(ages, tables, tables.owners, scoring)
+        if scoring.stride > 1:
+            is_visible &= (tokens + tables.starts[tables.owners].unsqueeze(1)) % scoring.stride == scoring.stride - 1
         return as_bias(is_visible.unsqueeze(1), grouped.dtype)
 
     return masked_kernel(grouped, scoring.softcap)(
         grouped.index_select(0, tables.owners),
         pool[0],
         pool[-1],
-        tables.once(("own bias", scoring.window, grouped.dtype), bias),
+        tables.once(("own bias", scoring.visibility, grouped.dtype), bias),
         scoring.scale,
     )
 
@@ -60,11 +70,12 @@ def _over_own_window(
     """Gather each row's last tokens, which is less to read than all of its blocks."""
 
     def places() -> tuple[Tensor, Tensor, Tensor]:
-        tokens = tables.lengths.unsqueeze(1) - torch.arange(window, device=grouped.device)
-        blocks, offsets, exists = tables.locate(tokens)
+        ages = torch.arange(window, device=grouped.device)
+        blocks, offsets, exists = tables.locate(tables.lengths.unsqueeze(1) - ages)
+        exists &= _is_in_window(ages, tables, slice(None), scoring)
         return blocks, offsets, as_bias(exists.unsqueeze(1), grouped.dtype)
 
-    blocks, offsets, bias = tables.once(("own window", window, grouped.dtype), places)
+    blocks, offsets, bias = tables.once(("own window", scoring.visibility, grouped.dtype), places)
     gathered = [gather_tokens(tensor, blocks, offsets) for tensor in pool]
     return masked_kernel(grouped, scoring.softcap)(grouped.contiguous(), gathered[0], gathered[-1], bias, scoring.scale)
 
@@ -79,9 +90,10 @@ def _over_page(grouped: Tensor, tables: BatchTables, span: int, page: Page, scor
 
         def bias() -> Tensor:
             ages = tables.positions[rows].unsqueeze(1) - tables.positions_in(span, page)[-window:]
-            return as_bias((ages < window).unsqueeze(1).expand(-1, group, -1).flatten(0, 1).unsqueeze(0), q.dtype)
+            is_visible = _is_in_window(ages, tables, rows, scoring)
+            return as_bias(is_visible.unsqueeze(1).expand(-1, group, -1).flatten(0, 1).unsqueeze(0), q.dtype)
 
-        page_bias = tables.once(("page bias", span, page.local_range, window, group, q.dtype), bias)
+        page_bias = tables.once(("page bias", span, page.local_range, scoring.visibility, group, q.dtype), bias)
         kernel = masked_kernel(q, scoring.softcap)
         out, lse = kernel(q, keys[:, :, -window:], values[:, :, -window:], page_bias, scoring.scale)
     else:

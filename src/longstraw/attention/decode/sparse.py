@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from longstraw.attention.decode.masked import as_bias, masked_kernel
-from longstraw.attention.decode.parts import Parts, finished
+from longstraw.attention.decode.parts import Decoded, Parts
 from longstraw.attention.selected.select import index_kernel
 from longstraw.attention.selected.topk import UNSEEN, priorities_of, scores_per_tile
 from longstraw.parallel.context_parallel import SequenceShard
@@ -30,14 +30,15 @@ class Candidates:
 class DecodingSelection:
     own: Candidates  # its tokens count from each row's first own one
     by_page: list[Candidates]  # in the order of `Decoding.span_pages`, for the rows of each page's span
+    priorities: Tensor | None = None  # [batch, count], of the selected keys on all ranks, if an indexer scored them
 
 
 def select_while_decoding(
-    q: Tensor, weights: Tensor, decoding: Decoding, shard: SequenceShard, count: int
+    q: Tensor, weights: Tensor, decoding: Decoding, shard: SequenceShard, count: int, stride: int = 1
 ) -> DecodingSelection:
     """Select as `select_keys` does, for `[batch, 1, heads, width]` queries."""
     tables = decoding.tables
-    own = _best(_own_priorities(q, weights, decoding), count)
+    own = _best(_own_priorities(q, weights, decoding, stride), count)
     by_page = []
     of_all_rows = [own.values]
     for span, page in decoding.span_pages():
@@ -56,13 +57,24 @@ def select_while_decoding(
     return DecodingSelection(
         Candidates(own.indices, own.values >= threshold),
         [Candidates(best.indices, best.values >= threshold[rows]) for rows, best in by_page],
+        candidates,
     )
 
 
-def sparse_decode_attention(
-    q: Tensor, selection: DecodingSelection, decoding: Decoding, shard: SequenceShard, scale: float
-) -> Tensor:
-    """Return the attention of `[batch, heads, 1, width]` queries over their selection, as `decode_attention`."""
+def find_while_decoding(positions: Tensor, decoding: Decoding) -> DecodingSelection:
+    """Return where this rank has the keys at `[batch, count]` positions, which are padded with NO_KEY."""
+    tables = decoding.tables
+    own = positions - tables.starts.unsqueeze(1)
+    by_page = []
+    for span, page in decoding.span_pages():
+        held, wanted = tables.positions_in(span, page), positions[tables.spans[span].rows]
+        tokens = torch.searchsorted(held, wanted).clamp_(max=len(held) - 1)
+        by_page.append(Candidates(tokens, held[tokens] == wanted))
+    return DecodingSelection(Candidates(own, tables.locate(own)[2]), by_page)
+
+
+def sparse_decode_on_this_rank(q: Tensor, selection: DecodingSelection, decoding: Decoding, scale: float) -> Decoded:
+    """Return the attention of `[batch, heads, 1, width]` queries over the selected latents that this rank holds."""
     tables = decoding.tables
     grouped = q.transpose(1, 2).contiguous()  # latents have one head, whose queries are all the heads
     kernel = masked_kernel(q)
@@ -77,20 +89,23 @@ def sparse_decode_attention(
         (latents,) = page.gather(candidates.tokens.flatten())
         latents = latents[0, 0].unflatten(0, candidates.tokens.shape).unsqueeze(1)
         parts.add(span, *attend(grouped[tables.spans[span].rows], latents, candidates))
-    return finished(parts.merged(), shard, None)
+    return parts.merged()
 
 
 def _best(priorities: Tensor, count: int) -> torch.return_types.topk:
     return priorities.topk(min(count, priorities.size(1)), sorted=False)
 
 
-def _own_priorities(q: Tensor, weights: Tensor, decoding: Decoding) -> Tensor:
+def _own_priorities(q: Tensor, weights: Tensor, decoding: Decoding, stride: int) -> Tensor:
     """Return the priority of every place in each row's blocks, as `[batch, most blocks * block_tokens]`."""
     tables = decoding.tables
     by_block = index_kernel(q).scores(q[tables.owners], weights[tables.owners], decoding.pool[0].squeeze(1)).squeeze(1)
     tokens = torch.arange(tables.blocks.size(1) * tables.block_tokens, device=q.device).expand(len(q), -1)
     blocks, offsets, exists = tables.locate(tokens)
-    return priorities_of(by_block[blocks, offsets], tokens + tables.starts.unsqueeze(1)).masked_fill_(~exists, UNSEEN)
+    positions = tokens + tables.starts.unsqueeze(1)
+    if stride > 1:
+        exists &= positions % stride == stride - 1
+    return priorities_of(by_block[blocks, offsets], positions).masked_fill_(~exists, UNSEEN)
 
 
 def _page_priorities(q: Tensor, weights: Tensor, tables: BatchTables, span: int, page: Page) -> Tensor:

@@ -8,47 +8,66 @@ from torch import Tensor
 from longstraw.attention.selected.kernel import NO_KEY
 from longstraw.attention.selected.select import IndexKernel, index_kernel
 from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.specs.arithmetic import block_ends
 from longstraw.specs.tiles import FLOATS_PER_FUSED_SCORE, INDEX_SCORES_PER_TILE
-from longstraw.state.memory import Past, new_and_kept
+from longstraw.state.memory import Past, own_positions
+from longstraw.state.pages import positions_tensor
 
 _LAST_POSITION = 2**32 - 1  # also the mask of a priority's low bits
 UNSEEN = -(2**63)  # the priority of a key that the query does not see
 
 
-def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int) -> Tensor:
+def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int, stride: int = 1) -> Tensor:
     """Find each query's `count` best keys on all ranks, and return the local indices of those that this rank holds.
 
     The result is `[batch, tokens of all ranks, at most count]`, padded with NO_KEY. `q` is `[batch, tokens, heads,
     width]` and `own_keys` is what `Memory.keep` returned. A key's score is the sum over heads of
     `weights * relu(q . key)`. Of keys that tie the earliest wins, so chunks, pages and ranks change nothing.
     """
-    shard = past.share
-    new, kept = new_and_kept(past, q.size(1), own_keys.size(2))
+    own = block_ends(own_positions(past, q.size(1)), stride)
+    best = _best_on_this_rank(q, weights, own_keys, own, past, count)
+    if past.share.is_alone:
+        return (positions_of_keys(best) // stride).int()  # which leaves NO_KEY as it is
+    return local_indices(positions_of_keys(_best_of_all_ranks(best, past.share)), past, own)
+
+
+def select_positions(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int, stride: int) -> Tensor:
+    """Select as `select_keys` does, but return the positions of all the selected keys, on every rank."""
+    shard, own = past.share, block_ends(own_positions(past, q.size(1)), stride)
+    best = _best_on_this_rank(q, weights, own_keys, own, past, count)
+    if not shard.is_alone:
+        best = shard.whole(_best_for_own_queries(best, shard), 1)
+    return positions_of_keys(best).int()
+
+
+def local_indices(positions: Tensor, past: Past, own: range) -> Tensor:
+    """Return where this rank has the keys at these positions, or NO_KEY. `own` are those of its new keys."""
+    if past.share.is_alone:
+        return positions // own.step
+    runs = [run for page in past.pages() for run in page.runs]
+    held = positions_tensor([*runs, own, range(_LAST_POSITION, _LAST_POSITION + 1)], positions.device)
+    indices = torch.searchsorted(held, positions.long())
+    return indices.masked_fill_(held[indices] != positions, NO_KEY).int()
+
+
+def _best_on_this_rank(q: Tensor, weights: Tensor, own_keys: Tensor, own: range, past: Past, count: int) -> Tensor:
+    """Return the priorities of the best keys that this rank holds, for the queries of all ranks."""
     kernel = index_kernel(q)
-    q, weights = shard.whole(q, 1), shard.whole(weights, 1)
-    batch = len(q)
-    local_positions = [q.new_empty(0, dtype=torch.long)]  # the position of each local index, on several ranks
-    best = torch.full((batch, len(new), count), UNSEEN, device=q.device)  # the priorities of the best keys so far
-    query_positions = torch.arange(new.start, new.stop, device=q.device).unsqueeze(1)
-    for runs, keys in _keys_by_page(own_keys, kept, past):
+    q, weights = past.share.whole(q, 1), past.share.whole(weights, 1)
+    batch, tokens = q.shape[:2]
+    best = torch.full((batch, tokens, count), UNSEEN, device=q.device)
+    query_positions = torch.arange(past.start, past.start + tokens, device=q.device).unsqueeze(1)
+    for runs, keys in _keys_by_page(own_keys, own, past):
         keys = keys if kernel.is_fused else keys.float()  # once, for all tiles
-        positions = torch.cat([torch.arange(run.start, run.stop, device=q.device) for run in runs])
-        if not shard.is_alone:
-            local_positions.append(positions)
+        positions = positions_tensor(runs, q.device)
         queries_per_tile = max(1, scores_per_tile(kernel, q) // (batch * keys.size(1)))
-        for first in range(0, len(new), queries_per_tile):
+        for first in range(0, tokens, queries_per_tile):
             rows = slice(first, first + queries_per_tile)
             priorities = priorities_of(kernel.scores(q[:, rows], weights[:, rows], keys), positions)
-            if runs[-1].stop > new.start:  # only the new tokens' keys can come after a query
+            if runs[-1].stop > past.start:  # only the new tokens' keys can come after a query
                 priorities.masked_fill_(positions > query_positions[rows], UNSEEN)
             best[:, rows] = torch.cat([best[:, rows], priorities], dim=2).topk(count, sorted=False).values
-    if shard.is_alone:
-        indices = _position_of(best)
-    else:
-        best = _best_of_all_ranks(best, shard)
-        positions = _position_of(best)
-        indices = torch.searchsorted(torch.cat(local_positions), positions)
-    return torch.where(best == UNSEEN, NO_KEY, indices).int()
+    return best
 
 
 def scores_per_tile(kernel: IndexKernel, q: Tensor) -> int:
@@ -61,13 +80,17 @@ def _best_of_all_ranks(best: Tensor, shard: SequenceShard) -> Tensor:
 
     No two keys have the same priority, so one threshold for each query keeps exactly the right number.
     """
-    candidates = shard.parts(best, 1).movedim(0, 2).flatten(2)
-    threshold = shard.whole(candidates.topk(best.size(2), sorted=False).values.amin(2, keepdim=True), 1)
+    threshold = shard.whole(_best_for_own_queries(best, shard).amin(2, keepdim=True), 1)
     best = best.masked_fill(best < threshold, UNSEEN)
     if best.is_cuda:  # a narrower selection is not worth a wait for the device
         return best
     most_kept = int((best != UNSEEN).sum(2).max())
     return best.topk(max(1, most_kept), sorted=False).values
+
+
+def _best_for_own_queries(best: Tensor, shard: SequenceShard) -> Tensor:
+    """Return the best of all ranks' priorities, for this rank's queries."""
+    return shard.parts(best, 1).movedim(0, 2).flatten(2).topk(best.size(2), sorted=False).values
 
 
 def _keys_by_page(own_keys: Tensor, kept: range, past: Past) -> Iterator[tuple[Sequence[range], Tensor]]:
@@ -85,5 +108,6 @@ def priorities_of(scores: Tensor, positions: Tensor) -> Tensor:
     return bits.long().bitwise_left_shift_(32).bitwise_or_(_LAST_POSITION - positions)
 
 
-def _position_of(priorities: Tensor) -> Tensor:
-    return _LAST_POSITION - (priorities & _LAST_POSITION)
+def positions_of_keys(priorities: Tensor) -> Tensor:
+    """Return the position of each priority's key, or NO_KEY for one that is unseen."""
+    return torch.where(priorities == UNSEEN, NO_KEY, _LAST_POSITION - (priorities & _LAST_POSITION))

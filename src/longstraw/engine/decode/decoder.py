@@ -85,9 +85,13 @@ class Decoder:
             return False
         return len(rows) < self._most_slots
 
+    def can_add(self, row: Row) -> bool:
+        """Return whether there is room for the row, and its rotary frequencies are those of the others."""
+        return self.has_room and all(other.parent.rope_length == row.parent.rope_length for other in self.rows[:1])
+
     def add(self, row: Row) -> None:
         """Put a new row into a free slot, or a paused one, which then reads any tokens that it has been given since."""
-        assert self.has_room and row.length < len(row.ids)
+        assert self.can_add(row) and row.length < len(row.ids)
         if row.carried is None:
             self.store.open(row, self.store.emptiest_rank)
         if None not in self._slots:
@@ -163,7 +167,8 @@ class Decoder:
         """Run all rows through the layers. Each rank then draws for its share of them, and tells the others."""
         batch.tables.begin_step()
         positions = batch.tables.positions.unsqueeze(1)
-        hidden = self._model.hidden_states(batch.ids.unsqueeze(1), positions, partial(self._memory, batch))
+        memories, rope_length = partial(self._memory, batch), self.rows[0].parent.rope_length
+        hidden = self._model.hidden_states(batch.ids.unsqueeze(1), positions, memories, rope_length=rope_length)
         own = self._own_slots()
         logits = self._model.logits(hidden[own, 0])
         seen = self._seen.mask if self._seen else None

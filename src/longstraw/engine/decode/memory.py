@@ -83,8 +83,8 @@ class DecodeMemory:
             for page in span.store.joined_pages(self._layer, range(start, stop), since):
                 yield index, page
 
-    def keep(self, *tensors: Tensor) -> Tensors:
-        self._pool.write(self._layer, *self.tables.write_places, tensors)
+    def keep(self, *tensors: Tensor, stride: int = 1) -> Tensors:
+        self._pool.write(self._layer, *self.tables.write_places, tensors, stride)
         return tensors
 
     def recall(self, *sources: Tensor) -> Tensors | None:
@@ -113,8 +113,8 @@ class LockstepMemory(DecodeMemory):
         self._parents = [row.parent for row in rows]
         self._length = rows[0].length
 
-    def keep(self, *tensors: Tensor) -> Tensors:
-        super().keep(*tensors)
+    def keep(self, *tensors: Tensor, stride: int = 1) -> Tensors:
+        super().keep(*tensors, stride=stride)
         count = 0 if self.share.cp_group.rank else self._length + 1
         tokens = torch.arange(count, device=tensors[0].device).expand(len(self._parents), -1)
         blocks, offsets, _ = self.tables.locate(tokens)

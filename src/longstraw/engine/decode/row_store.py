@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import pad
+from torch import Tensor
 
 from longstraw.engine.chunk import run_chunk
 from longstraw.engine.decode.rows import Row
 from longstraw.engine.memory import LayerState
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
-from longstraw.specs.arithmetic import ceil_div
+from longstraw.specs.arithmetic import block_ends, ceil_div
 from longstraw.specs.tiles import decode_block_tokens
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors
 from longstraw.state.pool import BlockPool
@@ -80,7 +80,7 @@ class RowStore:
         """Have a paused row read its next `count` tokens in one pass, outside `model.decoding()`."""
         self._grow_to_write(row, row.length + count)
         ids = torch.tensor(row.ids[row.length : row.length + count])
-        history = _RowHistory(self, row, row.parent.stop + row.length)
+        history = _RowHistory(self, row, row.parent.stop + row.length, row.parent.rope_length)
         states, _ = run_chunk(self._model, history, ids, history.stop)
 
         tokens = torch.arange(row.length, row.length + count)
@@ -91,8 +91,8 @@ class RowStore:
         row.carried = {}
         for state in states:
             if state.paged:
-                whole = (self._of_all_ranks(tensor, count) for tensor in state.tensors)
-                self.pool.write(state.layer, *places, tuple(tensor.transpose(0, 2) for tensor in whole))
+                whole = (self._by_token(tensor, history.stop, count, state.stride) for tensor in state.tensors)
+                self.pool.write(state.layer, *places, tuple(tensor.transpose(0, 2) for tensor in whole), state.stride)
             else:
                 row.carried[state.layer] = tuple(tensor.clone() for tensor in state.tensors)
         row.length += count
@@ -100,20 +100,25 @@ class RowStore:
     def paged_state(self, row: Row, tokens: range) -> Iterator[LayerState]:
         """Yield each layer's state for this rank's shard of some of a row's tokens, as a span stores a chunk's."""
         shard = SequenceShard.of(self._cp_group, len(tokens))
+        first = row.parent.stop + tokens.start + shard.own(len(tokens)).start
         for layer, held in self.pool.layers.items():
             if self._holds(row):
                 whole = self._gather(row, layer, tokens)
             else:
                 whole = tuple(each.new_zeros(1, each.size(1), len(tokens), each.size(3)) for each in held)
             self._cp_group.all_reduce(whole)
-            yield LayerState(layer, tuple(shard.trim(shard.take(tensor, 2), 2) for tensor in whole), paged=True)
+            stride = self.pool.strides[layer]
+            own = (shard.trim(shard.take(tensor, 2), 2) for tensor in whole)
+            yield LayerState(layer, tuple(_at_block_ends(each, first, stride) for each in own), True, stride)
 
     def page(self, row: Row, layer: int) -> Page | None:
         """Return all that a row has read as one page, or None if this rank has none of it."""
-        if not (row.length and self._holds(row)):
+        first, stride = row.parent.stop, self.pool.strides.get(layer, 1)
+        positions = block_ends(range(first, first + row.length), stride)
+        if not (positions and self._holds(row)):
             return None
-        positions = range(row.parent.stop, row.parent.stop + row.length)
-        return _RowPage(row.parent.local_stop, self._gather(row, layer, range(row.length)), positions=positions)
+        tensors = tuple(_at_block_ends(each, first, stride) for each in self._gather(row, layer, range(row.length)))
+        return _RowPage(row.parent.local_stop(stride), tensors, stride=stride, positions=positions)
 
     def _holds(self, row: Row) -> bool:
         return row.rank == self._cp_group.rank
@@ -128,9 +133,17 @@ class RowStore:
         by_head = (tensor[blocks].transpose(0, 1).flatten(1, 2) for tensor in self.pool.layers[layer])
         return tuple(tensor[None, :, offset : offset + len(tokens)] for tensor in by_head)
 
-    def _of_all_ranks(self, own: torch.Tensor, count: int) -> torch.Tensor:
-        padding = ceil_div(count, self._cp_group.size) - own.size(2)
-        return SequenceShard.of(self._cp_group, count).whole(pad(own, (0, 0, 0, padding)), 2)
+    def _by_token(self, own: Tensor, start: int, count: int, stride: int) -> Tensor:
+        """Join the ranks' state for `count` tokens from position `start` on, with zeros where no block ends."""
+        shard = SequenceShard.of(self._cp_group, count)
+        padded = own.new_zeros(1, own.size(1), ceil_div(count, self._cp_group.size), own.size(3))
+        _at_block_ends(shard.trim(padded, 2), start + shard.own(count).start, stride).copy_(own)
+        return shard.whole(padded, 2)
+
+
+def _at_block_ends(by_token: Tensor, first: int, stride: int) -> Tensor:
+    """Return a view of the entries that end a block. The tensor's first token is at position `first`."""
+    return by_token[:, :, (-first - 1) % stride :: stride]
 
 
 @dataclass(frozen=True)
@@ -149,6 +162,7 @@ class _RowHistory:
     store: RowStore
     row: Row
     stop: int
+    rope_length: int
 
     def pages(self, layer: int, since: int, before: int) -> Iterable[Page]:
         yield from self.row.parent.pages(layer, since, before)

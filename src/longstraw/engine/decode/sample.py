@@ -47,13 +47,15 @@ def sample(
     model = starts[0].parent.model
     start_of = {Row(start.parent, start.key, [start.last_token]): start for start in starts}
     responses = {row: Trajectory(truncated=True) for row in start_of}
-    queue = deque(responses)
+    for start in starts:
+        model.rope.require_within(start.parent.rope_length, start.parent.stop + sampling.max_new_tokens)
+    queue = deque(sorted(responses, key=lambda row: row.parent.rope_length))
     slots = min(batch_size, len(starts))
     with model.decoding(slots, copies_weights):
         compiles = is_worth_compiling(model, [start.parent.stop for start in starts], sampling.max_new_tokens)
         decoder = Decoder(model, sampling, slots, captures=captures, compiles=compiles)
         while queue or decoder.rows:
-            while queue and decoder.has_room:
+            while queue and decoder.can_add(queue[0]):
                 decoder.add(queue.popleft())
             draws = decoder.step()
             for row, token, logprob in draws:

@@ -117,7 +117,8 @@ def by_engine(
     """Read the prompt, replay the responses and sweep. Unless `exact`, the prompt's state is a constant."""
     settings = TreeSettings(chunk_size, page_size=2 * chunk_size, replay_tokens=chunk_size, sweep_share=sweep_share)
     with _collecting(leaves) as gradients, closing(PromptTree(model, settings)) as tree:
-        span = tree.read(text.prompt[:-1], keeps_gradient=exact)
+        length = len(text.prompt) + text.responses.size(1) - 1
+        span = tree.read(text.prompt[:-1], keeps_gradient=exact, sequence_length=length)
         logprobs = tree.replay(span, int(text.prompt[-1]), list(text.responses), 1.0).logprobs
         (logprobs * text.weights.to(model.device)).sum().backward()
         tree.sweep(span, seed)

@@ -6,6 +6,7 @@ from longstraw.engine.memory import LayerState, SpanMemory
 from longstraw.engine.span import Span
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.layers import LayerPlan
 
 
@@ -26,5 +27,5 @@ def observe(model: AttachedModel) -> LayerPlan:
     paged_per_token = 0
     for state in states:
         if state.paged:
-            paged_per_token += sum(tensor.numel() for tensor in state.tensors)
+            paged_per_token += ceil_div(sum(each.size(1) * each.size(3) for each in state.tensors), state.stride)
     return model.plan.as_observed(len(states), paged_per_token)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.engine.decode.sampling import end_tokens
 from longstraw.errors import UserError
-from longstraw.models.load.loading import explained, without_key_warnings
+from longstraw.models.load.loading import auto_class, explained, without_key_warnings
 from longstraw.models.load.locating import ADAPTER_CONFIG, KEPT_BASE, is_kept_base, named_base
 from longstraw.models.load.opening import merged, open_base, say_nothing, with_adapter
 from longstraw.models.load.quantization import is_4_bit
@@ -129,9 +129,9 @@ def _write_adapter(model: PeftModel, source: ModelSource, tokenizer: Any, folder
 def _reload(folder: Path) -> Any:
     """Load the export as a user would, in the type that it was written in. An adapter's base is in float32."""
     if not (folder / ADAPTER_CONFIG).is_file():
-        return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+        return auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, use_kernels=False)
     base = folder / KEPT_BASE if (folder / KEPT_BASE).is_dir() else named_base(folder)
-    lm = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, use_kernels=False)
+    lm = auto_class(AutoConfig.from_pretrained(base)).from_pretrained(base, dtype=torch.float32, use_kernels=False)
     return PeftModel.from_pretrained(lm, folder)
 
 

@@ -1,4 +1,4 @@
-"""Softmax attention through transformers' attention interface: full or windowed, with a soft-cap or sinks."""
+"""Softmax attention through transformers' attention interface: full, windowed or chunked, with a soft-cap or sinks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,18 +14,18 @@ from longstraw.attention.kernel import Scoring
 from longstraw.attention.paged import paged_attention
 from longstraw.models.code import family_namespaces
 from longstraw.models.layers.kind import Layer, has_parts
-from longstraw.models.layers.masks import describe_mask, window_of
+from longstraw.models.layers.masks import describe_mask, is_chunked, window_of
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec, Pairs
 from longstraw.specs.tiles import UNFUSED_SCORES_PER_TILE
-from longstraw.state.memory import Memory
+from longstraw.state.memory import Memory, positions_of
 
 IMPLEMENTATION = "longstraw"
 ATTEND = "_longstraw_attend"  # the attribute that a module's attention calls are handed to
 
 # Arguments that reach the attention function and say nothing about what it computes.
 _INERT = frozenset(
-    "position_ids cache_position use_cache return_dict output_attentions output_hidden_states "
+    "input_ids position_ids cache_position use_cache return_dict output_attentions output_hidden_states "
     "output_router_logits".split()
 )
 _NEUTRAL = {"dropout": 0.0, "is_causal": True}  # the values at which these arguments change nothing
@@ -37,6 +37,7 @@ class Attention(Layer):
     Keeps pages of keys and values. The module's own forward runs, and only its attention function is replaced.
     """
 
+    layer_types = ("chunked_attention",)
     decodes_from_tables = True
 
     @staticmethod
@@ -58,13 +59,13 @@ class Attention(Layer):
 
     def spec(self) -> LayerSpec:
         queries, keys, values = self._widths()
-        window = self._window()
+        kind, window = self._kind_and_window()
         pairs = Pairs(4 * queries, window, head_width=getattr(self.module, "head_dim", None) or Pairs.head_width)
         normed = queries + keys if has_parts(self.module, "q_norm") else 0
         # A query projection of twice the width holds a gate: its sigmoid and the gated output are saved too.
         gate = 2 * queries if self._outputs_of("q_proj") == 2 * queries else 0
         spec = LayerSpec(
-            "sliding attention" if window else "attention",
+            kind,
             paged_per_token=2 * max(keys, values),  # the narrower is padded
             graph_per_token=2 * queries + keys + values + gate,
             graph_fp32_per_token=normed,
@@ -101,19 +102,32 @@ class Attention(Layer):
         """Return the output width of the projection of that name, or 0 if the module has none."""
         return getattr(getattr(self.module, part, None), "out_features", 0)
 
-    def _window(self) -> int | None:
-        """Return the sliding window that the config gives this layer. It is for planning; attention obeys the mask."""
+    def _kind_and_window(self) -> tuple[str, int | None]:
+        """Return what the config says of this layer's window. It is for planning; attention obeys the mask."""
         config = getattr(self.module, "config", self.config)
         index = getattr(self.module, "layer_idx", None)
         types = getattr(config, "layer_types", None)
         if types and index is not None and index < len(types):
-            slides = types[index] == "sliding_attention"
+            if types[index] == "chunked_attention":
+                return "chunked attention", config.attention_chunk_size
+            slides = types[index] in ("sliding_attention", "hybrid_sliding")
         else:  # a config may have a window that its family never looks at
             slides = any("create_sliding_window_causal_mask" in names for names in family_namespaces(self.module))
-        return getattr(config, "sliding_window", None) if slides else None
+        window = getattr(config, "sliding_window", None) if slides else None
+        return "sliding attention" if window else "attention", window
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
-        return {ATTEND: partial(_attend, next_memory)}
+        if not getattr(self.module, "attn_temperature_tuning", False):
+            return {ATTEND: partial(_attend, next_memory)}
+        attend: Callable[..., Tensor] = _attend if self.module.use_rope else self._attend_scaled
+        return {ATTEND: partial(attend, next_memory), "attn_temperature_tuning": False}
+
+    def _attend_scaled(self, next_memory: Callable[[], Memory], q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Scale the queries by their positions, as Llama 4 does. The stock layer would count from its cache's end."""
+        memory = next_memory()
+        steps = (positions_of(memory, q.size(2), q.device) + 1) // self.module.floor_scale
+        scales = steps.float().log1p() * self.module.attn_scale + 1
+        return _attend(lambda: memory, (q * scales[:, None, :, None]).to(q.dtype), *args, **kwargs)
 
 
 def require_plain(arguments: dict[str, Any]) -> None:
@@ -140,7 +154,7 @@ def _attend(
 ) -> Tensor:
     """Keep the new keys and values, and attend over them and all earlier pages. `s_aux` holds the sinks."""
     require_plain(arguments)
-    scoring = Scoring(scaling, window_of(mask, sliding_window), softcap)
+    scoring = Scoring(scaling, window_of(mask, sliding_window), softcap, is_chunked(mask))
     if k.size(2) != q.size(2):
         refuse("its attention has keys that are not those of its tokens")
     value_width = v.size(3)

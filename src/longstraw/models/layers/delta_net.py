@@ -1,4 +1,4 @@
-"""Gated DeltaNet (Qwen3.5, Qwen3.6, Qwen3-Next): a short convolution, then the gated delta rule."""
+"""Gated DeltaNet (Qwen3.5 and later) and Kimi Delta Attention: a short convolution, then the gated delta rule."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,18 +6,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
 from longstraw.attention.delta_rule import BLOCK, delta_rule, next_token
-from longstraw.models.layers.kind import Layer, has_parts
+from longstraw.models.layers.convolution import convolve
+from longstraw.models.layers.kind import Layer, has_parts, require_plain_convolution
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec
 from longstraw.state.memory import Memory
 from longstraw.state.pages import accumulation_dtype
 
-# Each [batch, tokens, ...]: queries, keys and values side by side; the output's gate; beta's logits; the decay's.
+# Each [batch, tokens, ...]: queries, keys and values side by side; the output's gate; beta's logits; the decay's input.
 Projections = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
@@ -35,6 +36,16 @@ def _project_apart(module: Any, x: Tensor) -> Projections:
     return qkv, module.g_proj(x), module.b_proj(x), module.a_proj(x)
 
 
+def _project_with_low_rank_gate(module: Any, x: Tensor) -> Projections:
+    qkv = torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], dim=2)
+    return qkv, module.g_b_proj(module.g_a_proj(x)), module.b_proj(x), x
+
+
+def _project_with_full_gate(module: Any, x: Tensor) -> Projections:
+    qkv = torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], dim=2)
+    return qkv, module.g_proj(x), module.b_proj(x), x
+
+
 @dataclass(frozen=True)
 class _ProjectionLayout:
     """One way in which checkpoints divide the layer into parts, by the parts' names."""
@@ -49,6 +60,8 @@ _LAYOUTS = (
     _ProjectionLayout("in_proj_qkv", _project_joined, "norm", "out_proj"),
     _ProjectionLayout("in_proj_qkvz", _project_grouped_by_head, "norm", "out_proj"),
     _ProjectionLayout("a_proj", _project_apart, "o_norm", "o_proj"),
+    _ProjectionLayout("g_a_proj", _project_with_low_rank_gate, "o_norm", "o_proj"),
+    _ProjectionLayout("g_proj", _project_with_full_gate, "o_norm", "o_proj"),
 )
 
 
@@ -72,8 +85,8 @@ class GatedDeltaNet(Layer):
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
         self._layout = _layout_of(module)
-        if type(module.conv1d) is not nn.Conv1d:  # the stock layer would ignore it too
-            refuse("it has an adapter on the convolution of a Gated DeltaNet layer")
+        require_plain_convolution(module)
+        self._key_heads, self._heads, self._key_width, self._value_width = self._sizes()
         self._activation = ACT2FN[module.activation]
 
     @staticmethod
@@ -81,21 +94,29 @@ class GatedDeltaNet(Layer):
         parts = ("conv1d", "A_log", "dt_bias", "num_v_heads", "head_k_dim", "head_v_dim", "key_dim", "value_dim")
         return has_parts(module, *parts)
 
-    def spec(self) -> LayerSpec:
+    def _sizes(self) -> tuple[int, int, int, int]:
+        """Return how many key heads and value heads there are, and their widths."""
         module = self.module
-        channels, _, taps = module.conv1d.weight.shape
-        state = module.num_v_heads * module.head_k_dim * module.head_v_dim
-        key, value = module.head_k_dim, module.head_v_dim
+        return module.key_dim // module.head_k_dim, module.num_v_heads, module.head_k_dim, module.head_v_dim
+
+    def _decay(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return g, the logarithm of the decay."""
+        return -self.module.A_log.to(dtype).exp() * softplus(inputs.to(dtype) + self.module.dt_bias)
+
+    def spec(self) -> LayerSpec:
+        channels, _, taps = self.module.conv1d.weight.shape
+        heads, key, value = self._heads, self._key_width, self._value_width
+        state = heads * key * value
         # The rule and its norm save about ten key-sized and ten value-sized tensors, and a state for each block.
-        rule = module.num_v_heads * (10 * key + 10 * value + 7 * BLOCK) + 2 * state // BLOCK
+        rule = heads * (10 * key + 10 * value + 7 * BLOCK) + 2 * state // BLOCK
         spec = LayerSpec(
             "recurrent",
             carried=channels * (taps - 1),
             carried_fp32=state,
-            graph_per_token=2 * channels + 2 * module.value_dim,
+            graph_per_token=2 * channels + 2 * heads * value,
             graph_fp32_per_token=rule,
-            fp32_flops_per_token=module.num_v_heads * BLOCK * (5 * key + 3 * value) + 6 * state,
-            by_head_per_token=2 * module.num_v_heads * (key + value),
+            fp32_flops_per_token=heads * BLOCK * (5 * key + 3 * value) + 6 * state,
+            by_head_per_token=2 * heads * (key + value),
             operations=140,
             operations_per_token=4 / BLOCK,
             decode_operations=45,
@@ -103,8 +124,8 @@ class GatedDeltaNet(Layer):
         # flash-linear-attention saves its inputs and each block's solution in 16 bits. The norm's tensors remain.
         fused = replace(
             spec,
-            graph_per_token=spec.graph_per_token + module.num_v_heads * (3 * key + 2 * value + BLOCK),
-            graph_fp32_per_token=4 * module.value_dim,
+            graph_per_token=spec.graph_per_token + heads * (3 * key + 2 * value + BLOCK),
+            graph_fp32_per_token=4 * heads * value,
             fp32_flops_per_token=0,
             operations=70,
             operations_per_token=0,
@@ -123,7 +144,7 @@ class GatedDeltaNet(Layer):
         beta = b.sigmoid()
         if getattr(module, "allow_neg_eigval", False):
             beta = beta * 2
-        g = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)
+        g = self._decay(a, wide)
 
         share = memory.share
         weight, bias = module.conv1d.weight, module.conv1d.bias
@@ -142,43 +163,60 @@ class GatedDeltaNet(Layer):
             last_inputs, state = recalled
         else:
             last_inputs = qkv.new_zeros(batch, weight.size(2) - 1, qkv.size(2))
-            state = qkv.new_zeros(batch, g.size(2), module.head_k_dim, module.head_v_dim, dtype=wide)
+            state = qkv.new_zeros(batch, g.size(2), self._key_width, self._value_width, dtype=wide)
         qkv = torch.cat([last_inputs, qkv], dim=1)
-        mixed = self._activation(_convolve(qkv, weight, bias)).to(qkv.dtype)
+        mixed = self._activation(convolve(qkv, weight, bias)).to(qkv.dtype)
         q, k, v = self._split_all_heads(mixed) if share.is_alone else self._split_own_heads(mixed)
         rule = next_token if memory.decoding else delta_rule
         out, state = rule(q, k, v, g, beta, state)
         memory.carry(qkv[:, g.size(1) :], state)
 
-        out = share.by_token(out, module.num_v_heads)
+        out = share.by_token(out, self._heads)
         norm, output = getattr(module, self._layout.norm), getattr(module, self._layout.output)
-        out = norm(out.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
+        out = norm(out.reshape(-1, self._value_width), gate.reshape(-1, self._value_width))
         return output(out.view(batch, tokens, -1))
 
     def _split_all_heads(self, qkv: Tensor) -> Sequence[Tensor]:
         """Split the stock order of channels into q, k and v, each `[batch, tokens, value heads, width]`."""
-        module = self.module
-        q, k, v = qkv.split([module.key_dim, module.key_dim, module.value_dim], dim=2)
-        q = q.unflatten(2, (-1, module.head_k_dim))
-        k = k.unflatten(2, (-1, module.head_k_dim))
-        repeats = module.num_v_heads // k.size(2)
+        keys = self._key_heads * self._key_width
+        q, k, v = qkv.tensor_split([keys, 2 * keys], dim=2)
+        q = q.unflatten(2, (-1, self._key_width))
+        k = k.unflatten(2, (-1, self._key_width))
+        repeats = self._heads // k.size(2)
         q = q.repeat_interleave(repeats, dim=2)
         k = k.repeat_interleave(repeats, dim=2)
-        return q, k, v.unflatten(2, (-1, module.head_v_dim))
+        return q, k, v.unflatten(2, (-1, self._value_width))
 
     def _channels(self, device: torch.device) -> Tensor:
         """Return, as `[value heads, width]`, the convolution's channels that hold each head's query, key and value."""
-        numbers = torch.arange(2 * self.module.key_dim + self.module.value_dim, device=device)
+        numbers = torch.arange(len(self.module.conv1d.weight), device=device)
         return torch.cat(list(self._split_all_heads(numbers.view(1, 1, -1))), dim=3)[0, 0]
 
     def _split_own_heads(self, qkv: Tensor) -> Sequence[Tensor]:
         """Split channels that are in the order of `_channels` into q, k and v."""
-        widths = [self.module.head_k_dim, self.module.head_k_dim, self.module.head_v_dim]
+        widths = [self._key_width, self._key_width, self._value_width]
         return qkv.unflatten(2, (-1, sum(widths))).split(widths, dim=3)
 
 
-def _convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve each channel alone, with no padding. Seen as an image with channels last, `inputs` needs no copy."""
-    image = inputs.unsqueeze(1).permute(0, 3, 1, 2)
-    out = torch.conv2d(image, weight.unsqueeze(2), bias, groups=inputs.size(2))
-    return out.squeeze(2).transpose(1, 2)
+class KimiDelta(GatedDeltaNet):
+    """The layer kind of Kimi Delta Attention (Kimi Linear), which has a decay for each channel of a key."""
+
+    @staticmethod
+    def matches(module: Any) -> bool:
+        return has_parts(module, "conv1d", "forget_gate", "b_proj", "num_heads", "head_dim")
+
+    def _sizes(self) -> tuple[int, int, int, int]:
+        return self.module.num_heads, self.module.num_heads, self.module.head_dim, self.module.head_dim
+
+    def _decay(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.module.forget_gate(inputs).to(dtype)
+
+    def spec(self) -> LayerSpec:
+        plain, keys = super().spec(), self._heads * self._key_width
+        assert plain.on_gpu
+        fused = replace(
+            plain.on_gpu, kind="Kimi delta", graph_fp32_per_token=plain.on_gpu.graph_fp32_per_token + 4 * keys
+        )
+        # Each of the six sizes of a block's squares saves decays and decayed keys, in place of whole triangles.
+        saved = plain.graph_fp32_per_token + 20 * keys - 5 * BLOCK * self._heads
+        return replace(plain, kind=fused.kind, graph_fp32_per_token=saved, operations=260, on_gpu=fused)

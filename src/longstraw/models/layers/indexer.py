@@ -11,10 +11,12 @@ from torch import Tensor
 
 from longstraw.attention.decode.sparse import DecodingSelection, select_while_decoding
 from longstraw.attention.selected.topk import select_keys
+from longstraw.attention.sparse import Selection
 from longstraw.models.code import family_namespaces
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.patching import replaced
 from longstraw.models.refusal import refuse
+from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.layers import LayerSpec, Pairs
 from longstraw.specs.tiles import FLOATS_PER_FUSED_SCORE, INDEX_SCORES_PER_TILE
 from longstraw.state.memory import Memory
@@ -33,6 +35,7 @@ class Indexer(Layer):
     """
 
     decodes_from_tables = True
+    selects_keys = True
 
     def __init__(self, module: Any, config: Any) -> None:
         super().__init__(module, config)
@@ -42,20 +45,12 @@ class Indexer(Layer):
     def matches(module: Any) -> bool:
         return has_parts(module, "wq_b", "wk", "k_norm", "weights_proj", "index_topk", "qk_rope_head_dim", "head_dim")
 
+    @staticmethod
+    def selecting_at_most(module: Any, keys: int) -> dict[str, int]:
+        return {"index_topk": keys}
+
     def spec(self) -> LayerSpec:
-        module, heads = self.module, self.module.weights_proj.out_features
-        tile = (INDEX_SCORES_PER_TILE[False], INDEX_SCORES_PER_TILE[True])
-        pairs = Pairs(2 * heads * (module.head_dim + 1), unfused=FLOATS_PER_FUSED_SCORE, tile=tile)
-        fused = LayerSpec(
-            "indexer",
-            paged_per_token=module.head_dim,
-            graph_fp32_per_token=module.index_topk,
-            pairs=pairs,
-            operations=60,
-            decode_operations=90,
-            has_gradient=False,
-        )
-        return replace(fused, pairs=replace(pairs, unfused=heads, in_fp32=True), on_gpu=fused)
+        return indexer_spec(self.module.weights_proj.out_features, self.module.head_dim, self.module.index_topk)
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"forward": partial(self._forward, next_memory)}
@@ -70,7 +65,6 @@ class Indexer(Layer):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        """Return an empty tensor that carries the real selection, since the model makes a dense mask of the result."""
         module, rotary = self.module, self.module.qk_rope_head_dim
         if self._rotate is None:
             self._rotate = self._find_rotation(hidden_states, q_resid, position_embeddings, *args, **kwargs)
@@ -85,9 +79,7 @@ class Indexer(Layer):
         selection = None  # while every key is selected
         if memory.decoding or self._has_more_keys_than_it_selects(memory, q.size(1)):
             selection = self._select(memory, hidden_states, q, keys)
-        indices = torch.empty(1, 1, 0, dtype=torch.int32, device=q.device)
-        setattr(indices, _SELECTION, selection)
-        return indices
+        return carrying(selection, q.device)
 
     def _has_more_keys_than_it_selects(self, memory: Memory, new_tokens: int) -> bool:
         [(_, past)] = memory.branches()  # only decoding has several
@@ -95,10 +87,7 @@ class Indexer(Layer):
 
     def _select(self, memory: Memory, hidden_states: Tensor, q: Tensor, keys: Tensor) -> Tensor | DecodingSelection:
         """Return each query's selected positions. The stock scores have two more factors, which change no order."""
-        projection = self.module.weights_proj
-        if projection.weight.is_floating_point():  # or else it is quantized
-            hidden_states = hidden_states.to(projection.weight.dtype)
-        head_weights = projection(hidden_states)
+        head_weights = in_own_dtype(self.module.weights_proj, hidden_states)
         with torch.autocast(q.device.type, enabled=False):
             if memory.decoding:
                 return select_while_decoding(q, head_weights, memory.decoding, memory.share, self.module.index_topk)
@@ -128,7 +117,35 @@ class Indexer(Layer):
         return rotation
 
 
-def selection_of(indices: Tensor) -> Tensor | DecodingSelection | None:
+def indexer_spec(heads: int, width: int, selected: int, stride: int = 1) -> LayerSpec:
+    """Return the spec of an indexer that has a key for every `stride` tokens, and selects so many of them."""
+    tile = (INDEX_SCORES_PER_TILE[False], INDEX_SCORES_PER_TILE[True])
+    pairs = Pairs(2 * heads * (width + 1), unfused=FLOATS_PER_FUSED_SCORE, tile=tile, stride=stride)
+    fused = LayerSpec(
+        "indexer" if stride == 1 else "block indexer",
+        paged_per_token=ceil_div(width, stride),
+        graph_fp32_per_token=selected,
+        pairs=pairs,
+        operations=60,
+        decode_operations=90,
+        has_gradient=False,
+    )
+    return replace(fused, pairs=replace(pairs, unfused=heads, in_fp32=True), on_gpu=fused)
+
+
+def in_own_dtype(projection: Any, x: Tensor) -> Tensor:
+    """Apply a linear layer that a family keeps in fp32 beside 16-bit ones, unless it is quantized."""
+    return projection(x.to(projection.weight.dtype) if projection.weight.is_floating_point() else x)
+
+
+def carrying(selection: Selection | None, device: torch.device) -> Tensor:
+    """Return an empty tensor that carries the selection, since the model makes a dense mask of an indexer's result."""
+    indices = torch.empty(1, 1, 0, dtype=torch.int32, device=device)
+    setattr(indices, _SELECTION, selection)
+    return indices
+
+
+def selection_of(indices: Tensor) -> Selection | None:
     """Return the selection that an attention call's `indices` carry, or None if every key is selected."""
     if not hasattr(indices, _SELECTION):
         refuse("it selects keys in a way that is not implemented")

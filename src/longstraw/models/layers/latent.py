@@ -16,21 +16,20 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from longstraw.attention.decode.dense import decode_attention
-from longstraw.attention.decode.sparse import DecodingSelection, sparse_decode_attention
 from longstraw.attention.expansion import Expansion
 from longstraw.attention.kernel import Scoring
 from longstraw.attention.paged import expanded_attention, paged_attention
-from longstraw.attention.sparse import sparse_attention
+from longstraw.attention.sparse import selected_attention
 from longstraw.compat.modules import forward_hook_slots
 from longstraw.compat.registries import parameter_slots
 from longstraw.models.layers.attention import ATTEND, Attention, require_plain
 from longstraw.models.layers.indexer import selection_of
 from longstraw.models.layers.kind import Layer, has_parts
-from longstraw.models.layers.masks import window_of
+from longstraw.models.layers.masks import is_chunked, window_of
 from longstraw.models.refusal import refuse
 from longstraw.specs.layers import LayerSpec, Pairs
 from longstraw.specs.tiles import GATHERED_PER_TILE
-from longstraw.state.memory import Memory, by_branch
+from longstraw.state.memory import Memory
 
 
 class LatentAttention(Layer):
@@ -72,11 +71,8 @@ class LatentAttention(Layer):
         selected = getattr(self.config, "index_topk", None)
         if not selected:
             return dense
-        pairs = Pairs(4 * heads * width, selected, scattered=True)
         sparse = replace(dense, graph_per_token=heads * (2 * width + expanded) + low_rank + width, decode_operations=60)
-        gathered = replace(pairs, unfused=width, tile=(GATHERED_PER_TILE[False], GATHERED_PER_TILE[True]), in_fp32=True)
-        fused = replace(sparse, pairs=replace(pairs, sums_per_query=2 * heads * width))
-        return replace(sparse, pairs=gathered, on_gpu=fused)
+        return sparse_spec(sparse, Pairs(4 * heads * width, selected, scattered=True), heads, width)
 
     def patches(self, next_memory: Callable[[], Memory]) -> dict[str, Any]:
         return {"expand_kv": _unexpanded, ATTEND: partial(self._attend, next_memory, cache(self._expansion))}
@@ -102,7 +98,7 @@ class LatentAttention(Layer):
         if indices is not None:
             selection = selection_of(indices)
             mask = None  # it only repeats the selection
-        scoring = Scoring(scaling, window_of(mask, sliding_window))
+        scoring = Scoring(scaling, window_of(mask, sliding_window), is_chunked=is_chunked(mask))
         if indices is not None and s_aux is not None:
             refuse("its sparse attention has sinks")
         memory = next_memory()
@@ -127,11 +123,8 @@ class LatentAttention(Layer):
             out = decode_attention(q, memory.decoding, memory.share, scoring, s_aux, rank)
         elif selection is None:
             out = paged_attention(q, latents, latents, memory, scoring, s_aux)
-        elif isinstance(selection, DecodingSelection):
-            assert memory.decoding
-            out = sparse_decode_attention(q, selection, memory.decoding, memory.share, scaling)
         else:
-            out = by_branch(memory, partial(sparse_attention, scale=scaling, value_width=rank), q, latents, selection)
+            out = selected_attention(q, latents, selection, memory, scaling, rank)
         return torch.einsum("bthc,hdc->bthd", out[..., :rank], to_values).contiguous()
 
     @property
@@ -154,6 +147,13 @@ class LatentAttention(Layer):
             return projection.weight.to(dtype)
         identity = torch.eye(self.module.kv_lora_rank, dtype=self.module.kv_a_layernorm.weight.dtype, device=device)
         return projection(identity).t().to(dtype)
+
+
+def sparse_spec(spec: LayerSpec, pairs: Pairs, heads: int, width: int) -> LayerSpec:
+    """Return `spec` with these `pairs`, as the sparse kernels compute them for latents of this width."""
+    gathered = replace(pairs, unfused=width, tile=(GATHERED_PER_TILE[False], GATHERED_PER_TILE[True]), in_fp32=True)
+    fused = replace(spec, pairs=replace(pairs, sums_per_query=2 * heads * width))
+    return replace(spec, pairs=gathered, on_gpu=fused)
 
 
 def _unexpanded(latents: Tensor, rotary_keys: Tensor) -> tuple[Tensor, Tensor]:

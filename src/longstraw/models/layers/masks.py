@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from longstraw.models.patching import replaced
 from longstraw.models.refusal import refuse
 
 _WINDOW = "longstraw_window"  # the attribute of a stand-in mask that holds its window
+_IS_CHUNKED = "longstraw_is_chunked"  # and the one that says that the window does not slide
 _FAR = 2**24 + 5  # a position past any context, and on no round border
 
 
@@ -27,13 +28,26 @@ def describe_mask(
 
     The result is None or an empty tensor that carries the window, which it loses if the model computes with it.
     """
-    is_known = local_size != 0 and _is_causal_window(mask_function, local_size or _FAR + 1)
+    is_fixed = bool(local_size) and mask_function is _chunked_mask(local_size)
+    is_known = is_fixed or (local_size != 0 and _is_causal_window(mask_function, local_size or _FAR + 1))
     if is_known and local_size is None and allow_is_causal_skip:
         return None
     mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
     if is_known:  # any other is refused only once it is used: models also ask for masks that no layer takes
         setattr(mask, _WINDOW, local_size)
+        setattr(mask, _IS_CHUNKED, is_fixed)
     return mask
+
+
+def without_padding() -> AbstractContextManager[None]:
+    """Have transformers' chunked mask count from position 0. It would look each row's padding up on the device."""
+    return replaced(vars(masking_utils), "chunked_causal_mask_function", lambda size, _padding: _chunked_mask(size))
+
+
+@cache
+def _chunked_mask(size: int) -> Callable[..., Tensor]:
+    overlay = masking_utils.chunked_overlay(size, torch.zeros(1, dtype=torch.long, device="cpu"))
+    return masking_utils.and_masks(overlay, masking_utils.causal_mask_function)
 
 
 def never_packed() -> AbstractContextManager[None]:
@@ -52,6 +66,11 @@ def window_of(mask: Any, argument: int | None) -> int | None:
     if argument is not None and argument != window:
         refuse(f"its attention is given a sliding window of {argument}, which its mask does not have")
     return window
+
+
+def is_chunked(mask: Any) -> bool:
+    """Return whether the mask's window begins at each multiple of its size, and does not slide."""
+    return getattr(mask, _IS_CHUNKED, False)
 
 
 @lru_cache(maxsize=8)

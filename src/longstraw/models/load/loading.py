@@ -10,7 +10,15 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 from transformers.utils import logging as transformers_logging
 
 from longstraw.errors import UserError
@@ -43,6 +51,18 @@ def load_config(name: str, trust_remote_code: bool) -> Any:
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
+def is_image_text_only(config: Any) -> bool:
+    """Return whether the family's only class with an LM head also takes images, as that of Kimi K2.5 does."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
+        return False
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def auto_class(config: Any) -> Any:
+    """Return the auto class that loads a checkpoint with this config as a language model."""
+    return AutoModelForImageTextToText if is_image_text_only(config) else AutoModelForCausalLM
+
+
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     """Return the tokenizer of a hub id or a folder."""
     with explained(f"Cannot load the tokenizer of {name}. tokenizer_name can name another"):
@@ -58,18 +78,18 @@ def load_weights(
     device: torch.device,
     dtype: torch.dtype,
     options: dict[str, Any],
-    kind: Any = AutoModelForCausalLM,
+    kind: Any = None,
 ) -> LoadReport:
-    """Load the model of that name with the auto class `kind`. `options` go to `from_pretrained`.
+    """Load the model of that name with the auto class `kind`, or else as a language model.
 
-    The class is always transformers' own, since the engine supports no remote model code.
+    `options` go to `from_pretrained`. The class is always transformers' own, as the engine runs no remote model code.
     """
     options = {"trust_remote_code": False, "weights_only": True, **options}
     problem = f"Cannot load the weights of {name}"
     if Path(name).is_absolute() and not any(path.suffix in SUFFIXES for path in Path(name).glob("*")):
         problem += ". For random ones, set init to random"
     with explained(problem):
-        return _from_pretrained(kind, name, config, device, dtype, options)
+        return _from_pretrained(kind or auto_class(config), name, config, device, dtype, options)
 
 
 def load_state(

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import AutoModelForCausalLM
 
 from longstraw.config.runs import is_run
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype
-from longstraw.models.load.loading import LoadReport, load_adapter, load_config, load_state, load_weights
+from longstraw.models.load.loading import LoadReport, auto_class, load_adapter, load_config, load_state, load_weights
 from longstraw.models.load.locating import EMA, named_base
 from longstraw.models.load.overrides import build_seeded
 from longstraw.models.load.quantization import is_4_bit, nf4_options, stored_format, widening_options
@@ -37,7 +36,7 @@ def open_base(config: LongStrawConfig, source: ModelSource, say: Say = say_nothi
     device = choose_device(config.device)
     dtype = choose_dtype(config.dtype, device)
     if source.is_random:
-        lm = build_seeded(lambda: AutoModelForCausalLM.from_config(deepcopy(source.config), dtype=dtype), config)
+        lm = build_seeded(lambda: auto_class(source.config).from_config(deepcopy(source.config), dtype=dtype), config)
         return lm.to(device)
     assert source.location is not None
     base = source.location.base

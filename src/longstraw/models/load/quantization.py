@@ -8,7 +8,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 from longstraw.errors import UserError
-from longstraw.models.targets import routers_and_indexers
+from longstraw.models.targets import grouped_linears, routers_and_indexers
 
 # Their kernels have no backward pass, but transformers can widen them as it loads.
 _WIDENED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
@@ -51,7 +51,7 @@ def widening_options(model_config: Any) -> dict[str, Any]:
 
 def kept_in_16_bits(lm: Any) -> set[nn.Module]:
     """Return the modules that are not quantized even if they are linear layers."""
-    return routers_and_indexers(lm) | {lm.get_output_embeddings()}
+    return routers_and_indexers(lm) | grouped_linears(lm) | {lm.get_output_embeddings()}
 
 
 def nf4_options(skeleton: Any, dtype: torch.dtype) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
-    AutoModelForCausalLM,
     PreTrainedConfig,
 )
 
@@ -23,7 +22,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.layers.find import find_layers, plan_of
 from longstraw.models.load.foreign import ForeignCheckpoint, adapter_vocabulary, fit_checkpoint
-from longstraw.models.load.loading import load_config, load_tokenizer
+from longstraw.models.load.loading import auto_class, is_image_text_only, load_config, load_tokenizer
 from longstraw.models.load.locating import (
     ADAPTER_CONFIG,
     QUANTIZATION,
@@ -37,7 +36,7 @@ from longstraw.models.load.overrides import config_for_random_weights, with_over
 from longstraw.models.load.quantization import is_4_bit, is_widened, require_bitsandbytes, stored_format
 from longstraw.models.load.weight_files import STOCK_FILES, UnreadableWeights, find_weights
 from longstraw.models.refusal import refuse, refusing_failures
-from longstraw.models.rope import rope_settings, with_longer_context
+from longstraw.models.rope import rope_settings, stretches_itself, with_longer_context
 from longstraw.models.support import causal_lm, check_config
 from longstraw.specs.layers import LayerPlan
 
@@ -153,7 +152,7 @@ def layer_plan(model: nn.Module | PreTrainedConfig | str | os.PathLike[str]) -> 
 def skeleton(model_config: Any) -> Any:
     """Build the causal LM on the meta device, unless its config rules it out."""
     has_masked_lm = type(model_config) in MODEL_FOR_MASKED_LM_MAPPING
-    if type(model_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(model_config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not is_image_text_only(model_config):
         hint = "; for an encoder, set objective to mlm" if has_masked_lm else ""
         refuse(f"transformers has no causal LM of the family '{model_config.model_type}'{hint}")
     if has_masked_lm and not getattr(model_config, "is_decoder", True):
@@ -163,7 +162,7 @@ def skeleton(model_config: Any) -> Any:
         del model_config.quantization_config
     check_config(model_config)
     with refusing_failures("building it from its config"), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(model_config)
+        return auto_class(model_config).from_config(model_config)
 
 
 def find_source(config: LongStrawConfig, model: Any, with_weights: bool = True) -> ModelSource:
@@ -197,6 +196,8 @@ def find_source(config: LongStrawConfig, model: Any, with_weights: bool = True) 
 
     own_length = getattr(model_config.get_text_config(), "max_position_embeddings", None) or MAX_CONTEXT_LENGTH
     length = config.max_context_length or min(own_length, MAX_CONTEXT_LENGTH)
+    if stretches_itself(model_config.get_text_config()):
+        own_length = max(own_length, length)
     if length > own_length:
         model_config = with_longer_context(model_config, length)
     source = ModelSource(name, location, foreign, model_config, plan, own_length, length, own_vocabulary, is_random)

@@ -149,8 +149,10 @@ def weights_to_shard(lm: Any, layout: ParallelLayout) -> tuple[set[nn.Parameter]
     if layout.shards_weights:
         for unit in fsdp_units(lm):
             fsdp_weights.update(weight for weight in _parameters_of(unit) if can_shard(weight, layout.ranks))
-    # The few that transformers keeps in float32, such as routers, stay whole.
-    return fsdp_weights - expert_weights - _float32_weights(lm), expert_weights
+    # The few that transformers keeps in float32, such as routers, stay whole. So do convolutions: a checkpoint may hold
+    # one in three parts, and transformers would join a rank's shard of each.
+    convolutions = _parameters_of(module for module in lm.modules() if isinstance(module, nn.Conv1d))
+    return fsdp_weights - expert_weights - _float32_weights(lm) - convolutions, expert_weights
 
 
 @contextmanager

@@ -24,7 +24,9 @@ class TeacherBatch:
         self._model = attach(model, context.world.cp_group)
         budget = context.sizes.reference_tier_budget
         tree = context.prompt_tree(self._model, tier_budget=budget, attention_budget=None, read_phase="reference")
-        self._batch = PromptBatch(tree, paths, context.sizes, keeps_gradient=False)
+        self._batch = PromptBatch(
+            tree, paths, context.sizes, keeps_gradient=False, lengths=context.sampled_lengths(paths)
+        )
 
     @torch.no_grad()
     def divergences(self, number: int, blocks: Sequence[Sequence[Tensor]]) -> list[Head]:

@@ -13,6 +13,7 @@ from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.pairs import Pair, PairEncoder, Pairs
 from longstraw.engine.prefixes import PromptPath
 from longstraw.engine.prompt import Prompt
+from longstraw.models.rope_by_length import LengthDependentRope
 from longstraw.objectives.dpo.losses import PREFERENCE_LOSSES, PairScores, add_to_sums, means_of
 from longstraw.objectives.dpo.sharing import Completion, by_shared_prompt, fits_one_graph, score
 from longstraw.objectives.inputs import Inputs
@@ -32,6 +33,7 @@ class Dpo(Causal):
     def __init__(self, context: RunContext, inputs: Inputs | None = None, journal: RunJournal | None = None) -> None:
         super().__init__(context, inputs)
         self._reference = ReferenceReader(context)
+        self._rope = LengthDependentRope(context.model.modules())
         self._sums = Counter[str]()  # of this rank's last batch
 
     @staticmethod
@@ -41,12 +43,14 @@ class Dpo(Causal):
     def summed_loss(self, examples: Sequence[Arrays], weight: float) -> float:
         context, self._sums = self.context, Counter()
         self._reference.begin(self.step)
-        shared = by_shared_prompt([Pair.from_arrays(example) for example in examples], context.sizes)
+        pairs = [Pair.from_arrays(example) for example in examples]
+        shared = by_shared_prompt(pairs, context.sizes, self._rope.length_for)
         paths = context.prefix_trie(each.ids for each in shared).paths()
-        with closing(context.training_batch(paths, self.step, keeps_gradient=torch.is_grad_enabled())) as batch:
+        lengths = {number: each.longest for number, each in enumerate(shared)}
+        with closing(context.training_batch(paths, self.step, torch.is_grad_enabled(), lengths=lengths)) as batch:
             for number, path in paths.items():
                 blocks = shared[number].blocks(context.sizes)
-                references = self._reference_logprobs(path, blocks)
+                references = self._reference_logprobs(path, blocks, lengths[number])
                 # The chosen and the rejected completions share one read of their prompt, and then one sweep.
                 prompt = batch.read([number])[number]
                 with context.monitor.phase("replay", _tokens(*blocks)) as progress:
@@ -82,12 +86,12 @@ class Dpo(Causal):
     def release(self) -> None:
         self._reference.forget()
 
-    def _reference_logprobs(self, path: PromptPath, blocks: Sequence[Block]) -> list[Tensor]:
+    def _reference_logprobs(self, path: PromptPath, blocks: Sequence[Block], length: int) -> list[Tensor]:
         """Return each block's summed log-probabilities under the reference model, as `[pairs, 2]`."""
         own_tokens = len(path.segments[-1].ids) if len(path.segments) > 1 else 0
         found = []
         with (
-            self._reference.read(path, document_tokens=path.tokens - 1 - own_tokens) as prompt,
+            self._reference.read(path, document_tokens=path.tokens - 1 - own_tokens, length=length) as prompt,
             self.context.monitor.phase("reference", _tokens(*blocks)) as progress,
         ):
             for block in blocks:

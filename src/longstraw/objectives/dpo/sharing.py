@@ -1,7 +1,7 @@
 """Pairs as they are replayed: by the prompt that they share, in blocks that each fit in one graph."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,11 @@ class SharedPrompt:
     ids: Ids
     pairs: list[tuple[Completion, Completion]]
 
+    @property
+    def longest(self) -> int:
+        """The tokens of the prompt with its longest completion."""
+        return len(self.ids) + max(len(side.ids) for pair in self.pairs for side in pair)
+
     def blocks(self, sizes: Sizes) -> list[list[Completion]]:
         """Return the completions of whole pairs, the chosen before the rejected. A lone pair may need two graphs."""
         lengths = [max(len(side.ids) for side in pair) for pair in self.pairs]
@@ -37,16 +42,19 @@ class SharedPrompt:
         return [[side for index in block for side in self.pairs[index]] for block in blocks]
 
 
-def by_shared_prompt(pairs: Sequence[Pair], sizes: Sizes) -> list[SharedPrompt]:
-    """Group the pairs. A prompt that is too short to repay passes of its own shares only its first token."""
-    groups: dict[bytes, list[tuple[Completion, Completion]]] = defaultdict(list)
+def by_shared_prompt(pairs: Sequence[Pair], sizes: Sizes, rope_length_for: Callable[[int], int]) -> list[SharedPrompt]:
+    """Group the pairs. A prompt that is too short to repay passes of its own shares only its first token.
+
+    Pairs whose lengths give them other rotary frequencies share nothing.
+    """
+    groups: dict[tuple[bytes, int], list[tuple[Completion, Completion]]] = defaultdict(list)
     for pair in pairs:
         shared = len(pair.prompt) if len(pair.prompt) > LEAST_SHARED_TOKENS[sizes.on_gpu] else 1
         rest = pair.prompt[shared:]
         chosen, rejected = (torch.from_numpy(np.concatenate([rest, ids])) for ids in (pair.chosen, pair.rejected))
-        key = pair.prompt[:shared].astype(np.int32).tobytes()
+        key = pair.prompt[:shared].astype(np.int32).tobytes(), rope_length_for(shared + max(len(chosen), len(rejected)))
         groups[key].append((Completion(chosen, len(rest)), Completion(rejected, len(rest))))
-    return [SharedPrompt(np.frombuffer(key, np.int32).copy(), own) for key, own in groups.items()]
+    return [SharedPrompt(np.frombuffer(ids, np.int32).copy(), own) for (ids, _), own in groups.items()]
 
 
 def fits_one_graph(block: Sequence[Completion], sizes: Sizes) -> bool:

@@ -1,5 +1,6 @@
 """Summing the next-token loss. Short rows go in padded batches; a long or a branching one is read and swept."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -64,19 +65,28 @@ class SummedLoss:
         self.state_bytes = 0  # the most state that one row has had
 
     def add(self, examples: Sequence[TokenTree]) -> None:
+        by_rope_length: dict[int, list[TokenTree]] = defaultdict(list)
+        for example in examples:
+            by_rope_length[self._tree.model.rope.length_for(example.longest)].append(example)
+        for alike in by_rope_length.values():
+            self._add_alike(alike, max(example.longest for example in alike))
+
+    def _add_alike(self, examples: Sequence[TokenTree], length: int) -> None:
+        """Add examples that all take the rotary frequencies of a sequence of this length."""
         rows = []
         for example in examples:
             trunk = _Row.of(example.ids, example.trained)
             branches = _branches_by_fork(example, self._least_shared)
             rows += branches.pop(0, [])
             if branches:
-                self._add_in_spans(trunk, branches)
+                self._add_in_spans(trunk, branches, length)
             else:
                 rows.append(trunk)
         batches, long_rows = self._plan_batches(rows)
         for row in long_rows:
-            self._add_in_spans(row, {})
-        empty_prompt = self._tree.read(torch.empty(0, dtype=torch.int32), keeps_gradient=torch.is_grad_enabled())
+            self._add_in_spans(row, {}, length)
+        no_ids = torch.empty(0, dtype=torch.int32)
+        empty_prompt = self._tree.read(no_ids, keeps_gradient=torch.is_grad_enabled(), sequence_length=length)
         self._add_batches(empty_prompt, batches)
 
     def _plan_batches(self, rows: Sequence[_Row]) -> tuple[list[list[_Row]], list[_Row]]:
@@ -92,7 +102,7 @@ class SummedLoss:
                 batches.append([rows[index] for index in block])
         return batches, long_rows
 
-    def _add_in_spans(self, row: _Row, branches: Mapping[int, Sequence[_Row]]) -> None:
+    def _add_in_spans(self, row: _Row, branches: Mapping[int, Sequence[_Row]], length: int) -> None:
         """Read a row once, as a chain of spans, and add each of its `branches` after the span that ends at its fork.
 
         Up to its first target it is a prompt, whose last layer is never computed, unless the routers need that layer.
@@ -101,8 +111,8 @@ class SummedLoss:
         first_target = 0 if self._balancing else int((row.targets != NO_TARGET).argmax())
         starts = sorted({first_target, *branches})
         prompt_ids = torch.from_numpy(row.ids[: starts[0]])
-        kept_tokens = self._context.sizes.kept_tokens
-        spans = [tree.read(prompt_ids, keeps_gradient=torch.is_grad_enabled(), kept_tokens=kept_tokens)]
+        kept_tokens, trains = self._context.sizes.kept_tokens, torch.is_grad_enabled()
+        spans = [tree.read(prompt_ids, keeps_gradient=trains, kept_tokens=kept_tokens, sequence_length=length)]
         with closing(spans[0]):
             for start, stop in pairwise(starts):
                 self._add_after(spans[-1], branches.get(start, ()))

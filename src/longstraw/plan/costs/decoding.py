@@ -124,7 +124,7 @@ def _mixing_work(job: Job, sizes: Sizes, layer: LayerSpec, rows: int, prompts: f
     if reach := layer.pairs.reach:
         shared, own = min(shared, reach), min(own, 3 * reach)
     read_tokens = rows * (shared + own) * 3 if layer.pairs.scattered else documents * shared + rows * own
-    pair_flops = layer.pairs.flops * rows * (shared + own)
+    pair_flops = layer.pairs.flops * rows * (shared + own) / layer.pairs.stride
     work += Work(weight_bytes=read_tokens * layer.paged_per_token * job.item_bytes / cp_size)
     in_fp32 = layer.pairs.in_fp32 and not layer.has_gradient  # of the kernels for decoding, only an indexer's may be
     return work + (Work(fp32_flops=pair_flops) if in_fp32 else Work(attention_flops=pair_flops))

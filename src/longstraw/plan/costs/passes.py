@@ -251,7 +251,7 @@ class PassCosts:
         keys_per_query = _mean_keys(positions, pairs.reach or math.inf)
         compute = Work(fp32_flops=pairs.flops) if pairs.in_fp32 else Work(attention_flops=pairs.flops)
         compute.activation_bytes = pairs.unfused * _TRAFFIC_PER_UNFUSED_ELEMENT[pairs.scattered]
-        compute *= tokens * keys_per_query
+        compute *= tokens * keys_per_query / pairs.stride
         earlier_keys = _mean_keys(positions, math.inf)
         visited_keys = earlier_keys if pairs.scattered else keys_per_query  # selected keys can lie in any page
         compute.operations = calls * visited_keys / self._sizes.page_size * _OPERATIONS_PER_PAGE

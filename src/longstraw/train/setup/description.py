@@ -9,6 +9,7 @@ from longstraw.config.units import size
 from longstraw.models.devices import device_name
 from longstraw.models.load.quantization import is_4_bit, is_widened, stored_format
 from longstraw.models.load.source import ModelSource
+from longstraw.models.rope_by_length import LengthDependentRope
 from longstraw.models.targets import adapted
 from longstraw.monitor.terminal import Terminal
 from longstraw.objectives.inputs import Inputs
@@ -49,6 +50,11 @@ def describe_run(config: LongStrawConfig, model: Any, inputs: Inputs, sizing: Si
         lines["dtype"] += _describe_quantization(model, source)
         if source.is_extended:
             lines["max_context_length"] += f" (the model's own {source.own_length:,}, extended with YaRN)"
+        if thresholds := LengthDependentRope(model.modules()).thresholds:
+            lines["rope"] = (
+                f"changes past {thresholds[0]:,} tokens. A sampled response counts as max_completion_length, and an "
+                "episode as max_context_length"
+            )
         lines |= inputs.model_notes(config, model)
         lines["state"] = _describe_state(sizing)
 
