@@ -7,10 +7,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import hardshrink
 
 from longstraw.parallel.context_parallel import SequenceShard
 from longstraw.state.memory import Past
 from longstraw.state.pages import Boundary, Page, Tensors, accumulation_dtype
+
+# A state's gradient decays from chunk to chunk. This far down it is taken as zero, since its products would be
+# subnormal numbers, on which a CPU is many times slower.
+_UNDERFLOW = 1e-30
 
 
 class History(Protocol):
@@ -118,5 +123,6 @@ class _Fork(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
-        ctx.add_gradient([rows.sum(0, keepdim=True, dtype=accumulation_dtype(rows.dtype)) for rows in gradients])
+        totals = [rows.sum(0, keepdim=True, dtype=accumulation_dtype(rows.dtype)) for rows in gradients]
+        ctx.add_gradient([hardshrink(total, _UNDERFLOW) if total.is_cpu else total for total in totals])
         return (None,) * (1 + ctx.sources)

@@ -13,7 +13,7 @@ from longstraw.specs.sizes import Sizes
 from longstraw.specs.tiles import EXPANDED_PER_TILE, KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE, decode_block_tokens
 
 # Measured on Linux with torch's CPU build.
-_LIBRARY_BYTES = 400 * MIB  # Python with torch and transformers imported
+_LIBRARY_BYTES = 420 * MIB  # Python with torch and transformers imported
 _TOKENIZER_BYTES_PER_ENTRY = 900
 _TEXT_BYTES_PER_TOKEN = 12  # a row's text and its ids
 _BYTES_PER_STORED_TENSOR = 1000  # the Python objects that track it
@@ -63,6 +63,7 @@ def footprint(job: Job, sizes: Sizes, machine: Machine) -> Footprint:
     offloads = placements.offloads or attention["host"] + attention["disk"] > 0
 
     training, sampling = _fixed_parts(job, sizes, machine)
+    training["activations"] -= _graph_bytes_in_place_of_kept(job, sizes)
     training["state"] += state["device"]
     training["gradient"] = gradient["device"]
     training["attention"] = attention["device"]
@@ -254,11 +255,11 @@ def _key_statistics_bytes(job: Job, sizes: Sizes) -> int:
 # Autograd graphs
 
 
-def _graph_bytes(job: Job, sizes: Sizes) -> int:
+def _graph_bytes(job: Job, sizes: Sizes, beside_kept: bool = False) -> int:
     """Return the memory of the largest pass, which is over one chunk of a prompt or one replayed batch."""
     chunk_tokens = ceil_div(min(sizes.chunk_size, job.prompt_tokens), job.cp_size)
     # A chunk that is not run again with a graph holds only its state until it ends.
-    sweep_recomputes = job.exact and sizes.kept_tokens < job.open_tokens(sizes)
+    sweep_recomputes = job.exact and sizes.kept_tokens < job.open_tokens(sizes) and not beside_kept
     saved_per_token = _saved_bytes_per_prompt_token(job, sizes) if sweep_recomputes else job.state_bytes_per_token
     if sizes.recompute_layers and job.exact:  # beside so small a graph, the chunk's gradient counts
         saved_per_token += _largest_block_bytes_per_token(job) + _chunk_gradient_bytes_per_token(job)
@@ -272,6 +273,14 @@ def _graph_bytes(job: Job, sizes: Sizes) -> int:
         job, sizes, _replayed_tokens(job, sizes), _replayed_sequences(job, sizes), replayed_per_token
     )
     return max(chunk_bytes, replay_bytes) + _saved_weight_bytes(job, sizes) + _new_gradient_bytes(job)
+
+
+def _graph_bytes_in_place_of_kept(job: Job, sizes: Sizes) -> int:
+    """Return what a chunk's graph does not add to the kept ones: a lone prompt's sweep has freed those by then."""
+    is_alone = job.samples and job.prompts == 1 and not (job.episode or job.second_model)
+    if not is_alone or sizes.kept_tokens < sizes.chunk_size:
+        return 0
+    return int(_ALLOCATOR_SLACK[sizes.on_gpu] * (_graph_bytes(job, sizes) - _graph_bytes(job, sizes, beside_kept=True)))
 
 
 def _second_model_pass_bytes(job: Job, sizes: Sizes) -> int:
@@ -370,7 +379,10 @@ def _saved_bytes_per_prompt_token(job: Job, sizes: Sizes) -> int:
     """Return what a chunk's graph saves for a token. Its last block stops at its state, a third of the way in."""
     if sizes.recompute_layers:
         return _block_input_bytes_per_token(job) + job.state_bytes_per_token
-    return job.graph_bytes_per_token - _block_bytes_per_token(job) * 2 // 3
+    last_block_bytes = _block_bytes_per_token(job)
+    if job.layers.mlp_blocks:  # its blocks differ too much for their mean to serve
+        last_block_bytes = job.layers.layers[-1].graph_bytes_per_token(job.item_bytes)
+    return job.graph_bytes_per_token - last_block_bytes * 2 // 3
 
 
 def _block_input_bytes_per_token(job: Job) -> int:

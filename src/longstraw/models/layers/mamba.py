@@ -46,8 +46,8 @@ class Mamba2(Layer):
         module = self.module
         channels, _, taps = module.conv1d.weight.shape
         state = self._inner * module.ssm_state_size
-        # The scan and its norm save about ten tensors of the heads' width, two triangles, and states for each block.
-        in_scan = 10 * self._inner + self._shared + 2 * module.num_heads * BLOCK + 2 * state // BLOCK
+        # The scan and its norm save about eight tensors of the heads' width, two triangles, and states for each block.
+        in_scan = 8 * self._inner + self._shared + 2 * module.num_heads * BLOCK + 2 * state // BLOCK
         spec = LayerSpec(
             "Mamba-2",
             carried=channels * (taps - 1),
