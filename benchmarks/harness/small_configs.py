@@ -41,15 +41,14 @@ _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_
 _SMALL |= dict.fromkeys(_DEPTHS, LAYERS)
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 # What some families' defaults leave out, or need in another shape.
+_NGRAMS = {"ngram_vocab_size_base": 512, "eos_token_id": 2, "ple_layer_ids": [1]}
 _QWEN4_EXP = {
     "indexer_n_heads": 4,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 256,
     "indexer_budget": 8,
     "indexer_compress_ratio": 2,
-    "ngram_vocab_size_base": 512,
-    "eos_token_id": 2,
-    "ple_layer_ids": [1],
+    **_NGRAMS,
 }
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 16}
 _DRAFT = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
@@ -65,6 +64,8 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "musicgen": {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}},
     "qwen4_exp": {"text_config": _QWEN4_EXP},
     "qwen4_exp_text": _QWEN4_EXP,
+    "qwen4_moe": {"text_config": _NGRAMS},
+    "qwen4_moe_text": _NGRAMS,
     "xmod": {"default_language": "en_XX"},
 }
 _COMPLETIONS["musicgen_melody"] = _COMPLETIONS["musicgen"]

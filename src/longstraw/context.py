@@ -70,9 +70,15 @@ class RunContext:
         )
         return PromptTree(model, replace(settings, **changes), self.monitor, self.counts)
 
+    def sampled_length(self, path: PromptPath) -> int:
+        """Return the length that a prompt and its responses count as, for a RoPE that depends on it."""
+        config = self.config
+        if config.vllm_server_base_url and config.max_context_length:  # a server goes by its own limit
+            return config.max_context_length
+        return path.tokens + config.max_completion_length
+
     def sampled_lengths(self, paths: Mapping[int, PromptPath]) -> dict[int, int]:
-        """Return the length of each prompt with the longest response that can be sampled."""
-        return {number: path.tokens + self.config.max_completion_length for number, path in paths.items()}
+        return {number: self.sampled_length(path) for number, path in paths.items()}
 
     def training_batch(
         self,

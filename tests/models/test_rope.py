@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from longstraw import UnsupportedModelError, UserError
 from longstraw.models.rope import extend_in_place, with_longer_context
-from tests.tiny import engine_gradient, random_ids, relative_error, stock_gradient, tiny_config, tiny_model
+from tests.tiny import engine_gradient, random_ids, relative_error, saved, stock_gradient, tiny_config, tiny_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
@@ -70,3 +70,13 @@ def test_hunyuans_dynamic_rope_is_exact_past_its_length_where_it_is_fixed():
 def test_a_family_that_takes_neither_form_of_yarn_gets_a_message():
     with pytest.raises(UserError, match="cannot be extended"):
         with_longer_context(tiny_config("phimoe"), 4096)
+
+
+def test_the_rope_of_deepseeks_sliding_layers_is_not_extended():
+    rope = with_longer_context(tiny_config("deepseek_v4"), 4096).rope_parameters
+    assert (rope["main"]["rope_type"], rope["compress"]["rope_type"]) == ("default", "yarn")
+
+
+def test_a_model_with_no_positions_runs_past_its_length_as_it_is(train, capsys):
+    train(model_name=saved(tiny_model("nemotron_h", max_position_embeddings=16)), max_context_length=200, num_steps=1)
+    assert "YaRN" not in capsys.readouterr().err

@@ -29,6 +29,8 @@ def on_meta():
         (lambda: tiny_model("granitemoehybrid", LoraConfig(target_modules=["conv1d"], r=88)), "adapter on the conv"),
         (lambda: tiny_model("deepseek_v3", LoraConfig(target_modules=["kv_b_proj"], lora_bias=True)), "not one matrix"),
         (lambda: tiny_model("phimoe", rope_parameters=TWO_SCALES), "changes with the length"),
+        (lambda: tiny_model("deepseek_v4", LoraConfig(target_modules=["o_a_proj"])), "adapter on o_a_proj"),
+        (lambda: tiny_model("llama4_text", LoraConfig(target_modules=["router"])), "adapter on router"),
         (lambda: tiny_model(is_causal=False), "bidirectional"),
         (lambda: tiny_model("gemma", use_bidirectional_attention=True), "bidirectional"),
         (lambda: tiny_model("gpt2", add_cross_attention=True), "cross-attention"),

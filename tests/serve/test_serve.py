@@ -19,7 +19,17 @@ from longstraw.engine.tree import PromptTree
 from tests import episodes
 from tests.runs import start
 from tests.servers import serving
-from tests.tiny import random_ids, read_rows, saved, stock_logprobs, tiny_model, tiny_tokenizer, varied, write_rows
+from tests.tiny import (
+    LONGROPE,
+    random_ids,
+    read_rows,
+    saved,
+    stock_logprobs,
+    tiny_model,
+    tiny_tokenizer,
+    varied,
+    write_rows,
+)
 
 
 @pytest.fixture(scope="module")
@@ -227,6 +237,14 @@ def test_a_run_is_served_with_its_adapter_and_past_the_length_of_its_rows(train)
         tiny_model(lora=True).save_pretrained("other")
         assert post(url, "/v1/load_lora_adapter", lora_name="other", lora_path="other").status_code == 200
         require_from(trainer.model, random_ids(300), complete(url, random_ids(300)))
+
+
+def test_a_run_with_longrope_counts_its_lengths_as_the_server_does(train):
+    folder = saved(tiny_model("phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=100))
+    with serving(folder, adapter_dir=Path()) as (url, _):
+        _, result = train(model_name=folder, vllm_server_base_url=url, num_steps=1, beta=0.1)
+    (step,) = read_rows(result.output_dir / "metrics.jsonl")
+    assert step["sampling/sampling_logp_difference/max"] < 1e-3 and step["kl"] < 1e-6
 
 
 @pytest.mark.parametrize("lora_rank", [4, 0])

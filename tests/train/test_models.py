@@ -113,7 +113,7 @@ def test_all_weights_of_a_multimodal_checkpoint_train_and_load(train):
     torch.testing.assert_close(logits(loaded), logits(trainer.model))
 
 
-@pytest.mark.default_cases("kimi_k25-4")
+@pytest.mark.default_cases("kimi_k25-0")
 @pytest.mark.parametrize("lora_rank", [4, 0])
 @pytest.mark.parametrize("family", ["kimi_k25", "glm5_next"])
 def test_a_checkpoint_with_no_causal_class_trains_and_exports(train, family, lora_rank):
@@ -121,7 +121,7 @@ def test_a_checkpoint_with_no_causal_class_trains_and_exports(train, family, lor
     original = build(family)
     original.resize_token_embeddings(VOCAB, mean_resizing=False)
     trainer, result = train(model_name=saved(original), lora_rank=lora_rank, num_steps=1)
-    assert not any("lora" in name and "vis" in name for name, _ in trainer.model.named_parameters())
+    assert {weight.requires_grad for name, weight in trainer.model.named_parameters() if "vis" in name} == {False}
     longstraw.export_run(result.output_dir, "whole", merge=bool(lora_rank))
     wanted = logits(trainer.model)
     torch.testing.assert_close(logits(AutoModelForImageTextToText.from_pretrained("whole")), wanted, atol=1e-4, rtol=0)

@@ -11,6 +11,7 @@ from longstraw.errors import UserError
 from longstraw.models.refusal import refuse
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "longrope", "dynamic")
+_OF_SLIDING_LAYERS = ("sliding_attention", "main")  # the second is DeepSeek-V4's name for their settings
 
 
 def rope_settings(config: Any) -> dict[str | None, dict[str, Any]]:
@@ -24,7 +25,7 @@ def rope_settings(config: Any) -> dict[str | None, dict[str, Any]]:
 
 def position_limit(config: Any) -> int | None:
     """Return how many positions have a learned embedding, or None: rotary ones run on past the model's length."""
-    if rope_settings(config):
+    if rope_settings(config) or _has_no_positions(config):
         return None
     return getattr(config, "max_position_embeddings", None)
 
@@ -40,8 +41,16 @@ def check_rope(config: Any) -> None:
 
 
 def stretches_itself(config: Any) -> bool:
-    """Return whether the model's RoPE is `dynamic`, which is its own way past its length. Hunyuan's is fixed."""
+    """Return whether the model runs past its length as it is: with no positions, or with a `dynamic` RoPE."""
+    if _has_no_positions(config):
+        return True
+    # Hunyuan's, which has an alpha, is fixed.
     return any(each.get("rope_type") == "dynamic" and not each.get("alpha") for each in rope_settings(config).values())
+
+
+def _has_no_positions(config: Any) -> bool:
+    """Return whether only its recurrent layers tell the order of the tokens, as in Nemotron-H and Kimi Linear."""
+    return not rope_settings(config) and "linear_attention" in (getattr(config, "layer_types", None) or ())
 
 
 def with_longer_context(config: Any, length: int) -> Any:
@@ -65,7 +74,7 @@ def _extended(config: Any, extend: Callable[[Any, str | None, int], dict[str, An
     extended = copy.deepcopy(config)
     text = extended.get_text_config()
     for layer_type, settings in rope_settings(text).items():
-        if layer_type == "sliding_attention":  # such a layer sees no longer distances than before
+        if layer_type in _OF_SLIDING_LAYERS:  # such a layer sees no longer distances than before
             continue
         settings.clear()
         settings.update(extend(config.get_text_config(), layer_type, length))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -109,3 +110,8 @@ def _check_adapters(model: nn.Module) -> None:
             refuse(f"its adapter '{name}' is {kind}, which is not one of {', '.join(ADAPTER_TYPES)}")
         if getattr(config, "layer_replication", None):
             refuse(f"its adapter '{name}' replicates layers")
+    for name, module in model.named_modules():
+        base = module.get_base_layer() if isinstance(module, BaseTunerLayer) else None
+        if isinstance(base, nn.Linear) and (hasattr(base, "n_groups") or hasattr(base, "top_k")):
+            part = name.rpartition(".")[2]
+            refuse(f"it has an adapter on {part}, which is more than a linear layer; add that to exclude_modules")

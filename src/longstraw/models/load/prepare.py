@@ -11,6 +11,8 @@ from torch import Tensor
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, dtype_name
+from longstraw.models.layers.find import text_decoder
+from longstraw.models.load.loading import is_image_text_only
 from longstraw.models.load.opening import Say, merged, open_base, open_model, say_nothing, with_adapter
 from longstraw.models.load.source import ModelSource, skeleton
 from longstraw.models.rope import extend_in_place
@@ -39,6 +41,8 @@ def prepare_model(
         if source.adapter and not config.lora_rank:
             model = merged(model).requires_grad_()
             say("merged that adapter into the weights, as lora_rank is 0")
+        if not source.adapter or not config.lora_rank:
+            _freeze_encoders(model)
     else:
         _require_dtype(config, dtype_name(model.dtype))
         if model.device.type != device.type or (config.num_gpus > 1 and model.device != device):
@@ -96,6 +100,14 @@ def _loading_own_shards(source: ModelSource, world: World | None) -> AbstractCon
     if world and world.layout.divides_weights:
         return loading_shards(type(skeleton(source.config)), world)
     return nullcontext()
+
+
+def _freeze_encoders(lm: Any) -> None:
+    """Freeze the parts that only images pass through. They get no gradient, but weight decay would shrink them."""
+    if is_image_text_only(lm.config):
+        of_text = {*text_decoder(lm).parameters(), *lm.get_output_embeddings().parameters()}
+        for weight in set(lm.parameters()) - of_text:
+            weight.requires_grad_(False)
 
 
 def _changes_base(adapter: Any) -> bool:

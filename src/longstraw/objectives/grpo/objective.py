@@ -247,7 +247,7 @@ class Grpo(Objective):
         """Score the group under the reference model, once, if there is a KL term."""
         if self._reference is None or len(group.reference_logprobs) == len(group.trained):
             return
-        length = group.spec.path.tokens + self.config.max_completion_length
+        length = self.context.sampled_length(group.spec.path)
         with (
             self._reference.read(group.spec.path, group.spec.document_tokens, length) as prompt,
             self.context.monitor.phase("reference", group.replayed_tokens) as progress,

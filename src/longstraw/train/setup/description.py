@@ -53,7 +53,7 @@ def describe_run(config: LongStrawConfig, model: Any, inputs: Inputs, sizing: Si
         if thresholds := LengthDependentRope(model.modules()).thresholds:
             lines["rope"] = (
                 f"changes past {thresholds[0]:,} tokens. A sampled response counts as max_completion_length, and an "
-                "episode as max_context_length"
+                "episode or a server's response as max_context_length"
             )
         lines |= inputs.model_notes(config, model)
         lines["state"] = _describe_state(sizing)
