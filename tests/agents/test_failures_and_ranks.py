@@ -70,6 +70,7 @@ def journalled(step):
     return [key for line in lines for key in json.loads(line)["entries"]]
 
 
+@pytest.mark.default_cases("by_list-300")
 @pytest.mark.parametrize(("reward", "replay_tokens"), [("by_list", 300), ("by_number", 128)])
 def test_a_run_that_is_killed_among_its_episodes_ends_as_an_uninterrupted_one(calling_model, reward, replay_tokens):
     job = write_job(calling_model, environment_factory="harness.py:Logged", reward=f"harness.py:{reward}")
@@ -118,26 +119,25 @@ def test_every_layout_of_two_ranks_gives_the_run_of_one_process(calling_model):
     common |= {"learning_rate": 1e-3, "adam_epsilon": 1e-4, "save_steps": 1, "data_parallel_size": 1}
     tools = {"tools": ["harness.py:add", "harness.py:shout"], "max_completion_length": 200}
     agent = {"agent": "harness.py:solve", "max_completion_length": 5, "planned_tool_tokens": 8}
-    hybrid, sparse = (save_calling_model(Path(family), family) for family in ("qwen3_5_text", "glm_moe_dsa"))
+    hybrid = save_calling_model(Path("hybrid"), "qwen3_5_text")
     evaluated = {"eval_data": "rows.jsonl", "eval_responses": 2, "max_eval_samples": 3}
     cases = [
-        (write_job(hybrid, **common, **agent, beta=0.1), {}),
-        (write_job(sparse, **{**common, "num_steps": 1}, **agent), {}),
+        (write_job(hybrid, **{**common, "num_steps": 1}, **agent, beta=0.1), {}),
         (write_job(calling_model, **common, **tools, **evaluated), {"data_parallel_size": 2, "shard_weights": True}),
     ]
     train_on_ranks(2, [{**job, **layout, "output_dir": f"ranks-{n}"} for n, (job, layout) in enumerate(cases)])
     for number, (job, _) in enumerate(cases):
         alone = train({**job, "output_dir": f"alone-{number}"})
         require_same_run(f"ranks-{number}", alone)
-    assert read_rows(Path("ranks-2/generations.jsonl")) == read_rows(Path("alone-2/generations.jsonl"))
+    assert read_rows(Path("ranks-1/generations.jsonl")) == read_rows(Path("alone-1/generations.jsonl"))
 
 
 @pytest.mark.exhaustive
-def test_episodes_of_the_newest_kinds_give_the_run_of_one_process_on_two_ranks():
+def test_episodes_of_the_other_layer_kinds_give_the_run_of_one_process_on_two_ranks():
     settings = {"prompts_per_step": 2, "num_generations": 2, "chunk_size": 47, "replay_tokens": 32, "save_steps": 1}
     settings |= {"learning_rate": 1e-3, "adam_epsilon": 1e-4, "data_parallel_size": 1}
     settings |= {"agent": "harness.py:solve", "max_completion_length": 5, "planned_tool_tokens": 8}
-    families = ("nemotron_h", "qwen4_text", "deepseek_v4", "llama4_text")
+    families = ("glm_moe_dsa", "nemotron_h", "qwen4_text", "deepseek_v4", "llama4_text")
     jobs = [write_job(save_calling_model(Path(family), family), **settings) for family in families]
     train_on_ranks(2, [{**job, "output_dir": f"ranks-{number}"} for number, job in enumerate(jobs)])
     for number, job in enumerate(jobs):

@@ -1,4 +1,6 @@
 import json
+import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -34,9 +36,12 @@ def test_every_check_passes_and_the_plan_uses_the_rates(capsys):
 
 
 def test_the_doctor_has_a_case_for_every_fast_path():
-    sources = Path(longstraw.__file__).parent.rglob("*.py")
-    declared = sum(path.read_text().count(f" = {FastPath.__name__}[") for path in sources)
-    assert len({path for path, _ in kernels.cases(torch.device("cpu"), torch.float32)}) == declared
+    declared = set()
+    for path in Path(longstraw.__file__).parent.rglob("*.py"):
+        if re.search(r"FastPath|chunk_path", path.read_text()):
+            name = ".".join(path.relative_to(Path(longstraw.__file__).parents[1]).with_suffix("").parts)
+            declared |= {value for value in vars(import_module(name)).values() if isinstance(value, FastPath)}
+    assert {path for path, _ in kernels.cases(torch.device("cpu"), torch.float32)} == declared
 
 
 def test_a_wrong_kernel_and_an_unusable_folder_fail(capsys, monkeypatch):

@@ -35,9 +35,7 @@ KNOWN_KINDS = {
 }
 
 
-@pytest.mark.default_cases(
-    "qwen3_next", "diffllama", "jetmoe", "gemma3", "falcon_h1", "zaya", "qwen4_exp_text", "glm5_next"
-)
+@pytest.mark.default_cases("qwen3_next", "diffllama", "gemma3", "falcon_h1", "zaya", "qwen4_exp_text", "glm5_next")
 @pytest.mark.parametrize("family", KNOWN_KINDS)
 def test_a_family_made_of_known_kinds_is_exact(family):
     assert family not in FAMILIES

@@ -36,9 +36,19 @@ def stock_results(model, calls):
             changed.data = weight.data * (1 + 2e-7 * torch.randn(weight.shape, generator=generator))
 
 
+@pytest.mark.default_cases(
+    "0-branched-llama",
+    "0-branched-qwen3_5_text",
+    "0-branched-glm_moe_dsa",
+    "0-branched-mistral",
+    "0-appended-llama",
+    "1-appended-qwen3_5_text",
+    "1-rewritten-llama",
+    "1-rewritten-glm_moe_dsa",
+)
 @pytest.mark.parametrize("family", [*KINDS, "mistral"])
 @pytest.mark.parametrize("kinds", HISTORIES.values(), ids=HISTORIES)
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", range(12))
 def test_random_trees_have_the_gradient_of_plain_autograd(family, kinds, seed):
     require_exact_tree(family, kinds, seed)
 
@@ -86,6 +96,7 @@ def test_scoring_shows_every_target_once(family, tree):
     assert [logprob for _, logprob in sorted(found)] == pytest.approx(wanted, abs=5e-4)
 
 
+@pytest.mark.default_cases("llama-8-600-600", "qwen3_5_text-8-32-32")
 @pytest.mark.parametrize(("slots", "row_tokens", "replay_tokens"), [(8, 600, 600), (8, 32, 32), (3, 32, 32)])
 @pytest.mark.parametrize("family", KINDS[:2])
 def test_twenty_turns_pass_each_token_through_the_model_once_before_the_backward_pass(

@@ -32,6 +32,7 @@ def assert_same(found, wanted):
         assert ours.ids == theirs.ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-4)
 
 
+@pytest.mark.default_cases("gemma2-stand_in", "qwen3_5_text-stand_in", "glm_moe_dsa-stand_in")
 @pytest.mark.parametrize("device", ["stand_in", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_5_text", "glm_moe_dsa"])
 def test_captured_steps_sample_the_same_as_rows_end_and_begin(family, device, monkeypatch, request):
@@ -79,6 +80,7 @@ def test_ranks_that_share_a_prompt_record_their_graphs_at_the_same_steps(monkeyp
     assert by_rank[0] == by_rank[1] and len(set(by_rank[0])) > 2
 
 
+@pytest.mark.default_cases("qwen3_5_text-stand_in")
 @pytest.mark.parametrize("device", ["stand_in", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("family", call_trees.KINDS)
 def test_episodes_decode_in_graphs_and_have_the_gradient_of_plain_autograd(family, device, monkeypatch, request):

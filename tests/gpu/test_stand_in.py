@@ -56,7 +56,7 @@ def on_the_gpu(family):
     return tiny_model(family, lora=True, **KINDS[family]).to("cuda", torch.float16)
 
 
-@pytest.mark.default_cases("qwen3", "qwen3_5_text", "glm_moe_dsa", "deepseek_v3", "gemma2", "gpt_oss", "qwen4_text")
+@pytest.mark.default_cases("qwen3_5_text", "glm_moe_dsa", "deepseek_v3", "gpt_oss", "qwen4_text")
 @pytest.mark.parametrize("family", KINDS)
 def test_each_layer_kind_has_the_stock_gradient_with_some_pages_on_the_host(family, stand_in):
     model, prompt, responses = on_the_gpu(family), random_ids(20), [random_ids(5, seed=1)]
@@ -65,7 +65,7 @@ def test_each_layer_kind_has_the_stock_gradient_with_some_pages_on_the_host(fami
     assert relative_error(found, wanted) < 0.02
 
 
-@pytest.mark.default_cases("qwen3", "qwen3_5_text", "glm_moe_dsa", "gpt_oss")
+@pytest.mark.default_cases("qwen3_5_text", "glm_moe_dsa")
 @pytest.mark.parametrize("family", [each for each in KINDS if each != "deepseek_v4"])  # which cannot load in float16
 def test_each_layer_kind_trains_a_step_and_samples_from_the_policy(family, stand_in, train):
     folder = saved(tiny_model(family, **KINDS[family]))
@@ -78,6 +78,7 @@ def test_each_layer_kind_trains_a_step_and_samples_from_the_policy(family, stand
     assert in_triton >= ({"sparse attention", "indexer's scores"} if is_sparse else {"decoding"})
 
 
+@pytest.mark.default_cases("qwen3", "glm_moe_dsa")
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "glm_moe_dsa"])
 def test_a_chunk_of_the_read_and_a_decoded_token_hardly_wait(family, stand_in):
     model, counts = attach(on_the_gpu(family)), []

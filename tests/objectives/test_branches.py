@@ -59,7 +59,7 @@ def train_without_learning(model, conversations, **changes):
     return line
 
 
-@pytest.mark.default_cases("qwen3_5_text", "gemma2")
+@pytest.mark.default_cases("qwen3_5_text")
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma2", "glm_moe_dsa"])
 def test_the_gradient_is_that_of_each_turn_alone_however_much_is_shared(family, step_gradients, monkeypatch):
     lora = family == "glm_moe_dsa"

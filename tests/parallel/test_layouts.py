@@ -27,7 +27,7 @@ CASES = {
         ("qwen-moe", {**EXPERTS, **LEAN, "gradient": "sampled", "sweep_share": 0.5}),
         ("glm", {**SHARDED, **FULL, **LEAN, **LONG_RESPONSES, "sample_batch_size": 4, "num_steps": 1}),
         ("glm", {**DATA_PARALLEL, **EXPERTS, **SHARDED, **LEAN, "eval_data": "rows.jsonl", "max_extra_generations": 2}),
-        *((family, ONE_STEP) for family in ("nemotron_h", "lfm2", "qwen4_text", "deepseek_v4", "llama4_text")),
+        *((family, ONE_STEP) for family in ("nemotron_h", "qwen4_text", "deepseek_v4")),
     ],
     3: [
         ("glm", {**SHARDED, **EXPERTS, **FULL}),

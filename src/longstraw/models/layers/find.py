@@ -72,6 +72,8 @@ def find_layers(lm: Any) -> list[Layer]:
 
 def kind_of(module: nn.Module) -> type[Layer] | None:
     """Return the module's layer kind, or None if it keeps no state."""
+    if type(module).__module__.startswith(("torch.", "peft.")):  # which most modules are
+        return None
     for kind in KINDS:
         if kind.matches(module):
             return kind
