@@ -12,7 +12,7 @@ from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, dtype_name
 from longstraw.models.load.source import ModelSource, find_source
 from longstraw.models.rates import machine_name, measure_rates
-from longstraw.models.rope import rope_settings
+from longstraw.models.rope import position_limit
 from longstraw.models.sharding.checks import can_shard_model
 from longstraw.parallel.launch.resources import sharing_cores
 from longstraw.plan.budget import PlannedSizing
@@ -43,8 +43,7 @@ def plan_of_fit(sizing: PlannedSizing, source: ModelSource) -> Plan:
     """Build the `Plan` of a job that `fit_job` has sized. Its config must have the dtype resolved."""
     config = sizing.config
     rates = _rates(sizing, source)
-    can_extend_positions = bool(rope_settings(source.config.get_text_config()))
-    positions = MAX_CONTEXT_LENGTH if can_extend_positions else source.own_length
+    positions = position_limit(source.config.get_text_config()) or MAX_CONTEXT_LENGTH
     can_shard = config.num_gpus > 1 and can_shard_model(config, source)
     return Plan.of(sizing, rates, positions - config.reserved_tokens, list(_notes(sizing, source)), can_shard)
 
