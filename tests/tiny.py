@@ -292,6 +292,17 @@ def engine_error(model, prompt, responses, **options):
     return relative_error(found, stock_gradient(model, prompt, responses))
 
 
+def gradients_by_weight(model, prompt_ids, responses, chunk_size):
+    """Each weight's name, its gradient from the responses replayed as one padded batch, and plain autograd's."""
+    with longstraw.read(model, prompt_ids, chunk_size, page_size=16) as prompt:
+        logprobs = prompt.replay(responses).logprobs
+        sum(weighted_loss(row, index) for index, row in enumerate(logprobs)).backward()
+        prompt.backward()
+    names, sizes = zip(*((name, weight.numel()) for name, weight in model.named_parameters()), strict=True)
+    found, wanted = take_gradient(model).split(sizes), stock_gradient(model, prompt_ids, responses).split(sizes)
+    return zip(names, found, wanted, strict=True)
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

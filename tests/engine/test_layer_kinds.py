@@ -23,14 +23,13 @@ from longstraw.state.store import PageStore
 from tests.tiny import (
     engine_error,
     engine_gradient,
+    gradients_by_weight,
     perturbed,
     random_ids,
     relative_error,
     stock_gradient,
     stock_logprobs,
-    take_gradient,
     tiny_model,
-    weighted_loss,
 )
 
 HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text"]
@@ -68,14 +67,7 @@ def test_exact_at_every_length_and_chunk_size(family, length, chunk_size, page_s
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_each_weight_alone_has_the_right_gradient_in_a_padded_batch(family, chunk_size):
     """A norm over all weights would hide a fault in a small one, such as the sinks."""
-    model = shared_model(family, False)
-    with longstraw.read(model, PROMPT, chunk_size, page_size=16) as prompt:
-        logprobs = prompt.replay(RESPONSES).logprobs
-        sum(weighted_loss(row, index) for index, row in enumerate(logprobs)).backward()
-        prompt.backward()
-    sizes = [weight.numel() for weight in model.parameters()]
-    found, wanted = take_gradient(model).split(sizes), stock_gradient(model, PROMPT, RESPONSES).split(sizes)
-    for (name, _), ours, stock in zip(model.named_parameters(), found, wanted, strict=True):
+    for name, ours, stock in gradients_by_weight(shared_model(family, False), PROMPT, RESPONSES, chunk_size):
         assert (ours - stock).norm() <= 1e-4 * stock.norm(), name
 
 

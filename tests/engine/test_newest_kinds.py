@@ -16,12 +16,11 @@ from tests.tiny import (
     NEWEST_KINDS,
     engine_error,
     engine_gradient,
+    gradients_by_weight,
     random_ids,
     relative_error,
     stock_gradient,
-    take_gradient,
     tiny_model,
-    weighted_loss,
 )
 
 PROMPT = random_ids(45)
@@ -59,14 +58,7 @@ def test_exact_at_any_alignment_and_in_any_tier(family, length, chunk_size, page
 
 @pytest.mark.parametrize("family", NEWEST_KINDS)
 def test_each_weight_alone_has_the_right_gradient_in_a_padded_batch(family):
-    model = shared_model(family, False)
-    with longstraw.read(model, PROMPT, 16, page_size=16) as prompt:
-        logprobs = prompt.replay(RESPONSES).logprobs
-        sum(weighted_loss(row, index) for index, row in enumerate(logprobs)).backward()
-        prompt.backward()
-    sizes = [weight.numel() for weight in model.parameters()]
-    found, wanted = take_gradient(model).split(sizes), stock_gradient(model, PROMPT, RESPONSES).split(sizes)
-    for (name, _), ours, stock in zip(model.named_parameters(), found, wanted, strict=True):
+    for name, ours, stock in gradients_by_weight(shared_model(family, False), PROMPT, RESPONSES, 16):
         assert (ours - stock).norm() <= 1e-4 * stock.norm() + 1e-6, name
 
 

@@ -42,7 +42,6 @@ def assert_equal(found, wanted, dtype):
         assert (ours - right).norm() <= tolerance * max(right.norm(), 0.05 * right.numel() ** 0.5)
 
 
-@pytest.mark.default_cases("64-1-None-torch.float32", "96-3-1.5-torch.float16", "128-4-None-torch.float16")
 @by_default("64-1-None-torch.float32", "96-3-1.5-torch.float16", "256-2-1.5-torch.float32")
 @in_each_type
 @pytest.mark.parametrize(("width", "group", "softcap"), [(64, 1, None), (96, 3, 1.5), (128, 4, None), (256, 2, 1.5)])
@@ -61,7 +60,7 @@ def test_a_chunks_attention(dtype, width, group, softcap, batch, tokens, pages, 
     assert_equal(*formulas.paged(case, batch, tokens, pages, window, has_sinks), dtype)
 
 
-@pytest.mark.default_cases("256-256-6-None-torch.float32", "576-512-20-None-torch.float16", "96-96-3-1.5-torch.float32")
+@by_default("256-256-6-None-torch.float32", "576-512-20-None-torch.float16", "96-96-3-1.5-torch.float32")
 @in_each_type
 @pytest.mark.parametrize(
     ("width", "value_width", "group", "softcap"),
@@ -81,7 +80,7 @@ def test_decoding(dtype, width, value_width, group, softcap, own_tokens, strange
     assert_equal(*formulas.decoded(case, own_tokens, strangers, prompt_tokens, window), dtype)
 
 
-@pytest.mark.default_cases("64-64-1-torch.float32", "256-192-5-torch.float32", "576-512-70-torch.float16")
+@by_default("64-64-1-torch.float32", "256-192-5-torch.float32", "576-512-70-torch.float16")
 @in_each_type
 @pytest.mark.parametrize(("width", "value_width", "heads"), [(64, 64, 1), (256, 192, 5), (576, 512, 70)])
 @few

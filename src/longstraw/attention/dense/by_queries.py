@@ -47,6 +47,11 @@ def _index_of(viewers: range, positions: range) -> tuple[slice, slice, slice]:
     return slice(None), slice(None), slice(viewers.start - positions.start, viewers.stop - positions.start)
 
 
+def within_a_window(scoring: Scoring) -> Scoring:
+    """Return how chunked attention scores the keys in a query's own window, which hides none of them."""
+    return Scoring(scoring.scale, softcap=scoring.softcap)
+
+
 class InFixedWindows:
     """The page kernel of chunked attention (Llama 4), which is plain causal attention within each window."""
 
@@ -55,13 +60,13 @@ class InFixedWindows:
         self._window = window
 
     def attend(self, q: Tensor, positions: range, run: KeyRun, scoring: Scoring, so_far: Attended | None) -> Attended:
-        plain = Scoring(scoring.scale, softcap=scoring.softcap)
+        plain = within_a_window(scoring)
         for viewers, keys in self._by_window(positions, run):
             so_far = attend_from(viewers, self._kernel, q, positions, keys, plain, so_far)
         return so_far or over_no_keys(q, run.keys_and_values[1].size(3))
 
     def add_gradients(self, queries: Backward, run: KeyRun, scoring: Scoring) -> None:
-        plain = Scoring(scoring.scale, softcap=scoring.softcap)
+        plain = within_a_window(scoring)
         for viewers, keys in self._by_window(queries.positions, run):
             add_gradients_from(viewers, self._kernel, queries, keys, plain)
 

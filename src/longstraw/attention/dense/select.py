@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longstraw.attention.dense import cuda
-from longstraw.attention.dense.by_queries import InFixedWindows
+from longstraw.attention.dense.by_queries import InFixedWindows, within_a_window
 from longstraw.attention.dense.by_regions import ByRegions
 from longstraw.attention.dense.cpu import CpuFlash
 from longstraw.attention.dense.shifted import Shifted
@@ -36,7 +36,7 @@ _TIMED = {False: _Chunk(1, 2, 512, 1024, 256), True: _Chunk(1, 16, 4096, 8192, 1
 def kernel_for(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> PageKernel:
     """Return the kernel for queries, keys and values like these."""
     if scoring.window and scoring.is_chunked:
-        return InFixedWindows(kernel_for(q, k, v, Scoring(scoring.scale, softcap=scoring.softcap)), scoring.window)
+        return InFixedWindows(kernel_for(q, k, v, within_a_window(scoring)), scoring.window)
     group = q.size(1) // k.size(1)
     return ATTENTION.choose(Case(q.device, q.dtype, q.size(3), v.size(3), group, bool(scoring.window), scoring.softcap))
 

@@ -26,9 +26,9 @@ def select_keys(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count:
     """
     own = block_ends(own_positions(past, q.size(1)), stride)
     best = _best_on_this_rank(q, weights, own_keys, own, past, count)
-    if past.share.is_alone:
-        return (positions_of_keys(best) // stride).int()  # which leaves NO_KEY as it is
-    return local_indices(positions_of_keys(_best_of_all_ranks(best, past.share)), past, own)
+    if not past.share.is_alone:
+        best = _best_of_all_ranks(best, past.share)
+    return local_indices(positions_of_keys(best), past, own)
 
 
 def select_positions(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, count: int, stride: int) -> Tensor:
@@ -43,7 +43,7 @@ def select_positions(q: Tensor, weights: Tensor, own_keys: Tensor, past: Past, c
 def local_indices(positions: Tensor, past: Past, own: range) -> Tensor:
     """Return where this rank has the keys at these positions, or NO_KEY. `own` are those of its new keys."""
     if past.share.is_alone:
-        return positions // own.step
+        return (positions // own.step).int()  # which leaves NO_KEY as it is
     runs = [run for page in past.pages() for run in page.runs]
     held = positions_tensor([*runs, own, range(_LAST_POSITION, _LAST_POSITION + 1)], positions.device)
     indices = torch.searchsorted(held, positions.long())

@@ -143,7 +143,8 @@ class RowStore:
 
 def _at_block_ends(by_token: Tensor, first: int, stride: int) -> Tensor:
     """Return a view of the entries that end a block. The tensor's first token is at position `first`."""
-    return by_token[:, :, (-first - 1) % stride :: stride]
+    ends = block_ends(range(first, first + by_token.size(2)), stride)
+    return by_token[:, :, ends.start - first :: stride]
 
 
 @dataclass(frozen=True)

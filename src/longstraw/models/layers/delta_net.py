@@ -31,19 +31,20 @@ def _project_grouped_by_head(module: Any, x: Tensor) -> Projections:
     return torch.cat([part.flatten(2) for part in qkv], dim=2), gate, b, a
 
 
+def _qkv_side_by_side(module: Any, x: Tensor) -> Tensor:
+    return torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], dim=2)
+
+
 def _project_apart(module: Any, x: Tensor) -> Projections:
-    qkv = torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], dim=2)
-    return qkv, module.g_proj(x), module.b_proj(x), module.a_proj(x)
+    return _qkv_side_by_side(module, x), module.g_proj(x), module.b_proj(x), module.a_proj(x)
 
 
 def _project_with_low_rank_gate(module: Any, x: Tensor) -> Projections:
-    qkv = torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], dim=2)
-    return qkv, module.g_b_proj(module.g_a_proj(x)), module.b_proj(x), x
+    return _qkv_side_by_side(module, x), module.g_b_proj(module.g_a_proj(x)), module.b_proj(x), x
 
 
 def _project_with_full_gate(module: Any, x: Tensor) -> Projections:
-    qkv = torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], dim=2)
-    return qkv, module.g_proj(x), module.b_proj(x), x
+    return _qkv_side_by_side(module, x), module.g_proj(x), module.b_proj(x), x
 
 
 @dataclass(frozen=True)
