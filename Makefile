@@ -65,7 +65,7 @@ $(VENV)/.installed-cuda: $(VENV)/.installed-dev
 test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/python -m benchmarks.gpu
 
-BENCHMARKS := reference 'reference --work questions' 'reference --work short' decoding jobs survival grouper rates \
+BENCHMARKS := reference 'reference --work questions' 'reference --work short' decoding jobs survival snapshots grouper rates \
 	estimates sparse architectures long exactness steady predictions lengths ranks \
 	'learning short' 'learning long' supervised objectives agents servers dpo
 

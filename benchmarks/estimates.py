@@ -14,7 +14,8 @@ import longstraw
 from benchmarks.harness.command import english, gib, print_row, require_parts
 from benchmarks.harness.models import random_model
 from benchmarks.harness.steps import LORA_RANK, MODEL, RESPONSES
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Start
+from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import no_progress
 from longstraw.models.devices import choose_dtype

@@ -27,9 +27,9 @@ MODELS = {
     "uneven": ("qwen3_moe", {"num_experts": 5}),
     "gpt-oss": ("gpt_oss", {"num_local_experts": 12}),
 }
-_DOCUMENT = "".join(f"{i * 7919 % 1000} " for i in range(19))
+DOCUMENT = "".join(f"{i * 7919 % 1000} " for i in range(19))
 # Several pages, two questions on one document, fewer tokens than ranks, and a prompt that is its last token alone.
-PROMPTS = [_DOCUMENT + "first?", _DOCUMENT + "and the second?", "a", "", "Some words that fill one page"]
+PROMPTS = [DOCUMENT + "first?", DOCUMENT + "and the second?", "a", "", "Some words that fill one page"]
 JOB = {
     "train_data": "rows.jsonl",
     "device": "cpu",
@@ -72,9 +72,10 @@ def torchrun(*arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 
-def train_on_ranks(ranks, jobs):
+def train_on_ranks(ranks, jobs, prelude=""):
     Path("jobs.json").write_text(json.dumps(jobs))
-    Path("program.py").write_text(f"import sys\nsys.path.append({ROOT!r})\nfrom tests.layouts import main\nmain()\n")
+    program = f"import sys\nsys.path.append({ROOT!r})\nfrom tests.layouts import main\nmain()\n"
+    Path("program.py").write_text(prelude + program)
     launcher = torchrun(f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "program.py")
     output, _ = launcher.communicate()
     assert launcher.returncode == 0, output[-8000:]

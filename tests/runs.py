@@ -26,7 +26,7 @@ def noisy(completion_ids, trainer_state):
         print(step, file=file)
     return [sum(ids) % 7 + random.random() + numpy.random.rand() + torch.rand(()).item() for ids in completion_ids]
 """
-_VARYING = ("time/", "memory/", "tokens/reference")
+_VARYING = ("time/", "memory/", "tokens/reference", "tokens/restored")
 
 
 def write_job(settings, **changes):

@@ -61,13 +61,13 @@ class Case:
     source: Path | None = None  # the `src` folder of another checkout, to run in place of this one
 
     def plan(self) -> dict[str, Any]:
-        return measure("longstraw", "plan", "--json", *_flags(self._settings()), first_key="model_name")
+        return measure("longstraw", "plan", "--json", *as_flags(self.all_settings()), first_key="model_name")
 
     def train(self, shorter: Sequence[int] = ()) -> Run:
         """`shorter` adds rows of so many characters, which follow the long one."""
         text, prompts = english(self.tokens), self.settings.get("prompts_per_step", 1)
         texts = [text, *(f"{number}. {text}" for number in range(1, prompts)), *(text[:length] for length in shorter)]
-        run = train_on([{"prompt": text} for text in texts], self._settings(), source=self.source)
+        run = train_on([{"prompt": text} for text in texts], self.all_settings(), source=self.source)
         steps = run.steps
         assert steps[0]["prompt_tokens"] == prompts * self.tokens
         for step in steps:
@@ -75,7 +75,7 @@ class Case:
             assert (step["time/sweep"] > 0) == (self.settings.get("gradient") != "detached")
         return run
 
-    def _settings(self) -> dict[str, Any]:
+    def all_settings(self) -> dict[str, Any]:
         return {
             "model_name": model_name(self.model),
             "reward": f"{__file__}:place_in_group",
@@ -96,7 +96,7 @@ def train_on(
     folder = Path(tempfile.mkdtemp(dir=_scratch.name))
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     paths = {"train_data": folder / "rows.jsonl", "output_dir": folder / "run"}
-    _, peak_bytes = run_to_the_end("longstraw", "train", *arguments, *_flags(paths | settings), source=source)
+    _, peak_bytes = run_to_the_end("longstraw", "train", *arguments, *as_flags(paths | settings), source=source)
     return Run(read_lines(folder / "run/metrics.jsonl"), peak_bytes, folder / "run")
 
 
@@ -104,7 +104,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def _flags(settings: dict[str, Any]) -> list[str]:
+def as_flags(settings: dict[str, Any]) -> list[str]:
     return [f"--{name}={json.dumps(own) if isinstance(own, dict | list) else own}" for name, own in settings.items()]
 
 
@@ -122,11 +122,11 @@ def require(targets: dict[str, bool]) -> None:
     print("\nEvery target is met.")
 
 
-def require_parts(parts: Sequence[Callable[[], dict[str, bool]]], only: str | None) -> None:
+def require_parts(parts: Sequence[Callable[..., dict[str, bool]]], only: str | None, *arguments: Any) -> None:
     """Each part prints its table and returns its targets."""
     targets = {}
     for part in parts:
         if only in (None, part.__name__):
-            targets |= part()
+            targets |= part(*arguments)
             print()
     require(targets)

@@ -20,6 +20,7 @@ from longstraw.models.devices import dtype_name
 from longstraw.models.load.second_model import load_second_model
 from longstraw.monitor.interface import Monitor
 from longstraw.parallel.world import World
+from longstraw.snapshots.step_state import StepState
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS, Sizes
 
 
@@ -35,6 +36,7 @@ class RunContext:
     world: World = field(default_factory=World)
     ends: tuple[int, ...] | None = None  # the end tokens, for a rank that may have no tokenizer
     counts: WorkCounts = field(default_factory=WorkCounts)
+    step_state: StepState = field(default_factory=StepState)  # active only while a training step computes its gradient
 
     def second_model(self, name: str) -> nn.Module:
         """Load a frozen model beside the run's, and check that the engine can run it. All ranks call this together."""
@@ -68,7 +70,7 @@ class RunContext:
             sequence_length=self.config.max_context_length or 0,
             checks_weights_often=False,
         )
-        return PromptTree(model, replace(settings, **changes), self.monitor, self.counts)
+        return PromptTree(model, replace(settings, **changes), self.monitor, self.counts, self.step_state)
 
     def sampled_length(self, path: PromptPath) -> int:
         """Return the length that a prompt and its responses count as, for a RoPE that depends on it."""

@@ -44,6 +44,15 @@ def test_the_simulation_agrees_with_the_formula(save, restart, interval):
     assert sum(case.shares().values()) == pytest.approx(1)
 
 
+def test_snapshots_keep_a_long_step_from_being_lost(goodput):
+    long = goodput("--mtbf 4h --step_time 2h --snapshot_time 8s --checkpoint_time 0.001s --restart_time 0")["snapshots"]
+    assert long["interval_hours"] * 3600 == pytest.approx(480) and long["per_step"] == 14
+    assert long["goodput_without"] == pytest.approx(2 / (4 * (math.exp(0.5) - 1)), rel=1e-5)
+    assert long["goodput"] == pytest.approx(480 / (14400 * (math.exp(488 / 14400) - 1)), rel=1e-5)
+    short = goodput("--mtbf 4h --step_time 1m")["snapshots"]
+    assert short["per_step"] == 0 and short["goodput"] == short["goodput_without"]
+
+
 def test_a_hopeless_interval_gives_no_overflow(goodput):
     assert goodput("--mtbf 1m --interval 1y")["goodput"] == 0
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import longstraw
 from longstraw.attention.decode import cpu_kernel, dense, operators
 from longstraw.engine.decode import sample as sample_module
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Start
+from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import no_progress
 from longstraw.engine.tree import PromptTree, TreeSettings

@@ -5,7 +5,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import longstraw
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Start
+from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Noise, Sampling, noise_key
 from longstraw.engine.span import no_progress
 from longstraw.models.support import FAMILIES

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import longstraw
 from longstraw.attention.dense.cpu import CpuFlash
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Start
+from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach

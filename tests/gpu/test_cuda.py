@@ -10,7 +10,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 import longstraw
 from longstraw.cli.main import main
 from longstraw.engine.decode.capture import count_waits
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Start
+from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from longstraw.engine.decode import capture
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Start
+from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach

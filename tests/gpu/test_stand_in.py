@@ -9,7 +9,8 @@ import torch
 import longstraw
 from longstraw.attention.dense import cuda
 from longstraw.cli.main import main
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Start
+from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import Span
 from longstraw.engine.verify.admission import attach

@@ -8,7 +8,8 @@ import torch
 import longstraw
 from longstraw import LongStrawConfig, UserError
 from longstraw.budget.fitting import fit_job
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Start
+from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.tree import PromptTree, TreeSettings
 from longstraw.engine.verify.admission import attach

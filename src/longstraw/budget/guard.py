@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from dataclasses import asdict
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -13,6 +14,7 @@ from longstraw.errors import UserError
 from longstraw.models.devices import is_out_of_host_memory, is_out_of_memory
 from longstraw.monitor.interface import Monitor
 from longstraw.plan.budget import Sizing
+from longstraw.snapshots.step_state import ShortOfMemory
 from longstraw.specs.sizes import Sizes
 from longstraw.state import gauges
 
@@ -21,6 +23,16 @@ T = TypeVar("T")
 _ENGINE_PHASES = ("read", "sample", "reference", "replay", "batch", "sweep")  # the ones that smaller sizes would help
 _SECONDS_BETWEEN_LIMIT_UPDATES = 1.0  # other processes change how much memory is free
 _MOST_ERROR_CHARACTERS = 200
+_MOST_TRIES_FROM_A_SNAPSHOT = 3  # with the same chunk, after which the chunk is taken for the cause
+
+
+class SavedWork(Protocol):
+    """The snapshots of the work that the guard retries."""
+
+    @property
+    def exist(self) -> bool: ...
+
+    def discard(self) -> None: ...
 
 
 class _MemoryPool:
@@ -81,8 +93,19 @@ class Guard:
         self.predicted_bytes = sizing.predicted_bytes
         self.redone = 0  # how many times work has been retried
 
-    def retry_on_oom(self, context: RunContext, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
-        """Run `work`. Each time that it runs out of memory, call `undo`, shrink `context.sizes` and run it again."""
+    def retry_on_oom(
+        self,
+        context: RunContext,
+        work: Callable[[], T],
+        undo: Callable[[], None] = lambda: None,
+        snapshots: SavedWork | None = None,
+    ) -> T:
+        """Run `work`. Each time that it runs out of memory, call `undo`, shrink `context.sizes` and run it again.
+
+        A snapshot is of use only with its own chunk, so where `work` has one, the other sizes shrink first.
+        """
+        world_group = context.world.world_group
+        first_sizes, tries = context.sizes, 0  # since the work last began from its start
         while True:
             try:
                 with self._enforcing_budget(context):
@@ -92,15 +115,32 @@ class Guard:
                     raise
                 cause = _describe_error(error)
                 full_device = self._device_of(error)
+                if world_group.size > 1 and not isinstance(error, ShortOfMemory):
+                    raise UserError(
+                        f"{cause} on rank {world_group.rank}, where several ranks cannot redo a step. It was not "
+                        f"applied. Resume with less of {', '.join(self._sizing.sizes.names)}."
+                    ) from None
             # Only now is the error gone, and with it the frames that hold the failed step's tensors.
             undo()
-            smaller = self._smaller_sizes(context, full_device)
+            smaller = self._smaller_sizes(context, context.sizes, full_device, keeps_chunk=True)
+            goes_on = bool(snapshots and snapshots.exist) and tries < _MOST_TRIES_FROM_A_SNAPSHOT
+            goes_on = goes_on and smaller != context.sizes
+            if not goes_on:
+                smaller = self._smaller_sizes(context, first_sizes, full_device)
+            goes_on, fields = world_group.broadcast_json([goes_on, asdict(smaller)])
+            smaller = Sizes.from_json(fields)
             context.counts.restart()
             gauges.release(self._device)
-            self._raise_if_retry_is_futile(cause, full_device, can_shrink=smaller != context.sizes)
-            self.warn(f"{cause}. Doing this again with {_describe_change(context.sizes, smaller)}.")
+            self._raise_if_retry_is_futile(cause, full_device, can_shrink=smaller != first_sizes)
+            action = "Going on from the step's snapshot" if goes_on else "Doing this again"
+            self.warn(f"{cause}. {action} with {_describe_change(context.sizes, smaller)}.")
             context.sizes = smaller
             self.redone += 1
+            tries += 1
+            if not goes_on:
+                first_sizes, tries = smaller, 0
+                if snapshots:
+                    snapshots.discard()
 
     def note_peak(self, when: str) -> None:
         """Warn once if something that the guard cannot shrink has taken the process past the budget."""
@@ -125,7 +165,7 @@ class Guard:
 
             def progress_and_check(done: int) -> None:
                 progress(done)
-                self._check_memory()
+                self._check_memory(is_before_a_rest=True)
 
             readings = [pool.read() for pool in self._pools]  # so that an earlier peak is not blamed on this phase
             device_used, _ = readings[0]
@@ -149,7 +189,7 @@ class Guard:
 
         def before_block(*_: Any) -> None:
             if self._in_engine_phase and torch.is_grad_enabled():
-                self._check_memory()
+                self._check_memory(is_before_a_rest=False)
 
         with ExitStack() as cleanup:
             self._context = context
@@ -165,12 +205,15 @@ class Guard:
                 torch.cuda.set_per_process_memory_fraction(fraction, self._device)
             yield
 
-    def _check_memory(self) -> None:
-        """Warn once past the warning threshold, and raise past the critical one.
+    def _check_memory(self, is_before_a_rest: bool) -> None:
+        """Warn once past the warning threshold, and leave the work past the critical one.
 
-        If no size can shrink, the work goes on up to the limit itself.
+        A step is left at its next rest if that is near, or if other ranks must leave it too. If no size can shrink,
+        the work goes on up to the limit itself.
         """
-        assert self._context is not None
+        context = self._context
+        assert context is not None
+        state, is_alone = context.step_state, context.world.world_group.size == 1
         for pool in self._pools:
             used, new_peak = pool.read()
             warning_bytes = self._config.memory_warn_threshold * pool.limit
@@ -179,8 +222,12 @@ class Guard:
                 used, _ = pool.read()
             highest = max(used, new_peak)
             if highest > self._config.memory_critical_threshold * pool.limit:
-                can_shrink = self._smaller_sizes(self._context, pool.device) != self._context.sizes
-                if can_shrink or highest > pool.limit:
+                # One rank cannot retry alone, because the others wait in its collectives.
+                can_retry = is_alone or state.is_active
+                can_shrink = can_retry and self._smaller_sizes(context, context.sizes, pool.device) != context.sizes
+                if can_shrink and state.is_active and (is_before_a_rest or not is_alone):
+                    state.shortage = ShortOfMemory(pool.describe(highest), is_on_host=pool.device != self._device)
+                elif can_shrink or highest > pool.limit:
                     raise _ThresholdPassed(pool, highest)
             if highest > warning_bytes and pool.name not in self._warned_about:
                 self._warned_about.add(pool.name)
@@ -189,11 +236,6 @@ class Guard:
     def _raise_if_retry_is_futile(self, cause: str, full_device: torch.device, can_shrink: bool) -> None:
         pool = next(pool for pool in self._pools if pool.device == full_device)
         used, _ = pool.read()
-        if self._config.num_gpus > 1:
-            raise UserError(
-                f"{cause} on rank {torch.distributed.get_rank()}, and several ranks cannot redo a step. It was not "
-                f"applied. Resume with less of {', '.join(self._sizing.sizes.names)}."
-            )
         if used > pool.limit:
             problem = f"{size(used)} is held outside the step, perhaps by a reward"
         elif not can_shrink:
@@ -206,18 +248,20 @@ class Guard:
             remedy = f"Free some {pool.name.lower()} memory"
         raise UserError(f"{cause}, and {problem}. The step was not applied. {remedy}.")
 
-    def _smaller_sizes(self, context: RunContext, full_device: torch.device) -> Sizes:
-        """Return the sizes that need less of `full_device`'s memory, or the present ones if there are none."""
-        if context.world.world_group.size > 1:
-            return context.sizes  # one rank cannot retry alone, because the others wait in its collectives
-        if full_device == self._device:
-            return self._sizing.shrunk(context.sizes)
-        return context.sizes.with_less_on_host(context.counts.usage.peak_bytes["host"])
+    def _smaller_sizes(
+        self, context: RunContext, sizes: Sizes, full_device: torch.device, keeps_chunk: bool = False
+    ) -> Sizes:
+        """Return sizes that need less of `full_device`'s memory than these, or the same if there are none."""
+        if full_device != self._device:
+            return sizes.with_less_on_host(context.counts.usage.peak_bytes["host"])
+        return sizes.halved_but_chunk() if keeps_chunk else self._sizing.shrunk(sizes)
 
     def _device_of(self, error: Exception) -> torch.device:
         """Return the device whose memory ran out."""
         if isinstance(error, _ThresholdPassed):
             return error.device
+        if isinstance(error, ShortOfMemory):
+            return gauges.HOST if error.is_on_host else self._device
         return gauges.HOST if is_out_of_host_memory(error) else self._device
 
 
@@ -233,7 +277,7 @@ def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 def _describe_error(error: Exception) -> str:
     lines = str(error).splitlines()
     detail = lines[0] if lines else type(error).__name__
-    if isinstance(error, _ThresholdPassed):
+    if isinstance(error, _ThresholdPassed | ShortOfMemory):
         return detail
     return f"The run ran out of memory ({detail[:_MOST_ERROR_CHARACTERS].rstrip('. ')})"
 

@@ -57,6 +57,10 @@ class MeasuredSizing:
         share = PLANNED_SHARE if self.config.replay_batch_size == "auto" else 1
         return int(self.budget_bytes * self.config.memory_critical_threshold * share)
 
+    @property
+    def snapshot_disk_bytes(self) -> tuple[int, int]:
+        return 0, 0
+
     def shrunk(self, sizes: Sizes) -> Sizes:
         return replace(sizes, replay_batch_size=ceil_div(sizes.replay_batch_size, 2))
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from longstraw.config.traits import Command, Scope, SettingTraits, Trait
 from longstraw.config.validators import (
     as_duration_text,
+    as_interval_text,
     as_list,
     as_url,
     check_not_boolean,
@@ -28,6 +29,7 @@ Text = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
 Label = Annotated[Text, BeforeValidator(number_as_text), Field(max_length=10_000)]
 Duration = Annotated[str, BeforeValidator(as_duration_text)]
+Interval = Annotated[str, BeforeValidator(as_interval_text)]
 Url = Annotated[str, AfterValidator(as_url)]
 Device = Literal["auto", "cpu", "cuda", "p4", "t4", "rtx4090", "rtx5090", "l40s", "a100", "h100", "h20", "h200", "b200"]
 LossName = Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]

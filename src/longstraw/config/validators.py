@@ -77,6 +77,14 @@ def as_duration_text(value: Any) -> str:
     return str(value)
 
 
+def as_interval_text(value: Any) -> str:
+    """Check a length of time, 0 or auto, and return it as text."""
+    text = str(value).strip().lower()
+    if text != "auto":
+        parse_duration(text)
+    return text
+
+
 def as_date_text(value: Any) -> str:
     """Check a date and return it as text. YAML reads one that is not quoted as a `date`."""
     try:

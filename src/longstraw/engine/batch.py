@@ -10,6 +10,7 @@ from longstraw.engine.prefixes import PromptPath, Segment, shared_only_within
 from longstraw.engine.prompt import Prompt
 from longstraw.engine.span import Span
 from longstraw.engine.tree import PromptTree
+from longstraw.snapshots.record import Record
 from longstraw.specs.sizes import QUESTION_TOKENS, Sizes
 
 _MOST_OFFLOADED_PROMPTS = 64  # open at once, as each may have a file and a thread
@@ -51,18 +52,16 @@ class PromptBatch:
     def waves(self, samples_per_prompt: int) -> Iterator[list[int]]:
         """Yield all prompts' numbers, in waves that fit in memory together and whose responses share one queue.
 
-        Where nothing is to be sampled, each prompt is a wave, which leaves it the most memory.
+        Those that a snapshot has begun stay as they were, whatever the sizes are now.
         """
-        most_prompts = 1
-        if samples_per_prompt:
-            most_prompts = max(self._sizes.open_prompts, self._sizes.sample_batch_size // samples_per_prompt)
-        wave: list[int] = []
-        for number in self._paths:
-            if wave and not (len(wave) < most_prompts and self._can_join(wave, number)):
-                yield wave
-                wave = []
-            wave.append(number)
-        if wave:
+        state = self._tree.step_state
+        key = state.key("waves", list(self._paths), self._keeps_gradient)
+        record = state.recall(key)
+        begun: list[list[int]] = record.facts if record else []
+        yield from begun
+        for wave in self._new_waves(list(self._paths)[sum(map(len, begun)) :], samples_per_prompt):
+            begun = [*begun, wave]
+            state.keep(key, Record(begun))
             yield wave
 
     def read(self, wave: Iterable[int]) -> dict[int, Prompt]:
@@ -93,6 +92,20 @@ class PromptBatch:
     def close(self) -> None:
         self._tree.close()
         self._spans.clear()
+
+    def _new_waves(self, numbers: Iterable[int], samples_per_prompt: int) -> Iterator[list[int]]:
+        """Where nothing is to be sampled, each prompt is a wave, which leaves it the most memory."""
+        most_prompts = 1
+        if samples_per_prompt:
+            most_prompts = max(self._sizes.open_prompts, self._sizes.sample_batch_size // samples_per_prompt)
+        wave: list[int] = []
+        for number in numbers:
+            if wave and not (len(wave) < most_prompts and self._can_join(wave, number)):
+                yield wave
+                wave = []
+            wave.append(number)
+        if wave:
+            yield wave
 
     def _read_segment(self, segment: Segment, parent: Span | None, sequence_length: int | None) -> Span:
         kept_tokens = self._sizes.kept_tokens - self._tree.kept_tokens

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.checks import IdsLike, checked_ids, require_count, require_positions
-from longstraw.engine.decode.sample import Start
+from longstraw.engine.decode.responses import Start
 from longstraw.engine.decode.sampling import Sampling, end_tokens, noise_key
 from longstraw.engine.replay import Head, Replay
 from longstraw.engine.span import Progress, Span, no_progress

@@ -34,20 +34,19 @@ class Replay:
 
 
 def replay(
-    parent: Span,
-    last_token: int,
+    through: Callable[[Head], Tensor],
     responses: Sequence[Tensor],
+    device: torch.device,
     temperature: float,
-    longest: int,
-    entropy_has_gradient: bool = False,
+    entropy_has_gradient: bool,
 ) -> Replay:
-    """Return the log-probabilities of responses. `replay_through` explains the arguments."""
-    targets, mask = padded(responses, parent.model.device)
+    """Return the log-probabilities of responses. `through` replays them through a head, as `replay_through` does."""
+    targets, mask = padded(responses, device)
 
     def score(model: AttachedModel, hidden: Tensor, places: Tensor) -> Tensor:
         return score_tokens(model, hidden, targets.flatten()[places], temperature, entropy_has_gradient)
 
-    logprobs, entropy, raw = replay_through(score, parent, last_token, responses, longest).unbind(2)
+    logprobs, entropy, raw = through(score).unbind(2)
     return Replay(logprobs, entropy if entropy_has_gradient else entropy.detach(), mask, raw.detach())
 
 

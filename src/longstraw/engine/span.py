@@ -6,7 +6,7 @@ the same calls, and each gets a shard of every chunk.
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple, Self
 from weakref import WeakSet
@@ -14,16 +14,17 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from longstraw.data.digests import digest
 from longstraw.engine.chunk import run_chunk
 from longstraw.engine.gradient_sums import GradientSums
 from longstraw.engine.memory import KeptResults, LayerState, SpanMemory
-from longstraw.engine.sweep_sampling import ChunkSampler, SweepSampling
+from longstraw.engine.sweep_sampling import ChunkSampler, SweepCursor, SweepSampling
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.snapshots.record import Record, in_folder
 from longstraw.specs.placement import whole_chunks
-from longstraw.specs.tiles import KEY_BLOCK
 from longstraw.state.attention_store import AttentionStore
-from longstraw.state.bounds import KeyBounds
+from longstraw.state.bounds import VisibleBlocks
 from longstraw.state.pages import Boundary, Page, Tensors
 from longstraw.state.partition import TokenPartition
 from longstraw.state.store import PageStore
@@ -108,7 +109,9 @@ class Span:
         self.store = PageStore(self._partition, self.page_size, self.claim, self._tiers)
 
         self._graphs: dict[tuple[int, int], list[LayerState]] = {}  # kept from the read, by chunk
-        self._bounds: dict[int, KeyBounds] = {}  # keyed by layer
+        self._visible = VisibleBlocks(visible_tokens, len(self._local_range), self._cp_group.size)
+        self.read_stop = self.start  # the pages are filled up to this position
+        self.sweep_cursor: SweepCursor | None = None  # while a sweep is unfinished
         self._children: WeakSet[Span] = WeakSet()
         if parent:
             parent._children.add(self)
@@ -126,6 +129,12 @@ class Span:
         """Return all tokens through this span's last, as a piece of each span that has any of them, oldest first."""
         return [*self._inherited, Piece(self, self.start, self.stop)] if len(self.ids) else self._inherited
 
+    @cached_property
+    def digest(self) -> int:
+        """A number that tells this span from one with other tokens, in any process."""
+        earlier = self.parent.digest if self.parent else None
+        return digest(earlier, self.start, self.ids.numpy(), self.rope_length, self.keeps_gradient)
+
     def local_stop(self, stride: int) -> int:
         """Return how many entries this rank holds through this span's last, in a layer with this stride."""
         return self._partition.strided(stride).local_index(self.stop)
@@ -137,12 +146,8 @@ class Span:
 
     @property
     def needs_sweep(self) -> bool:
-        """Return whether gradient has reached this span's state on any rank."""
-        return any(self._cp_group.all_gather_json(self.store.has_gradient))
-
-    @property
-    def kept_tokens(self) -> int:
-        return sum(stop - start for start, stop in self._graphs)
+        """Return whether gradient has reached this span's state on any rank, or its sweep is unfinished."""
+        return bool(self.sweep_cursor) or any(self._cp_group.all_gather_json(self.store.has_gradient))
 
     @property
     def has_gradient(self) -> bool:
@@ -154,7 +159,7 @@ class Span:
         for span in reversed(self._with_descendants()):
             span.is_closed = True
             span._graphs.clear()
-            span._bounds.clear()
+            span._visible.bounds.clear()
             if span._attention:
                 span._attention.close()
             span.store.close()
@@ -178,6 +183,7 @@ class Span:
         for span in self.lineage:
             if span.keeps_gradient and span.claim.gradient is None:
                 span.claim.gradient = self.storage.gradient_placement(span.claim, self.claim)
+                span.store.load_gradient()
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
         """Yield a layer's pages between two positions, starting with the ancestors'."""
@@ -192,18 +198,14 @@ class Span:
 
     def hides_blocks(self, layer: int) -> bool:
         """Return whether decoding attends to only `visible_tokens` of this layer's pages."""
-        return bool(self.visible_tokens) and layer in self._bounds
+        return layer in self._visible.bounds
 
     def likeliest_blocks(self, layer: int, q: Tensor) -> Page:
         """Return the tokens that scaled `[rows, heads, 1, width]` queries may attend to most, as one page.
 
         All rows and heads share one choice of blocks, as they share one fetch.
         """
-        bounds = self._bounds[layer]
-        by_key_head = q.unflatten(1, (len(bounds.least), -1)).transpose(0, 1).flatten(1, 3)
-        blocks = bounds.likeliest(by_key_head, self._visible_blocks)
-        offsets = (blocks.unsqueeze(1) * KEY_BLOCK + torch.arange(KEY_BLOCK, device=q.device)).flatten()
-        return self.store.gather(layer, offsets[offsets < len(self._local_range)])
+        return self.store.gather(layer, self._visible.likeliest_offsets(layer, q))
 
     def last_boundaries(self) -> dict[int, Tensors]:
         """Return each recurrent layer's state after this span. It is empty at the very start."""
@@ -240,17 +242,17 @@ class Span:
         kept_tokens: int = 0,
         output_chunks: Container[int] | None = None,
     ) -> None:
-        """Fill the pages, one chunk at a time. A span whose read fails is closed.
+        """Fill the pages from `read_stop` on, one chunk at a time. A span whose read fails is closed.
 
         The chunks within the last `kept_tokens` keep their graphs, so that the sweep need not compute them again.
         `output` gets the chunks with the numbers in `output_chunks`, or by default all.
         """
-        self.claim.attention = self.storage.attention_placement(self.claim, len(self.ids) - kept_tokens)
-        if self.claim.attention:
-            self._attention = AttentionStore(self.claim.attention, self._tiers)
+        self._place_attention(kept_tokens)
         try:
             with self.model.running():
                 for number, (start, stop) in enumerate(self._chunks()):
+                    if start < self.read_stop:
+                        continue
                     keeps_graph = self.keeps_gradient and self.stop - start <= kept_tokens
                     has_output = output_chunks is None or number in output_chunks
                     self._read_chunk(start, stop, output if has_output else None, keeps_graph)
@@ -272,12 +274,43 @@ class Span:
             self._write(state, start, stop)
         if keeps_graph:
             self._graphs[start, stop] = states
+        self.read_stop = stop
+
+    def tokens_with_graph(self, kept_tokens: int) -> int:
+        """Return how many tokens a whole `read` with these `kept_tokens` keeps a graph of."""
+        starts = [start for start, _ in self._chunks() if self.keeps_gradient and self.stop - start <= kept_tokens]
+        return self.stop - min(starts, default=self.stop)
+
+    def as_record(self) -> Record:
+        """Return its state between two chunks, for a snapshot. That lacks any kept graphs, which change no result."""
+        stored = self.store.as_record()
+        facts = {
+            "read_stop": self.read_stop,
+            "sweep": self.sweep_cursor.as_json() if self.sweep_cursor else None,
+            "store": stored.facts,
+        }
+        attention = in_folder("attention", self._attention.parts()) if self._attention else {}
+        return Record(facts, {**stored.parts, **attention}, stored.has_gradient)
+
+    def restore(self, record: Record, kept_tokens: int = 0) -> None:
+        """Give a new span the state in a snapshot. Its `read` and its `sweep` then go on from where they were."""
+        self._place_attention(kept_tokens)
+        self.store.restore(Record(record.facts["store"], record.parts, record.has_gradient))
+        if self._attention:
+            self._attention.restore(record.parts_in("attention"))
+        self.read_stop = record.facts["read_stop"]
+        if record.facts["sweep"]:
+            self.sweep_cursor = SweepCursor.from_json(record.facts["sweep"])
+        for layer in filter(self._hides_blocks_of, self.store.paged_layers):
+            for page in self.store.pages(layer, self.start, self.read_stop):
+                self._visible.add(layer, page.local_range.start - self._local_range.start, page.tensors[0])
 
     def fill(self, state_of: Callable[[slice], Iterable[LayerState]]) -> None:
         """Take each chunk's state from decoding, in place of a read. `state_of` gets where it lies in the span."""
         for start, stop in self._chunks():
             for state in state_of(slice(start - self.start, stop - self.start)):
                 self._write(state, start, stop)
+        self.read_stop = self.stop
 
     @torch.no_grad()
     def revisit(self, progress: Progress, output: ChunkOutput, output_chunks: Container[int] | None) -> None:
@@ -305,13 +338,10 @@ class Span:
             return 0
         self.place_gradient()
         chunks = self._chunks()
-        sampler = None
-        if sweep_sampling:
-            norms = [self._norm(self.store.gradients(start, stop)) for start, stop in chunks]
-            sampler = ChunkSampler(sweep_sampling, norms)
-        visited = 0
+        cursor = self.sweep_cursor = self.sweep_cursor or self._begin_sweep(sweep_sampling)
+        sampler = cursor.sampler
         with self.model.running(), GradientSums(self.model.lm) as sums:
-            for number, (start, stop) in reversed(list(enumerate(chunks))):
+            for number, (start, stop) in reversed(list(enumerate(chunks[: cursor.chunks_left]))):
                 gradients = self.store.take_gradients(start, stop)
                 weight = sampler.draw(number, self._norm(gradients)) if sampler else 1.0
                 # Every rank runs the same backward pass, though some may have no gradient of their own for a layer.
@@ -321,12 +351,21 @@ class Span:
                 if weight and (gradients or chunk_loss):
                     self._sweep_chunk(start, stop, gradients, weight, chunk_loss)
                     sums.collect()
-                    visited += stop - start
+                    cursor.visited_tokens += stop - start
                 self._graphs.pop((start, stop), None)
                 if self._attention:
                     self._attention.forget(start - self.start)
+                cursor.chunks_left = number
                 progress(stop - start)
-        return visited
+        self.sweep_cursor = None
+        return cursor.visited_tokens
+
+    def _begin_sweep(self, sweep_sampling: SweepSampling | None) -> SweepCursor:
+        chunks = self._chunks()
+        if not sweep_sampling:
+            return SweepCursor(len(chunks))
+        norms = [self._norm(self.store.gradients(start, stop)) for start, stop in chunks]
+        return SweepCursor(len(chunks), sampler=ChunkSampler(sweep_sampling, norms))
 
     def _sweep_chunk(
         self, start: int, stop: int, gradients: dict[int, Tensors], weight: float, loss: ChunkOutput | None
@@ -361,19 +400,17 @@ class Span:
             self.store.write_boundary(state.layer, start, stop, state.tensors)
             return
         self.store.write(state.layer, start, state.tensors, state.stride)
-        hides_blocks = 0 < self._visible_blocks * KEY_BLOCK < len(self._local_range)
-        if hides_blocks and self.model.plan.layers[state.layer].sees_all:
-            if state.layer not in self._bounds:
-                self._bounds[state.layer] = KeyBounds(len(self._local_range), state.tensors[0])
+        if self._hides_blocks_of(state.layer):
             offset = self._partition.local_index(start) - self._local_range.start
-            self._bounds[state.layer].add(offset, state.tensors[0])
+            self._visible.add(state.layer, offset, state.tensors[0])
 
-    @property
-    def _visible_blocks(self) -> int:
-        """Return how many of its key blocks each rank attends to, or 0 for all. Two are the first and the last."""
-        if not self.visible_tokens:
-            return 0
-        return max(2, self.visible_tokens // KEY_BLOCK // self._cp_group.size)
+    def _hides_blocks_of(self, layer: int) -> bool:
+        return self._visible.hides_any and self.model.plan.layers[layer].sees_all
+
+    def _place_attention(self, kept_tokens: int) -> None:
+        if self.read_stop == self.start:
+            self.claim.attention = self.storage.attention_placement(self.claim, len(self.ids) - kept_tokens)
+            self._attention = AttentionStore(self.claim.attention, self._tiers) if self.claim.attention else None
 
     def _norm(self, gradients: dict[int, Tensors]) -> float:
         """Return the norm of a chunk's gradient, over all layers and ranks."""

@@ -10,20 +10,25 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, is_grad_enabled
 
 from longstraw.data.trajectory import Trajectory
-from longstraw.engine.decode.sample import Start, sample
+from longstraw.engine.decode.responses import Responses, Start
+from longstraw.engine.decode.sample import decode
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.memory import LayerState
+from longstraw.engine.recorded import RecordedSpans, replay_once
 from longstraw.engine.replay import Head, Replay, replay, replay_through
 from longstraw.engine.span import ChunkOutput, Progress, Span, no_progress
 from longstraw.engine.sweep_sampling import SweepSampling
 from longstraw.errors import UnsweptGradientError
 from longstraw.models.attach import AttachedModel
 from longstraw.monitor.interface import Monitor
+from longstraw.snapshots.record import Record
+from longstraw.snapshots.step_state import StepState
 from longstraw.specs.passes import Pass
 from longstraw.specs.placement import StateShape, TierBudget
 from longstraw.state.tiers.base import Usage
@@ -44,9 +49,9 @@ class TreeSettings:
     recomputes_layers: bool = False
     siblings_share_budget: bool = True  # or else each span may take all that its ancestors leave of `tier_budget`
     offload_dir: str | os.PathLike[str] | None = None
-    shares_tiers: bool = (
-        False  # all spans use one file, as there may be thousands. It shrinks only when the tree closes.
-    )
+    # The tree is one of episodes, with thousands of spans. They use one file, which shrinks only when the tree closes,
+    # and a snapshot has them through their `SpanIndex`.
+    shares_tiers: bool = False
     # The share of the chunks that a sweep visits, on average. None is the exact sweep.
     sweep_share: float | None = None
     visible_tokens: int | None = None  # how many of each span's tokens sampling attends to; None is all
@@ -66,7 +71,7 @@ class WorkCounts:
     """The work that trees have done since the last `restart`."""
 
     usage: Usage = field(default_factory=Usage)
-    # Counts of prompt tokens, under the keys "read", "kept", "swept" and "reference".
+    # Counts of prompt tokens, under the keys "read", "kept", "swept", "reference" and "restored".
     tokens: Counter[str] = field(default_factory=Counter)
     passes: list[Pass] = field(default_factory=list)  # without the forward passes that a sweep repeats
 
@@ -88,7 +93,8 @@ class SpanLoss:
 class PromptTree:
     """Spans that were read with one version of the weights. Close it when done.
 
-    Progress goes to `monitor` if there is one, and otherwise to each call's own `progress`.
+    Progress goes to `monitor` if there is one, and otherwise to each call's own `progress`. With an active
+    `step_state`, work that a snapshot has is not computed again.
     """
 
     def __init__(
@@ -97,10 +103,14 @@ class PromptTree:
         settings: TreeSettings,
         monitor: Monitor | None = None,
         counts: WorkCounts | None = None,
+        step_state: StepState | None = None,
     ) -> None:
         self.model = model
         self.settings = settings
         self.counts = counts or WorkCounts()
+        self.step_state = step_state or StepState()
+        self._own_state = StepState() if settings.shares_tiers else self.step_state  # for the spans' own records
+        self._recorded = RecordedSpans(self._own_state, settings.read_phase)
         self._monitor = monitor
         self._storage = Storage(
             settings.tier_budget,
@@ -112,11 +122,12 @@ class PromptTree:
         )
         # Every span, with the loss that its sweep has yet to compute. A span that its owner drops is freed.
         self._pending_losses: WeakKeyDictionary[Span, SpanLoss | None] = WeakKeyDictionary()
+        self._kept_tokens = WeakKeyDictionary[Span, int]()  # until the span's sweep
 
     @property
     def kept_tokens(self) -> int:
-        """Return how many tokens of the open spans hold a graph from their read."""
-        return sum(span.kept_tokens for span in self._open_spans())
+        """Return how many tokens of the open spans hold a graph from their read, or would but for a snapshot."""
+        return sum(self._kept_tokens.get(span, 0) for span in self.open_spans())
 
     def state_shape(self, tokens: int, keeps_gradient: bool) -> StateShape:
         """Return the shape that the state of a span of so many tokens would have."""
@@ -150,10 +161,32 @@ class PromptTree:
         elif loss:
             scored = loss
         with self._phase(settings.read_phase, len(ids), progress) as advance:
-            span.read(advance, scored.of_chunk if scored else None, kept_tokens, scored.chunks if scored else None)
+            needs_pages = self._recorded.take_up(span, kept_tokens)
+            restored = span.read_stop - span.start if needs_pages else len(ids)
+            if needs_pages:
+                self.require_pages(parent)
+                if restored:
+                    advance(restored)
+                span.read(advance, scored.of_chunk if scored else None, kept_tokens, scored.chunks if scored else None)
         self.counts.tokens[settings.read_phase] += len(ids)
-        self.counts.tokens["kept"] += span.kept_tokens
+        self._kept_tokens[span] = span.tokens_with_graph(kept_tokens)
+        self.counts.tokens["kept"] += self._kept_tokens[span]
+        if settings.read_phase == "read":
+            self.counts.tokens["restored"] += restored
         self._count_pass(span, loss or scored, forward=1, backward=0)
+        return span
+
+    def require_pages(self, span: Span | None) -> None:
+        """Read whatever a snapshot lacked of this span and of its ancestors, as new work needs their pages."""
+        for each in span.lineage if span else ():
+            if each.read_stop < each.stop:
+                with self._phase(self.settings.read_phase, each.stop - each.read_stop, no_progress) as advance:
+                    each.read(advance)
+
+    def restore(self, ids: Tensor, parent: Span, start: int, keeps_gradient: bool, record: Record) -> Span:
+        """Return a new span with the state in a snapshot's record."""
+        span = self._new_span(ids, parent, keeps_gradient, start)
+        span.restore(record)
         return span
 
     def adopt(
@@ -187,11 +220,17 @@ class PromptTree:
         `copies_weights` allows a faster copy of the weights, even if the tree's settings do not.
         """
         copies_weights = copies_weights or self.settings.copies_weights
-        with (
-            self._phase("sample", len(starts) * sampling.max_new_tokens, progress) as advance,
-            self.borrowing_pages(start.parent for start in starts),
-        ):
-            responses = sample(starts, sampling, batch_size, advance, copies_weights, self.settings.cuda_graphs)
+        drawn = Responses(starts, self.step_state)
+        if drawn.unfinished:
+            parents = list(dict.fromkeys(start.parent for start in starts))
+            for parent in parents:
+                self.require_pages(parent)
+            with (
+                self._timed("sample", len(starts) * sampling.max_new_tokens, progress) as advance,
+                self.borrowing_pages(parents),
+            ):
+                decode(drawn, sampling, batch_size, advance, copies_weights, self.settings.cuda_graphs)
+        responses = list(drawn.by_row.values())
         lengths: dict[tuple[Span, int], list[int]] = {}
         for start, response in zip(starts, responses, strict=True):
             lengths.setdefault((start.parent, start.last_token), []).append(len(response.ids))
@@ -201,14 +240,25 @@ class PromptTree:
 
     def replay(self, parent: Span, last_token: int, responses: Sequence[Tensor], temperature: float) -> Replay:
         """Return the log-probabilities of responses that follow `parent` and then the token `last_token`."""
-        self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
-        settings = self.settings
-        return replay(parent, last_token, responses, temperature, settings.replay_tokens, settings.entropy_has_gradient)
+        through = partial(self.replay_through, parent=parent, last_token=last_token, responses=responses)
+        return replay(through, responses, self.model.device, temperature, self.settings.entropy_has_gradient)
 
     def replay_through(self, head: Head, parent: Span, last_token: int, responses: Sequence[Tensor]) -> Tensor:
         """Replay such responses through `head`, in place of taking their log-probabilities."""
         self.count_rows(parent, [len(response) for response in responses], backward=is_grad_enabled())
-        return replay_through(head, parent, last_token, responses, self.settings.replay_tokens)
+
+        def replay_of(head: Head, responses: Sequence[Tensor]) -> Tensor:
+            self.require_pages(parent)
+            return replay_through(head, parent, last_token, responses, self.settings.replay_tokens)
+
+        state = self.step_state
+        if not state.is_active:
+            return replay_of(head, responses)
+        if is_grad_enabled():
+            parent.place_gradient()  # when a step that was never interrupted does, so that it gets the same tiers
+        content = ("replay", self.settings.read_phase, parent.digest, last_token, is_grad_enabled())
+        keys = [state.key(content, response.numpy()) for response in responses]
+        return replay_once(state, keys, head, responses, replay_of)
 
     def sweep(self, span: Span, seed: int = 0, progress: Progress = no_progress, loss: SpanLoss | None = None) -> None:
         """Carry the gradient that has reached `span`, and that of its own loss, on to its parent and the weights.
@@ -216,19 +266,28 @@ class PromptTree:
         Sweep a span's descendants before it. `seed` chooses the chunks of a sampled sweep, which a span with a loss
         never gets, as each of its chunks holds a part of that loss. `loss` is for a span that was read without one.
         """
-        for other in self._open_spans():
+        for other in self.open_spans():
             if self._pending_losses[other] and span in other.lineage[:-1]:
                 raise UnsweptGradientError("A span was swept before a later one whose loss has not been swept.")
         loss = loss or self._pending_losses[span]
-        if not (loss or span.needs_sweep):
+        state = self._own_state
+        key = state.key("sweep", span.digest) if state.is_active else ""
+        record = state.recall(key)
+        if record and record.facts is not None:
+            span.place_gradient()
+            swept = record.facts
+            self.counts.tokens["restored"] += swept
+        elif loss or span.needs_sweep:
+            self.model.require_same_weights()
+            self.step_state.before_new_gradient()
+            self.require_pages(span)
+            state.keep(key, Record(has_gradient=True))  # the span's own record has the cursor
+            swept = self._sweep(span, seed, progress, loss)
+            state.keep(key, Record(swept, has_gradient=True))
+        else:
             return
-        self.model.require_same_weights()
         self._pending_losses[span] = None
-        sweep_sampling = None
-        if self.settings.sweep_share is not None and loss is None:
-            sweep_sampling = SweepSampling(self.settings.sweep_share, seed)
-        with self._phase("sweep", len(span.ids), progress) as advance:
-            swept = span.sweep(advance, loss.of_chunk if loss else None, sweep_sampling, loss.chunks if loss else None)
+        self._kept_tokens.pop(span, None)
         self.counts.tokens["swept"] += swept
         self._count_pass(span, loss, forward=0, backward=swept / len(span.ids))
 
@@ -247,12 +306,23 @@ class PromptTree:
         self.counts.passes.append(Pass(positions, times, times if backward else 0, trained_share))
 
     def close(self) -> None:
-        for span in reversed(self._open_spans()):
+        for span in reversed(self.open_spans()):
             span.close()
         self._storage.close()
 
-    def _open_spans(self) -> list[Span]:
+    def open_spans(self) -> list[Span]:
+        """Return the spans in the order in which they were made."""
         return [span for span in self._pending_losses if not span.is_closed]
+
+    def _sweep(self, span: Span, seed: int, progress: Progress, loss: SpanLoss | None) -> int:
+        sweep_sampling = None
+        if self.settings.sweep_share is not None and loss is None:
+            sweep_sampling = SweepSampling(self.settings.sweep_share, seed)
+        with self._phase("sweep", len(span.ids), progress) as advance:
+            if cursor := span.sweep_cursor:
+                self.counts.tokens["restored"] += cursor.visited_tokens
+                advance(max(0, len(span.ids) - cursor.chunks_left * span.chunk_size))
+            return span.sweep(advance, loss.of_chunk if loss else None, sweep_sampling, loss.chunks if loss else None)
 
     def _new_span(
         self,
@@ -284,6 +354,8 @@ class PromptTree:
         """Bring offloaded pages of these spans and their ancestors to the device, into the room that graphs leave."""
         spare_bytes = self.settings.sampling_bytes - self._storage.device_bytes
         with ExitStack() as stack:
+            if self.settings.cuda_graphs:
+                stack.enter_context(self.step_state.recording_graphs())
             for span in dict.fromkeys(span for parent in parents for span in parent.lineage):
                 state = span.claim.state
                 first = state.first_borrowed(spare_bytes)
@@ -296,7 +368,18 @@ class PromptTree:
         trained_share = loss.trained_share if loss else 0
         self.counts.passes.append(Pass(range(span.start, span.stop), forward, backward, trained_share))
 
-    def _phase(self, name: str, tokens: int, progress: Progress) -> AbstractContextManager[Progress]:
+    @contextmanager
+    def _phase(self, name: str, tokens: int, progress: Progress) -> Iterator[Progress]:
+        """Time a loop over chunks. A snapshot may be taken after each."""
+        with self._timed(name, tokens, progress) as advance:
+
+            def advance_and_rest(done: int) -> None:
+                advance(done)
+                self.step_state.rest(name)
+
+            yield advance_and_rest
+
+    def _timed(self, name: str, tokens: int, progress: Progress) -> AbstractContextManager[Progress]:
         if self._monitor is None:
             return nullcontext(progress)
         return self._monitor.phase(name, tokens)

@@ -60,7 +60,7 @@ class Objective(ABC):
         """Add the gradient of `loss_scale` times the loss of step number `step`, from 1, to the weights.
 
         Each rank adds its own part, and the optimizer sums them. If it runs out of memory, it is called again for the
-        same step, with the gradient cleared.
+        same step, with the gradient cleared. Call `context.step_state.confirm` before anything that must happen once.
         """
 
     def confirm(self, step: int, save_weights: SaveWeights) -> None:  # noqa: B027

@@ -82,7 +82,9 @@ class ReferenceReader:
             with closing(
                 context.prompt_tree(attached, tier_budget=budget, read_phase="reference", shares_tiers=True)
             ) as tree:
-                yield SpanIndex(tree, False, LEAST_SHARED_TOKENS[context.sizes.on_gpu])
+                index = SpanIndex(tree, False, LEAST_SHARED_TOKENS[context.sizes.on_gpu])
+                with index.wave():
+                    yield index
 
     def forget(self) -> None:
         """Empty the cache."""

@@ -23,6 +23,7 @@ from longstraw.parallel.groups import RankGroup
 # A request is a registered collective's number, or one of these.
 _WAIT = -1
 _ABANDON = -2
+_PAUSE = -3
 
 
 class Abandoned(Exception):
@@ -32,7 +33,13 @@ class Abandoned(Exception):
 class CollectiveScheduler:
     """Runs registered collectives in rounds. If `pending_error` returns an error, the next round raises it."""
 
-    def __init__(self, world_group: RankGroup, pending_error: Callable[[], BaseException | None]) -> None:
+    def __init__(
+        self,
+        world_group: RankGroup,
+        pending_error: Callable[[], BaseException | None],
+        on_pause: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_pause = on_pause
         self._world_group = world_group
         self._pending_error = pending_error
         self._collectives: list[Callable[[], object]] = []
@@ -86,18 +93,28 @@ class CollectiveScheduler:
 
     def barrier(self) -> None:
         """Take part in the other ranks' collectives until all ranks have reached a barrier."""
-        self.end_pass()
-        while self._world_group.size > 1:
-            self._round([_WAIT])
-            if set(self._turns[0]) == {_WAIT}:
-                self._turns.clear()
-                return
+        while _PAUSE in self._wait_for_all(_WAIT):
+            self._on_pause()
+
+    def pause(self) -> None:
+        """Have all ranks call `on_pause` together, once each has paused too or is at a barrier, where it then stays."""
+        self._wait_for_all(_PAUSE)
+        self._on_pause()
 
     def abandon(self) -> None:
         """Make all other ranks raise `Abandoned`. Call this only where a round is the next thing that they do."""
         self._finish_round()
         self._world_group.all_gather(torch.tensor([_ABANDON, 0, 0]))
         self.was_abandoned = True
+
+    def _wait_for_all(self, request: int) -> Sequence[int]:
+        """Take part in the other ranks' collectives until none needs any, and return why each of them waits."""
+        self.end_pass()
+        while self._world_group.size > 1:
+            self._round([request])
+            if set(self._turns[0]) <= {_WAIT, _PAUSE}:
+                return self._turns.popleft()
+        return [request]
 
     def _round(self, requests: Sequence[int]) -> None:
         """Finish the last round, and announce `requests` for a new one."""
@@ -124,7 +141,7 @@ class CollectiveScheduler:
         """Take part in each collective of the next turn, and return the result of `own_part`."""
         turn = self._turns.popleft()
         result = None
-        for number in sorted(set(turn) - {_WAIT}):
+        for number in sorted(set(turn) - {_WAIT, _PAUSE}):
             if own_part and number == turn[self._world_group.rank]:
                 result = own_part()
             else:

@@ -19,6 +19,9 @@ class SignalHandler(Protocol):
     def deferred(self) -> AbstractContextManager[None]:
         """Return a context in which a signal is only noted, and raises nothing."""
 
+    def at_once(self) -> AbstractContextManager[None]:
+        """Return a context in which a signal raises, even inside `deferred`."""
+
     def interrupt(self) -> None:
         """From another thread, wake a main thread that is stuck."""
 

@@ -109,9 +109,11 @@ class Watchdog:
             self._main_thread_knows = True
             raise self.ending
 
-    def note_progress(self) -> None:
+    def note_progress(self, raises: bool = True) -> None:
+        """Note that this rank does not hang. With `raises`, raise if the job has ended."""
         self._progress += 1
-        self.check()
+        if raises:
+            self.check()
 
     def abort_at_ending(self, process_group: Any) -> None:
         """Abort this NCCL group when the job ends.
@@ -178,7 +180,7 @@ class Watchdog:
         """Write this rank's status and read everyone's, until the job ends or the store is gone."""
         keys = [*_status_keys(len(self._names)), _SIGNAL, _ENDING]
         while True:
-            if self._rank != 0 and (stopped := self._signals.pending()):  # rank 0 acts on a worker's signal
+            if stopped := self._signals.pending():  # one rank's signal is every rank's
                 self._outbox[_SIGNAL] = str(stopped.signal_number)
             try:
                 for key, value in list(self._outbox.items()):
@@ -190,7 +192,7 @@ class Watchdog:
                 return
             self._statuses = [_Status(*json.loads(status)) for status in statuses]
             self._polls += 1
-            if signal_number != _UNSET and self._rank == 0:
+            if signal_number != _UNSET:
                 self._signals.ask(int(signal_number))
             if ending != _UNSET:
                 self._accept_ending(ending)

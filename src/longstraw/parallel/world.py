@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,16 @@ NO_TIMEOUT = timedelta(days=20)  # a rank may rightly wait for hours, and the wa
 Rank0Handler = Callable[[list[Any]], list[Any]]
 
 
+class PauseHandler(Protocol):
+    """Takes part in the pauses of a command, and decides where a signal interrupts it."""
+
+    def on_pause(self) -> None:
+        """Do what the ranks have paused for. All call this together."""
+
+    def serving(self) -> AbstractContextManager[None]:
+        """Return the context in which rank 0 runs the user's code, while the others wait at a barrier."""
+
+
 class World:
     """This process's view of all ranks. Without a watchdog it is a single rank, and nothing is ever sent."""
 
@@ -37,11 +47,12 @@ class World:
         self._device_type = device_type
         self._signals = signals
         self._defers_signals = False
+        self._pause_handler: PauseHandler | None = None
         self.world_group = self._new_group(range(dist.get_world_size())) if watchdog else RankGroup()
         self.cp_group = RankGroup()
         self.weights_group = RankGroup()  # all ranks again, so that no activation queues behind a prefetch
         self.layout = ParallelLayout()
-        self.scheduler = CollectiveScheduler(self.world_group, self._deferred_signal)
+        self.scheduler = CollectiveScheduler(self.world_group, self._deferred_signal, self._on_pause)
         self._cleanups: list[Callable[[], None]] = [self.scheduler.end_pass]
         self.is_in_sync = True  # false once a command has failed half way, after which no other can be run
 
@@ -107,8 +118,21 @@ class World:
                 self.is_in_sync = self.scheduler.was_abandoned or isinstance(error, Abandoned)
                 raise
             finally:
-                for cleanup in self._cleanups:
-                    cleanup()
+                self.clean_up()
+
+    def clean_up(self) -> None:
+        """Leave nothing behind of a command's passes."""
+        for cleanup in self._cleanups:
+            cleanup()
+
+    @contextmanager
+    def pausing(self, handler: PauseHandler) -> Iterator[None]:
+        """Allow `scheduler.pause` during the block. All ranks enter it together."""
+        self._pause_handler = handler
+        try:
+            yield
+        finally:
+            self._pause_handler = None
 
     def next_command(self) -> tuple[str, list[Any]]:
         """On a worker, wait for rank 0's next command, and return its name and arguments."""
@@ -152,12 +176,17 @@ class World:
         replies = None
         if self.is_rank0:
             try:
-                replies = handler(requests)
+                with self._pause_handler.serving() if self._pause_handler else nullcontext():
+                    replies = handler(requests)
             except Exception:
                 self.scheduler.abandon()
                 raise
         self.scheduler.barrier()
         return self.world_group.broadcast_json(replies)
+
+    def _on_pause(self) -> None:
+        assert self._pause_handler is not None
+        self._pause_handler.on_pause()
 
     def _deferring_signals(self) -> AbstractContextManager[None]:
         if self._signals and self._defers_signals:
@@ -165,7 +194,7 @@ class World:
         return nullcontext()
 
     def _deferred_signal(self) -> Stopped | None:
-        if self._signals and self._defers_signals:
+        if self._signals and self._defers_signals and not self._pause_handler:
             return self._signals.pending()
         return None
 

@@ -15,6 +15,7 @@ from longstraw.plan.job import Job
 from longstraw.plan.machines import Machine
 from longstraw.plan.placements import place
 from longstraw.plan.size_search import SizeSearch
+from longstraw.plan.snapshots import snapshot_bytes
 from longstraw.specs.passes import Pass
 from longstraw.specs.sizes import DERIVED, Sizes
 
@@ -38,6 +39,10 @@ class Sizing(Protocol):
     @property
     def predicted_bytes(self) -> int:
         """The expected peak of device memory on one rank."""
+
+    @property
+    def snapshot_disk_bytes(self) -> tuple[int, int]:
+        """The most disk that one rank's snapshots take, and the most that its offloaded state takes."""
 
     def shrunk(self, sizes: Sizes) -> Sizes:
         """Return the sizes to try after `sizes` ran out of memory. They are the same if nothing can shrink."""
@@ -79,6 +84,10 @@ class PlannedSizing:
     @property
     def predicted_bytes(self) -> int:
         return self.footprint.peak_bytes
+
+    @property
+    def snapshot_disk_bytes(self) -> tuple[int, int]:
+        return snapshot_bytes(self.job, self.sizes, self.footprint), self.footprint.tier_bytes("disk")
 
     @property
     def excess_bytes(self) -> int:

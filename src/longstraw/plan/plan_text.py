@@ -121,11 +121,21 @@ def _verdict(plan: "Plan") -> list[str]:
     ]
     limit = plan.bottleneck
     lines.append(f"The bottleneck is {limit['phase']}, with {limit['share']:.0%} of the step, mostly {limit['cause']}.")
+    if plan.snapshots.get("per_step"):
+        lines.append(_snapshots_line(plan, plan.snapshots))
     if plan.advice:
         lines.append(_advice_line(plan.advice))
     if plan.proposal:
         lines.append(_proposal_line(plan, plan.proposal))
     return lines + plan.notes
+
+
+def _snapshots_line(plan: "Plan", snapshots: dict[str, float]) -> str:
+    return (
+        f"{_per_rank(plan, 'Snapshots')}: {snapshots['per_step']:,} in a step, one every "
+        f"{_duration(snapshots['interval_seconds'])}, in up to {size(snapshots['disk_bytes'])} of disk. They add up to "
+        f"{_duration(snapshots['per_step'] * snapshots['seconds_each'])}."
+    )
 
 
 def _advice_line(advice: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from longstraw.plan.machines import Rates
 from longstraw.plan.placements import place
 from longstraw.plan.plan_text import format_plan
 from longstraw.plan.proposal import propose_layout
+from longstraw.plan.snapshots import planned_snapshots
 from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.placement import tier_bytes
 
@@ -68,6 +69,7 @@ class Plan:
     peak_by_phase: dict[str, int] = field(default_factory=dict)
     bottleneck: dict[str, Any] = field(default_factory=dict)
     advice: dict[str, Any] | None = None  # None if no change would help much
+    snapshots: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -82,6 +84,7 @@ class Plan:
         ordinary_parts = ordinary_footprint(job, fit.machine)
         without_capsule_ratio = PlannedSizing(replace(job, config=config.updated({"capsule_ratio": None})), fit.machine)
         phases = _phases(fit, rates)
+        seconds = sum(phase.seconds for phase in phases.values())
         proposed = propose_layout(fit, rates, can_shard_model) if job.layout.ranks > 1 else None
         return cls(
             model_name=config.model_name,
@@ -109,7 +112,7 @@ class Plan:
             longest_prompt=fit.longest_prompt(longest_possible),
             longest_prompt_on_device=without_capsule_ratio.longest_prompt(longest_possible, on_device=True),
             phases=phases,
-            step_seconds=sum(phase.seconds for phase in phases.values()),
+            step_seconds=seconds,
             proposal=_proposal(proposed, rates) if proposed else None,
             notes=list(notes),
             batch=_batch(fit),
@@ -117,6 +120,7 @@ class Plan:
             peak_by_phase={name: sum(parts.values()) for name, parts in footprint.by_phase.items()},
             bottleneck=_bottleneck(fit, rates, phases),
             advice=best_change(fit, rates, proposed),
+            snapshots=planned_snapshots(job, fit.sizes, footprint, seconds),
         )
 
     def as_dict(self) -> dict[str, Any]:

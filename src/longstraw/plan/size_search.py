@@ -77,11 +77,7 @@ class SizeSearch:
         Everything is halved, but the chunk only while that saves memory: a smaller chunk leaves more boundaries.
         """
         halved = sizes.halved()
-        same_chunk = replace(
-            halved,
-            chunk_size=sizes.chunk_size,
-            replay_tokens=max(halved.replay_tokens, min(sizes.replay_tokens, sizes.chunk_size)),
-        )
+        same_chunk = sizes.halved_but_chunk()
 
         def irreducible_bytes(candidate: Sizes) -> int:
             return self.peak_bytes(replace(_without_capsules(candidate), kept_tokens=0))

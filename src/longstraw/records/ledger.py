@@ -4,6 +4,7 @@ Each line of `ledger.jsonl` is a *mark*: what the run began to do, and when. Tha
 """
 
 import time
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +17,7 @@ from longstraw.config.units import duration, table
 from longstraw.errors import UserError
 from longstraw.records.lines import Line, keep_up_to, read_lines
 from longstraw.records.output import append_lines
+from longstraw.records.snapshots import snapshot_summary
 
 LEDGER = "ledger.jsonl"
 HEARTBEAT = "status.json"
@@ -59,14 +61,21 @@ class Totals:
     restarts: int
     flops: float  # the FLOPs of the steps that count
     peak_flops: float  # what the device could have done in the time of those steps
+    snapshots: int = 0  # how many were taken inside steps
+    restored_seconds: float = 0  # the training that snapshots have kept from being lost
 
     @classmethod
     def of(cls, folder: Path, is_alive: bool) -> Self:
-        """Sum a run's ledger. A step counts once it is complete, unless a restart goes back to before it."""
+        """Sum a run's ledger.
+
+        A step counts once it is complete, unless a restart goes back to before it. So does what a snapshot has of it.
+        """
         marks = list(read_lines(folder / LEDGER))
         end = {"time": _last_sign_of_life(folder, marks)}
         seconds: dict[str, float] = dict.fromkeys(USES, 0.0)
         step_seconds: dict[int, float] = {}
+        lost: dict[int, float] = defaultdict(float)  # by step
+        restored: dict[int, float] = {}  # by step
         completed: dict[int, Line] = {}  # the mark that completed each step
         starts = 0
         for mark, following in pairwise([*marks, end]):
@@ -74,27 +83,39 @@ class Totals:
             step = mark.get("step", 0)
             elapsed = max(0.0, following["time"] - mark["time"])
             if doing == "starting":
-                undone = [later for later in step_seconds if later > step]
-                seconds["lost"] += sum(step_seconds[later] for later in undone)
-                for later in undone:
-                    del step_seconds[later]
+                for later in [later for later in step_seconds if later > step]:
+                    lost[later] += step_seconds.pop(later)
                     completed.pop(later, None)
+                    restored.pop(later, None)
                 seconds["restarting" if starts else "starting"] += elapsed
                 starts += 1
             elif doing == "training":
+                if "restored_seconds" in mark:
+                    restored[step] = min(mark["restored_seconds"], lost[step])
+                    lost[step] -= restored[step]
+                    elapsed += restored[step]
                 step_seconds[step] = step_seconds.get(step, 0.0) + elapsed
                 if "flops" in mark:
                     completed[step] = mark
             elif doing in seconds:
                 seconds[doing] += elapsed
         for step, elapsed in step_seconds.items():
-            counts = step in completed or is_alive  # a live run may yet complete its step
-            seconds["training" if counts else "lost"] += elapsed
+            if step in completed or is_alive:  # a live run may yet complete its step
+                seconds["training"] += elapsed
+            else:
+                lost[step] += elapsed
+        if not is_alive and (waiting := snapshot_summary(folder)):
+            restored[waiting["step"]] = kept = min(waiting["seconds"], lost[waiting["step"]])
+            lost[waiting["step"]] -= kept
+            seconds["training"] += kept
+        seconds["lost"] = sum(lost.values())
         return cls(
             seconds=seconds,
             restarts=max(0, starts - 1),
             flops=sum(mark["flops"] for mark in completed.values()),
             peak_flops=sum(step_seconds[step] * mark["peak_flops_per_second"] for step, mark in completed.items()),
+            snapshots=sum(mark.get("snapshots", 0) for mark in marks),
+            restored_seconds=sum(restored.values()),
         )
 
     @property
@@ -116,7 +137,7 @@ class Totals:
 
     def as_dict(self) -> dict[str, Any]:
         """Return the "ledger" object of `longstraw status --json`."""
-        names = ("seconds", "restarts", "goodput", "goodput_while_up", "flops", "mfu")
+        names = ("seconds", "restarts", "goodput", "goodput_while_up", "flops", "mfu", "snapshots", "restored_seconds")
         return {name: getattr(self, name) for name in names}
 
     def rows(self) -> list[list[str]]:
@@ -127,6 +148,8 @@ class Totals:
     def summary(self) -> str:
         """Return one line with the restarts, the goodput and the MFU."""
         restarts = f"restarts {self.restarts}"
+        if self.snapshots:
+            restarts += f", snapshots {self.snapshots:,} (they kept {duration(self.restored_seconds)})"
         if self.goodput is None or self.mfu is None:
             return restarts
         goodput = f"goodput {self.goodput:.1%}"

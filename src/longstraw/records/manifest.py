@@ -44,7 +44,7 @@ def seal(folder: Path, progress: dict[str, Any]) -> None:
         if path.is_file():
             files[path.relative_to(folder).as_posix()] = {"bytes": path.stat().st_size, "xxh128": _file_checksum(path)}
     content = {"format_version": FORMAT_VERSION, "files": files, "progress": progress}
-    manifest = {**content, "xxh128": _json_checksum(content)}
+    manifest = {**content, "xxh128": json_checksum(content)}
     (folder / MANIFEST).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
 
 
@@ -64,7 +64,7 @@ def verified(folder: Path, with_state: bool = True) -> dict[str, Any]:
             "Use a newer longstraw for it."
         )
     checksum = content.pop("xxh128", None)
-    if checksum != _json_checksum(content):
+    if checksum != json_checksum(content):
         raise DamagedCheckpoint(folder, f"{MANIFEST} does not match its checksum")
     for name, expected in content["files"].items():
         if name.startswith(f"{STATE}/") and not with_state:
@@ -94,5 +94,5 @@ def _file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
-def _json_checksum(content: dict[str, Any]) -> str:
+def json_checksum(content: dict[str, Any]) -> str:
     return xxh3_128(json.dumps(content).encode()).hexdigest()

@@ -1,17 +1,19 @@
 """The names in a run's `output_dir`, and checking that a run may write there."""
 
 import os
+from itertools import count
 from pathlib import Path
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.records.claim import require_unclaimed
+from longstraw.records.output import writing
 
 IDENTITY = "identity.json"  # the first file that a run writes
 FINAL = "final"  # the folder of the weights after the last step
 IMAGES = "samples"  # the folder of the images that a run has drawn
 PUBLISHED = "published-weights"  # the folder from which servers load the weights, while the run lasts
-SET_ASIDE = "set-aside"  # the folder of the weights that a resumed run does not use
+SET_ASIDE = "set-aside"  # the folder of the weights and snapshots that a resumed run does not use
 
 _RUN_ENTRIES = (
     "run.json metrics.jsonl metrics.csv samples.jsonl evals.jsonl checkpoints final base best.json generations.jsonl "
@@ -22,6 +24,16 @@ _RUN_ENTRIES = (
 def run_path(config: LongStrawConfig) -> Path:
     """Return `output_dir` as an absolute path or, if it is unset, the folder in which the run will get a new one."""
     return Path(config.output_dir or "runs").expanduser().absolute()
+
+
+def set_aside(run: Path, path: Path) -> Path:
+    """Move what is no longer part of a run out of its way, and return where to. It may be the only copy."""
+    candidates = (run / SET_ASIDE / f"{path.name}.{number}" for number in count(1))
+    destination = next(candidate for candidate in candidates if not candidate.exists())
+    with writing(run):
+        destination.parent.mkdir(exist_ok=True)
+        path.rename(destination)
+    return destination
 
 
 def check_output_dir(config: LongStrawConfig) -> None:

@@ -18,6 +18,7 @@ from longstraw.records.ledger import Totals, read_heartbeat
 from longstraw.records.lines import read_lines
 from longstraw.records.log import LOG
 from longstraw.records.manifest import saved_steps
+from longstraw.records.snapshots import snapshot_summary
 
 _SECONDS_OF_SILENCE = 120.0  # after which a run on another machine is taken for dead
 
@@ -36,6 +37,7 @@ class RunStatus:
     error: str | None
     now: dict[str, Any]  # the latest heartbeat, or empty unless the run is alive
     ledger: Totals
+    snapshot: dict[str, Any] | None = None  # the `step`, `phase`, `seconds` and `time` of the newest one
 
     @property
     def is_alive(self) -> bool:
@@ -51,6 +53,7 @@ class RunStatus:
             "step": self.step,
             "num_steps": self.num_steps,
             "checkpoint": self.checkpoint,
+            "snapshot": self.snapshot,
             "exit_code": self.exit_code,
             "error": self.error,
             "ledger": self.ledger.as_dict(),
@@ -70,6 +73,10 @@ class RunStatus:
             facts["step"] = f"{self.step:,} of {self.num_steps:,} done"
         facts |= _progress_facts(self.now)
         facts["checkpoint"] = "none" if self.checkpoint is None else f"step {self.checkpoint:,}"
+        if snapshot := self.snapshot:
+            facts["snapshot"] = (
+                f"step {snapshot['step']:,}, after {duration(snapshot['seconds'])} of it, in {snapshot['phase']}"
+            )
         for number, warning in enumerate(self.now.get("warnings", ()), start=1):
             facts[f"warning {number}"] = warning
         facts["log"] = str(self.folder / LOG)
@@ -117,6 +124,7 @@ def run_status(run: str | os.PathLike[str]) -> RunStatus:
         status = "starting"
         now = {"pid": owner.pid, "host": owner.host}
     last_metrics = deque(read_lines(folder / "metrics.jsonl"), maxlen=1)
+    snapshot = snapshot_summary(folder)
     return RunStatus(
         folder=folder,
         status=status,
@@ -128,6 +136,7 @@ def run_status(run: str | os.PathLike[str]) -> RunStatus:
         error=None if is_alive else record.get("error"),
         now=now,
         ledger=Totals.of(folder, is_alive=status == "running"),
+        snapshot=snapshot and {name: snapshot[name] for name in ("step", "phase", "seconds", "time")},
     )
 
 

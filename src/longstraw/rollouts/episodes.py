@@ -78,7 +78,7 @@ def run_episodes(
     with context.monitor.phase("sample", len(outbox["start"]), "episodes") as progress:
         slots, row_tokens = context.sizes.sample_batch_size, shape.row_tokens(context.sizes)
         sampler = CallSampler(batch.index, context.sampling(greedy), slots, row_tokens, progress)
-        replica = _Replica(sampler, tracker, batch.trains)
+        replica = _Replica(sampler, tracker, batch)
         try:
             with closing(replica.sampler):
                 while True:
@@ -139,17 +139,19 @@ class EpisodeTracker:
 class _Replica:
     """One replica's side of the exchanges with rank 0."""
 
-    def __init__(self, sampler: CallSampler, tracker: EpisodeTracker, trains: bool) -> None:
+    def __init__(self, sampler: CallSampler, tracker: EpisodeTracker, batch: EpisodeBatch) -> None:
         self.sampler = sampler
         self._tracker = tracker
-        self._trains = trains
+        self._trains = batch.trains
+        # An episode that made no call here is from the journal. Its prompt is read now, unless a snapshot had it.
+        self._reads_journalled = batch.trains and not batch.index.is_restored
 
     def take(self, inbox: Inbox) -> None:
         openings: dict[Place, Ids] = {}
         for (number, index), record in inbox["finished"]:
             is_new = not self._tracker.has_called((number, index))
             trajectory = self._tracker.finish((number, index), record)
-            if is_new and self._trains and trajectory.episode and any(trajectory.loss_mask):
+            if is_new and self._reads_journalled and trajectory.episode and any(trajectory.loss_mask):
                 openings[number, index] = trajectory.episode.branches.first_prompt
             self.sampler.end_episode((number, index), self._trains)
         for record in inbox["calls"]:

@@ -1,8 +1,8 @@
 """The sizes that set a step's memory. They change its result only by floating-point rounding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
@@ -49,6 +49,13 @@ class Sizes:
     open_bytes: int = 0  # the state of such a wave
     names: Sequence[str] = DERIVED  # the settings among the fields that apply to this model
 
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        """Read what `dataclasses.asdict` gave."""
+        names = ("tier_budget", "reference_tier_budget", "attention_budget")
+        converted: dict[str, Any] = {name: TierBudget(**fields[name]) for name in names}
+        return cls(**{**fields, **converted, "names": tuple(fields["names"])})
+
     @property
     def page_size(self) -> int:
         """The tokens in a page, which is a whole number of chunks."""
@@ -80,6 +87,12 @@ class Sizes:
             open_bytes=self.open_bytes // 2,
         )
         return smaller.with_tier_budgets(lambda budget: replace(budget, capsule_bytes=(budget.capsule_bytes or 0) // 2))
+
+    def halved_but_chunk(self) -> Self:
+        """Return the `halved` sizes with this chunk, and so with pages like those that have been read."""
+        halved = self.halved()
+        replay_tokens = max(halved.replay_tokens, min(self.replay_tokens, self.chunk_size))
+        return replace(halved, chunk_size=self.chunk_size, replay_tokens=replay_tokens)
 
     def with_less_on_host(self, held_bytes: int) -> Self:
         """Return the sizes with a GPU's host tier halved. It held `held_bytes` when host memory ran short."""

@@ -1,5 +1,6 @@
 """The results of attention that a span's read keeps, so that its sweep need not attend forward again."""
 
+from longstraw.snapshots.record import Part
 from longstraw.specs.placement import Placement
 from longstraw.state.pages import Tensors
 from longstraw.state.tiers.base import Fetch, Slab
@@ -16,6 +17,7 @@ class AttentionStore:
         self._tiers = tiers
         self._chunks: dict[int, dict[int, list[Slab]]] = {}  # keyed by offset, and then by layer
         self._on_the_way: dict[tuple[int, int], list[Fetch]] = {}
+        self._parts: dict[int, dict[int, Part]] = {}  # of the chunks that a snapshot has
 
     def write(self, offset: int, layer: int, tensors: Tensors) -> None:
         """Store tensors that each have one batch row."""
@@ -36,10 +38,29 @@ class AttentionStore:
             self._on_the_way[offset, following] = [slab.read(_ALL) for slab in layers[following]]
         return tuple(fetch() for fetch in fetches)
 
+    def parts(self) -> dict[str, Part]:
+        """Return what it holds between two chunks, for a snapshot."""
+        parts: dict[str, Part] = {}
+        for offset, layers in self._chunks.items():
+            if offset not in self._parts:
+                self._parts[offset] = {layer: self._tiers.part_of(slabs, _ALL) for layer, slabs in layers.items()}
+            parts |= {f"{offset}/{layer}": part for layer, part in self._parts[offset].items()}
+        return parts
+
+    def restore(self, parts: dict[str, Part]) -> None:
+        """Take a snapshot's results for the chunks that this store has a place for."""
+        for name, part in parts.items():
+            offset, layer = map(int, name.split("/"))
+            if offset < self._placement.shape.tokens:
+                self.write(offset, layer, tuple(part.load(self._tiers.device)))
+                self._parts.setdefault(offset, {})[layer] = part
+
     def forget(self, offset: int) -> None:
+        self._parts.pop(offset, None)
         self._chunks.pop(offset, None)
         self._on_the_way.clear()
 
     def close(self) -> None:
         self._chunks.clear()
+        self._parts.clear()
         self._on_the_way.clear()

@@ -8,6 +8,29 @@ from torch import Tensor
 from longstraw.specs.tiles import KEY_BLOCK
 
 
+class VisibleBlocks:
+    """Chooses the blocks of one rank's keys in a span that sparse sampling attends to."""
+
+    def __init__(self, visible_tokens: int | None, local_tokens: int, cp_size: int) -> None:
+        self._local_tokens = local_tokens
+        self._count = max(2, (visible_tokens or 0) // KEY_BLOCK // cp_size)  # two are the first and the last
+        self.hides_any = bool(visible_tokens) and self._count * KEY_BLOCK < local_tokens
+        self.bounds: dict[int, KeyBounds] = {}  # of the layers that hide blocks
+
+    def add(self, layer: int, offset: int, keys: Tensor) -> None:
+        if layer not in self.bounds:
+            self.bounds[layer] = KeyBounds(self._local_tokens, keys)
+        self.bounds[layer].add(offset, keys)
+
+    def likeliest_offsets(self, layer: int, q: Tensor) -> Tensor:
+        """Return the offsets of the tokens that scaled `[rows, heads, 1, width]` queries may attend to most."""
+        bounds = self.bounds[layer]
+        by_key_head = q.unflatten(1, (len(bounds.least), -1)).transpose(0, 1).flatten(1, 3)
+        blocks = bounds.likeliest(by_key_head, self._count)
+        offsets = (blocks.unsqueeze(1) * KEY_BLOCK + torch.arange(KEY_BLOCK, device=q.device)).flatten()
+        return offsets[offsets < self._local_tokens]
+
+
 class KeyBounds:
     """The bounds of one layer's keys in one span. Both are `[heads, blocks, width]`, and stay on the device."""
 

@@ -40,6 +40,9 @@ class BlockPool:
             raise MemoryError("the decoder's pool has no free block")
         return heapq.heappop(self._free)
 
+    def take_these(self, blocks: Sequence[int]) -> None:
+        self._free = sorted(set(self._free).difference(blocks))
+
     def give_back(self, blocks: Sequence[int]) -> None:
         for block in blocks:
             heapq.heappush(self._free, block)

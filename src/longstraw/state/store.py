@@ -10,6 +10,8 @@ from torch import Tensor
 
 from longstraw.compat.autograd import is_full_backward
 from longstraw.errors import StalePagesError, UserError
+from longstraw.snapshots.record import Location, Record
+from longstraw.state.entry import Entry
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors, accumulation_dtype
 from longstraw.state.partition import TokenPartition
 from longstraw.state.stored_page import StoredPage, add_rows, by_head, by_token, read_by_head, read_rows
@@ -36,21 +38,6 @@ def require_whole_backward() -> None:
         raise UserError(_PARTIAL_BACKWARD)
 
 
-class _Entry:
-    """The tensors of one page or boundary, and their gradient once there is one."""
-
-    def __init__(self, slabs: Sequence[Slab], rows: int, like: Sequence[Tensor]) -> None:
-        """Each of `slabs` has `rows` rows like those of one of `like`."""
-        self.slabs = slabs
-        self.shapes_and_dtypes = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
-        self.bytes = sum(rows * tensor[0].nbytes for tensor in like)
-        self.gradients: list[Slab] = []
-
-    def write(self, rows: slice, tensors: Sequence[Tensor]) -> None:
-        for slab, tensor in zip(self.slabs, tensors, strict=True):
-            slab.write(rows, tensor)
-
-
 class PageStore:
     """Holds this rank's part of a span in every layer: pages of `page_size` tokens, and boundaries.
 
@@ -66,11 +53,12 @@ class PageStore:
         self._claim = claim
         self._keeps_gradient = claim.state.shape.exact
         self._tiers = tiers
-        self._pages: dict[tuple[int, int], _Entry] = {}  # keyed by layer and the page's first position
-        self._boundaries: dict[tuple[int, int], _Entry] = {}  # keyed by layer and position
+        self._pages: dict[tuple[int, int], Entry] = {}  # keyed by layer and the page's first position
+        self._boundaries: dict[tuple[int, int], Entry] = {}  # keyed by layer and position
         self._layers: set[int] = set()
         self._strides: dict[int, int] = {}  # by layer
         self._closed = False
+        self._has_unloaded_gradient = False
         # The device's part of each layer's pages, and any copy of offloaded pages that lie just before that.
         self._device_start = self._start + claim.state.device_start
         self._borrowed_start = self._device_start
@@ -84,25 +72,30 @@ class PageStore:
         return self._borrowed_start == self._start
 
     @property
+    def paged_layers(self) -> list[int]:
+        return list(self._strides)
+
+    @property
     def state_bytes(self) -> int:
         return sum(entry.bytes for entry in self._entries())
 
     @property
     def has_gradient(self) -> bool:
-        return any(entry.gradients for entry in self._entries())
+        return any(entry.has_gradient for entry in self._entries())
 
-    def write(self, layer: int, start: int, tensors: Sequence[Tensor], stride: int = 1) -> None:
+    def write(
+        self, layer: int, start: int, tensors: Sequence[Tensor], stride: int = 1, saved_at: Location | None = None
+    ) -> None:
         """Store the state of this rank's tokens of the chunk at `start`, or that of the blocks which end among them."""
         self._strides[layer] = stride
         page_start, first_row = self._locate(layer, start)
         rows = [by_token(tensor) for tensor in tensors]
-        tokens = len(rows[0])
-        if not tokens:
+        if not len(rows[0]):
             return
         self._layers.add(layer)
         if (layer, page_start) not in self._pages:
             self._pages[layer, page_start] = self._new_page(layer, page_start, rows)
-        self._pages[layer, page_start].write(slice(first_row, first_row + tokens), rows)
+        self._pages[layer, page_start].write(first_row, rows, saved_at)
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[StoredPage]:
         """Yield the pages that hold any of the positions from `since` and under `before`, oldest first."""
@@ -201,7 +194,7 @@ class PageStore:
     def gradients(self, start: int, stop: int) -> dict[int, Tensors]:
         """Return the gradient of one chunk's state, for each layer that has any."""
         by_layer = {}
-        for layer in self._layers:
+        for layer in sorted(self._layers):
             if (layer, stop) in self._boundaries:
                 by_layer[layer] = read_rows(self._boundaries[layer, stop].gradients, _ALL)
             elif tokens := len(self._partition_of(layer).local_range(start, stop)):
@@ -219,19 +212,21 @@ class PageStore:
         for layer in self._layers:
             finished = self._pages.get((layer, start)) or self._boundaries.get((layer, stop))
             if finished:
-                finished.gradients = []
+                finished.free_gradient()
         return by_layer
 
-    def write_boundary(self, layer: int, start: int, stop: int, tensors: Sequence[Tensor]) -> None:
+    def write_boundary(
+        self, layer: int, start: int, stop: int, tensors: Sequence[Tensor], saved_at: Location | None = None
+    ) -> None:
         """Store the recurrent state after the chunk from `start` to `stop`."""
         self._layers.add(layer)
         if not self._keeps_gradient:  # only a sweep needs the earlier boundaries
             self._boundaries.pop((layer, start), None)
         stays_on_device = stop == self._stop or not self._keeps_gradient
         slabs = self._device_slabs(1, tensors) if stays_on_device else self._placed_slabs(start, 1, tensors)
-        entry = _Entry(slabs, 1, tensors)
+        entry = Entry(self._tiers, slabs, 1, tensors)
         self._boundaries[layer, stop] = entry
-        entry.write(_ALL, tensors)
+        entry.write(0, tensors, saved_at)
 
     def boundaries_at(self, position: int) -> dict[int, Tensors]:
         """Return each recurrent layer's state after the chunk that ends at `position`."""
@@ -244,6 +239,43 @@ class PageStore:
         entry = self._boundaries[layer, position]
         add_gradient = partial(add_rows, partial(self._gradient_slabs, entry, None), _ALL)
         return Boundary(read_rows(entry.slabs, _ALL), add_gradient if self._keeps_gradient else None)
+
+    def as_record(self) -> Record:
+        """Return all that it holds, for a snapshot."""
+        parts = {}
+        for kind, entries in (("page", self._pages), ("boundary", self._boundaries)):
+            for (layer, position), entry in entries.items():
+                parts[f"{kind}/{layer}/{position}"] = entry.part()
+                if entry.has_gradient:
+                    parts[f"gradient/{kind}/{layer}/{position}"] = entry.gradient_part(f"gradient of {layer}")
+        return Record(list(self._strides.items()), parts, self.has_gradient)
+
+    def restore(self, record: Record) -> None:
+        """Fill a new store from a snapshot. The gradient stays there until `load_gradient`."""
+        self._strides = dict(record.facts)
+        for kind, entries in (("page", self._pages), ("boundary", self._boundaries)):
+            for name, part in record.parts_in(kind).items():
+                layer, position = map(int, name.split("/"))
+                tensors = list(part.load(self._tiers.device))
+                if kind == "page":
+                    self.write(layer, position, list(map(by_head, tensors)), self._strides[layer], part.location)
+                else:
+                    start = position - 1 - (position - 1 - self._start) % self._partition.chunk_size
+                    self.write_boundary(layer, start, position, tensors, part.location)
+                entries[layer, position].saved_gradient = record.parts.get(f"gradient/{kind}/{name}")
+        self._has_unloaded_gradient = record.has_gradient
+
+    def load_gradient(self) -> None:
+        """Bring any gradient from the snapshot into the tiers, now that it has a place."""
+        if not self._has_unloaded_gradient:
+            return
+        self._has_unloaded_gradient = False
+        pages = [(entry, page_start) for (_, page_start), entry in self._pages.items()]
+        for entry, page_start in [*pages, *((entry, None) for entry in self._boundaries.values())]:
+            if entry.saved_gradient:
+                entry.gradients = self._new_gradient(entry, page_start, zeroed=False)
+                for slab, tensor in zip(entry.gradients, entry.saved_gradient.load(self._tiers.device), strict=True):
+                    slab.write(_ALL, tensor)
 
     def require_open(self) -> None:
         if self._closed:
@@ -260,17 +292,16 @@ class PageStore:
         self._on_device.clear()
         self._joined.clear()
 
-    def _new_page(self, layer: int, page_start: int, like: Sequence[Tensor]) -> _Entry:
+    def _new_page(self, layer: int, page_start: int, like: Sequence[Tensor]) -> Entry:
         tokens, partition = self._tokens_in_page(layer, page_start), self._partition_of(layer)
         if page_start < self._device_start:
-            return _Entry(self._placed_slabs(page_start, tokens, like), tokens, like)
+            return Entry(self._tiers, self._placed_slabs(page_start, tokens, like), tokens, like)
         if layer not in self._on_device:
             device_tokens = len(partition.local_range(self._device_start, self._stop))
             self._on_device[layer] = self._device_slabs(device_tokens, like)
         first = len(partition.local_range(self._device_start, page_start))
-        return _Entry(
-            [DeviceSlab(slab.tensor[first : first + tokens]) for slab in self._on_device[layer]], tokens, like
-        )
+        slabs = [DeviceSlab(slab.tensor[first : first + tokens]) for slab in self._on_device[layer]]
+        return Entry(self._tiers, slabs, tokens, like)
 
     def _device_slabs(self, rows: int, like: Sequence[Tensor]) -> list[DeviceSlab]:
         return [self._tiers.allocate_on_device((rows, *tensor.shape[1:]), tensor.dtype) for tensor in like]
@@ -286,7 +317,7 @@ class PageStore:
         load, partition = partial(read_by_head, slabs, _ALL), self._partition_of(layer)
         return [StoredPage(partition.local_range(start, stop), range(start, stop), partition, slabs, load)]
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[Entry]:
         return [*self._pages.values(), *self._boundaries.values()]
 
     def _partition_of(self, layer: int) -> TokenPartition:
@@ -301,16 +332,17 @@ class PageStore:
         """Return how many of a page's tokens this rank holds."""
         return len(self._partition_of(layer).local_range(page_start, min(page_start + self._page_size, self._stop)))
 
-    def _gradient_slabs(self, entry: _Entry, page_start: int | None) -> Sequence[Slab]:
+    def _gradient_slabs(self, entry: Entry, page_start: int | None) -> Sequence[Slab]:
         """Return the gradient of a page or a boundary, to which a backward pass is about to add."""
         self.require_open()
         require_whole_backward()
-        if not entry.gradients:
-            allocate: Callable[..., Slab] = self._tiers.allocate_on_device  # a boundary's is soon taken again
-            if page_start is not None:
-                assert self._claim.gradient is not None
-                allocate = partial(self._tiers.allocate, self._claim.gradient, page_start - self._start)
-            entry.gradients = [
-                allocate(shape, accumulation_dtype(dtype), zeroed=True) for shape, dtype in entry.shapes_and_dtypes
-            ]
+        entry.before_gradient_changes()
+        entry.gradients = entry.gradients or self._new_gradient(entry, page_start, zeroed=True)
         return entry.gradients
+
+    def _new_gradient(self, entry: Entry, page_start: int | None, zeroed: bool) -> list[Slab]:
+        allocate: Callable[..., Slab] = self._tiers.allocate_on_device  # a boundary's is soon taken again
+        if page_start is not None:
+            assert self._claim.gradient is not None
+            allocate = partial(self._tiers.allocate, self._claim.gradient, page_start - self._start)
+        return [allocate(shape, accumulation_dtype(dtype), zeroed) for shape, dtype in entry.shapes_and_dtypes]

@@ -20,10 +20,11 @@ from longstraw.records.output import writing
 from longstraw.specs.passes import Pass
 from longstraw.specs.placement import TIERS
 from longstraw.state.gauges import HOST, peak_bytes, used_bytes
+from longstraw.train.checkpoint.snapshots import Snapshots
 from longstraw.train.checkpoint.tensor_files import join_parts, load_tensors, part_folder, save_tensors
 from longstraw.train.optimizer import Optimizer
 
-_COUNTED_TOKENS = ("read", "kept", "swept", "reference")
+_COUNTED_TOKENS = ("read", "kept", "swept", "reference", "restored")
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,19 @@ class Learner:
     """
 
     def __init__(
-        self, context: RunContext, objective: Objective, optimizer: Optimizer, guard: Guard, unsent_warnings: list[str]
+        self,
+        context: RunContext,
+        objective: Objective,
+        optimizer: Optimizer,
+        guard: Guard,
+        snapshots: Snapshots,
+        unsent_warnings: list[str],
     ) -> None:
         self.context = context
         self.objective = objective
         self.optimizer = optimizer
         self.guard = guard
+        self.snapshots = snapshots
         self._unsent_warnings = unsent_warnings
         self._world = context.world
         self._model = context.model
@@ -80,11 +88,16 @@ class Learner:
         return self._world.is_in_sync or not self.has_shards
 
     def backward(self, step: int, examples: Sequence[Any] = ()) -> StepResult:
-        """Compute the gradient of `step`, again with smaller sizes if memory runs out. Only rank 0 has `examples`."""
+        """Compute the gradient of `step`, from its snapshot if it has one, and with smaller sizes if memory runs out.
+
+        Only rank 0 has `examples`.
+        """
         with self._world.command("backward", step):
             self.context.counts.restart()
             work = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
-            return self.guard.retry_on_oom(self.context, work, undo=self._undo_backward)
+            self.snapshots.begin_step(step)
+            from_snapshot = partial(self.snapshots.run, work, self._undo_backward)
+            return self.guard.retry_on_oom(self.context, from_snapshot, self._undo_backward, self.snapshots)
 
     def update(self, learning_rate: float, gradient_factor: float, epoch: float) -> dict[str, float | None]:
         """Take the optimizer's step, and return its metrics."""
@@ -168,6 +181,7 @@ class Learner:
             self.objective.restore(progress["step"], progress["objective"])
 
     def _undo_backward(self) -> None:
+        self._world.clean_up()
         self.optimizer.clear_gradient()
         self.objective.release()
 

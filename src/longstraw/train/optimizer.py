@@ -109,6 +109,14 @@ class Optimizer:
         self.clear_gradient()
         return {"grad_norm": norm, "learning_rate": learning_rate, "skipped_steps": self._skipped, **scaler_metrics}
 
+    def weights(self) -> list[Tensor]:
+        """Return this rank's trained weights, in full precision."""
+        return list(self._weights.values())
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Return the live tensors in which this rank sums its part of the gradient, by the weight's name."""
+        return {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
+
     def clear_gradient(self) -> None:
         self._adamw.zero_grad(set_to_none=False)
         for parameter in self._masters:

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Self
 
 from longstraw.errors import HANG_UP, Stopped, stop_signals
@@ -61,19 +61,29 @@ class Stopper:
             self._defers = False
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
+    def deferred(self) -> AbstractContextManager[None]:
         """Only note a first signal during the block. The next `check` raises it."""
-        was_deferring = self._defers
-        self._defers = True
-        try:
+        return self._deferring(True)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Raise a signal as it comes during the block, or one that has come, even inside `deferred`."""
+        with self._deferring(False):
+            self.check()
             yield
-        finally:
-            self._defers = was_deferring
 
     def defer_from_now(self) -> None:
         """Only note a first signal from now on."""
         self._defers = True
+
+    @contextmanager
+    def _deferring(self, defers: bool) -> Iterator[None]:
+        was_deferring = self._defers
+        self._defers = defers
+        try:
+            yield
+        finally:
+            self._defers = was_deferring
 
     def _handle(self, number: int, _frame: object) -> None:
         if os.getpid() != self._pid:  # this is a process that a reward function forked

@@ -26,7 +26,7 @@ from longstraw.train.run_folder import RunFolder
 from longstraw.train.setup.assembly import build_loop
 from longstraw.train.setup.checks import check_settings, warn_of_dropout
 from longstraw.train.setup.description import announce_resume, describe_run
-from longstraw.train.setup.identity import identity_of_inputs
+from longstraw.train.setup.identity import digests_for_snapshots, identity_of_inputs
 from longstraw.train.setup.loading import choose_sizes, keep_base_model, load_on_all_ranks
 from longstraw.train.setup.model_setup import LoadedModel
 from longstraw.train.setup.provenance import provenance
@@ -225,7 +225,8 @@ class LongStrawTrainer:
                 keep_base_model(self.model, folder)
 
             # Train.
-            spec = RunSpec(config, sizing.sizes, end_tokens, self.tokenizer, folder.record.kernels)
+            digests = digests_for_snapshots(identity, folder.record.run_id)
+            spec = RunSpec(config, sizing.sizes, end_tokens, self.tokenizer, folder.record.kernels, digests)
             with build_loop(setup, spec, sizing, optimizer, inputs, self._callbacks, folder, terminal, stopper) as loop:
                 loop.run(previous.progress if previous else None)
 

@@ -45,7 +45,17 @@ def run(argv: Sequence[str]) -> None:
         )
     interval = arguments.interval or young_daly_interval(mtbf, arguments.checkpoint_time)
     case = Checkpointing(mtbf, arguments.checkpoint_time, arguments.restart_time, interval)
-    report = GoodputReport(case, days, arguments.seed, arguments.devices, arguments.mfu, arguments.goodput, causes)
+    report = GoodputReport(
+        case,
+        days,
+        arguments.seed,
+        arguments.devices,
+        arguments.mfu,
+        arguments.goodput,
+        causes,
+        arguments.step_time,
+        arguments.snapshot_time,
+    )
     print_result(report, arguments.json)
 
 
@@ -87,6 +97,8 @@ def _parser() -> Parser:
         ("checkpoint_time", time, "1m", "The time that a checkpoint takes from training."),
         ("restart_time", time_or_zero, "10m", "The time from a failure until training continues."),
         ("interval", time, None, "The training time between checkpoints. Default: the Young-Daly interval."),
+        ("step_time", time, None, "The time of one step, to compare the goodput with and without snapshots inside it."),
+        ("snapshot_time", time, "10s", "The time that a snapshot takes from a step."),
         ("mfu", share, None, "The model FLOPs utilisation while training, to multiply by the goodput."),
         ("goodput", share, None, "A measured goodput to multiply --mfu by, in place of the predicted one."),
         ("seed", seed, "0", "The seed of the simulation."),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from longstraw.config.fields import Auto, Duration, Number, SettingsGroup, Whole, setting
+from longstraw.config.fields import Auto, Duration, Interval, Number, SettingsGroup, Whole, setting
 from longstraw.config.traits import Command, Trait
 from longstraw.config.validators import check_whole_or_share
 
@@ -30,8 +30,17 @@ class SavingFields(SettingsGroup):
     )
     mtbf: Duration = setting(
         "4h",
-        "The expected mean time between failures, from which save_steps auto computes its interval.",
+        "The expected mean time between failures, from which save_steps and snapshot_interval auto are computed.",
         traits=Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.PLANNING,
+    )
+    snapshot_interval: Interval = setting(
+        "auto",
+        "The time between snapshots inside a step, such as 5m, from which a resumed run goes on. 0 turns snapshots "
+        "off. auto: an interval computed from mtbf.",
+        scope="engine",
+        traits=Trait.MAY_CHANGE_ON_RESUME,
+        affects=Command.PLANNING,
     )
     save_total_limit: Whole | None = setting(
         3,

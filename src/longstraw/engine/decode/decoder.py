@@ -4,8 +4,9 @@ Rows may follow different spans and have different lengths, and they come and go
 context-parallel group runs all rows, over its own share of the pages and of the rows' blocks.
 """
 
+from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +19,7 @@ from longstraw.engine.decode.seen import SeenTokens
 from longstraw.engine.span import Progress
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.snapshots.record import Part, Record, in_folder
 from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.parallel_layout import part_of
 from longstraw.state.pages import Tensors
@@ -131,6 +133,30 @@ class Decoder:
                 self.store.read(row, min(unread, room))
                 self._keep_boundary(row)
                 progress(0)
+
+    def as_record(self, numbers: Mapping[Row, int]) -> Record:
+        """Return its state between two steps, for a snapshot. No row may be paused, and each has one of `numbers`.
+
+        It has the very slots and blocks, as another order would round otherwise.
+        """
+        stored = self.store.as_record(numbers)
+        parts = in_folder("rows", stored.parts)
+        for layer, tensors in self._states.of_layers(len(self._slots)).items():
+            parts[f"recurrent/{layer}"] = Part(partial(iter, tensors), is_volatile=True)
+        slots = [numbers[row] if row else None for row in self._slots]
+        return Record({"most_slots": self._most_slots, "slots": slots, "store": stored.facts}, parts)
+
+    def can_restore(self, facts: Mapping[str, Any]) -> bool:
+        return facts["most_slots"] == self._most_slots
+
+    def restore(self, record: Record, rows: Mapping[int, Row]) -> None:
+        """Give a new decoder the state in a record. Its `rows`, by their numbers, have their tokens already."""
+        self.store.restore(Record(record.facts["store"], record.parts_in("rows")), rows)
+        self._slots = [rows.get(number) for number in record.facts["slots"]]
+        for row in rows.values():
+            row.carried, row.drawn = None, row.length
+        for layer, part in record.parts_in("recurrent").items():
+            self._states.store(int(layer), slice(len(self._slots)), tuple(part.load(self._model.device)))
 
     def forget_batch(self) -> None:
         """Build the next step's tables and graph anew, as pages have moved."""

@@ -30,6 +30,9 @@ class SlotStates:
             return None
         return tuple(tensor[:batch] for tensor in self._layers[layer])
 
+    def of_layers(self, batch: int) -> dict[int, Tensors]:
+        return {layer: tuple(tensor[:batch] for tensor in tensors) for layer, tensors in self._layers.items()}
+
     def store(self, layer: int, slots: slice, tensors: Tensors) -> None:
         if layer not in self._layers:
             self._layers[layer] = tuple(tensor.new_zeros(self._slots, *tensor.shape[1:]) for tensor in tensors)

@@ -1,7 +1,9 @@
 """The state of the decoder's rows, whether they are in a slot or paused: whose blocks hold it, and copying it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from longstraw.engine.decode.rows import Row
 from longstraw.engine.memory import LayerState
 from longstraw.models.attach import AttachedModel
 from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.snapshots.record import Part, Record
 from longstraw.specs.arithmetic import block_ends, ceil_div
 from longstraw.specs.tiles import decode_block_tokens
 from longstraw.state.pages import Boundary, OwnPage, Page, Tensors
@@ -51,7 +54,7 @@ class RowStore:
     def close(self, row: Row) -> None:
         self._rows_by_rank[row.rank].remove(row)
         self._pools[row.rank].give_back(row.blocks)
-        row.blocks, row.carried, row.boundaries = [], None, {}
+        row.blocks, row.carried, row.boundaries, row.saved = [], None, {}, {}
 
     def grow(self, row: Row, tokens: int) -> bool:
         """Give a row blocks for so many tokens in all, and return whether it needed any."""
@@ -83,11 +86,7 @@ class RowStore:
         history = _RowHistory(self, row, row.parent.stop + row.length, row.parent.rope_length)
         states, _ = run_chunk(self._model, history, ids, history.stop)
 
-        tokens = torch.arange(row.length, row.length + count)
-        blocks = torch.tensor(row.blocks)[tokens // self.block_tokens]
-        if not self._holds(row):
-            blocks.fill_(self.pool.scratch_block)
-        places = (blocks.to(self._model.device), (tokens % self.block_tokens).to(self._model.device))
+        places = self._places(row, range(row.length, row.length + count))
         row.carried = {}
         for state in states:
             if state.paged:
@@ -119,6 +118,46 @@ class RowStore:
             return None
         tensors = tuple(_at_block_ends(each, first, stride) for each in self._gather(row, layer, range(row.length)))
         return _RowPage(row.parent.local_stop(stride), tensors, stride=stride, positions=positions)
+
+    def as_record(self, numbers: Mapping[Row, int]) -> Record:
+        """Return the rows' state for a snapshot. Each row gets a new part for the tokens since the last snapshot."""
+        parts: dict[str, Part] = {}
+        rows = []
+        for row in (row for own in self._rows_by_rank for row in own):
+            rows.append([numbers[row], row.rank, row.length, list(row.blocks)])
+            tokens = range(max(row.saved, default=0), row.length)
+            if tokens and self._holds(row):
+                row.saved[row.length] = Part(partial(self._gather_layers, row, tokens), group="rows", is_volatile=True)
+            parts |= {f"{numbers[row]}/{stop}": part for stop, part in row.saved.items()}
+        layers = [[layer, self.pool.strides[layer], len(tensors)] for layer, tensors in self.pool.layers.items()]
+        return Record({"rows": rows, "layers": layers}, parts)
+
+    def restore(self, record: Record, rows: Mapping[int, Row]) -> None:
+        """Give new rows, by their numbers, the blocks that they had in a snapshot."""
+        for number, rank, length, blocks in record.facts["rows"]:
+            row = rows[number]
+            self.open(row, rank)
+            self._pools[rank].take_these(blocks)
+            row.length, row.blocks = length, list(blocks)
+            self._grow_to_write(row, length)
+            for stop, part in record.parts_in(str(number)).items():
+                places = self._places(row, range(max(row.saved, default=0), int(stop)))
+                tensors = (tensor.transpose(0, 2) for tensor in part.load(self._model.device))
+                for layer, stride, count in record.facts["layers"]:
+                    self.pool.write(layer, *places, tuple(islice(tensors, count)), stride)
+                row.saved[int(stop)] = part
+
+    def _places(self, row: Row, tokens: range) -> tuple[Tensor, Tensor]:
+        """Return the block of each of a row's tokens on this rank, and its offset in that."""
+        indices = torch.arange(tokens.start, tokens.stop)
+        blocks = torch.tensor(row.blocks)[indices // self.block_tokens]
+        if not self._holds(row):
+            blocks.fill_(self.pool.scratch_block)
+        return blocks.to(self._model.device), (indices % self.block_tokens).to(self._model.device)
+
+    def _gather_layers(self, row: Row, tokens: range) -> Iterator[Tensor]:
+        for layer in self.pool.layers:
+            yield from self._gather(row, layer, tokens)
 
     def _holds(self, row: Row) -> bool:
         return row.rank == self._cp_group.rank

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from longstraw.engine.span import Piece, Span
+from longstraw.snapshots.record import Part
 from longstraw.state.decoding import NO_BLOCK, BatchTables, SpanRows
 from longstraw.state.pages import Tensors
 from longstraw.state.pool import BlockPool
@@ -31,6 +32,7 @@ class Row:
     blocks: list[int] = field(default_factory=list)  # on that rank
     carried: dict[int, Tensors] | None = None  # each recurrent layer's state, while it is paused
     boundaries: dict[int, dict[int, Tensors]] = field(default_factory=dict)  # the same after whole chunks, by length
+    saved: dict[int, Part] = field(default_factory=dict)  # what snapshots have of its blocks, by the length it ends at
 
 
 def pieces_by_parent(rows: Iterable[Row]) -> dict[Span, list[Piece]]:

@@ -5,33 +5,21 @@ The batching is continuous: a response that ends gives its slot to the next one 
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import torch
 
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.decode.decoder import Decoder
-from longstraw.engine.decode.rows import Row
+from longstraw.engine.decode.responses import Responses, Start
 from longstraw.engine.decode.sampling import Sampling
-from longstraw.engine.span import Progress, Span
+from longstraw.engine.span import Progress
 from longstraw.errors import UserError
 from longstraw.models.attach import AttachedModel
 
 FLOPS_WORTH_COMPILING = 2e10
 
 
-@dataclass(frozen=True)
-class Start:
-    """The place where a response begins."""
-
-    parent: Span
-    last_token: int  # the token that follows `parent`
-    key: int  # seeds the response's noise
-    on_end: Callable[[Trajectory], None] = field(default=lambda response: None, compare=False)
-
-
-@torch.no_grad()
 def sample(
     starts: Sequence[Start],
     sampling: Sampling,
@@ -40,30 +28,44 @@ def sample(
     copies_weights: bool = False,
     captures: bool = False,
 ) -> list[Trajectory]:
-    """Decode one response for each of `starts`, at most `batch_size` at a time.
+    """Return one response for each of `starts`. `decode` explains the other arguments."""
+    responses = Responses(starts)
+    decode(responses, sampling, batch_size, progress, copies_weights, captures)
+    return list(responses.by_row.values())
+
+
+@torch.no_grad()
+def decode(
+    responses: Responses, sampling: Sampling, batch_size: int, progress: Progress, copies_weights: bool, captures: bool
+) -> None:
+    """Decode the responses to their ends, at most `batch_size` at a time.
 
     `copies_weights` allows a faster copy of the weights, and `captures` allows CUDA graphs.
     """
-    model = starts[0].parent.model
-    start_of = {Row(start.parent, start.key, [start.last_token]): start for start in starts}
-    responses = {row: Trajectory(truncated=True) for row in start_of}
-    for start in starts:
-        model.rope.require_within(start.parent.rope_length, start.parent.stop + sampling.max_new_tokens)
-    queue = deque(sorted(responses, key=lambda row: row.parent.rope_length))
-    slots = min(batch_size, len(starts))
+    parents = [start.parent for start in responses.starts]
+    model = parents[0].model
+    for parent in parents:
+        model.rope.require_within(parent.rope_length, parent.stop + sampling.max_new_tokens)
+    slots = min(batch_size, len(parents))
     with model.decoding(slots, copies_weights):
-        compiles = is_worth_compiling(model, [start.parent.stop for start in starts], sampling.max_new_tokens)
+        compiles = is_worth_compiling(model, [parent.stop for parent in parents], sampling.max_new_tokens)
         decoder = Decoder(model, sampling, slots, captures=captures, compiles=compiles)
+        responses.begin(decoder)
+        if restored := sum(len(response.ids) for response in responses.by_row.values()):
+            progress(restored)
+        waiting = [row for row in responses.unfinished if not row.length]
+        queue = deque(sorted(waiting, key=lambda row: row.parent.rope_length))
         while queue or decoder.rows:
             while queue and decoder.can_add(queue[0]):
                 decoder.add(queue.popleft())
             draws = decoder.step()
             for row, token, logprob in draws:
-                if add_draw(responses[row], token, logprob, sampling, model):
+                if add_draw(responses.by_row[row], token, logprob, sampling, model):
                     decoder.remove(row)
-                    start_of[row].on_end(responses[row])
+                    responses.end(row)
             progress(len(draws))
-    return list(responses.values())
+            responses.state.rest_while_decoding()
+    responses.finish()
 
 
 def add_draw(response: Trajectory, token: int, logprob: float, sampling: Sampling, model: AttachedModel) -> bool:

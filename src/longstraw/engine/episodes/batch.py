@@ -36,7 +36,9 @@ class EpisodeBatch:
         return max(self._tree.model.cp_group.all_gather_json(sum(span.store.state_bytes for span in self.index.spans)))
 
     def waves(self, episodes_per_prompt: int) -> Iterator[list[int]]:
-        return self._prompts.waves(episodes_per_prompt)
+        for wave in self._prompts.waves(episodes_per_prompt):
+            with self.index.wave(wave, self.trains):
+                yield wave
 
     def spans_for_later(self, last_number: int, episodes: Sequence[Trajectory]) -> list[Span]:
         """Return the spans to keep after a wave: its last row's first prompt, if the next row has the same document."""

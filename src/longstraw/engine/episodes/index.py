@@ -1,6 +1,11 @@
 """The open spans of a tree, found by their tokens."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -9,6 +14,7 @@ from longstraw.data.tokens import Ids, common_length
 from longstraw.engine.prefixes import PrefixTrie, Segment
 from longstraw.engine.span import Span
 from longstraw.engine.tree import PromptTree
+from longstraw.snapshots.record import Part, Record, in_folder
 
 Matches = dict[Span, int]  # for each span that some tokens reach, the position at which they leave it
 
@@ -24,6 +30,8 @@ class SpanIndex:
         self.root = tree.read(torch.empty(0, dtype=torch.int32), keeps_gradient=keeps_gradient)
         self._children: dict[Span, list[Span]] = {self.root: []}
         self._cuts: dict[tuple[Span, int], Span] = {}
+        self._saved_ids = WeakKeyDictionary[Span, Part]()
+        self.is_restored = False  # the present wave had begun by the time of the step's snapshot
 
     @property
     def spans(self) -> list[Span]:
@@ -109,6 +117,60 @@ class SpanIndex:
                 del self._children[span]
                 self._children[span.parent].remove(span)
         self._cuts = {place: cut for place, cut in self._cuts.items() if not cut.is_closed}
+
+    @contextmanager
+    def wave(self, *content: Any) -> Iterator[None]:
+        """Mark one wave's work on the tree. A snapshot has all spans of the wave that it was taken in, and no others.
+
+        Which spans episodes make depends on their timing, so a resumed step cannot find its spans one by one.
+        """
+        state, counts = self.tree.step_state, self.tree.counts.tokens
+        key = state.key("episodes", self.tree.settings.read_phase, content)
+        before = counts.copy()
+        record = state.recall(key)
+        self.is_restored = record is not None
+        if record:
+            self._restore(record)
+        state.keep(key, partial(self._as_record, before))
+        for span in self.spans:
+            self.tree.require_pages(span)
+        yield
+        state.keep(key, Record({"spans": [], "tokens": counts - before}))
+
+    def _as_record(self, counts_before: Counter[str]) -> Record:
+        spans = self.tree.open_spans()  # with one that is being read
+        numbers = {span: number for number, span in enumerate(spans)}
+        tokens = self.tree.counts.tokens - counts_before
+        facts = []
+        parts: dict[str, Part] = {}
+        for span in spans[1:]:
+            assert span.parent is not None
+            record = span.as_record()
+            facts.append([numbers[span.parent], span.start, record.facts, record.has_gradient])
+            ids = self._saved_ids.setdefault(span, Part.of(span.ids))
+            parts |= in_folder(str(numbers[span]), {"ids": ids, **record.parts})
+            if span not in self._children:
+                tokens[self.tree.settings.read_phase] += span.read_stop - span.start
+        has_gradient = any(span.store.has_gradient for span in spans)
+        return Record({"spans": facts, "tokens": tokens}, parts, has_gradient)
+
+    def _restore(self, record: Record) -> None:
+        parts_by_span: dict[int, dict[str, Part]] = defaultdict(dict)
+        for name, part in record.parts.items():
+            number, _, rest = name.partition("/")
+            parts_by_span[int(number)][rest] = part
+        spans = [self.root]
+        for parent_number, start, facts, has_gradient in record.facts["spans"]:
+            parent, parts = spans[parent_number], parts_by_span[len(spans)]
+            (ids,) = parts["ids"].load(torch.device("cpu"))
+            span = self.tree.restore(ids, parent, start, self.keeps_gradient, Record(facts, parts, has_gradient))
+            spans.append(self.add(span))
+            self._saved_ids[span] = parts["ids"]
+            if not len(ids):
+                self._cuts[parent, start] = span
+        tokens = Counter[str](record.facts["tokens"])
+        tokens["restored"] = tokens["read"] + tokens["swept"]
+        self.tree.counts.tokens.update(tokens)
 
 
 def tokens_through(span: Span) -> Ids:

@@ -5,9 +5,10 @@ span holds are read as spans if they are shared or long. The others are *tails*,
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +19,13 @@ from longstraw.data.episode import Branches
 from longstraw.data.tokens import Ids
 from longstraw.engine.decode.sampling import noise_key
 from longstraw.engine.episodes.index import SpanIndex
+from longstraw.engine.episodes.visits import Visit, Visits
 from longstraw.engine.logprobs import Scored, score_tokens
 from longstraw.engine.prefixes import PrefixTrie, Segment
 from longstraw.engine.replay import plan_blocks
 from longstraw.engine.span import Progress, Span
 from longstraw.engine.tree import SpanLoss
 from longstraw.parallel.context_parallel import SequenceShard
-
-# Takes some targets' numbers and scores. In a backward walk it returns their loss.
-Visit = Callable[[np.ndarray, Scored], Tensor | None]
 
 _POSITION, _TOKEN, _NUMBER = range(3)  # the columns of a table of targets. The position is that of the token before.
 
@@ -46,41 +45,70 @@ class EpisodeReplay:
         self._index = index
         self._tree = index.tree
         self._model = index.tree.model
+        self._state = index.tree.step_state
         self._temperature = temperature
         self._most_tails = most_tails  # in one batch
 
     @torch.no_grad()
     def score(self, episodes: Sequence[Branches], visit: Visit, progress: Progress) -> None:
         """Show `visit` every target once, with no graph."""
-        plan = self._plan(episodes, visit)
+        visit = Visits(self._state, episodes, visit, self._tree.settings.read_phase)
+        plan = self._plan(episodes, visit.is_recorded, visit)
         for span, tables in plan.in_spans.items():
             self._tree.revisit(span, self._span_loss(span.start, span.stop, tables, visit))
         for parent, tails in plan.tails.items():
             self._replay_tails(parent, tails, visit, progress)
 
+    @torch.enable_grad()
     def backward(
-        self, episodes: Sequence[Branches], visit: Visit, progress: Progress, kept: Collection[Span], seed: int
+        self,
+        episodes: Sequence[Branches],
+        visit: Visit,
+        progress: Progress,
+        kept: Collection[Span],
+        seed: int,
+        loss_terms: Any = None,
     ) -> None:
-        """Backpropagate the losses that `visit` returns, and close all spans but the `kept`, whose sweep can wait."""
-        plan = self._plan(episodes, None)
+        """Backpropagate the losses that `visit` returns, and close all spans but the `kept`, whose sweep can wait.
+
+        `loss_terms` are all that those losses depend on beside the episodes. They tell a snapshot of other losses.
+        """
+        visit = Visits(self._state, episodes, visit, loss_terms)
+        plan = self._plan(episodes, visit.is_recorded, None)
+        if self._reaches_swept_chunks(plan):
+            self._state.note_mismatch("has swept tokens that the step's episodes still need")
 
         def finish(span: Span, stays_open: bool) -> None:
             self._replay_tails(span, plan.tails.pop(span, []), visit, progress)
             tables = plan.in_spans.pop(span, None)
-            if tables or not stays_open:
+            if tables or not stays_open or span.sweep_cursor:
                 loss = self._span_loss(span.start, span.stop, tables, visit) if tables else None
                 self._tree.sweep(span, noise_key(seed, span.start, span.stop), loss=loss)
 
-        with torch.enable_grad():
-            self._index.close_all_but(kept, finish)
+        self._index.close_all_but(kept, finish)
 
-    def _plan(self, episodes: Sequence[Branches], visit_in_read: Visit | None) -> _Plan:
-        """Give each target a place, and read the spans that are missing. Their targets go to any `visit_in_read`."""
+    def _reaches_swept_chunks(self, plan: _Plan) -> bool:
+        """Return whether any target's gradient would go to a part of a span that an unfinished sweep has passed."""
+        for span in self._index.spans:
+            if cursor := span.sweep_cursor:
+                swept_from = span.start + cursor.chunks_left * span.chunk_size
+                own = [table for table in plan.in_spans.get(span, ()) if len(_between(table, swept_from, span.stop))]
+                later = [*plan.tails, *(other for other in plan.in_spans if other is not span)]
+                if own or any(span in other.lineage for other in later):
+                    return True
+        return False
+
+    def _plan(self, episodes: Sequence[Branches], is_done: np.ndarray, visit_in_read: Visit | None) -> _Plan:
+        """Give each target that is not done a place, and read the spans that are missing.
+
+        The targets in those go to any `visit_in_read`.
+        """
         index = self._index
-        index.read_openings([branches.first_prompt for branches in episodes])
+        if not is_done.any():
+            index.read_openings([branches.first_prompt for branches in episodes])
         plan = _Plan()
         rests: dict[Span, tuple[PrefixTrie, list[np.ndarray]]] = {}
-        for ids, targets in _sequences(episodes):
+        for ids, targets in _sequences(episodes, is_done):
             # A span with no gradient has no recurrent state from which to compute its targets again.
             parent = index.prefix_of(ids[:-1] if index.keeps_gradient else ids[: targets[0, _POSITION]])
             for piece in parent.pieces:
@@ -127,6 +155,9 @@ class EpisodeReplay:
     ) -> None:
         lengths = [len(ids) for ids, _ in tails]
         for block in plan_blocks(lengths, self._tree.settings.replay_tokens, self._most_tails):
+            if torch.is_grad_enabled():
+                self._state.before_new_gradient()
+            self._state.rest("replay")
             inputs = pad_sequence([torch.from_numpy(tails[each][0]) for each in block], batch_first=True)
             targets = np.concatenate([tails[each][1] for each in block])
             rows = np.repeat(np.arange(len(block)), [len(tails[each][1]) for each in block])
@@ -178,16 +209,18 @@ class EpisodeReplay:
         return visit(targets[:, _NUMBER], Scored(*values.index_put((tensor(local),), scored).unbind(1)))
 
 
-def _sequences(episodes: Sequence[Branches]) -> Iterator[tuple[Ids, np.ndarray]]:
-    """Yield each branch's tokens, from position 0 through its last target, and its own targets."""
+def _sequences(episodes: Sequence[Branches], is_done: np.ndarray) -> Iterator[tuple[Ids, np.ndarray]]:
+    """Yield each branch's tokens from position 0 through its last target, and its own targets, but for those done."""
     count = 0
     for branches in episodes:
         for number, branch in enumerate(branches):
             positions = branch.at + np.flatnonzero(branch.trained)
+            numbers = count + np.arange(len(positions))
+            count += len(positions)
+            positions, numbers = positions[~is_done[numbers]], numbers[~is_done[numbers]]
             if len(positions):
                 ids = branches.sequence(number)[: positions[-1] + 1]
-                yield ids, np.column_stack([positions - 1, ids[positions], count + np.arange(len(positions))])
-                count += len(positions)
+                yield ids, np.column_stack([positions - 1, ids[positions], numbers])
 
 
 def _between(targets: np.ndarray, start: int, stop: int) -> np.ndarray:

@@ -99,6 +99,7 @@ class CallSampler:
                 positions = range(len(call.prompt), len(call.prompt) + len(call.response.ids))
                 self._tree.counts.passes.append(Pass(positions, 1, 0, 1))
                 ended.append(call)
+        self._tree.step_state.rest_while_decoding()
         return ended
 
     def end_episode(self, episode: Hashable, trains: bool) -> None:

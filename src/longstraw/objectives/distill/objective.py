@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +48,9 @@ class Distill(MeanLoss):
             sampled = sample_together(requests, context.sampling(), context.sizes.sample_batch_size)
             for (number, prompt), responses in zip(prompts.items(), sampled, strict=True):
                 # The teacher reads its prompt and the responses, and the student replays them against that.
-                lines += self._replay(number, prompt, responses, teacher, weight)
+                replay = partial(self._replay, number, prompt, responses, teacher, weight)
+                lines += context.step_state.once([response.ids for response in responses], replay)
+                teacher.finish(number)
                 batch.sweep(number)
         return lines
 
@@ -56,6 +59,7 @@ class Distill(MeanLoss):
         # The number of tokens is known only at the end, so the most that there could be stands in for it.
         estimate = config.prompts_per_step * config.num_generations * config.max_completion_length
         lines = self._run(step, examples, loss_scale / estimate)
+        self.context.step_state.confirm()
         sums = _sums(lines)
         prompt_tokens = sum(len(example.prompt_ids) for example in examples)
         self._tokens_seen += config.num_generations * prompt_tokens + int(sums["tokens"])

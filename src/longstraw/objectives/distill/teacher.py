@@ -21,6 +21,7 @@ class TeacherBatch:
 
     def __init__(self, context: RunContext, model: nn.Module, paths: Mapping[int, PromptPath]) -> None:
         self._context = context
+        self._finished: set[int] = set()
         self._model = attach(model, context.world.cp_group)
         budget = context.sizes.reference_tier_budget
         tree = context.prompt_tree(self._model, tier_budget=budget, attention_budget=None, read_phase="reference")
@@ -38,8 +39,14 @@ class TeacherBatch:
                 hidden = replay_through(lambda model, hidden, places: hidden, prompt, block)
                 heads.append(self._head(hidden.flatten(0, 1)))
                 progress(sum(map(len, block)))
-        self._batch.discard(number)
+        self.finish(number)
         return heads
+
+    def finish(self, number: int) -> None:
+        """Free what only this prompt needed, unless that has been done."""
+        if number not in self._finished:
+            self._finished.add(number)
+            self._batch.discard(number)
 
     def close(self) -> None:
         self._batch.close()

@@ -93,6 +93,11 @@ class EpisodeLoss:
         self._losses = {key: loss_of(group) for key, group in groups.items()}
 
     @property
+    def terms(self) -> list[tuple[list[float], float]]:
+        """Each group's advantages, and the weight of its loss."""
+        return [(loss.advantages, loss.weight) for loss in self._losses.values()]
+
+    @property
     def needs_all_scores(self) -> bool:
         """Whether a token's gradient depends on those constants, so that they must all be known first."""
         losses = self._losses.values()

@@ -38,7 +38,7 @@ class EpisodeGrpo(Grpo):
                     replay.score(scores.episodes, scores.record, lambda _: progress(0))
                 # Walk from the leaves to the root, replaying short branches in batches and sweeping each span once.
                 kept = self._spans_for_later(batch, wave[-1])
-                replay.backward(scores.episodes, loss, progress, kept, noise_key(self.config.seed, step))
+                replay.backward(scores.episodes, loss, progress, kept, noise_key(self.config.seed, step), loss.terms)
             loss.finish()
             EpisodeLoss(flat, loss_of).finish()
 

@@ -95,6 +95,7 @@ class Grpo(Objective):
         totals = ReplayTotals(loss_scale)
         for paths in self._batch.rounds(places):
             self._train(step, paths, normalizer, totals)
+        self.context.step_state.confirm()
         totals.all_gather(self.world)
 
         groups, batch = self._batch.groups(places), self._batch.groups()

@@ -12,6 +12,7 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError
 from longstraw.models.layers.find import text_decoder
 from longstraw.models.support import causal_lm
+from longstraw.snapshots.step_state import StepState
 
 
 class Balancing:
@@ -56,10 +57,10 @@ class Balancing:
         return self._sums.tolist()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, state: StepState) -> Iterator[None]:
         """Record the routers' logits during one step."""
         with ExitStack() as undo:
-            self._sums = torch.zeros(2, self._experts, dtype=torch.float64)
+            self._sums = state.accumulator("routing", torch.zeros(2, self._experts, dtype=torch.float64))
             self.is_watching = True
             undo.callback(setattr, self, "is_watching", False)
             undo.callback(self._logits.clear)

@@ -32,7 +32,7 @@ class NextToken(Causal):
     def backward_mean(self, examples: Sequence[Arrays], terms: int, loss_scale: float) -> dict[str, float | None]:
         metrics: dict[str, float | None] = {}
         self._state_bytes = 0
-        with self._balancing.watching() if self._balancing else nullcontext():
+        with self._balancing.watching(self.context.step_state) if self._balancing else nullcontext():
             if self._balancing:
                 metrics["aux_loss"] = self._count_routing(self._balancing, examples, loss_scale)
             metrics |= super().backward_mean(examples, terms, loss_scale)

@@ -83,6 +83,7 @@ class Supervised(MeanLoss):
         self.step = step
         terms = sum(map(self.count_terms, examples))
         metrics = self.backward_mean(examples, terms, loss_scale)
+        self.context.step_state.confirm()
 
         tokens = sum(map(self.count_tokens, examples))
         self._tokens_seen += tokens

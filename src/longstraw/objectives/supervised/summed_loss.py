@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Self
 
@@ -21,6 +21,8 @@ from longstraw.engine.span import Span
 from longstraw.engine.tree import PromptTree, SpanLoss
 from longstraw.objectives.supervised.balancing import Balancing
 from longstraw.parallel.context_parallel import SequenceShard
+from longstraw.snapshots.record import Record
+from longstraw.specs.passes import Pass
 from longstraw.specs.sizes import LEAST_SHARED_TOKENS
 
 _MOST_FORKS = 32  # each fork starts a span, and attention visits every span above a token
@@ -33,6 +35,7 @@ class _Row:
     ids: Ids
     targets: Ids  # for each token, the next one if that is trained
     is_new: Mask  # false for a branch's copy of the trunk's tokens, which the balancing loss must not count twice
+    key: str = ""  # under which the step's state records that its batch is done
 
     @classmethod
     def of(cls, ids: Ids, trained: Mask, repeated: int = 0) -> Self:
@@ -61,7 +64,8 @@ class SummedLoss:
         self._weight = weight
         self._balancing = balancing
         self._least_shared = LEAST_SHARED_TOKENS[context.sizes.on_gpu]
-        self.total = torch.zeros((), dtype=torch.float64, device=tree.model.device)
+        self._state = tree.step_state
+        self.total = self._state.accumulator("loss", torch.zeros((), dtype=torch.float64, device=tree.model.device))
         self.state_bytes = 0  # the most state that one row has had
 
     def add(self, examples: Sequence[TokenTree]) -> None:
@@ -82,12 +86,29 @@ class SummedLoss:
                 self._add_in_spans(trunk, branches, length)
             else:
                 rows.append(trunk)
-        batches, long_rows = self._plan_batches(rows)
+        batches, long_rows = self._plan_batches(self._unfinished(rows, None))
         for row in long_rows:
             self._add_in_spans(row, {}, length)
         no_ids = torch.empty(0, dtype=torch.int32)
         empty_prompt = self._tree.read(no_ids, keeps_gradient=torch.is_grad_enabled(), sequence_length=length)
         self._add_batches(empty_prompt, batches)
+
+    def _unfinished(self, rows: Sequence[_Row], parent: Span | None) -> Sequence[_Row]:
+        """Return the rows that no batch in the step's snapshot had, with their keys."""
+        state, trains = self._state, torch.is_grad_enabled()
+        if not state.is_active:
+            return rows
+        unfinished = []
+        for row in rows:
+            key = state.key("row", parent.digest if parent else None, row, trains)
+            if not state.recall(key):
+                unfinished.append(replace(row, key=key))
+                continue
+            start = parent.stop if parent else 0
+            self._tree.counts.passes.append(Pass(range(start, start + len(row)), 1, trains, row.num_targets / len(row)))
+            if parent and trains:
+                parent.place_gradient()
+        return unfinished
 
     def _plan_batches(self, rows: Sequence[_Row]) -> tuple[list[list[_Row]], list[_Row]]:
         """Return batches of rows of similar length, and the rows that are too long for one graph."""
@@ -125,7 +146,7 @@ class SummedLoss:
 
     def _add_after(self, parent: Span, rows: Sequence[_Row]) -> None:
         """Add rows that follow `parent`, and that nothing follows."""
-        batches, long_rows = self._plan_batches(rows)
+        batches, long_rows = self._plan_batches(self._unfinished(rows, parent))
         if batches:
             self._add_batches(parent, batches)
         for row in long_rows:
@@ -140,10 +161,17 @@ class SummedLoss:
     def _add_batches(self, prompt: Span, batches: Sequence[Sequence[_Row]]) -> None:
         """Add batches of rows that follow `prompt`, each in one graph."""
         tokens = sum(map(len, chain.from_iterable(batches)))
+        trains = torch.is_grad_enabled()
+        self._tree.require_pages(prompt)
         with self._context.monitor.phase("batch", tokens) as progress, self._tree.model.running():
             for rows in batches:
+                if trains:
+                    self._state.before_new_gradient()
                 self._add_batch(prompt, rows)
+                for row in rows:
+                    self._state.keep(row.key, Record(has_gradient=trains))
                 progress(sum(map(len, rows)))
+                self._state.rest("batch")
 
     def _add_batch(self, prompt: Span, rows: Sequence[_Row]) -> None:
         # Padding comes last, so no real token sees it.

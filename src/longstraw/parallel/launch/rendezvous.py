@@ -37,7 +37,7 @@ class Rendezvous:
 
     def __init__(self, settings: ParallelSettings, signals: SignalHandler, parent: int | None = None) -> None:
         self._settings = settings
-        self._signals = signals
+        self.signals = signals
         self._parent = parent
         self._launcher = Launcher.find()
         self._undo = ExitStack()
@@ -125,7 +125,7 @@ class Rendezvous:
             rank,
             names=[member["name"] for member in members],
             timeout=parse_duration(settings.rank_timeout),
-            signals=self._signals,
+            signals=self.signals,
             find_dead_rank=self._find_dead_rank,
             on_silence=self._on_silence,
         )
@@ -139,7 +139,7 @@ class Rendezvous:
                 dist.init_process_group("gloo", timeout=NO_TIMEOUT, world_size=ranks, rank=rank, store=group_store)
             # Destroying an NCCL group waits for its collectives, which a dead rank never finishes.
             self._undo.callback(abort_process_groups if on_gpu else dist.destroy_process_group)
-        self.world = World(watchdog, "cuda" if on_gpu else "cpu", self._signals)
+        self.world = World(watchdog, "cuda" if on_gpu else "cpu", self.signals)
 
     def _find_dead_rank(self) -> FailedRank | None:
         return self._local_workers.find_dead_rank() if self._local_workers else None

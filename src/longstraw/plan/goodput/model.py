@@ -4,7 +4,7 @@ Failures are a Poisson process of the time that the job is up: none strikes duri
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -58,6 +58,21 @@ class Checkpointing:
         restarting = self.restart_time / seconds_per_failure
         lost = max(0.0, 1 - training - saving - restarting)
         return {"training": training, "saving": saving, "lost work": lost, "restarting": restarting}
+
+    def between_steps(self, step_time: float) -> "Checkpointing":
+        """Return this job with its interval rounded to whole steps, as no checkpoint can lie inside one."""
+        return replace(self, interval=max(1, round(self.interval / step_time)) * step_time)
+
+    def with_snapshots(self, step_time: float, snapshot_time: float) -> "Checkpointing":
+        """Return this job with snapshots at their Young-Daly interval, and a checkpoint after each step that has any.
+
+        The checkpoint's time is spread over the step's snapshots.
+        """
+        interval = young_daly_interval(self.mtbf, snapshot_time)
+        if interval >= step_time:
+            return self.between_steps(step_time)
+        saving_time = snapshot_time + self.checkpoint_time * interval / step_time
+        return replace(self, checkpoint_time=saving_time, interval=interval)
 
     def simulate(self, seconds: float, seed: int) -> Simulation:
         """Simulate many runs of that length. Work that is unsaved at the end of a run counts as done."""

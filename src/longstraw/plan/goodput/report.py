@@ -1,5 +1,6 @@
 """The report that `longstraw goodput` prints, as text or as JSON."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,6 +26,8 @@ class GoodputReport:
     mfu: float | None = None
     measured_goodput: float | None = None  # if given, the MFU is multiplied by this and not by the expected goodput
     causes: Mapping[str, int] = field(default_factory=dict)  # the number of failures by cause
+    step_time: float | None = None  # if given, the report compares steps with and without snapshots
+    snapshot_time: float = 10.0
 
     @cached_property
     def simulation(self) -> Simulation:
@@ -51,10 +54,17 @@ class GoodputReport:
             "effective_mfu": self.mfu * self._goodput_for_mfu if self.mfu else None,
             "causes": dict(self.causes),
             "table": self._grid_records(),
+            "snapshots": self._snapshots(),
         }
 
     def __str__(self) -> str:
-        sections = (self._summary_lines(), self._share_lines(), self._cause_lines(), self._grid_lines())
+        sections = (
+            self._summary_lines(),
+            self._snapshot_lines(),
+            self._share_lines(),
+            self._cause_lines(),
+            self._grid_lines(),
+        )
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     @property
@@ -86,6 +96,32 @@ class GoodputReport:
             goodput = self._goodput_for_mfu
             lines["MFU x goodput"] = f"{self.mfu:.1%} x {goodput:.1%} = {self.mfu * goodput:.1%}"
         return [f"{label:<21}{text}" for label, text in lines.items()]
+
+    def _snapshots(self) -> dict[str, float] | None:
+        if self.step_time is None:
+            return None
+        case = self.case.with_snapshots(self.step_time, self.snapshot_time)
+        return {
+            "interval_hours": case.interval / HOUR,
+            "per_step": math.ceil(self.step_time / case.interval) - 1,
+            "goodput": case.goodput,
+            "goodput_without": self.case.between_steps(self.step_time).goodput,
+        }
+
+    def _snapshot_lines(self) -> list[str]:
+        snapshots = self._snapshots()
+        if not (snapshots and self.step_time):
+            return []
+        lines = [
+            f"With checkpoints only between steps of {duration(self.step_time)}: {snapshots['goodput_without']:.1%}"
+        ]
+        if not snapshots["per_step"]:
+            return [*lines, "A step is too short for a snapshot."]
+        every = duration(snapshots["interval_hours"] * HOUR)
+        return [
+            *lines,
+            f"With {snapshots['per_step']:,} snapshots in a step, one every {every}: {snapshots['goodput']:.1%}",
+        ]
 
     def _share_lines(self) -> list[str]:
         rows = [["Where the time goes", "Share", "Hours"]]

@@ -47,7 +47,7 @@ class Usage:
 class Slab(Protocol):
     """A slab is one stored tensor. Operations take effect in the order they are called, maybe after they return.
 
-    Every tensor that is given or returned is on the compute device.
+    Every tensor that is given or read is on the compute device.
     """
 
     def write(self, rows: slice, tensor: Tensor) -> None: ...
@@ -56,6 +56,10 @@ class Slab(Protocol):
 
     def read(self, rows: RowIndex) -> Fetch:
         """Start reading `rows`, and return the function that waits for them."""
+        ...
+
+    def peek(self, rows: slice) -> Tensor:
+        """Return `rows` for a snapshot, on the device or on the host. Any thread may call this."""
         ...
 
 
@@ -113,3 +117,6 @@ class DeviceSlab:
     def read(self, rows: RowIndex) -> Fetch:
         found = self.tensor[rows]
         return lambda: found
+
+    def peek(self, rows: slice) -> Tensor:
+        return self.tensor[rows]

@@ -178,6 +178,12 @@ class _DiskSlab:
 
         return fetch
 
+    def peek(self, rows: slice) -> Tensor:
+        found = torch.empty((len(self._row_range(rows)), *self._shape[1:]), dtype=self._dtype, device="cpu")
+        array = _bytes_of(found)
+        self._tier.read_later(lambda: self._tier.read_bytes(self._file_offset(rows), array)).result()
+        return found
+
     def _row_range(self, rows: slice) -> range:
         return range(self._shape[0])[rows]
 

@@ -96,3 +96,7 @@ class _HostSlab:
             return found
 
         return fetch
+
+    def peek(self, rows: slice) -> Tensor:
+        self.tier.stream.synchronize()
+        return self.tensor[rows]

@@ -4,12 +4,13 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
+from longstraw.snapshots.record import Location, Part
 from longstraw.specs.placement import Placement, StateShape, TierBudget, tier_bytes
 from longstraw.state.tiers.base import DeviceSlab, DeviceTier, Slab, Tier, Usage
 from longstraw.state.tiers.disk import DiskTier
@@ -92,10 +93,11 @@ class Tiers:
 
     def __init__(self, device: torch.device, storage: Storage, disk_bytes: int) -> None:
         """`disk_bytes` is what the span is expected to keep on disk. That there is room for it is checked now."""
-        self._device = device
+        self.device = device
         self._storage = storage
         self._device_tier = DeviceTier(device)
         self._others: dict[str, Tier] = {} if storage.shared_tiers is None else storage.shared_tiers
+        self._parts = weakref.WeakSet[Part]()
         if disk_bytes:
             self._open("disk", disk_bytes)
 
@@ -115,7 +117,15 @@ class Tiers:
         self._count(slab, "device", slab.tensor.nbytes)
         return slab
 
+    def part_of(self, slabs: Sequence[Slab], rows: slice, saved_at: Location | None = None, group: str = "") -> Part:
+        """Return these rows of the slabs as a part of a snapshot. It keeps the slabs from being freed."""
+        part = Part(lambda: (slab.peek(rows) for slab in slabs), saved_at, group=group)
+        self._parts.add(part)
+        return part
+
     def close(self) -> None:
+        for part in list(self._parts):
+            part.wait()
         if self._storage.shared_tiers is None:
             for tier in self._others.values():
                 tier.close()
@@ -125,7 +135,7 @@ class Tiers:
             usage, folder = self._storage.usage, scratch_folder(self._storage.offload_dir)
             is_host = name == "host"
             self._others[name] = (
-                HostTier(self._device, usage) if is_host else DiskTier(self._device, usage, folder, needed_bytes)
+                HostTier(self.device, usage) if is_host else DiskTier(self.device, usage, folder, needed_bytes)
             )
         return self._others[name]
 

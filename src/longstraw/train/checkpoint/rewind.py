@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,9 @@ from longstraw.config.settings import LongStrawConfig
 from longstraw.models.load.locating import KEPT_BASE
 from longstraw.records.lines import keep_up_to, read_lines
 from longstraw.records.manifest import checkpoint_name
-from longstraw.records.output import remove, remove_partials, writing
-from longstraw.records.output_dir import FINAL, IMAGES, SET_ASIDE
+from longstraw.records.output import remove, remove_partials
+from longstraw.records.output_dir import FINAL, IMAGES, set_aside
+from longstraw.records.snapshots import remove_snapshots
 from longstraw.rewards.code_digests import changed_rewards
 from longstraw.train.checkpoint.journal import JOURNAL, cut_journal, drop_scores
 from longstraw.train.setup.resuming import PreviousRun
@@ -29,12 +29,13 @@ def rewind_folder(previous: PreviousRun, config: LongStrawConfig, continues: boo
 
     final = folder / FINAL
     if final.exists() and previous.step != previous.settings["num_steps"]:
-        _set_aside(folder, final)
+        set_aside(folder, final)
     elif final.exists() and previous.step != config.num_steps:
         remove(final)  # the checkpoint has the same weights
     for damaged_step in previous.damaged:
-        _set_aside(folder, folder / checkpoint_name(damaged_step))
+        set_aside(folder, folder / checkpoint_name(damaged_step))
 
+    remove_snapshots(folder, lambda step: step <= previous.step)
     _rewind_lines(folder, previous.step, continues)
     _rewind_journal(previous, config, continues, facts)
 
@@ -93,12 +94,3 @@ def _rewind_lines(folder: Path, step: int, continues: bool) -> None:
 
     scored = {(line["step"], line["data"]) for line in read_lines(folder / "evals.jsonl")}
     keep_up_to(folder / "generations.jsonl", lambda line: (line.get("step"), line.get("data")) in scored)
-
-
-def _set_aside(folder: Path, path: Path) -> None:
-    """Move weights that are no longer part of the run out of its way. They may be the only copy."""
-    candidates = (folder / SET_ASIDE / f"{path.name}.{number}" for number in count(1))
-    destination = next(candidate for candidate in candidates if not candidate.exists())
-    with writing(folder):
-        destination.parent.mkdir(exist_ok=True)
-        path.rename(destination)

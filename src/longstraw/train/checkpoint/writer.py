@@ -19,6 +19,7 @@ from longstraw.plan.goodput.model import young_daly_interval
 from longstraw.records.manifest import STATE, checkpoint_name, saved_steps, seal
 from longstraw.records.output import remove, writing
 from longstraw.records.output_dir import FINAL
+from longstraw.records.snapshots import remove_snapshots
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.learner import Learner
 from longstraw.train.run_folder import RunFolder
@@ -87,11 +88,13 @@ class Checkpoints:
         """Return whether `save_steps` asks for a checkpoint after `step`.
 
         If it is auto, the first step is saved, which measures the cost. After that, the step whose end is nearest to
-        the Young-Daly interval is.
+        the Young-Daly interval is, and any step that was long enough for a snapshot.
         """
         every = self._settings.save_interval
         if every is not None:
             return every > 0 and step % every == 0
+        if self._learner.snapshots.exist:
+            return True
         interval = young_daly_interval(parse_duration(self._settings.mtbf), self._last_write_seconds)
         return time.monotonic() - self._last_begun_at + step_seconds / 2 >= interval
 
@@ -177,6 +180,7 @@ class Checkpoints:
         self.saved_step = step
         self._last_write_seconds = time.monotonic() - started
         try:
+            remove_snapshots(self._folder.path, lambda of_step: of_step <= step)
             self._journal.forget_up_to(step)
             self.prune(progress["best"])
         except UserError as error:

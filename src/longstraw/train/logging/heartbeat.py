@@ -45,7 +45,7 @@ class Heartbeat:
         self._estimate: _Estimate | None = None
         for line in deque(read_lines(folder / "metrics.jsonl"), _STEPS_TO_AVERAGE):  # a resumed run's last steps
             if "time/step" in line:
-                self.note_step(line["step"], line["time/step"])
+                self.note_step(line["step"], line["time/step"] + line.get("time/restored", 0))
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._beat_until_ended, name="longstraw-heartbeat", daemon=True)
 

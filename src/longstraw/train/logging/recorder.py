@@ -55,12 +55,14 @@ class Recorder:
         usage = self._learner.gather_usage()
         sizes = self._learner.context.sizes
         flops = self._sizing.flops(sizes, usage.passes)
-        phases = ("data", *self._learner.objective.phases, "save", "update")
+        phases = ("data", *self._learner.objective.phases, "snapshot", "save", "update")
+        restored_seconds = self._learner.snapshots.restored_seconds
         values = {
             **results,
             "time/step": self.step_seconds,
             **{f"time/{phase}": phase_seconds.get(phase, 0.0) for phase in phases},
-            "time/mfu": flops / self.step_seconds / self._peak_flops,
+            "time/restored": restored_seconds,
+            "time/mfu": flops / (self.step_seconds + restored_seconds) / self._peak_flops,
             **usage.metrics,
             "memory/predicted_peak_bytes": self._learner.guard.predicted_bytes,
             "memory/budget_bytes": self._sizing.budget_bytes,
@@ -79,7 +81,7 @@ class Recorder:
     def announce(self, metrics: Mapping[str, Any], samples: Samples) -> None:
         """Show a recorded step wherever a resumed run does not depend on it."""
         self._folder.csv.add(metrics)
-        self._heartbeat.note_step(metrics["step"], self.step_seconds)
+        self._heartbeat.note_step(metrics["step"], self.step_seconds + metrics["time/restored"])
         self._tracking.add_step(metrics, samples)
         self._terminal.show_step(metrics, self._learner.context.config.num_steps or 0)
 

@@ -9,6 +9,7 @@ from longstraw.plan.budget import Sizing
 from longstraw.train.callbacks import Callbacks
 from longstraw.train.checkpoint.journal import StepJournal
 from longstraw.train.checkpoint.random_state import keeping_random_state
+from longstraw.train.checkpoint.snapshots import SnapshotLog
 from longstraw.train.checkpoint.writer import Checkpoints
 from longstraw.train.evaluation import PeriodicEvaluation
 from longstraw.train.logging.heartbeat import Heartbeat
@@ -44,7 +45,9 @@ def build_loop(
         heartbeat = stack.enter_context(Heartbeat(folder.path, terminal, sizing.budget_bytes, config.num_steps or 0))
         journal = StepJournal(folder.path, device, terminal.warn)
 
-        learner, evaluator = setup.start(spec, sizing, optimizer, inputs, journal)
+        learner, evaluator = setup.start(
+            spec, sizing, optimizer, inputs, journal, SnapshotLog(folder.record.ledger, terminal.say)
+        )
         stack.enter_context(closing(learner.objective))
         if learner.has_shards:  # a save needs all ranks, so a signal must wait until all can stop in sync
             setup.world.defer_signals()

@@ -51,21 +51,29 @@ def identity_of_weights(model: Any, world_group: RankGroup) -> Identity:
         # A new adapter's A matrices are random, but they change nothing while its B matrices are zero.
         if not (".lora_A." in name and weight.requires_grad):
             weights[name] = weight
-    local_checksums = {name: _checksum(local_tensor(weight)) for name, weight in weights.items() if is_shard(weight)}
+    local_checksums = {name: checksum(local_tensor(weight)) for name, weight in weights.items() if is_shard(weight)}
     checksums_by_rank = world_group.all_gather_json(local_checksums)
 
     frozen, trained = {}, {}
     for name, weight in weights.items():
-        checksum = sum(checksums[name] for checksums in checksums_by_rank) if is_shard(weight) else _checksum(weight)
+        total = sum(checksums[name] for checksums in checksums_by_rank) if is_shard(weight) else checksum(weight)
         if weight.requires_grad:
-            trained[name] = (tuple(weight.shape), checksum)
+            trained[name] = (tuple(weight.shape), total)
         else:
-            frozen[name] = (tuple(weight.shape), checksum)
+            frozen[name] = (tuple(weight.shape), total)
     return {
         "has_adapter": isinstance(model, PeftModel),
         "frozen_weights": digest(frozen),
         "first_weights": digest(trained),
     }
+
+
+def digests_for_snapshots(identity: Identity, run_id: str) -> dict[str, Any]:
+    """Return what a snapshot records of the run that it belongs to."""
+    ignored = {*_MAY_CHANGE, *_NAMING_CODE}
+    settings = {name: value for name, value in identity["settings"].items() if name not in ignored}
+    digests = {"data": digest(identity["data"]), "settings": digest(settings, identity["model_config"])}
+    return {"run": run_id, "frozen_weights": identity["frozen_weights"], **digests}
 
 
 def differences(old: Identity, new: Identity, inputs: Inputs) -> Iterator[str]:
@@ -157,7 +165,7 @@ def _flattened(model_config: Mapping[str, Any], prefix: str = "") -> Iterator[tu
             yield prefix + key, value
 
 
-def _checksum(weight: torch.Tensor) -> int:
+def checksum(weight: torch.Tensor) -> int:
     """Sum a weight's bits as integers. That is exact on every device, and needs no copy to the host."""
     integers = weight.data.reshape(-1).view(_INTEGER_OF_SIZE.get(weight.element_size(), torch.int32))
     sums = [part.sum(dtype=torch.int64) for part in integers.split(_NUMBERS_AT_ONCE)]

@@ -29,6 +29,7 @@ from longstraw.specs.parallel_layout import ParallelLayout
 from longstraw.specs.sizes import Sizes
 from longstraw.state.gauges import HOST, peak_bytes
 from longstraw.train.checkpoint.journal import StepJournal
+from longstraw.train.checkpoint.snapshots import SnapshotLog, Snapshots
 from longstraw.train.learner import Learner
 from longstraw.train.optimizer import Optimizer
 from longstraw.train.setup.identity import Identity, identity_of_weights
@@ -111,8 +112,9 @@ class RankSetup:
         optimizer: Optimizer,
         inputs: Inputs | None = None,
         journal: StepJournal | None = None,
+        log: SnapshotLog | None = None,
     ) -> tuple[Learner, Evaluator]:
-        """Create the objects that train and evaluate. Only rank 0 has `inputs` and a `journal`.
+        """Create the objects that train and evaluate. Only rank 0 has `inputs`, a `journal` and a `log`.
 
         All ranks call this together, in the command "start". The objective's reference is the model as it is now,
         before any checkpoint loads.
@@ -128,9 +130,10 @@ class RankSetup:
                 self._require_shared_folder(Path(spec.config.output_dir or ""))
             optimizer.broadcast_from_rank0()
             objective = objective_spec.objective_for(spec.config)(context, inputs, journal)
+            snapshots = Snapshots(context, optimizer, sizing, spec.digests, self._rendezvous.signals, log)
         if spec.config.sync_ref_model and objective.reference_model:
             optimizer.synchronize(objective.reference_model)
-        learner = Learner(context, objective, optimizer, guard, self._unsent_warnings)
+        learner = Learner(context, objective, optimizer, guard, snapshots, self._unsent_warnings)
         evaluator = objective_spec.evaluator_class(context, guard, objective, inputs.scorer if inputs else None)
         return learner, evaluator
 

@@ -18,6 +18,7 @@ from longstraw.records.ledger import LEDGER
 from longstraw.records.lines import read_lines
 from longstraw.records.manifest import DamagedCheckpoint, checkpoint_name, saved_steps, verified
 from longstraw.records.output_dir import FINAL, IDENTITY
+from longstraw.records.snapshots import snapshot_summary
 from longstraw.specs.sizes import DERIVED
 from longstraw.train.schedule import depends_on_num_steps
 from longstraw.train.setup.identity import Identity, differences
@@ -34,6 +35,7 @@ _TO_BE_DERIVED = {
     "reward_weights": None,
 }
 _NOT_INHERITED = settings_with(Trait.NOT_RESUMED)
+_MAY_CHANGE = settings_with(Trait.MAY_CHANGE_ON_RESUME)
 _SET_DEFAULTS = settings_with(Trait.SETS_DEFAULTS)
 _MOST_DIFFERENCES_SHOWN = 5
 
@@ -48,6 +50,7 @@ class PreviousRun:
     progress: dict[str, Any] | None  # the progress that its newest intact checkpoint records
     damaged: dict[int, str]  # what is wrong with each newer checkpoint, by its step
     has_steps: bool
+    snapshot: dict[str, Any] | None  # the summary of its own snapshot of the step after that checkpoint
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
@@ -76,7 +79,9 @@ class PreviousRun:
             ]
             raise UserError(" ".join(sentences))
         has_steps = bool(progress or damaged or next(read_lines(folder / "metrics.jsonl"), None))
-        return cls(folder, record, identity, progress, damaged, has_steps)
+        snapshot = snapshot_summary(folder, progress["step"] + 1 if progress else 1)
+        is_own = snapshot and snapshot["run"] == record.get("id")
+        return cls(folder, record, identity, progress, damaged, has_steps, snapshot if is_own else None)
 
     @property
     def step(self) -> int:
@@ -91,8 +96,11 @@ class PreviousRun:
         """Return `config` with this run's value for each setting that it leaves unset.
 
         If this run has no step yet and `config` names its own data, then `config` describes a new run, and is kept.
+        Only the date in its prompts stays, if a snapshot has read them.
         """
         if config.train_data and not self.has_steps:
+            if self._repeats_first_step(config) and not config.chat_template_date:
+                return config.updated({"chat_template_date": self.settings["chat_template_date"]})
             return config
         explicit = {}
         for name in config.model_fields_set:
@@ -119,9 +127,9 @@ class PreviousRun:
 
     def last_sizes(self, config: LongStrawConfig) -> dict[str, Any]:
         """Return this run's latest sizes, for those that `config` leaves as auto or sets as the run began."""
-        if not self.has_steps:
+        if not (self.has_steps or self._repeats_first_step(config)):
             return {}
-        latest = self.progress["sizes"] if self.progress else self.settings
+        latest = self._latest_sizes or self.settings
         sizes = {}
         for name in DERIVED:
             if name == "kept_tokens":  # kept graphs change no bit of the result, so each run chooses its own number
@@ -135,7 +143,7 @@ class PreviousRun:
 
         They stay in the run's identity, so that the command that began the run can resume it again.
         """
-        latest = self.progress["sizes"] if self.progress else {}
+        latest = self._latest_sizes
         return {name: self.settings[name] for name in latest if getattr(config, name) == latest[name]}
 
     def check_changes(self, identity: Identity, inputs: Inputs, model_was_loaded: bool = False) -> list[str]:
@@ -164,6 +172,16 @@ class PreviousRun:
     def changes_schedule(self, settings: OptimizerSettings) -> bool:
         """Return whether `settings` make the learning rate follow another curve than it did in this run."""
         return depends_on_num_steps(settings) and settings.num_steps != self.settings["num_steps"]
+
+    @property
+    def _latest_sizes(self) -> dict[str, Any]:
+        return (self.snapshot or self.progress or {}).get("sizes", {})
+
+    def _repeats_first_step(self, config: LongStrawConfig) -> bool:
+        """Return whether there is a snapshot, and `config` has the settings that it was taken with."""
+        given = config.model_dump(mode="json", exclude_unset=True)
+        fixed = (name for name in given if name not in _MAY_CHANGE and name not in _TO_BE_DERIVED)
+        return bool(self.snapshot) and all(given[name] == self.settings.get(name) for name in fixed if name != "reward")
 
     def _changed_settings(self) -> dict[str, Any]:
         """Return this run's settings that differ from their defaults."""

@@ -18,7 +18,6 @@ from longstraw.models.save.saving import save_base, save_whole
 from longstraw.objectives.model_specs.base import find_model_spec
 from longstraw.parallel.world import World
 from longstraw.records.output import writing
-from longstraw.specs.placement import TierBudget
 from longstraw.specs.sizes import Sizes
 from longstraw.state.tiers.storage import scratch_folder
 
@@ -34,6 +33,7 @@ class RunSpec:
     end_tokens: tuple[int, ...]
     tokenizer: Any
     kernels: Mapping[str, str]  # those that the run's earlier starts have used
+    digests: Mapping[str, Any]  # of the run's id and identity, which a snapshot must share
 
     def as_message(self, world: World) -> dict[str, Any]:
         """Return the spec as JSON. It includes the tokenizer only if there are workers that must find stop strings."""
@@ -43,19 +43,18 @@ class RunSpec:
             "sizes": asdict(self.sizes),
             "end_tokens": self.end_tokens,
             "kernels": self.kernels,
+            "digests": self.digests,
             "tokenizer_files": _tokenizer_files(self.tokenizer) if sends_tokenizer else {},
         }
 
     @classmethod
     def from_message(cls, message: Mapping[str, Any]) -> Self:
         config = LongStrawConfig(**message["settings"])
-        sizes = dict(message["sizes"])
-        for name in ("tier_budget", "reference_tier_budget", "attention_budget"):
-            sizes[name] = TierBudget(**sizes[name])
         tokenizer = None
         if message["tokenizer_files"]:
             tokenizer = _tokenizer_from_files(message["tokenizer_files"], config.trust_remote_code)
-        return cls(config, Sizes(**sizes), tuple(message["end_tokens"]), tokenizer, message["kernels"])
+        sizes, end_tokens = Sizes.from_json(message["sizes"]), tuple(message["end_tokens"])
+        return cls(config, sizes, end_tokens, tokenizer, message["kernels"], message["digests"])
 
 
 def explicit_settings(config: LongStrawConfig) -> dict[str, Any]:

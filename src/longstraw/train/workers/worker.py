@@ -35,7 +35,7 @@ def run_worker(loaded: LoadedModel, rendezvous: Rendezvous, stopper: Stopper) ->
     Rank 0 sends the commands "load" and "start", then any number of those that have handlers, and at last "finish".
     """
     world = rendezvous.world
-    stopper.defer_from_now()  # the watchdog passes a signal on to rank 0, which decides when to stop
+    stopper.defer_from_now()  # the watchdog passes a signal on to rank 0, which ends the run
     monitor = QuietMonitor(world.note_progress)
     setup = RankSetup(loaded, rendezvous, monitor, unsent_warnings=monitor.warnings)
 
