@@ -44,6 +44,18 @@ def kill_at(wanted):
     return act
 
 
+def kill_after(wanted):
+    """Return an `act` that kills at the rest after the first in the phase with this name."""
+    phases = []
+
+    def act(number, phase):
+        if wanted in phases:
+            raise Killed(phase)
+        phases.append(phase)
+
+    return act
+
+
 def count_rests(run):
     with at_rests(lambda _: False) as rests:
         run()

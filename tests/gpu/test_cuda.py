@@ -17,6 +17,7 @@ from longstraw.engine.span import Span, no_progress
 from longstraw.engine.verify.admission import attach
 from longstraw.models.stock import _without_kernel
 from tests import layouts, supervised
+from tests.interrupting import count_rests, restored_tokens, run_with_kills, trainer_of
 from tests.tiny import (
     NEWEST_KINDS,
     engine_gradient,
@@ -155,6 +156,15 @@ def test_a_resumed_run_equals_a_whole_one_to_rounding(train, step_gradients, lor
     for steps in (1, 3):
         train(num_steps=steps, output_dir="cut", resume=True, **settings)
     assert relative_error(step_gradients[5], step_gradients[2]) < 1e-2
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen"])
+def test_a_step_goes_on_from_its_snapshots_to_rounding(model):
+    train = trainer_of(layouts.job(model, device="cuda", num_steps=1, capsule_ratio=0.5, kept_tokens=0))
+    rests = count_rests(lambda: train("whole"))
+    run_with_kills(lambda: train("cut"), stride=rests // 8)
+    assert restored_tokens("cut")[0] > 0
+    assert relative_error(layouts.gradient("cut"), layouts.gradient("whole")) < 1e-3
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

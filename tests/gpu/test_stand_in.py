@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,18 @@ from longstraw.engine.verify.admission import attach
 from longstraw.kernels.registry import REGISTRY
 from longstraw.state.pool import BlockPool
 from tests.episodes import Run, add, save_calling_model
-from tests.tiny import engine_gradient, random_ids, read_rows, relative_error, saved, stock_gradient, tiny_model
+from tests.interrupting import Killed, at_rests, kill_after, restored_tokens, trainer_of
+from tests.runs import outcome
+from tests.tiny import (
+    engine_gradient,
+    random_ids,
+    read_rows,
+    relative_error,
+    saved,
+    stock_gradient,
+    tiny_model,
+    write_rows,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:(flash-linear-attention|mamba-ssm) is skipped")
 
@@ -117,6 +129,21 @@ def test_a_run_with_the_host_tier_resumes_evaluates_and_exports(stand_in, train,
     launches = stand_in.launches
     assert main(["eval", "cut", *scoring, "--max_eval_samples", "1"]) == 0 and stand_in.launches > launches
     assert main(["export", "cut", "--to", "merged", "--merge"]) == 0
+
+
+def test_a_step_with_the_host_tier_goes_on_from_its_snapshots(stand_in):
+    folder = saved(tiny_model("qwen3_5_text", **KINDS["qwen3_5_text"]))
+    write_rows(Path("rows.jsonl"), [{"prompt": "A prompt of four chunks, or so."}])
+    settings = {**ON_THE_GPU, "model_name": folder, "train_data": "rows.jsonl", "num_steps": 1, "chunk_size": 8}
+    settings |= {"capsule_ratio": 0.5, "kept_tokens": 0, "min_completion_length": 5, "max_completion_length": 5}
+    settings |= {"check_reward": False}
+    train = trainer_of(settings, lambda completions, **_: [0.0, 1.0])
+    train("whole")
+    for phase in ("sample", "sweep"):
+        with pytest.raises(Killed), at_rests(lambda _: True, kill_after(phase)):
+            train("cut")
+    train("cut")
+    assert outcome("cut") == outcome("whole") and restored_tokens("cut")[0] > 0
 
 
 def test_a_resumed_run_takes_the_recorded_kernel(stand_in, train, capsys):

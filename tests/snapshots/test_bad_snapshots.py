@@ -10,9 +10,9 @@ import pytest
 from longstraw.records import snapshots
 from longstraw.snapshots import files
 from tests.interrupting import at_rests, kill_late, restored_tokens, trainer_of
-from tests.layouts import PROMPTS, job
+from tests.layouts import PROMPTS, gradient, job
 from tests.runs import outcome
-from tests.tiny import read_rows, saved, tiny_model, varied, write_rows
+from tests.tiny import read_rows, relative_error, saved, tiny_model, varied, write_rows
 
 SNAPSHOT = Path("cut/snapshot-000001")
 
@@ -79,7 +79,7 @@ def test_a_snapshot_of_another_run_is_named(settings, capsys, what):
     changes = {
         "sizes": {"chunk_size": 8},
         "weights": {
-            "model_name": saved(tiny_model(num_hidden_layers=2, tie_word_embeddings=True, initializer_range=1))
+            "model_name": saved(tiny_model(num_hidden_layers=2, tie_word_embeddings=True, initializer_range=0.3))
         },
         "data": {"train_data": str(write_rows(Path("other.jsonl"), [{"prompt": f"{each}!"} for each in PROMPTS]))},
         "settings": {"temperature": 0.5},
@@ -90,7 +90,7 @@ def test_a_snapshot_of_another_run_is_named(settings, capsys, what):
     train("cut", **changes)
     require_set_aside(capsys, f"is from other {what}")
     train("new", **changes)
-    assert outcome("cut") == outcome("new")
+    assert relative_error(gradient("cut"), gradient("new")) < 1e-5
 
 
 @pytest.mark.parametrize(

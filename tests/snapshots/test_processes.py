@@ -21,9 +21,10 @@ from tests.tiny import read_rows, relative_error, write_rows
 
 def long_job(**changes):
     """One step of a few seconds, with a snapshot ten times a second."""
-    settings = job("llama", num_steps=1, prompts_per_step=2, chunk_size=8, kept_tokens=0, capsule_ratio=0.2)
-    write_rows(Path("long.jsonl"), [{"prompt": f"{number} {DOCUMENT * 12}"} for number in range(2)])
+    settings = job("llama", num_steps=1, prompts_per_step=2, chunk_size=4, kept_tokens=0, capsule_ratio=0.2)
+    write_rows(Path("long.jsonl"), [{"prompt": f"{number} {DOCUMENT * 6}"} for number in range(2)])
     settings |= {"train_data": "long.jsonl", "min_completion_length": 60, "max_completion_length": 60}
+
     write_job(settings, **{"snapshot_interval": "0.1s", **changes})
 
 
@@ -45,7 +46,7 @@ def test_sigkill_in_each_phase_ends_bit_for_bit(ranks):
     for process in (whole, start("train", "job.yaml", "--output_dir=cut", "--resume")):
         said = process.communicate()[1]
         assert process.returncode == 0 and "Warning" not in said, said
-    assert outcome("cut") == outcome("whole") and restored_tokens("cut")[0] > 2 * 12 * len(DOCUMENT)
+    assert outcome("cut") == outcome("whole") and restored_tokens("cut")[0] > 2 * 6 * len(DOCUMENT)
 
 
 SHARDED_REPLICAS = {"data_parallel_size": 2, "shard_weights": True, "lora_rank": 0}
@@ -92,7 +93,7 @@ def disturb(monkeypatch, reason, rest):
 @pytest.mark.parametrize("names", [list(LAYOUTS)[:2], list(LAYOUTS)[2:]], ids=["two layouts", "three more"])
 def test_the_guard_goes_on_with_all_ranks_when_one_runs_short(monkeypatch, names):
     jobs = [job(LAYOUTS[name][0], **LAYOUTS[name][1], num_steps=1, output_dir=name) for name in names]
-    train_on_ranks(2, jobs, prelude=disturb(monkeypatch, "memory", rest=6))
+    train_on_ranks(2, jobs, prelude=disturb(monkeypatch, "memory", rest=3))
     for settings in jobs:
         run = Path(settings["output_dir"])
         alone = {**settings, "data_parallel_size": 1, "shard_weights": False, "expert_parallel": False}
@@ -108,7 +109,7 @@ def test_a_signal_to_a_worker_takes_a_snapshot_on_all_ranks(monkeypatch, capsys,
     model, changes = LAYOUTS[name]
     settings = job(model, **changes, num_steps=1, output_dir="cut", resume=True)
     with pytest.raises(AssertionError, match="stopped by SIGTERM"):
-        train_on_ranks(2, [settings], prelude=disturb(monkeypatch, "signal", rest=6))
+        train_on_ranks(2, [settings], prelude=disturb(monkeypatch, "signal", rest=3))
     assert record("cut")["status"] == "interrupted"
     shutil.copytree("cut", "alone")
     train_on_ranks(2, [settings])

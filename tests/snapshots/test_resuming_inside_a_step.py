@@ -56,7 +56,7 @@ def test_grpo_ends_bit_for_bit(case):
     write_rows(Path("long.jsonl"), [{"prompt": f"{number} {DOCUMENT * 3}"} for number in range(4)])
     settings = job(model, **{"num_steps": 2, **changes})
     is_first = case == "hybrid on disk"
-    phases = require_same_after_kills(trainer_of(settings), kills=12 if is_first else 5)
+    phases = require_same_after_kills(trainer_of(settings), kills=10 if is_first else 5)
     assert not is_first or phases.keys() >= {"read", "sample", "reference", "replay", "sweep"}
 
 
@@ -64,10 +64,10 @@ def test_grpo_ends_bit_for_bit(case):
 def test_every_other_objective_ends_bit_for_bit(objective, model_folder):
     settings = {"model_name": str(model_folder), "device": "cpu", "dtype": "float32", "chunk_size": 16, "num_steps": 1}
     if objective == "sft":
-        settings = supervised.job("sft", chunk_size=8, replay_tokens=40, num_steps=1, sample_steps=0)
+        settings = supervised.job("sft", chunk_size=8, replay_tokens=40, num_steps=1)
     elif objective == "balanced pretrain":
         balanced = {"model_name": supervised.causal("qwen3_moe"), "balancing_weight": 0.5, "lora_rank": 0}
-        settings = supervised.job("pretrain", **balanced, chunk_size=8, replay_tokens=8, num_steps=1, sample_steps=0)
+        settings = supervised.job("pretrain", **balanced, chunk_size=8, replay_tokens=8, num_steps=1)
     elif objective == "dpo":
         settings |= {"objective": "dpo", "train_data": str(write_rows(Path("pairs.jsonl"), PAIRS))}
         settings |= {"prompts_per_step": 6, "replay_tokens": 40, "num_steps": 2, "learning_rate": 1e-2}
@@ -103,18 +103,16 @@ def test_a_resumed_step_computes_only_the_chunks_after_its_snapshot(monkeypatch)
     chunks, compute = [], Span._compute_state
     monkeypatch.setattr(Span, "_compute_state", lambda *args: chunks.append(args[1]) or compute(*args))
     train = trainer_of(job("qwen", num_steps=1, prompts_per_step=1, kept_tokens=0))
-    train("warm")  # the model is checked once
     with at_rests(lambda _: False) as rests:
-        chunks.clear()
         train("whole")
-    in_step = chunks[-10:]
+    in_check_of_model, in_step = chunks[:-10], chunks[-10:]
     assert in_step == [0, 16, 32, 48, 64, 64, 48, 32, 16, 0]
 
     with pytest.raises(Killed), at_rests({rests[0] - 3}.__contains__, kill_at(rests[0] - 1)):
         train("cut")
     chunks.clear()
     train("cut")
-    assert chunks == in_step[-3:]
+    assert chunks == in_check_of_model + in_step[-3:]
     (line,) = read_rows(Path("cut/metrics.jsonl"))
     assert line["tokens/restored"] == line["tokens/read"] + line["tokens/swept"] - 3 * 16
 

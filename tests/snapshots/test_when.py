@@ -68,10 +68,11 @@ def test_a_step_with_a_snapshot_is_saved_and_then_has_none():
 @pytest.mark.parametrize("phase", ["read", "sample", "sweep"])
 def test_a_signal_takes_one_after_the_present_chunk(phase):
     train = trainer_of(job("llama", num_steps=2, save_steps=0, min_completion_length=5))
-    rests, signalled = count_rests(lambda: train("whole")), []
+    in_step_1, signalled = count_rests(lambda: train("whole", num_steps=1)), []
+    train("whole")
 
     def signal_in_step_2(number, now):
-        if number > rests // 2 + 1 and now == phase and not signalled:
+        if number > in_step_1 + 1 and now == phase and not signalled:
             signalled.append(number)
             signal.raise_signal(signal.SIGTERM)
 
@@ -178,7 +179,7 @@ def test_the_guard_goes_on_from_where_memory_ran_short(monkeypatch, capsys, obje
     assert line["tokens/restored"] > 0
 
 
-def test_a_failed_allocation_goes_back_to_the_last_snapshot_and_at_last_to_a_smaller_chunk(capsys):
+def test_a_failed_allocation_goes_back_to_the_last_snapshot_and_at_last_to_the_start(capsys):
     train = trainer_of(job("llama", num_steps=1, num_generations=6))
     rests = count_rests(lambda: train("whole"))
 
@@ -192,15 +193,11 @@ def test_a_failed_allocation_goes_back_to_the_last_snapshot_and_at_last_to_a_sma
 
         return act
 
-    for times, chunk_size in ((1, 16), (4, 8)):
+    for times, goes_on in ((1, True), (4, False)):
         with at_rests({rests - 3}.__contains__, failing(times)):
             train(f"run-{times}")
         (line,) = read_rows(Path(f"run-{times}/metrics.jsonl"))
-        assert (line["memory/redone"], line["chunk_size"], line["tokens/restored"] > 0) == (
-            times,
-            chunk_size,
-            times == 1,
-        )
+        assert (line["memory/redone"], line["tokens/restored"] > 0) == (times, goes_on)
         assert relative_error(gradient(f"run-{times}"), gradient("whole")) < 1e-5
     assert "snapshot-000001" not in capsys.readouterr().err
 
