@@ -77,6 +77,10 @@ class Backward(NamedTuple):
     positions: range
     keys_need_gradient: bool
 
+    def at(self, rows: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return views of `grad`, `q`, `out` and `lse` for some of the queries."""
+        return self.grad[:, :, rows], self.q[:, :, rows], self.out[:, :, rows], self.lse[:, :, rows]
+
 
 class PageKernel(Protocol):
     """A page kernel takes one run of keys after another into a chunk's causal attention.

@@ -27,6 +27,14 @@ def over_no_keys(q: Tensor, value_width: int) -> tuple[Tensor, Tensor]:
     return q.new_zeros(*q.shape[:3], value_width, dtype=dtype), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
 
 
+def merge_rows(so_far: tuple[Tensor, Tensor], rows: slice, part: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Merge the result of only some queries, the `rows` of the third axis, into `so_far`, which it may overwrite."""
+    out, lse = so_far
+    out = out.to(lse.dtype)
+    out[:, :, rows], lse[:, :, rows] = merge_lse(out[:, :, rows], lse[:, :, rows], *part)
+    return out, lse
+
+
 def merge_ranks(
     shard: SequenceShard, output: Tensor, lse: Tensor, axis: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:

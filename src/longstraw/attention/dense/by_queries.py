@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from longstraw.attention.dense.regions import slice_of
 from longstraw.attention.kernel import Attended, Backward, KeyRun, PageKernel, Scoring
-from longstraw.attention.merge import merge_lse, over_no_keys
+from longstraw.attention.merge import merge_rows, over_no_keys
 
 
 def attend_from(
@@ -21,12 +22,9 @@ def attend_from(
     """Compute `kernel.attend`, where only the queries at the positions `viewers` see the run."""
     if viewers == positions:
         return kernel.attend(q, positions, run, scoring, so_far)
-    index = _index_of(viewers, positions)
-    part = kernel.attend(q[index], viewers, run, scoring, None)
-    out, lse = so_far or over_no_keys(q, part[0].size(3))
-    out = out.to(lse.dtype)
-    out[index], lse[index] = merge_lse(out[index], lse[index], *part)
-    return out, lse
+    rows = slice_of(viewers, positions)
+    part = kernel.attend(q[:, :, rows], viewers, run, scoring, None)
+    return merge_rows(so_far or over_no_keys(q, part[0].size(3)), rows, part)
 
 
 def add_gradients_from(viewers: range, kernel: PageKernel, queries: Backward, run: KeyRun, scoring: Scoring) -> None:
@@ -34,17 +32,13 @@ def add_gradients_from(viewers: range, kernel: PageKernel, queries: Backward, ru
     if viewers == queries.positions:
         kernel.add_gradients(queries, run, scoring)
         return
-    index = _index_of(viewers, queries.positions)
-    grad, q, out, lse = (tensor[index] for tensor in (queries.grad, queries.q, queries.out, queries.lse))
+    rows = slice_of(viewers, queries.positions)
+    grad, q, out, lse = queries.at(rows)
     dq = torch.zeros_like(q, dtype=lse.dtype)
     kernel.add_gradients(
         Backward(grad, q, out, lse.contiguous(), dq, viewers, queries.keys_need_gradient), run, scoring
     )
-    queries.dq[index].add_(dq)
-
-
-def _index_of(viewers: range, positions: range) -> tuple[slice, slice, slice]:
-    return slice(None), slice(None), slice(viewers.start - positions.start, viewers.stop - positions.start)
+    queries.dq[:, :, rows].add_(dq)
 
 
 def within_a_window(scoring: Scoring) -> Scoring:

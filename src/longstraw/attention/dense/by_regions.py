@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longstraw.attention.dense.regions import Region, Shape, regions
 from longstraw.attention.kernel import Attended, Backward, Gradients, Kernel, KeyRun, Scoring
-from longstraw.attention.merge import merge_lse, over_no_keys
+from longstraw.attention.merge import merge_lse, merge_rows, over_no_keys
 
 
 class ByRegions:
@@ -21,25 +21,21 @@ class ByRegions:
 
     def attend(self, q: Tensor, positions: range, run: KeyRun, scoring: Scoring, so_far: Attended | None) -> Attended:
         for region in self._regions(positions, run.positions, scoring.window):
-            index = _token_index(region.queries)
             k, v = run.part(region.keys).keys_and_values
-            part = _region_forward(self.kernel, region.shape, scoring.scale, q[index], k, v)
+            part = _region_forward(self.kernel, region.shape, scoring.scale, q[:, :, region.queries], k, v)
             if region.queries == slice(0, len(positions)):
                 so_far = merge_lse(*so_far, *part) if so_far else part
-                continue
-            out, lse = so_far or over_no_keys(q, v.size(3))
-            out = out.to(lse.dtype)
-            out[index], lse[index] = merge_lse(out[index], lse[index], *part)
-            so_far = out, lse
+            else:
+                so_far = merge_rows(so_far or over_no_keys(q, v.size(3)), region.queries, part)
         return so_far or over_no_keys(q, run.keys_and_values[1].size(3))
 
     def add_gradients(self, queries: Backward, run: KeyRun, scoring: Scoring) -> None:
         for region in self._regions(queries.positions, run.positions, scoring.window):
-            index, part = _token_index(region.queries), run.part(region.keys)
-            grad, q, out, lse = (tensor[index] for tensor in (queries.grad, queries.q, queries.out, queries.lse))
+            part = run.part(region.keys)
+            grad, q, out, lse = queries.at(region.queries)
             inputs = (grad, q, *part.keys_and_values, out, lse)
             dq, dk, dv = _region_backward(self.kernel, region.shape, scoring.scale, *inputs)
-            queries.dq[index].add_(dq)
+            queries.dq[:, :, region.queries].add_(dq)
             if queries.keys_need_gradient:
                 part.add_gradient(dk, dv)
 
@@ -56,11 +52,6 @@ class ByRegions:
         if region.shape != "full" or middle in (start, stop):
             return [region]
         return [Region(region.queries, keys, "full") for keys in (slice(start, middle), slice(middle, stop))]
-
-
-def _token_index(tokens: slice) -> tuple[slice, slice, slice]:
-    """Return the index `[:, :, tokens]`."""
-    return slice(None), slice(None), tokens
 
 
 def _region_forward(

@@ -30,7 +30,7 @@ def regions(queries: range, keys: range, window: int | None) -> Iterator[Region]
 
     def region(rows: range, columns: range, shape: Shape) -> Iterator[Region]:
         if rows and columns:
-            yield Region(_within(rows, queries), _within(columns, keys), shape)
+            yield Region(slice_of(rows, queries), slice_of(columns, keys), shape)
 
     for first in queries[::window]:
         tile = range(first, min(first + window, queries.stop))
@@ -46,5 +46,6 @@ def regions(queries: range, keys: range, window: int | None) -> Iterator[Region]
         yield from region(last_viewers, edge, "upper")
 
 
-def _within(part: range, whole: range) -> slice:
+def slice_of(part: range, whole: range) -> slice:
+    """Return where some consecutive positions lie among others."""
     return slice(part.start - whole.start, part.stop - whole.start)
