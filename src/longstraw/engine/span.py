@@ -253,7 +253,7 @@ class Span:
                 for number, (start, stop) in enumerate(self._chunks()):
                     if start < self.read_stop:
                         continue
-                    keeps_graph = self.keeps_gradient and self.stop - start <= kept_tokens
+                    keeps_graph = self._keeps_graph(start, kept_tokens)
                     has_output = output_chunks is None or number in output_chunks
                     self._read_chunk(start, stop, output if has_output else None, keeps_graph)
                     progress(stop - start)
@@ -275,51 +275,6 @@ class Span:
         if keeps_graph:
             self._graphs[start, stop] = states
         self.read_stop = stop
-
-    def tokens_with_graph(self, kept_tokens: int) -> int:
-        """Return how many tokens a whole `read` with these `kept_tokens` keeps a graph of."""
-        starts = [start for start, _ in self._chunks() if self.keeps_gradient and self.stop - start <= kept_tokens]
-        return self.stop - min(starts, default=self.stop)
-
-    def as_record(self) -> Record:
-        """Return its state between two chunks, for a snapshot. That lacks any kept graphs, which change no result."""
-        stored = self.store.as_record()
-        facts = {
-            "read_stop": self.read_stop,
-            "sweep": self.sweep_cursor.as_json() if self.sweep_cursor else None,
-            "store": stored.facts,
-        }
-        attention = in_folder("attention", self._attention.parts()) if self._attention else {}
-        return Record(facts, {**stored.parts, **attention}, stored.has_gradient)
-
-    def restore(self, record: Record, kept_tokens: int = 0) -> None:
-        """Give a new span the state in a snapshot. Its `read` and its `sweep` then go on from where they were."""
-        self._place_attention(kept_tokens)
-        self.store.restore(Record(record.facts["store"], record.parts, record.has_gradient))
-        if self._attention:
-            self._attention.restore(record.parts_in("attention"))
-        self.read_stop = record.facts["read_stop"]
-        if record.facts["sweep"]:
-            self.sweep_cursor = SweepCursor.from_json(record.facts["sweep"])
-        for layer in filter(self._hides_blocks_of, self.store.paged_layers):
-            for page in self.store.pages(layer, self.start, self.read_stop):
-                self._visible.add(layer, page.local_range.start - self._local_range.start, page.tensors[0])
-
-    def fill(self, state_of: Callable[[slice], Iterable[LayerState]]) -> None:
-        """Take each chunk's state from decoding, in place of a read. `state_of` gets where it lies in the span."""
-        for start, stop in self._chunks():
-            for state in state_of(slice(start - self.start, stop - self.start)):
-                self._write(state, start, stop)
-        self.read_stop = self.stop
-
-    @torch.no_grad()
-    def revisit(self, progress: Progress, output: ChunkOutput, output_chunks: Container[int] | None) -> None:
-        """Run these chunks again for `output`, as `read` would have. The span must keep its gradient."""
-        with self.model.running():
-            for number, (start, stop) in enumerate(self._chunks()):
-                if output_chunks is None or number in output_chunks:
-                    self._compute_state(start, stop, output, None)
-                progress(stop - start)
 
     @torch.enable_grad()
     def sweep(
@@ -394,6 +349,54 @@ class Span:
                     roots.append(tensor)
                     root_gradients.append((gradient if weight == 1 else gradient * weight).to(tensor.dtype))
         torch.autograd.backward(roots, root_gradients)
+
+    def tokens_with_graph(self, kept_tokens: int) -> int:
+        """Return how many tokens a whole `read` with these `kept_tokens` keeps a graph of."""
+        starts = [start for start, _ in self._chunks() if self._keeps_graph(start, kept_tokens)]
+        return self.stop - min(starts, default=self.stop)
+
+    def as_record(self) -> Record:
+        """Return its state between two chunks, for a snapshot. That lacks any kept graphs, which change no result."""
+        stored = self.store.as_record()
+        facts = {
+            "read_stop": self.read_stop,
+            "sweep": self.sweep_cursor.as_json() if self.sweep_cursor else None,
+            "store": stored.facts,
+        }
+        attention = in_folder("attention", self._attention.parts()) if self._attention else {}
+        return Record(facts, {**stored.parts, **attention}, stored.has_gradient)
+
+    def restore(self, record: Record, kept_tokens: int = 0) -> None:
+        """Give a new span the state in a snapshot. Its `read` and its `sweep` then go on from where they were."""
+        self._place_attention(kept_tokens)
+        self.store.restore(Record(record.facts["store"], record.parts, record.has_gradient))
+        if self._attention:
+            self._attention.restore(record.parts_in("attention"))
+        self.read_stop = record.facts["read_stop"]
+        if record.facts["sweep"]:
+            self.sweep_cursor = SweepCursor.from_json(record.facts["sweep"])
+        for layer in filter(self._hides_blocks_of, self.store.paged_layers):
+            for page in self.store.pages(layer, self.start, self.read_stop):
+                self._visible.add(layer, page.local_range.start - self._local_range.start, page.tensors[0])
+
+    def fill(self, state_of: Callable[[slice], Iterable[LayerState]]) -> None:
+        """Take each chunk's state from decoding, in place of a read. `state_of` gets where it lies in the span."""
+        for start, stop in self._chunks():
+            for state in state_of(slice(start - self.start, stop - self.start)):
+                self._write(state, start, stop)
+        self.read_stop = self.stop
+
+    @torch.no_grad()
+    def revisit(self, progress: Progress, output: ChunkOutput, output_chunks: Container[int] | None) -> None:
+        """Run these chunks again for `output`, as `read` would have. The span must keep its gradient."""
+        with self.model.running():
+            for number, (start, stop) in enumerate(self._chunks()):
+                if output_chunks is None or number in output_chunks:
+                    self._compute_state(start, stop, output, None)
+                progress(stop - start)
+
+    def _keeps_graph(self, chunk_start: int, kept_tokens: int) -> bool:
+        return self.keeps_gradient and self.stop - chunk_start <= kept_tokens
 
     def _write(self, state: LayerState, start: int, stop: int) -> None:
         if not state.paged:

@@ -1,4 +1,4 @@
-"""The prompt tree: the one driver of spans, for GRPO, the reference model, `sft` and the public `read`.
+"""The prompt tree: the one driver of spans, for the objectives, their second models and the public `read`.
 
 A span is read after any open span, so the tree can grow at any time. The tree places each span's state within one
 budget, shows the progress of each phase, and counts the work.
@@ -109,16 +109,17 @@ class PromptTree:
         self.settings = settings
         self.counts = counts or WorkCounts()
         self.step_state = step_state or StepState()
-        self._own_state = StepState() if settings.shares_tiers else self.step_state  # for the spans' own records
-        self._recorded = RecordedSpans(self._own_state, settings.read_phase)
+        # Where single spans and their sweeps are recorded. Those of episodes are not.
+        self._span_state = StepState() if settings.shares_tiers else self.step_state
+        self._recorded = RecordedSpans(self._span_state, settings.read_phase)
         self._monitor = monitor
         self._storage = Storage(
             settings.tier_budget,
             settings.attention_budget,
             settings.offload_dir,
             self.counts.usage,
-            settings.siblings_share_budget,
-            {} if settings.shares_tiers else None,
+            siblings_share_budget=settings.siblings_share_budget,
+            shared_tiers={} if settings.shares_tiers else None,
         )
         # Every span, with the loss that its sweep has yet to compute. A span that its owner drops is freed.
         self._pending_losses: WeakKeyDictionary[Span, SpanLoss | None] = WeakKeyDictionary()
@@ -160,14 +161,7 @@ class PromptTree:
             kept_tokens = 0
         elif loss:
             scored = loss
-        with self._phase(settings.read_phase, len(ids), progress) as advance:
-            needs_pages = self._recorded.take_up(span, kept_tokens)
-            restored = span.read_stop - span.start if needs_pages else len(ids)
-            if needs_pages:
-                self.require_pages(parent)
-                if restored:
-                    advance(restored)
-                span.read(advance, scored.of_chunk if scored else None, kept_tokens, scored.chunks if scored else None)
+        restored = self._read(span, kept_tokens, scored, progress)
         self.counts.tokens[settings.read_phase] += len(ids)
         self._kept_tokens[span] = span.tokens_with_graph(kept_tokens)
         self.counts.tokens["kept"] += self._kept_tokens[span]
@@ -176,9 +170,9 @@ class PromptTree:
         self._count_pass(span, loss or scored, forward=1, backward=0)
         return span
 
-    def require_pages(self, span: Span | None) -> None:
+    def require_pages(self, span: Span) -> None:
         """Read whatever a snapshot lacked of this span and of its ancestors, as new work needs their pages."""
-        for each in span.lineage if span else ():
+        for each in span.lineage:
             if each.read_stop < each.stop:
                 with self._phase(self.settings.read_phase, each.stop - each.read_stop, no_progress) as advance:
                     each.read(advance)
@@ -270,7 +264,7 @@ class PromptTree:
             if self._pending_losses[other] and span in other.lineage[:-1]:
                 raise UnsweptGradientError("A span was swept before a later one whose loss has not been swept.")
         loss = loss or self._pending_losses[span]
-        state = self._own_state
+        state = self._span_state
         key = state.key("sweep", span.digest) if state.is_active else ""
         record = state.recall(key)
         if record and record.facts is not None:
@@ -290,6 +284,21 @@ class PromptTree:
         self._kept_tokens.pop(span, None)
         self.counts.tokens["swept"] += swept
         self._count_pass(span, loss, forward=0, backward=swept / len(span.ids))
+
+    @contextmanager
+    def borrowing_pages(self, parents: Iterable[Span]) -> Iterator[None]:
+        """Bring offloaded pages of these spans and their ancestors to the device, into the room that graphs leave."""
+        spare_bytes = self.settings.sampling_bytes - self._storage.device_bytes
+        with ExitStack() as stack:
+            if self.settings.cuda_graphs:
+                stack.enter_context(self.step_state.recording_graphs())
+            for span in dict.fromkeys(span for parent in parents for span in parent.lineage):
+                state = span.claim.state
+                first = state.first_borrowed(spare_bytes)
+                if first < state.device_start and not span.visible_tokens:
+                    stack.enter_context(span.store.borrowing(first))
+                    spare_bytes -= state.shape.page_bytes(first, state.device_start)
+            yield
 
     def require_fresh(self, span: Span) -> None:
         """Raise if `span` is closed, or no longer describes the model."""
@@ -313,6 +322,20 @@ class PromptTree:
     def open_spans(self) -> list[Span]:
         """Return the spans in the order in which they were made."""
         return [span for span in self._pending_losses if not span.is_closed]
+
+    def _read(self, span: Span, kept_tokens: int, scored: SpanLoss | None, progress: Progress) -> int:
+        """Read what the step's snapshot lacks of a new span, and return how many tokens that snapshot has spared."""
+        with self._phase(self.settings.read_phase, len(span.ids), progress) as advance:
+            needs_pages = self._recorded.take_up(span, kept_tokens)
+            if not needs_pages:
+                return len(span.ids)
+            restored = span.read_stop - span.start
+            if span.parent:
+                self.require_pages(span.parent)
+            if restored:
+                advance(restored)
+            span.read(advance, scored.of_chunk if scored else None, kept_tokens, scored.chunks if scored else None)
+        return restored
 
     def _sweep(self, span: Span, seed: int, progress: Progress, loss: SpanLoss | None) -> int:
         sweep_sampling = None
@@ -341,28 +364,13 @@ class PromptTree:
             keeps_gradient,
             parent,
             self._storage,
-            settings.visible_tokens,
-            settings.recomputes_layers,
-            start,
-            self.model.rope.length_for(sequence_length or settings.sequence_length),
+            visible_tokens=settings.visible_tokens,
+            recomputes_layers=settings.recomputes_layers,
+            start=start,
+            rope_length=self.model.rope.length_for(sequence_length or settings.sequence_length),
         )
         self._pending_losses[span] = None
         return span
-
-    @contextmanager
-    def borrowing_pages(self, parents: Iterable[Span]) -> Iterator[None]:
-        """Bring offloaded pages of these spans and their ancestors to the device, into the room that graphs leave."""
-        spare_bytes = self.settings.sampling_bytes - self._storage.device_bytes
-        with ExitStack() as stack:
-            if self.settings.cuda_graphs:
-                stack.enter_context(self.step_state.recording_graphs())
-            for span in dict.fromkeys(span for parent in parents for span in parent.lineage):
-                state = span.claim.state
-                first = state.first_borrowed(spare_bytes)
-                if first < state.device_start and not span.visible_tokens:
-                    stack.enter_context(span.store.borrowing(first))
-                    spare_bytes -= state.shape.page_bytes(first, state.device_start)
-            yield
 
     def _count_pass(self, span: Span, loss: SpanLoss | None, forward: float, backward: float) -> None:
         trained_share = loss.trained_share if loss else 0
