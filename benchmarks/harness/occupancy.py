@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from benchmarks.harness.models import random_model
 from benchmarks.harness.steps import MODEL, RESPONSES, place_in_group
 from longstraw import LongStrawConfig, LongStrawTrainer
-from longstraw.engine.decode.decoder import Decoder, Draw
+from longstraw.engine.decode.decoder import Decoder, DrawnToken
 from longstraw.engine.decode.sampling import Sampling
 
 PROMPTS, SLOTS = 16, 16
@@ -30,7 +30,7 @@ def main() -> None:
     last_start = 0
     step = Decoder.step
 
-    def counted_step(decoder: Decoder) -> list[Draw]:
+    def counted_step(decoder: Decoder) -> list[DrawnToken]:
         nonlocal last_start
         draws = step(decoder)
         full_slots.append(len(draws))

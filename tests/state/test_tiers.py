@@ -204,7 +204,7 @@ def test_each_tier_holds_what_was_planned(family, capsule_ratio):
         prompt.logprobs(RESPONSES[0][:3]).sum().backward()
         prompt.backward()
     model.zero_grad()
-    shape = StateShape(longstraw.layer_plan(model), 4, len(ids) - 1, *SIZES.values(), exact=True)
+    shape = StateShape(longstraw.layer_plan(model), 4, len(ids) - 1, *SIZES.values(), keeps_gradient=True)
     passing = 2 * shape.plan.boundary_bytes(4)  # the gradients of a chunk's two boundaries
     state = TierBudget(capsule_ratio).place_state(shape)
     for tier, planned in tier_bytes(state, TierBudget(capsule_ratio).place_gradient(state)).items():

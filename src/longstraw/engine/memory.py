@@ -58,14 +58,14 @@ class SpanMemory:
         span: History,
         layer: int,
         start: int,
-        share: SequenceShard,
+        shard: SequenceShard,
         record: Callable[[LayerState], None] | None = None,
         kept_results: KeptResults | None = None,
     ) -> None:
         self._span = span
         self._layer = layer
         self.start = start
-        self.share = share
+        self.share = shard
         self._unused_record = record
         self._kept_results = kept_results
         self._result: Tensors | None = None

@@ -173,12 +173,12 @@ class AttachedModel:
         return output.last_hidden_state
 
     def own_hidden_states(
-        self, ids: Tensor, start: int, share: SequenceShard, memories: Memories, recomputes: bool, rope_length: int
+        self, ids: Tensor, start: int, shard: SequenceShard, memories: Memories, recomputes: bool, rope_length: int
     ) -> Tensor:
         """Return `hidden_states` for this rank's shard of the tokens."""
         self.rope.require_within(rope_length, start + ids.size(1))
-        own_start = start + share.own(ids.size(1)).start
-        return self.hidden_states(share.take(ids, 1), own_start, memories, recomputes, rope_length)
+        own_start = start + shard.own(ids.size(1)).start
+        return self.hidden_states(shard.take(ids, 1), own_start, memories, recomputes, rope_length)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits, `[tokens, vocabulary]`, for the LM head's input, `[tokens, width]`.

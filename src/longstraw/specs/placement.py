@@ -22,7 +22,7 @@ class StateShape:
     tokens: int
     chunk_size: int
     page_size: int  # a whole number of chunks
-    exact: bool  # the state has a gradient, so the recurrent state is kept at every chunk boundary
+    keeps_gradient: bool  # then the recurrent state is kept at every chunk boundary too
     cp_size: int = 1
 
     def state_bytes(self, start: int = 0, stop: int | None = None) -> int:
@@ -32,7 +32,7 @@ class StateShape:
         """
         end = self.tokens if stop is None else stop
         boundaries = 0
-        if self.exact:
+        if self.keeps_gradient:
             boundaries = max(0, min(end, self.tokens - 1) // self.chunk_size - start // self.chunk_size)
         if stop is None:
             boundaries += 1
@@ -43,7 +43,7 @@ class StateShape:
 
         The sweep frees the gradient as it goes, so a sliding-window layer has it for only a few pages.
         """
-        if not self.exact:
+        if not self.keeps_gradient:
             return 0
         end = self.tokens if stop is None else stop
         total = 0
@@ -124,7 +124,8 @@ class TierBudget:
 
     def place_gradient(self, state: Placement) -> Placement:
         """Place the gradient in what the state has left. It is on the device only where its pages are."""
-        return self._place(state.shape, state.shape.gradient_bytes, state.device_start if state.shape.exact else 0)
+        first_on_device = state.device_start if state.shape.keeps_gradient else 0
+        return self._place(state.shape, state.shape.gradient_bytes, first_on_device)
 
     def place_attention(self, shape: StateShape) -> Placement:
         return self._place(shape, shape.attention_bytes, self._first_within_ratio(shape, shape.attention_bytes))

@@ -51,7 +51,7 @@ class PageStore:
         self._stop = partition.stop
         self._page_size = page_size
         self._claim = claim
-        self._keeps_gradient = claim.state.shape.exact
+        self._keeps_gradient = claim.state.shape.keeps_gradient
         self._tiers = tiers
         self._pages: dict[tuple[int, int], Entry] = {}  # keyed by layer and the page's first position
         self._boundaries: dict[tuple[int, int], Entry] = {}  # keyed by layer and position

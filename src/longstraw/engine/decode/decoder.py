@@ -25,7 +25,7 @@ from longstraw.specs.parallel_layout import part_of
 from longstraw.state.pages import Tensors
 
 
-class Draw(NamedTuple):
+class DrawnToken(NamedTuple):
     row: Row
     token: int
     logprob: float
@@ -55,7 +55,7 @@ class Decoder:
         self._model = model
         self._sampling = sampling
         self._most_slots = slots
-        self._share = SequenceShard(model.cp_group)
+        self._shard = SequenceShard(model.cp_group)
         self._is_lockstep = not all(layer.decodes_from_tables for layer in model.layers)
         self._boundary_tokens = boundary_tokens
         ranks = 1 if self._is_lockstep else model.cp_group.size  # those that hold rows' blocks
@@ -163,7 +163,7 @@ class Decoder:
         self._batch = None
 
     @torch.no_grad()
-    def step(self) -> list[Draw]:
+    def step(self) -> list[DrawnToken]:
         """Have each row read one token. Return the draws of those that have then read all of theirs."""
         captures = self._captures()
         batch = self._prepare(captures)
@@ -182,7 +182,7 @@ class Decoder:
             if row.length == len(row.ids):
                 row.ids.append(int(token))
                 row.drawn += 1
-                draws.append(Draw(row, int(token), logprob))
+                draws.append(DrawnToken(row, int(token), logprob))
         return draws
 
     def _keep_boundary(self, row: Row) -> None:
@@ -200,7 +200,7 @@ class Decoder:
         seen = self._seen.mask if self._seen else None
         tokens, logprobs = self._sampling.draw(logits, self._noise, batch.drawn[own], seen)
         drawn = torch.stack([tokens.double(), logprobs.double()], dim=1)  # a double holds any id exactly
-        return self._share.by_token(drawn[None, None], batch.shape.batch)[0, 0], logits
+        return self._shard.by_token(drawn[None, None], batch.shape.batch)[0, 0], logits
 
     def _own_slots(self) -> slice:
         """Return the slots for which this rank draws. All ranks have equally many, so the last may be a repeat."""
@@ -213,8 +213,8 @@ class Decoder:
 
     def _memory(self, batch: Batch, layer: int) -> DecodeMemory:
         if self._is_lockstep:
-            return LockstepMemory(layer, batch, self._pool, self._states, self._share, self.rows)
-        return DecodeMemory(layer, batch, self._pool, self._states, self._share)
+            return LockstepMemory(layer, batch, self._pool, self._states, self._shard, self.rows)
+        return DecodeMemory(layer, batch, self._pool, self._states, self._shard)
 
     def _captures(self) -> bool:
         """Return whether the next step can be a graph, which fetches no page and chooses no blocks."""

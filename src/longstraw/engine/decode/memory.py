@@ -58,12 +58,12 @@ class SlotStates:
 class DecodeMemory:
     """One layer's `Memory` for one step of decoding. It is also that layer's `Decoding`."""
 
-    def __init__(self, layer: int, batch: Batch, pool: BlockPool, states: SlotStates, share: SequenceShard) -> None:
+    def __init__(self, layer: int, batch: Batch, pool: BlockPool, states: SlotStates, shard: SequenceShard) -> None:
         self._layer = layer
         self._batch = batch
         self._pool = pool
         self._states = states
-        self.share = share
+        self.share = shard
         self.tables = batch.tables
         self.compiles = batch.compiles
 
@@ -110,9 +110,9 @@ class LockstepMemory(DecodeMemory):
     """
 
     def __init__(
-        self, layer: int, batch: Batch, pool: BlockPool, states: SlotStates, share: SequenceShard, rows: Sequence[Row]
+        self, layer: int, batch: Batch, pool: BlockPool, states: SlotStates, shard: SequenceShard, rows: Sequence[Row]
     ) -> None:
-        super().__init__(layer, batch, pool, states, share)
+        super().__init__(layer, batch, pool, states, shard)
         self._parents = [row.parent for row in rows]
         self._length = rows[0].length
 

@@ -147,14 +147,14 @@ class GatedDeltaNet(Layer):
             beta = beta * 2
         g = self._decay(a, wide)
 
-        share = memory.share
+        shard = memory.share
         weight, bias = module.conv1d.weight, module.conv1d.bias
-        if not share.is_alone:  # exchange this rank's tokens of all heads for all tokens of its own heads
+        if not shard.is_alone:  # exchange this rank's tokens of all heads for all tokens of its own heads
             channels = self._channels(qkv.device)
-            qkv = share.by_head(qkv[:, :, channels]).flatten(2)
-            g = share.by_head(g)
-            beta = share.by_head(beta)
-            own_channels = share.own_heads(channels, 0).flatten()
+            qkv = shard.by_head(qkv[:, :, channels]).flatten(2)
+            g = shard.by_head(g)
+            beta = shard.by_head(beta)
+            own_channels = shard.own_heads(channels, 0).flatten()
             weight = weight[own_channels]
             if bias is not None:
                 bias = bias[own_channels]
@@ -167,12 +167,12 @@ class GatedDeltaNet(Layer):
             state = qkv.new_zeros(batch, g.size(2), self._key_width, self._value_width, dtype=wide)
         qkv = torch.cat([last_inputs, qkv], dim=1)
         mixed = self._activation(convolve(qkv, weight, bias)).to(qkv.dtype)
-        q, k, v = self._split_all_heads(mixed) if share.is_alone else self._split_own_heads(mixed)
+        q, k, v = self._split_all_heads(mixed) if shard.is_alone else self._split_own_heads(mixed)
         rule = next_token if memory.decoding else delta_rule
         out, state = rule(q, k, v, g, beta, state)
         memory.carry(qkv[:, g.size(1) :], state)
 
-        out = share.by_token(out, self._heads)
+        out = shard.by_token(out, self._heads)
         norm, output = getattr(module, self._layout.norm), getattr(module, self._layout.output)
         out = norm(out.reshape(-1, self._value_width), gate.reshape(-1, self._value_width))
         return output(out.view(batch, tokens, -1))

@@ -74,13 +74,13 @@ class Mamba2(Layer):
         wide = accumulation_dtype(inputs.dtype)
         dt = softplus(dt.to(wide) + module.dt_bias).clamp(*module.time_step_limit or (0, inf))
 
-        share = memory.share
+        shard = memory.share
         weight, bias = module.conv1d.weight, module.conv1d.bias
-        own_heads = share.own_heads(torch.arange(heads, device=dt.device), 0)
-        if not share.is_alone:  # exchange this rank's tokens of all heads for all tokens of its own heads
+        own_heads = shard.own_heads(torch.arange(heads, device=dt.device), 0)
+        if not shard.is_alone:  # exchange this rank's tokens of all heads for all tokens of its own heads
             x, shared = inputs.split([self._inner, self._shared], dim=2)
-            inputs = torch.cat([share.by_head(x.unflatten(2, (heads, width))).flatten(2), share.everywhere(shared)], 2)
-            dt = share.by_head(dt)
+            inputs = torch.cat([shard.by_head(x.unflatten(2, (heads, width))).flatten(2), shard.everywhere(shared)], 2)
+            dt = shard.by_head(dt)
             channels = torch.arange(len(weight), device=dt.device)
             channels = torch.cat(
                 [channels[: self._inner].view(heads, -1)[own_heads].flatten(), channels[self._inner :]]
@@ -97,14 +97,14 @@ class Mamba2(Layer):
         mixed = self._activation(convolve(inputs, weight, bias)).to(inputs.dtype)
         x, shared = mixed.tensor_split([len(own_heads) * width], dim=2)
         b_and_c = shared.unflatten(2, (2, -1, size))
-        if not share.is_alone:  # its heads need not be whole groups
+        if not shard.is_alone:  # its heads need not be whole groups
             b_and_c = b_and_c[:, :, :, own_heads // (heads // module.n_groups)]
-        a, d = (share.own_heads(each, 0) for each in (-module.A_log.to(wide).exp(), module.D.to(wide)))
+        a, d = (shard.own_heads(each, 0) for each in (-module.A_log.to(wide).exp(), module.D.to(wide)))
         recurrence = next_token if memory.decoding else scan
         out, state = recurrence(x.unflatten(2, (-1, width)), dt, a, b_and_c[:, :, 0], b_and_c[:, :, 1], d, state)
         memory.carry(inputs[:, dt.size(1) :], state)
 
-        out = share.by_token(out, heads).flatten(2)
+        out = shard.by_token(out, heads).flatten(2)
         out = module.norm(out, gate) if getattr(module, "mamba_rms_norm", True) else out * silu(gate)
         return module.out_proj(out.to(hidden_states.dtype))
 

@@ -63,7 +63,7 @@ class Storage:
 
     def attention_placement(self, claim: Claim, tokens: int) -> Placement | None:
         """Return where the results of attention for a span's first `tokens` would go now, if they are kept."""
-        if self.attention_budget is None or not claim.state.shape.exact or tokens <= 0:
+        if self.attention_budget is None or not claim.state.shape.keeps_gradient or tokens <= 0:
             return None
         budget = self.attention_budget.remaining_after(*(rival.attention for rival in self._rivals(claim)))
         return budget.place_attention(replace(claim.state.shape, tokens=tokens))
