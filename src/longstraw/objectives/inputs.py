@@ -10,6 +10,7 @@ from typing import Any, Self
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.tables.find import FROM_PYTHON, SeveralSets, is_stream
 from longstraw.data.timetable import Timetable
+from longstraw.errors import UserError
 from longstraw.models.load.loading import load_tokenizer
 from longstraw.monitor.interface import Monitor
 from longstraw.objectives.model_specs.base import ModelSpec, Workload, find_model_spec
@@ -27,6 +28,11 @@ class UserInputs:
     rows: Mapping[str, Any] = field(default_factory=dict)  # data sets, by the name of the setting that they stand for
     harness: Mapping[str, Any] = field(default_factory=dict)  # tools, an agent and the like, by the same
     reward_tokenizers: Sequence[Any] = ()  # one for each of `reward_funcs`, or none
+
+    def require_no_rewards(self, config: LongStrawConfig) -> None:
+        """Raise `UserError` if there are reward functions. Call it for an objective that has no use for any."""
+        if self.reward_funcs:
+            raise UserError(f"reward_funcs are given, but the objective {config.objective} would ignore them.")
 
     def tokenizer_for(self, config: LongStrawConfig, source: Any) -> Any:
         """Return the caller's tokenizer, or else that of the model's `source`."""

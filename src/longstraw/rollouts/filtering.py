@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any, Self
 
 from longstraw.config.settings import LongStrawConfig
 from longstraw.errors import UserError, did_you_mean
 from longstraw.rewards.conventions import TOTAL
-from longstraw.rollouts.group import Group, known_rewards
+from longstraw.rollouts.group import Group, known_rewards, mean_reward
 
 _REPLACEMENTS_PER_GROUP = 10
 
@@ -46,7 +45,7 @@ class Lineup:
             for place in places[: self.replacements_left]:
                 replaced = groups[self.numbers[place]]
                 self.numbers[place] = self.num_taken
-                self.replaced_rewards.append(_mean_reward(replaced))
+                self.replaced_rewards.append(_mean_of_first_draw(replaced))
                 self.replacements_left -= 1
 
     def holds(self, group: Group) -> bool:
@@ -64,11 +63,10 @@ class Lineup:
         """Return what the filter has done. The other metrics see only the groups that it has left."""
         if not self.filter_groups:
             return {}
-        rewards = known_rewards([*self.replaced_rewards, *map(_mean_reward, batch)])
         return {
             "filter/replaced_groups": len(self.replaced_rewards),
             "filter/unreplaced_groups": sum(map(self.is_flat, batch)),
-            "filter/reward": fmean(rewards) if rewards else None,
+            "filter/reward": mean_reward([*self.replaced_rewards, *map(_mean_of_first_draw, batch)]),
         }
 
     def _require_name(self, groups: Sequence[Group]) -> None:
@@ -90,6 +88,5 @@ def unknown_filter(name: str, known: Sequence[str]) -> UserError:
     )
 
 
-def _mean_reward(group: Group) -> float | None:
-    rewards = known_rewards(group.rewards[: group.first_drawn])
-    return fmean(rewards) if rewards else None
+def _mean_of_first_draw(group: Group) -> float | None:
+    return mean_reward(group.rewards[: group.first_drawn])

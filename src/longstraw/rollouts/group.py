@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import mean
+from statistics import fmean, mean
 from typing import Any, Self
 
 import torch
@@ -183,3 +183,9 @@ def scores_record(scores: Scores) -> dict[str, Any]:
 
 def known_rewards(rewards: Sequence[float | None]) -> list[float]:
     return [reward for reward in rewards if reward is not None]
+
+
+def mean_reward(rewards: Sequence[float | None]) -> float | None:
+    """Return the mean of the known rewards, or None if there are none."""
+    known = known_rewards(rewards)
+    return fmean(known) if known else None

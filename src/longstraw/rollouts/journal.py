@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+RESPONSES_PREFIX = "responses/"
 SCORES_PREFIX = "scores/"
 
 
@@ -65,7 +66,7 @@ class BufferedJournal:
 
 def responses_key(label: str, drawn: int) -> str:
     """Return the key of the trajectories that the prompt with this label drew when it had `drawn` already."""
-    return f"responses/{label}/{drawn}"
+    return f"{RESPONSES_PREFIX}{label}/{drawn}"
 
 
 def scores_key(label: str, drawn: int) -> str:

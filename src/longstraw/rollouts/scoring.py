@@ -11,7 +11,7 @@ from longstraw.rewards.loading import reward_code
 from longstraw.rewards.scoring import PendingScores, Scorer
 from longstraw.rollouts.episodes import runner_for
 from longstraw.rollouts.group import scores_record
-from longstraw.rollouts.journal import Journal, responses_key, scores_key
+from longstraw.rollouts.journal import RESPONSES_PREFIX, Journal, responses_key, scores_key
 
 
 class Draw(TypedDict):
@@ -44,7 +44,7 @@ class RewardStage:
             self._step, self._pending = step, {}
         self._examples = examples
         labels = {examples[number].label(number) for number in numbers}
-        journalled = self._journal.entries("responses/")
+        journalled = self._journal.entries(RESPONSES_PREFIX)
         return {key: records for key, records in journalled.items() if key.split("/")[1] in labels}
 
     def keep(self, number: int, drawn: int, trajectories: Sequence[Trajectory]) -> None:

@@ -84,8 +84,7 @@ def read_unscored_data(
     config: LongStrawConfig, given: UserInputs, monitor: Monitor, inherited: Collection[str] = ()
 ) -> RewardData:
     """Read the rows of an objective that samples responses and gives them no reward."""
-    if given.reward_funcs:
-        raise UserError(f"reward_funcs are given, but the objective {config.objective} would ignore them.")
+    given.require_no_rewards(config)
     train, evals, stream = _read_sets(config, given.rows, monitor, inherited)
     locations = {"train_data": train and train.locations, "eval_data": [rows.location for rows in evals] or None}
     data = RewardData(config.updated(locations), Scorer([], config), False, train, by_short_name(evals), stream)

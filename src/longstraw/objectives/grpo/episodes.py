@@ -9,6 +9,7 @@ import torch
 
 from longstraw.engine.decode.sampling import noise_key
 from longstraw.engine.episodes.batch import EpisodeBatch
+from longstraw.engine.episodes.index import SpanIndex
 from longstraw.engine.episodes.replay import EpisodeReplay
 from longstraw.engine.span import Span
 from longstraw.objectives.grpo.advantages import Normalizer
@@ -24,7 +25,7 @@ class EpisodeGrpo(Grpo):
     def step_on_episodes(self, batch: EpisodeBatch, step: int, normalizer: Normalizer, totals: ReplayTotals) -> None:
         """Add the gradient of the batch's policy loss to the weights."""
         loss_of = partial(self._loss_of, normalizer=normalizer, totals=totals)
-        replay = EpisodeReplay(batch.index, self.config.temperature, self.context.sizes.replay_batch_size)
+        replay = self._replay_in(batch.index)
         for wave in batch.waves(self._collector.samples_per_prompt):
             # Run the episodes. Their prompts are read as they come, and their long parts stay in the tree.
             groups = list(self._batch.collect(wave, {}, batch).values())
@@ -50,7 +51,7 @@ class EpisodeGrpo(Grpo):
 
     def _collect_only(self, step: int, paths: Paths, replays: bool) -> None:
         with closing(self.context.episode_batch(paths, trains=False)) as batch:
-            replay = EpisodeReplay(batch.index, self.config.temperature, self.context.sizes.replay_batch_size)
+            replay = self._replay_in(batch.index)
             for wave in batch.waves(self._collector.samples_per_prompt):
                 groups = list(self._batch.collect(wave, {}, batch).values())
                 if replays:
@@ -64,6 +65,9 @@ class EpisodeGrpo(Grpo):
 
     def _spans_for_later(self, batch: EpisodeBatch, last_number: int) -> list[Span]:
         return batch.spans_for_later(last_number, self._collector.groups[last_number].trajectories)
+
+    def _replay_in(self, index: SpanIndex) -> EpisodeReplay:
+        return EpisodeReplay(index, self.config.temperature, self.context.sizes.replay_batch_size)
 
     def _scores(self, groups: Sequence[Group]) -> EpisodeScores:
         model: Any = self.context.model
@@ -81,6 +85,6 @@ class EpisodeGrpo(Grpo):
             self._reference.empty_index() as index,
             self.context.monitor.phase("reference", scores.tokens) as progress,
         ):
-            replay = EpisodeReplay(index, self.config.temperature, self.context.sizes.replay_batch_size)
+            replay = self._replay_in(index)
             replay.score(scores.episodes, scores.record, progress)
         scores.store_as_reference()

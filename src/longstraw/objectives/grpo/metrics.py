@@ -14,7 +14,7 @@ from longstraw.objectives.grpo.advantages import advantages, deviation, reward_s
 from longstraw.objectives.grpo.episode_metrics import episode_metrics
 from longstraw.objectives.grpo.losses import Statistics
 from longstraw.parallel.world import World
-from longstraw.rollouts.group import Group, known_rewards
+from longstraw.rollouts.group import Group, mean_reward
 
 Metrics = dict[str, float | None]
 
@@ -121,9 +121,9 @@ def _reward_metrics(batch: Sequence[Group]) -> Metrics:
         totals += group.rewards[: group.first_drawn]
         for name, rewards in group.scores.by_function.items():
             by_function[name] += rewards[: group.first_drawn]
-    metrics: Metrics = {"reward": _mean(totals), "reward_std": deviation(totals)}
+    metrics: Metrics = {"reward": mean_reward(totals), "reward_std": deviation(totals)}
     for name, rewards in by_function.items():
-        metrics[f"rewards/{name}/mean"] = _mean(rewards)
+        metrics[f"rewards/{name}/mean"] = mean_reward(rewards)
         metrics[f"rewards/{name}/std"] = deviation(rewards)
     return metrics
 
@@ -153,8 +153,3 @@ def _sampler_metrics(batch: Sequence[Group]) -> Metrics:
         gap = torch.cat(gaps)
         mean_gap, max_gap = gap.mean().item(), gap.max().item()
     return {"sampling/sampling_logp_difference/mean": mean_gap, "sampling/sampling_logp_difference/max": max_gap}
-
-
-def _mean(rewards: Sequence[float | None]) -> float | None:
-    known = known_rewards(rewards)
-    return fmean(known) if known else None

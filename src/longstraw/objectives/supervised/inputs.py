@@ -13,7 +13,6 @@ from longstraw.data.conversation.token_tree import Mask, TokenTree
 from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.timetable import Timetable
 from longstraw.data.tokens import Ids
-from longstraw.errors import UserError
 from longstraw.models.load.second_model import with_second_model_checked
 from longstraw.models.support import causal_lm
 from longstraw.monitor.interface import Monitor
@@ -43,8 +42,7 @@ _SHOWN_BEFORE_A_BRANCH = 24  # tokens
 class SupervisedInputs(Inputs):
     @classmethod
     def read(cls, config: LongStrawConfig, given: UserInputs, monitor: Monitor) -> Self:
-        if given.reward_funcs:
-            raise UserError(f"reward_funcs are given, but the objective {config.objective} would ignore them.")
+        given.require_no_rewards(config)
         unused = sampling_settings(config)
         if unused and not (config.sample_prompts or config.sample_steps):
             monitor.warn(f"{unused[0]} is only for samples, and this run draws none. It does not affect training.")
