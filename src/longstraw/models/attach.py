@@ -118,6 +118,11 @@ class AttachedModel:
         """Whether any layer carries state from token to token."""
         return self.plan.boundary_bytes(self.lm.dtype.itemsize) > 0
 
+    @property
+    def decodes_from_tables(self) -> bool:
+        """Whether all of its layer kinds do, so that rows may come and go while it decodes."""
+        return all(layer.decodes_from_tables for layer in self.layers)
+
     def decoding(self, rows: int, copies_weights: bool) -> AbstractContextManager[None]:
         """Run the model for many passes of one token in about so many rows, with no gradient and few operators."""
         return self.decoding_with(self.decoding_forwards(rows, copies_weights))

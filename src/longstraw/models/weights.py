@@ -17,9 +17,9 @@ from longstraw.models.sharding.weights import fsdp_units, routed_experts, weight
 from longstraw.models.support import FAMILIES, causal_lm
 from longstraw.models.targets import add_adapter, is_in_experts, lora_targets
 from longstraw.plan.job import Shardable, Weights
+from longstraw.specs.layers import WIDE_BYTES
 from longstraw.specs.parallel_layout import ParallelLayout
 
-_FLOAT32_BYTES = 4
 _EXPERT_COUNT_SETTINGS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -50,18 +50,18 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
     elif config.peft_config is not None:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             adapted = add_adapter(skeleton(source.config), _with_plain_start(config.peft_config))
-        trained = [_TrainedWeight(each.numel(), _FLOAT32_BYTES) for each in adapted.parameters() if each.requires_grad]
-        held_bytes += _FLOAT32_BYTES * sum(weight.numbers for weight in trained)
+        trained = [_TrainedWeight(each.numel(), WIDE_BYTES) for each in adapted.parameters() if each.requires_grad]
+        held_bytes += WIDE_BYTES * sum(weight.numbers for weight in trained)
         adapted_experts = _total(base[name] for name in base if _is_among(name, config.peft_config))
     else:
         linear, fused = lora_targets(lm, config.lora_experts, config.lora_target_modules)
         shapes = [_shape(lm.get_submodule(name).weight) for name in linear] + [base[name].shape for name in fused]
         trained = [_new_adapter(shape, config.lora_rank) for shape in shapes]
-        held_bytes += _FLOAT32_BYTES * sum(weight.numbers for weight in trained)
+        held_bytes += WIDE_BYTES * sum(weight.numbers for weight in trained)
         adapted_experts = sum(base[name].numel() for name in fused)  # PEFT adds the update to a copy of them
     trained_count = sum(weight.numbers for weight in trained)
     adapter = trained_count if is_adapted or config.lora_rank else 0
-    is_16_bit = dtype.itemsize < _FLOAT32_BYTES
+    is_16_bit = dtype.itemsize < WIDE_BYTES
     cast_adapter = adapter if is_16_bit else 0  # the graph keeps a 16-bit copy of the fp32 adapter
 
     loading_bytes = 0
@@ -97,16 +97,16 @@ def _is_among(name: str, peft_config: Mapping[str, Any]) -> bool:
 def _new_adapter(shape: torch.Size, rank: int) -> _TrainedWeight:
     """Return the size of LoRA's A and B together, for a matrix or for a stack of experts' matrices."""
     *experts, rows, columns = shape
-    return _TrainedWeight(math.prod(experts) * rank * (rows + columns), _FLOAT32_BYTES)
+    return _TrainedWeight(math.prod(experts) * rank * (rows + columns), WIDE_BYTES)
 
 
 def _optimizer_bytes(weight: _TrainedWeight, has_average: bool) -> int:
     copies = 3  # the gradient and Adam's two moments
-    if weight.item_bytes < _FLOAT32_BYTES:
+    if weight.item_bytes < WIDE_BYTES:
         copies += 1  # the master weight
     if has_average:
         copies += 1
-    return copies * weight.numbers * _FLOAT32_BYTES
+    return copies * weight.numbers * WIDE_BYTES
 
 
 def _shardable(lm: Any, ranks: int) -> Shardable:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from longstraw.parallel.groups import RankGroup
+from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.parallel_layout import part_of
 
 
@@ -20,8 +21,6 @@ class SequenceShard:
 
     In this base class every rank has every token. That is so on a single rank, and in decoding, which has no gradient.
     """
-
-    divides = False  # whether the ranks have different tokens
 
     def __init__(self, cp_group: RankGroup) -> None:
         self.cp_group = cp_group
@@ -94,8 +93,6 @@ class SequenceShard:
 class _DividedSequence(SequenceShard):
     """A pass of which each rank has one run of consecutive tokens."""
 
-    divides = True
-
     def __init__(self, cp_group: RankGroup, tokens: int) -> None:
         super().__init__(cp_group)
         self._tokens = tokens
@@ -149,7 +146,7 @@ def _padded_part(tensor: Tensor, axis: int, rank: int, ranks: int) -> Tensor:
     if ranks == 1:
         return tensor
     count = tensor.size(axis)
-    longest = -(-count // ranks)
+    longest = ceil_div(count, ranks)
     return tensor.narrow(axis, part_of(count, rank, ranks).start, longest)
 
 

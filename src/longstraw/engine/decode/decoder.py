@@ -56,7 +56,7 @@ class Decoder:
         self._sampling = sampling
         self._most_slots = slots
         self._shard = SequenceShard(model.cp_group)
-        self._is_lockstep = not all(layer.decodes_from_tables for layer in model.layers)
+        self._is_lockstep = not model.decodes_from_tables
         self._boundary_tokens = boundary_tokens
         ranks = 1 if self._is_lockstep else model.cp_group.size  # those that hold rows' blocks
         self.store = RowStore(model, slots + spare_rows, row_tokens or sampling.max_new_tokens, ranks)

@@ -13,8 +13,7 @@ from longstraw.engine.decode.rows import Row
 from longstraw.engine.span import Span
 from longstraw.snapshots.record import Part, Record, in_folder
 from longstraw.snapshots.step_state import StepState
-
-_HOST = torch.device("cpu")
+from longstraw.state.gauges import HOST
 
 
 @dataclass(frozen=True)
@@ -82,10 +81,10 @@ class Responses:
 
     def _load(self, row: Row, saved: Record) -> Trajectory:
         response = self.by_row[row]
-        ids, logprobs = saved.parts[f"response/{self._numbers[row]}"].load(_HOST)
+        ids, logprobs = saved.parts[f"response/{self._numbers[row]}"].load(HOST)
         response.ids, response.logprobs = ids.tolist(), logprobs.tolist()
         return response
 
 
 def _as_tensors(response: Trajectory) -> tuple[Tensor, Tensor]:
-    return torch.tensor(response.ids, device=_HOST), torch.tensor(response.logprobs, dtype=torch.float64, device=_HOST)
+    return torch.tensor(response.ids, device=HOST), torch.tensor(response.logprobs, dtype=torch.float64, device=HOST)

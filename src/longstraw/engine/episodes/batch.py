@@ -18,7 +18,7 @@ class EpisodeBatch:
 
     def __init__(self, tree: PromptTree, paths: Mapping[int, PromptPath], sizes: Sizes, trains: bool) -> None:
         model = tree.model
-        if not all(layer.decodes_from_tables for layer in model.layers):
+        if not model.decodes_from_tables:
             raise UserError("Episodes need layer kinds that have `decodes_from_tables`, and this model has another.")
         self.trains = trains
         self._tree = tree

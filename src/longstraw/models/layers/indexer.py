@@ -13,6 +13,7 @@ from longstraw.attention.decode.sparse import DecodingSelection, select_while_de
 from longstraw.attention.selected.topk import select_keys
 from longstraw.attention.sparse import Selection
 from longstraw.models.code import family_namespaces
+from longstraw.models.fused.rotary import ROTARY_FUNCTION
 from longstraw.models.layers.kind import Layer, has_parts
 from longstraw.models.patching import replaced
 from longstraw.models.refusal import refuse
@@ -106,7 +107,7 @@ class Indexer(Layer):
         with ExitStack() as undo:
             for namespace in family_namespaces(self.module):
                 for name, function in list(namespace.items()):
-                    if name.startswith("apply_rotary_pos_emb"):
+                    if name.startswith(ROTARY_FUNCTION):
                         undo.enter_context(replaced(namespace, name, partial(report, function)))
             try:
                 type(self.module).forward(self.module, *args, **kwargs)

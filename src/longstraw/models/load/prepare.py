@@ -60,7 +60,7 @@ def prepare_model(
             model = add_adapter(model, config.peft_config)
         lora = own_adapter_settings(config, model.active_peft_config)
     elif config.lora_rank:
-        lora = {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
+        lora = {"lora_alpha": new_adapter_alpha(config)}
         with unsharded_stand_ins(model):
             model = add_lora(
                 model, config.lora_rank, lora["lora_alpha"], config.lora_experts, config.lora_target_modules
@@ -137,6 +137,11 @@ def _require_dtype(config: LongStrawConfig, model_dtype: str) -> None:
         raise UserError(f"The model is in {model_dtype}. Load it in float32, bfloat16 or float16.")
     if config.dtype not in ("auto", model_dtype):
         raise UserError(f"dtype is {config.dtype}, but the model is in {model_dtype}. Load it in that type.")
+
+
+def new_adapter_alpha(config: LongStrawConfig) -> float:
+    """Return `lora_alpha`, which is twice the rank unless it is set."""
+    return config.lora_alpha or 2 * config.lora_rank
 
 
 def own_adapter_settings(config: LongStrawConfig, adapter: Any) -> dict[str, Any]:

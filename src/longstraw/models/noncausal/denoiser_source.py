@@ -20,6 +20,7 @@ from longstraw.models.load.loading import explained, load_config, load_tokenizer
 from longstraw.models.load.locating import PIPELINE_INDEX, locate, locate_model
 from longstraw.models.load.opening import Say, require_undamaged
 from longstraw.models.load.overrides import build_seeded, require_fields
+from longstraw.models.load.prepare import new_adapter_alpha
 from longstraw.models.noncausal.denoiser import SCHEDULER, Denoiser, DenoiserSaver, latent_shape
 
 _UNET = "UNet2DConditionModel"
@@ -147,7 +148,7 @@ class DenoiserSource:
         """Return the model ready to train, and the settings that its adapter decides."""
         if not config.lora_rank:
             return model, {}
-        alpha = config.lora_alpha or 2 * config.lora_rank
+        alpha = new_adapter_alpha(config)
         if not hasattr(model.unet, "peft_config"):
             targets = [name for name, part in model.unet.named_modules() if isinstance(part, nn.Linear)]
             lora = LoraConfig(r=config.lora_rank, lora_alpha=alpha, target_modules=targets)

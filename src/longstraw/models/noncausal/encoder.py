@@ -16,7 +16,7 @@ from longstraw.models.load.loading import explained, load_adapter, load_config, 
 from longstraw.models.load.locating import Location, find_location, locate, locate_model
 from longstraw.models.load.opening import Say, merged, require_undamaged, require_whole
 from longstraw.models.load.overrides import build_seeded, config_for_random_weights, with_overrides
-from longstraw.models.load.prepare import own_adapter_settings
+from longstraw.models.load.prepare import new_adapter_alpha, own_adapter_settings
 from longstraw.models.load.source import tokenizer_of
 from longstraw.models.save.saving import Saver
 
@@ -122,7 +122,7 @@ class EncoderSource:
             raise UserError("init is random, so an adapter would have no base to load on. Set lora_rank to 0.")
         inner = set(model.base_model.modules())
         targets = [name for name, part in model.named_modules() if isinstance(part, nn.Linear) and part in inner]
-        alpha = config.lora_alpha or 2 * config.lora_rank
+        alpha = new_adapter_alpha(config)
         lora = LoraConfig(r=config.lora_rank, lora_alpha=alpha, target_modules=targets)
         return get_peft_model(model, lora), {"lora_alpha": alpha}
 
