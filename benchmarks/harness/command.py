@@ -19,7 +19,7 @@ _MOST_CHARACTERS_PER_TOKEN = 4.5
 _scratch = tempfile.TemporaryDirectory(prefix="longstraw-benchmark-")
 
 
-def place_in_group(completions: list[str]) -> list[int]:
+def place_in_group(completions: list[Any]) -> list[int]:
     """Differs within each group, so that no backward pass is skipped."""
     return list(range(len(completions)))
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.command import english, read_lines
+from benchmarks.harness.command import english, place_in_group, read_lines
 from benchmarks.harness.steps import LORA_RANK, RESPONSES
 
 RESULT_TOKENS = 16  # with those that the template puts around a result
@@ -29,10 +29,6 @@ def look(text: str) -> str:
         text: What to look for.
     """
     return "There is nothing like it here"
-
-
-def place_in_group(completions: list[Any], **_: Any) -> list[float]:
-    return [float(place) for place in range(len(completions))]
 
 
 def task(model: str, context_tokens: int) -> tuple[Any, list[dict[str, str]]]:
@@ -101,7 +97,7 @@ def trl_step(model: str, context_tokens: int, turns: int, turn_tokens: int, fold
 
         on_step_end = on_step_begin
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[int]:
         lengths.update(map(len, completion_ids))
         return place_in_group(completion_ids)
 
