@@ -76,9 +76,9 @@ class _PagedAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         matrix, sinks, q, out, lse, *own = ctx.saved_tensors
-        *_, matrix_needs_grad, sinks_need_grad = ctx.needs_input_grad[:5]
+        _past, _scoring, _expansion, matrix_needs_grad, sinks_need_grad, _q, *own_need_grad = ctx.needs_input_grad
         # Pages depend on the trained weights exactly when this layer's own keys or values do.
-        pages_need_grad = any(ctx.needs_input_grad[6:])
+        pages_need_grad = any(own_need_grad)
         shard = ctx.past.share
         dsinks = sinks_gradient(grad, sinks, out, lse) if sinks_need_grad else None
 

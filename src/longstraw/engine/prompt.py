@@ -184,9 +184,17 @@ class Prompt:
         require_count("num_responses", num_responses)
         if isinstance(stop_strings, str):
             stop_strings = [stop_strings]
-        stops = tuple(stop_strings or ())
-        ends = end_tokens(self._model.lm, tokenizer)
-        sampling = Sampling(max_new_tokens, min_new_tokens, temperature, top_k, top_p, min_p, ends, stops, tokenizer)
+        sampling = Sampling(
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=min_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            stop_strings=tuple(stop_strings or ()),
+            end_tokens=end_tokens(self._model.lm, tokenizer),
+            tokenizer=tokenizer,
+        )
         if batch_size is None:
             batch_size = num_responses
         require_count("batch_size", batch_size)

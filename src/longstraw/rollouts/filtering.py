@@ -53,10 +53,9 @@ class Lineup:
         return self.replacements_left > 0 and self.is_flat(group)
 
     def is_flat(self, group: Group) -> bool:
-        """A group that the filtered reward or key does not apply to is judged by its total."""
-        values = known_rewards(group.scores.values_of(self.filter_groups or TOTAL) or ()) or known_rewards(
-            group.rewards
-        )
+        """Return whether a group's filtered values are all equal. One that has none is judged by its total rewards."""
+        filtered = known_rewards(group.scores.values_of(self.filter_groups or TOTAL) or ())
+        values = filtered or known_rewards(group.rewards)
         return all(value == values[0] for value in values)
 
     def metrics(self, batch: Sequence[Group]) -> dict[str, Any]:
@@ -71,13 +70,11 @@ class Lineup:
 
     def _require_name(self, groups: Sequence[Group]) -> None:
         """Raise if no group has what is filtered on. That of a failed episode has nothing."""
-        name, scored = self.filter_groups, [group for group in groups if known_rewards(group.rewards)]
-        if (
-            name
-            and not self.replaced_rewards
-            and scored
-            and all(group.scores.values_of(name) is None for group in scored)
-        ):
+        name = self.filter_groups
+        if not name or self.replaced_rewards:
+            return
+        scored = [group for group in groups if known_rewards(group.rewards)]
+        if scored and all(group.scores.values_of(name) is None for group in scored):
             raise unknown_filter(name, [*scored[0].scores.by_function, *scored[0].scores.logged_columns])
 
 

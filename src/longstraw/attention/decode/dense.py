@@ -75,10 +75,11 @@ class SampleBatch(NamedTuple):
         owners: list[int] = []
         block_starts = []
         for turn in range(max(counts)):
-            for row in (row for row, count in enumerate(counts) if turn < count):
-                blocks[row][turn] = len(owners)
-                owners.append(row)
-                block_starts.append(turn * self.block_tokens)
+            for row, count in enumerate(counts):
+                if turn < count:
+                    blocks[row][turn] = len(owners)
+                    owners.append(row)
+                    block_starts.append(turn * self.block_tokens)
         followers = list(range(len(counts) - self.strangers))
         new = partial(torch.tensor, dtype=torch.long, device=device)
         return BatchTables(

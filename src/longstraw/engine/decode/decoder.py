@@ -193,7 +193,8 @@ class Decoder:
         """Run all rows through the layers. Each rank then draws for its share of them, and tells the others."""
         batch.tables.begin_step()
         positions = batch.tables.positions.unsqueeze(1)
-        memories, rope_length = partial(self._memory, batch), self.rows[0].parent.rope_length
+        memories = partial(self._memory, batch)
+        rope_length = self.rows[0].parent.rope_length
         hidden = self._model.hidden_states(batch.ids.unsqueeze(1), positions, memories, rope_length=rope_length)
         own = self._own_slots()
         logits = self._model.logits(hidden[own, 0])
@@ -234,9 +235,7 @@ class Decoder:
 
         if self._batch is None or self._rows_have_changed:
             shape = self._least_shape()
-            if self._batch is None or not (
-                shape.fits_in(self._batch.shape) if captures else shape == self._batch.shape
-            ):
+            if self._batch is None or not _can_reuse(self._batch, shape, captures):
                 shape = shape.with_room(self._pool.capacity) if captures else shape
                 self._pool.clear_up_to(shape.extent)
                 self._batch = Batch(shape, self._pool, self._model.device, self._compiles)
@@ -271,3 +270,10 @@ class Decoder:
     def _vacate(self, slot: int) -> None:
         self._slots[slot] = None
         self._rows_have_changed = True
+
+
+def _can_reuse(batch: Batch, least_shape: BatchShape, captures: bool) -> bool:
+    """Return whether a batch's tables will do. A graph is costly to record, so its batch may have room to spare."""
+    if captures:
+        return least_shape.fits_in(batch.shape)
+    return least_shape == batch.shape

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -123,7 +123,7 @@ class RowStore:
         """Return the rows' state for a snapshot. Each row gets a new part for the tokens since the last snapshot."""
         parts: dict[str, Part] = {}
         rows = []
-        for row in (row for own in self._rows_by_rank for row in own):
+        for row in chain.from_iterable(self._rows_by_rank):
             rows.append([numbers[row], row.rank, row.length, list(row.blocks)])
             tokens = range(max(row.saved, default=0), row.length)
             if tokens and self._holds(row):

@@ -78,9 +78,8 @@ class _BlockIndexer(Layer):
         else:
             ends = self._best_blocks(select_positions, scored)
             [(_, past)] = memory.branches()
-            queries = torch.arange(past.start, past.start + ends.size(1), dtype=ends.dtype, device=q.device).view(
-                1, -1, 1
-            )
+            queries = torch.arange(past.start, past.start + ends.size(1), dtype=ends.dtype, device=q.device)
+            queries = queries.view(1, -1, 1)
         back = torch.arange(sizes.stride, dtype=ends.dtype, device=q.device)
         positions = (ends.unsqueeze(3) - back).clamp_(min=NO_KEY).flatten(2)
         if getattr(self.module, "index_kpool_always_select_tail", True):

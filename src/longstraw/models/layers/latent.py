@@ -136,9 +136,8 @@ class LatentAttention(Layer):
         module = self.module
         queries = len(q) * memory.share.total(q.size(2))
         saved_per_query = 2 * (module.kv_lora_rank + module.qk_rope_head_dim - self._expanded_width)
-        return q.is_cuda or queries * saved_per_query > module.kv_lora_rank * (
-            module.qk_nope_head_dim + module.v_head_dim
-        )
+        cost = module.kv_lora_rank * (module.qk_nope_head_dim + module.v_head_dim)
+        return q.is_cuda or queries * saved_per_query > cost
 
     def _expansion(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return `kv_b_proj` as one matrix. Its image of the identity includes any adapter and undoes quantization."""

@@ -82,10 +82,11 @@ class Mamba2(Layer):
             inputs = torch.cat([shard.by_head(x.unflatten(2, (heads, width))).flatten(2), shard.everywhere(shared)], 2)
             dt = shard.by_head(dt)
             channels = torch.arange(len(weight), device=dt.device)
-            channels = torch.cat(
-                [channels[: self._inner].view(heads, -1)[own_heads].flatten(), channels[self._inner :]]
-            )
-            weight, bias = weight[channels], None if bias is None else bias[channels]
+            of_own_heads = channels[: self._inner].view(heads, -1)[own_heads].flatten()
+            own_channels = torch.cat([of_own_heads, channels[self._inner :]])
+            weight = weight[own_channels]
+            if bias is not None:
+                bias = bias[own_channels]
 
         recalled = memory.recall(inputs, dt, module.A_log, *module.conv1d.parameters())
         if recalled:

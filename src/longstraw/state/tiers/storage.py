@@ -132,11 +132,12 @@ class Tiers:
 
     def _open(self, name: str, needed_bytes: int) -> Tier:
         if name not in self._others:
-            usage, folder = self._storage.usage, scratch_folder(self._storage.offload_dir)
-            is_host = name == "host"
-            self._others[name] = (
-                HostTier(self.device, usage) if is_host else DiskTier(self.device, usage, folder, needed_bytes)
-            )
+            usage = self._storage.usage
+            if name == "host":
+                self._others[name] = HostTier(self.device, usage)
+            else:
+                folder = scratch_folder(self._storage.offload_dir)
+                self._others[name] = DiskTier(self.device, usage, folder, needed_bytes)
         return self._others[name]
 
     def _count(self, slab: Slab, tier: str, size: int) -> None:
