@@ -1,5 +1,6 @@
-"""The operations that mix tokens: dense and sparse attention over pages, and the gated delta rule.
+"""The operations that mix tokens: dense, sparse and compressed attention over pages, and two recurrences.
 
-`paged` and `sparse` are where a layer enters. Their kernels are in `dense` and `selected`, and those of decoding in
-`decode`. `merge` joins partial results by their log-sum-exp (LSE).
+A layer enters attention at `paged`, `sparse` or `compressed`. Their kernels are in `dense` and `selected`, and those of
+decoding in `decode`. `merge` joins partial results by their log-sum-exp (LSE). The recurrences are `delta_rule` and
+`state_space`.
 """

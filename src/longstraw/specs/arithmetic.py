@@ -1,4 +1,4 @@
-"""Division of integers that rounds up."""
+"""Arithmetic on counts and positions: dividing with rounding up, and finding where blocks end."""
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -43,7 +43,7 @@ class LayerSpec:
     pairs: Pairs | None = None  # None if it does not attend to earlier tokens
     operations: int = 0  # roughly how many ops one call launches
     has_gradient: bool = True
-    decode_operations: int = 20  # the same for one decoded token, without its projections and norms
+    decode_operations: int = 20  # as `operations`, for one decoded token and without its projections and norms
     operations_per_token: float = 0  # more of a call's ops, for a layer that loops over its tokens
     norms: int = 0  # inside the layer, such as those of its queries and keys
     on_gpu: "LayerSpec | None" = None  # the layer with the GPU's fused kernel for 16 bits, where that differs

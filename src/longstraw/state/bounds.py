@@ -1,4 +1,4 @@
-"""The capsule's key statistics: the least and the greatest value of each channel, in each block of keys."""
+"""Choosing the blocks of keys for sparse sampling, by the least and the greatest value of each channel in each."""
 
 import math
 

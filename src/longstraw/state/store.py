@@ -55,8 +55,8 @@ class PageStore:
         self._tiers = tiers
         self._pages: dict[tuple[int, int], Entry] = {}  # keyed by layer and the page's first position
         self._boundaries: dict[tuple[int, int], Entry] = {}  # keyed by layer and position
-        self._layers: set[int] = set()
-        self._strides: dict[int, int] = {}  # by layer
+        self._layers: set[int] = set()  # those that have a page or a boundary on this rank
+        self._strides: dict[int, int] = {}  # of each layer that keeps pages, even if this rank has none
         self._closed = False
         self._has_unloaded_gradient = False
         # The device's part of each layer's pages, and any copy of offloaded pages that lie just before that.

@@ -87,7 +87,7 @@ class Indexer(Layer):
         return past.start + memory.share.total(new_tokens) > self.module.index_topk
 
     def _select(self, memory: Memory, hidden_states: Tensor, q: Tensor, keys: Tensor) -> Tensor | DecodingSelection:
-        """Return each query's selected positions. The stock scores have two more factors, which change no order."""
+        """Return each query's selected keys. The stock scores have two more factors, which change no order."""
         head_weights = in_own_dtype(self.module.weights_proj, hidden_states)
         with torch.autocast(q.device.type, enabled=False):
             if memory.decoding:
