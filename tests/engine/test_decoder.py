@@ -12,7 +12,7 @@ import longstraw
 from longstraw.attention.decode import cpu_kernel, dense, operators
 from longstraw.engine.decode import sample as sample_module
 from longstraw.engine.decode.responses import Start
-from longstraw.engine.decode.sample import sample
+from longstraw.engine.decode.sample import decode, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import no_progress
 from longstraw.engine.tree import PromptTree, TreeSettings
@@ -103,10 +103,10 @@ def test_a_free_slot_is_refilled_at_once():
 
 def test_a_steps_prompts_share_one_queue(train, monkeypatch, tmp_path):
     queues = []
-    monkeypatch.setattr("longstraw.engine.tree.sample", lambda *given: queues.append(given) or sample(*given))
+    monkeypatch.setattr("longstraw.engine.tree.decode", lambda *given: queues.append(given) or decode(*given))
     rows = write_rows(tmp_path / "six.jsonl", [{"prompt": f"{number} is a prompt"} for number in range(6)])
     train(train_data=str(rows), prompts_per_step=6, num_generations=2, sample_batch_size=3, num_steps=1)
-    assert [(len(starts), batch_size) for starts, _, batch_size, *_ in queues] == [(12, 3)]
+    assert [(len(responses.starts), batch_size) for responses, _, batch_size, *_ in queues] == [(12, 3)]
 
 
 def test_a_layer_kind_that_knows_no_tables_gets_its_rows_own_tokens_and_their_branches(monkeypatch):
