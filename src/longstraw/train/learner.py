@@ -1,9 +1,7 @@
 """The work that all ranks do together during a run: the backward pass, the update, and saving and loading state."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -15,24 +13,11 @@ from longstraw.budget.guard import Guard
 from longstraw.context import RunContext
 from longstraw.errors import UserError
 from longstraw.objectives.interface import Objective, StepResult
-from longstraw.parallel.shards import local_tensor
 from longstraw.records.output import writing
-from longstraw.specs.passes import Pass
-from longstraw.specs.placement import TIERS
-from longstraw.state.gauges import HOST, peak_bytes, used_bytes
 from longstraw.train.checkpoint.snapshots import Snapshots
 from longstraw.train.checkpoint.tensor_files import join_parts, load_tensors, part_folder, save_tensors
+from longstraw.train.logging.usage import StepUsage, local_usage
 from longstraw.train.optimizer import Optimizer
-
-_COUNTED_TOKENS = ("read", "kept", "swept", "reference", "restored")
-
-
-@dataclass(frozen=True)
-class StepUsage:
-    """The work and the memory that a step took, over all ranks."""
-
-    passes: list[Pass]
-    metrics: dict[str, int]  # memory in use is that of the rank with the most, and the others are sums
 
 
 class Learner:
@@ -123,23 +108,15 @@ class Learner:
 
     def gather_usage(self) -> StepUsage:
         """Return what the last step took on all ranks, and show the workers' warnings on rank 0."""
-        local_usage = {**self._local_usage(), "warnings": self._unsent_warnings}
+        own = {**local_usage(self.context), "warnings": self._unsent_warnings}
         with self._world.command("gather_usage"):
-            by_rank = self._world.world_group.all_gather_json(local_usage)
+            by_rank = self._world.world_group.all_gather_json(own)
         self._unsent_warnings.clear()
-
-        sums = Counter[str]()
-        passes = []
-        for rank, usage in enumerate(by_rank):
-            sums.update(usage["summed"])
-            passes += [Pass(range(start, stop), *rest) for start, stop, *rest in usage["passes"]]
-            if self._world.is_rank0:
+        if self._world.is_rank0:
+            for rank, usage in enumerate(by_rank):
                 for warning in usage["warnings"]:
                     self.guard.warn(f"Rank {rank}: {warning}")
-        metrics = dict(sums)
-        for name in local_usage["maximized"]:
-            metrics[name] = max(usage["maximized"][name] for usage in by_rank)
-        return StepUsage(passes, metrics)
+        return StepUsage.of_ranks(by_rank)
 
     def full_state_dict(self, is_averaged: bool) -> dict[str, Tensor]:
         """Return the state dict to save, unsharded and in full precision."""
@@ -184,20 +161,3 @@ class Learner:
         self._world.clean_up()
         self.optimizer.clear_gradient()
         self.objective.release()
-
-    def _local_usage(self) -> dict[str, Any]:
-        """Return this rank's part of `StepUsage`, as JSON."""
-        counts = self.context.counts
-        maximized = {f"memory/tier/{tier}_bytes": counts.usage.peak_bytes[tier] for tier in TIERS}
-        maximized["memory/weight_bytes_per_rank"] = sum(
-            local_tensor(weight).nbytes for weight in self._model.parameters()
-        )
-        maximized["memory/host_bytes"] = used_bytes(HOST)
-        maximized["memory/peak_bytes"] = peak_bytes(next(self._model.parameters()).device)
-
-        summed = {"memory/moved_bytes": counts.usage.moved_bytes}
-        passes = []
-        if self._world.cp_group.rank == 0:  # every rank of a context-parallel group counts the whole group's work
-            summed |= {f"tokens/{work}": counts.tokens[work] for work in _COUNTED_TOKENS}
-            passes = [[positions.start, positions.stop, *rest] for positions, *rest in counts.passes]
-        return {"maximized": maximized, "summed": summed, "passes": passes}
