@@ -33,16 +33,20 @@ def split_harness(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
     return settings, given
 
 
-def with_implied_rows(config: LongStrawConfig) -> tuple[LongStrawConfig, dict[str, Any]]:
-    """Give an environment that makes its own tasks a step's worth of empty rows, as TRL does."""
-    if not config.environment_factory or config.train_data not in (None, ROWS_FROM_PYTHON):
-        return config, {}
+def with_implied_rows(config: LongStrawConfig, datasets: dict[str, Any]) -> tuple[LongStrawConfig, dict[str, Any]]:
+    """Give an environment that makes its own tasks a step's worth of empty rows, as TRL does.
+
+    `datasets` has the rows that were passed in Python, by their setting.
+    """
+    has_rows = "train_data" in datasets or config.train_data not in (None, ROWS_FROM_PYTHON)
+    if has_rows or not config.environment_factory:
+        return config, datasets
     if not config.num_steps:
         if config.eval_data:
-            return config, {}
+            return config, datasets
         raise UserError("With environment_factory and no train_data, set num_steps.")
     rows = [{"prompt": [{"role": "user", "content": ""}]}] * config.prompts_per_step
-    return config.updated({"train_data": ROWS_FROM_PYTHON}), {"train_data": rows}
+    return config.updated({"train_data": ROWS_FROM_PYTHON}), {**datasets, "train_data": rows}
 
 
 def load_harness(

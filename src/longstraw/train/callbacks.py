@@ -119,7 +119,9 @@ class Callbacks:
         strategy = getattr(self._args, "logging_strategy", "steps")
         if step == 1 and getattr(self._args, "logging_first_step", False):
             return True
-        return step % self.state.logging_steps == 0 if strategy == "steps" else strategy == "epoch" and ends_epoch
+        if strategy == "steps":
+            return step % self.state.logging_steps == 0
+        return strategy == "epoch" and ends_epoch
 
     def _end_epoch(self) -> None:
         self._is_in_epoch = False

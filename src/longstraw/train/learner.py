@@ -79,9 +79,9 @@ class Learner:
         """
         with self._world.command("backward", step):
             self.context.counts.restart()
-            work = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
+            from_start = partial(self.objective.backward, step, examples, self.optimizer.loss_scale)
             self.snapshots.begin_step(step)
-            from_snapshot = partial(self.snapshots.run, work, self._undo_backward)
+            from_snapshot = partial(self.snapshots.run, from_start, self._undo_backward)
             return self.guard.retry_on_oom(self.context, from_snapshot, self._undo_backward, self.snapshots)
 
     def update(self, learning_rate: float, gradient_factor: float, epoch: float) -> dict[str, float | None]:

@@ -190,9 +190,14 @@ class Loop:
         self.inputs.note_progress(self.steps_done, self.timetable.epochs(self.steps_done), self.num_steps)
 
     def _begin_callbacks(self) -> None:
-        context, epochs = self.learner.context, self.timetable.epochs
-        progress = self.steps_done, epochs(self.steps_done), epochs(self.num_steps)
-        self.callbacks.begin_run(self.config, context.model, context.tokenizer, *progress)
+        self.callbacks.begin_run(
+            self.config,
+            self.learner.context.model,
+            self.learner.context.tokenizer,
+            step=self.steps_done,
+            epoch=self.timetable.epochs(self.steps_done),
+            epochs=self.timetable.epochs(self.num_steps),
+        )
 
     def _profiling(self, step: int) -> AbstractContextManager[None]:
         if step in (self.config.profile or ()):

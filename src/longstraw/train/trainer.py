@@ -177,13 +177,11 @@ class LongStrawTrainer:
         previous = folder.previous_run
         model_was_loaded = self.model is not None
         config = previous.fill_in(requested, bool(self.reward_funcs)) if previous else requested
-        kept_tokens = config.kept_tokens
+        requested_kept_tokens = config.kept_tokens
         setup.seed(config)
 
         # Read and check all that needs no weights, so that most mistakes show at once.
-        if "train_data" not in datasets:
-            config, implied_rows = with_implied_rows(config)
-            datasets = datasets | implied_rows
+        config, datasets = with_implied_rows(config, datasets)
         check_settings(config)
         inputs = config.objective_spec.inputs_class.read(config, self.user_inputs(datasets, harness), terminal)
         model_spec = inputs.model_spec
@@ -199,7 +197,7 @@ class LongStrawTrainer:
             load = load_on_all_ranks(setup, inputs, sizing, rendezvous, terminal)
             sizing = load.sizing
             # Kept graphs take whatever is left and change no bit of the result, so a rerun finds its own number.
-            config = load.config.updated({**sizing.sizes.settings, "kept_tokens": kept_tokens})
+            config = load.config.updated({**sizing.sizes.settings, "kept_tokens": requested_kept_tokens})
             config = with_num_steps(config, len(inputs.train), terminal)
             self._loaded.requested = requested
             self._loaded.saver = model_spec.saver(self._loaded.saver)

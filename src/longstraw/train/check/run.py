@@ -35,18 +35,16 @@ def check_run(
     that will not do are listed in the result's `problems`.
     """
     settings, harness = split_harness(settings)
-    settings, rows = split_datasets(settings)
+    settings, datasets = split_datasets(settings)
     config = (config or LongStrawConfig()).updated(settings)
-    if "train_data" not in rows:
-        config, implied_rows = with_implied_rows(config)
-        rows |= implied_rows
+    config, datasets = with_implied_rows(config, datasets)
     terminal = Terminal()
     if config.train_data or not config.eval_data:
         check_settings(config)
         check_output_dir(config)
     machine = _describe_machine(config)
     inspection = config.objective_spec.inputs_class.inspect(
-        config, UserInputs(reward_funcs, rows=rows, harness=harness), terminal
+        config, UserInputs(reward_funcs, rows=datasets, harness=harness), terminal
     )
     plan = None
     problems: list[str] = []
