@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.episode import shortened
 from longstraw.errors import UserError, printable
 from longstraw.records.output import replacing, writing
 from longstraw.report.charts import COLOURS, charts
@@ -64,7 +65,7 @@ def _render(runs: Sequence[RunHistory]) -> str:
     environment = Environment(
         loader=PackageLoader("longstraw", "report"), autoescape=True, undefined=StrictUndefined, finalize=_as_text
     )
-    environment.filters["shortened"] = _shortened
+    environment.filters["shortened"] = lambda value: shortened(str(value), _MOST_SAMPLE_CHARACTERS)
     environment.filters["conversation"] = conversation
     labels = _labels(runs)
     return environment.get_template("page.html").render(
@@ -85,16 +86,6 @@ def _labels(runs: Sequence[RunHistory]) -> list[str]:
 def _as_text(value: Any) -> Any:
     """Spell out the control characters in every value that the template prints."""
     return value if isinstance(value, Markup) else printable(str(value))
-
-
-def _shortened(value: Any) -> str:
-    """Cut the middle out of a long sample."""
-    text = str(value)
-    left_out = len(text) - _MOST_SAMPLE_CHARACTERS
-    if left_out <= 0:
-        return text
-    half = _MOST_SAMPLE_CHARACTERS // 2
-    return f"{text[:half]}\n[... {left_out:,} characters ...]\n{text[-half:]}"
 
 
 def _grouped_settings(runs: Sequence[RunHistory]) -> dict[str, dict[str, list[str]]]:
