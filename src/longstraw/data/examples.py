@@ -23,7 +23,7 @@ from longstraw.data.rows import BadRows, Rows
 from longstraw.data.selection import Selection
 from longstraw.data.supplied import SuppliedResponses
 from longstraw.data.tables.table import BadRow
-from longstraw.data.tables.text import is_text
+from longstraw.data.tables.text import require_text
 from longstraw.data.tokens import PIECE_CHARACTERS, Ids, has_bos, tokenize
 from longstraw.errors import UserError
 
@@ -202,8 +202,7 @@ class Examples(Selection[Example]):
         text = self._render(row, notices)
         if notices is not None and QUOTE in text:
             notices.add(QUOTES_A_TOKEN)
-        if not is_text(text):
-            raise BadRow("the prompt holds half of a surrogate pair, which is not text")
+        require_text(text, "the prompt")
         ids = self._tokenize_prompt(row, text)
         if not len(ids):
             raise BadRow("the prompt has no tokens")

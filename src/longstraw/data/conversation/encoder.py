@@ -13,7 +13,7 @@ from longstraw.data.conversation.template import ChatTemplate, template_source
 from longstraw.data.conversation.token_tree import TokenTree, build_tree, trained_mask
 from longstraw.data.conversation.turns import Turn, TurnRenderer
 from longstraw.data.tables.table import BadRow
-from longstraw.data.tables.text import is_text
+from longstraw.data.tables.text import require_text
 from longstraw.data.tokens import Ids, tokenize_with_ends
 
 NOTHING_TO_LEARN = "it has no token to learn from, as the assistant says nothing in it"
@@ -101,8 +101,7 @@ class ConversationEncoder:
         return build_tree(turns, self._tokenize, self._added_tokens)
 
     def _tokenize(self, text: str) -> tuple[Ids, Ids]:
-        if not is_text(text):
-            raise BadRow("it holds half of a surrogate pair, which is not text")
+        require_text(text)
         return tokenize_with_ends(self.tokenizer_for(text), text)
 
     def _renderer_for(self, tools: Any) -> "_Renderer":

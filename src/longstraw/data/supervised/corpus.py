@@ -17,7 +17,7 @@ from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.cache import cached
 from longstraw.data.supervised.records import Records, ReportFraction, Schema
 from longstraw.data.tables.table import BadRow, Values
-from longstraw.data.tables.text import is_text
+from longstraw.data.tables.text import require_text
 from longstraw.data.tokens import PIECE_CHARACTERS, Ids, tokenize_each
 from longstraw.errors import UserError
 
@@ -135,8 +135,7 @@ def _document_text(columns: Values, _folder: Path | None) -> str:
     text = as_text("text", columns["text"])
     if not text.strip():
         raise BadRow("it has no token to learn from, as its text is empty")
-    if not is_text(text):
-        raise BadRow("it holds half of a surrogate pair, which is not text")
+    require_text(text)
     return text
 
 

@@ -24,7 +24,7 @@ from longstraw.data.notices import ignored_columns
 from longstraw.data.parsing.columns import look_up, plain_name
 from longstraw.data.supervised.records import RECORD, Schema
 from longstraw.data.tables.table import BadRow, Values
-from longstraw.data.tables.text import is_text
+from longstraw.data.tables.text import require_text
 from longstraw.data.tokens import Ids, has_bos, special_tokens, tokenize, tokenize_with_ends
 from longstraw.errors import UserError
 
@@ -136,8 +136,7 @@ class DialogueEncoder:
         if end_token is None:
             raise UserError("The tokenizer has no end token to put after each completion. Give tokenizer_name.")
         text = prompt + completion
-        if not is_text(text):
-            raise BadRow("it holds half of a surrogate pair, which is not text")
+        require_text(text)
         ids, ends = tokenize_with_ends(self._tokenizer, text)
         start = self._start_before(text)
         end = np.array([] if end_token in ids[-1:] else [end_token], np.int32)

@@ -14,7 +14,7 @@ from longstraw.data.supervised.arrays import Arrays, ArraySet
 from longstraw.data.supervised.media import fit_image, load_array, load_image
 from longstraw.data.supervised.records import Records, ReportFraction, Schema
 from longstraw.data.tables.table import BadRow, Values
-from longstraw.data.tables.text import is_text
+from longstraw.data.tables.text import require_text
 from longstraw.data.tokens import Ids, tokenize
 from longstraw.errors import UserError
 
@@ -137,6 +137,5 @@ def caption_ids(tokenizer: Any, text: str) -> Ids:
             "There are captions, but the model has no text encoder for them. Give text_encoder_name, or rows with "
             "'text_embeddings'."
         )
-    if not is_text(text):
-        raise BadRow("its caption holds half of a surrogate pair, which is not text")
+    require_text(text, "its caption")
     return tokenize(tokenizer, text, add_special_tokens=True)

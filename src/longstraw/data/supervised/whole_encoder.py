@@ -11,7 +11,7 @@ from longstraw.data.parsing.columns import as_text, look_up
 from longstraw.data.supervised.dialogue_encoder import DialogueEncoder, as_messages
 from longstraw.data.supervised.records import RECORD, Schema
 from longstraw.data.tables.table import BadRow, Values
-from longstraw.data.tables.text import is_text
+from longstraw.data.tables.text import require_text
 from longstraw.data.tokens import Ids, common_length, has_bos, tokenize
 from longstraw.errors import UserError
 
@@ -69,8 +69,7 @@ class WholeEncoder(DialogueEncoder):
         return text if text.endswith(end) else text + end
 
     def _tokenize(self, text: str, is_plain_text: bool) -> Ids:
-        if not is_text(text):
-            raise BadRow("it holds half of a surrogate pair, which is not text")
+        require_text(text)
         if is_plain_text:
             return tokenize(self._tokenizer, text, add_special_tokens=not has_bos(self._tokenizer, text))
         return tokenize(self._conversations.tokenizer_for(text), text, add_special_tokens=False)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from longstraw.data.tables.table import MAX_ROW_BYTES
+from longstraw.data.tables.table import MAX_ROW_BYTES, BadRow
 from longstraw.errors import UserError
 
 BYTE_ORDER_MARK = "\ufeff"
@@ -77,3 +77,9 @@ def is_text(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def require_text(text: str, subject: str = "it") -> None:
+    """Raise `BadRow` unless the string is valid Unicode. `subject` names it in the message."""
+    if not is_text(text):
+        raise BadRow(f"{subject} holds half of a surrogate pair, which is not text")
