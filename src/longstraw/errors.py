@@ -66,6 +66,14 @@ def brief(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def first_few(items: list[str], most: int) -> str:
+    """Join at most `most` of these clauses for a message, and count the others."""
+    shown = items[:most]
+    if len(items) > most:
+        shown.append(f"and {len(items) - most} more")
+    return "; ".join(shown)
+
+
 def printable(text: str) -> str:
     """Return `text` with its control characters spelled out, so that data cannot steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

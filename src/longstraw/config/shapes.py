@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from longstraw.errors import UserError, brief
+from longstraw.errors import UserError, brief, first_few
 
 _LATEST_TIME = 1e11  # in seconds since 1970. A later one may be no date.
 _MOST_PROBLEMS_SHOWN = 3
@@ -35,10 +35,8 @@ def require_shape(shape: type[BaseModel], content: Mapping[str, Any], path: Path
         shape.model_validate(content)
     except ValidationError as error:
         problems = list(dict.fromkeys(map(_describe, error.errors())))
-        shown = problems[:_MOST_PROBLEMS_SHOWN]
-        if len(problems) > len(shown):
-            shown.append(f"and {len(problems) - len(shown)} more")
-        raise UserError(f"{path} is damaged: {'; '.join(shown)}. Mend it, or restore it from a copy.") from None
+        shown = first_few(problems, _MOST_PROBLEMS_SHOWN)
+        raise UserError(f"{path} is damaged: {shown}. Mend it, or restore it from a copy.") from None
 
 
 def _describe(problem: Mapping[str, Any]) -> str:

@@ -15,7 +15,7 @@ from longstraw.rewards.builtin import BUILTIN_REWARDS, BuiltinReward, answer_tex
 from longstraw.rewards.conventions import Reward
 from longstraw.rewards.extraction import final_number
 from longstraw.rewards.readings import marked_answer
-from longstraw.rewards.scoring import Scorer
+from longstraw.rewards.scoring import Scorer, combined
 
 _TRIED_ROWS = 3
 _SEARCHED_ROWS = 100  # how far to look for rows that have an answer
@@ -162,12 +162,7 @@ def _score(
 
 def _mean_trial(trials: Sequence[Trial]) -> Trial:
     return Trial(
-        right=_mean([trial.right for trial in trials]),
-        wrong=_mean([trial.wrong for trial in trials]),
-        empty=_mean([trial.empty for trial in trials]),
+        right=combined(fmean, [trial.right for trial in trials]),
+        wrong=combined(fmean, [trial.wrong for trial in trials]),
+        empty=combined(fmean, [trial.empty for trial in trials]),
     )
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from longstraw.agents.endpoint.http import SECONDS_BETWEEN_KEEP_ALIVES, bearer_key, read_body, replying
-from longstraw.agents.endpoint.protocol import Refusal
+from longstraw.agents.endpoint.protocol import BODY_BYTES_PER_TOKEN, Refusal
 from longstraw.errors import UserError, brief
 from longstraw.serve.completions import Completions, ServedChat, ServedCompletion
 from longstraw.serve.scheduler import Job, Scheduler
@@ -25,7 +25,6 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 _MOST_ADAPTERS = 256
 _LEAST_BODY_BYTES = 2**26
-_BODY_BYTES_PER_TOKEN = 32
 _SMALL_BODY_BYTES = 2**16
 
 
@@ -109,7 +108,7 @@ class Routes:
         return JSONResponse({"object": "list", "data": cards})
 
     async def _complete(self, kind: type[ServedChat | ServedCompletion], request: Request) -> Response:
-        most_bytes = _LEAST_BODY_BYTES + _BODY_BYTES_PER_TOKEN * self._completions.max_model_len
+        most_bytes = _LEAST_BODY_BYTES + BODY_BYTES_PER_TOKEN * self._completions.max_model_len
         parsed: Any = await read_body(request, kind, most_bytes)
         model = parsed.model or self._name
         if model != self._name and model not in self._adapters:

@@ -14,6 +14,7 @@ from longstraw.data.tokens import Ids
 from longstraw.data.trajectory import Trajectory
 
 MOST_CHOICES = 128
+BODY_BYTES_PER_TOKEN = 32  # that a request may have for each token of the context
 Json = dict[str, Any]
 _StopString = Annotated[str, Field(max_length=1000)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]

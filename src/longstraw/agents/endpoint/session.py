@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from longstraw.agents.endpoint.protocol import BaseRequest, ChatRequest, Choice, CompletionRequest, Refusal, Reply
+from longstraw.agents.endpoint.protocol import (
+    BODY_BYTES_PER_TOKEN,
+    BaseRequest,
+    ChatRequest,
+    Choice,
+    CompletionRequest,
+    Refusal,
+    Reply,
+)
 from longstraw.agents.endpoint.texts import ChatPrompt, before_stop, continuation, token_texts
 from longstraw.agents.harness import for_the_record
 from longstraw.agents.live import ContextOutgrown, EpisodeEnded, LiveEpisode, Request
@@ -22,7 +30,6 @@ from longstraw.data.tokens import Ids, has_bos
 
 MODEL_NAME = "policy"
 _LEAST_BODY_BYTES = 2**20
-_BODY_BYTES_PER_TOKEN = 32
 # A request cannot change the distribution that is trained. These are the values that change nothing.
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p")
 _NEUTRAL: dict[str, Any] = {
@@ -62,7 +69,7 @@ class Session:
 
     @property
     def most_body_bytes(self) -> int:
-        return _LEAST_BODY_BYTES + _BODY_BYTES_PER_TOKEN * self.max_model_len
+        return _LEAST_BODY_BYTES + BODY_BYTES_PER_TOKEN * self.max_model_len
 
     def note_outgrown(self) -> None:
         self._episode.record.overflowed = self.was_last_outgrown = True

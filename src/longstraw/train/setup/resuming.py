@@ -11,7 +11,7 @@ from longstraw.config.shapes import IdentityShape
 from longstraw.config.table import settings_with
 from longstraw.config.traits import Trait
 from longstraw.config.views import OptimizerSettings
-from longstraw.errors import UserError
+from longstraw.errors import UserError, first_few
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.registry import OBJECTIVES
 from longstraw.records.ledger import LEDGER
@@ -157,11 +157,9 @@ class PreviousRun:
 
         changes = list(differences(self.identity, identity, inputs))
         if changes and self.has_steps:
-            shown = changes[:_MOST_DIFFERENCES_SHOWN]
-            if len(changes) > len(shown):
-                shown.append(f"and {len(changes) - len(shown)} more")
+            shown = first_few(changes, _MOST_DIFFERENCES_SHOWN)
             raise UserError(
-                f"Resuming {self.folder} would alter the run: {'; '.join(shown)}. Change that back, or start a new "
+                f"Resuming {self.folder} would alter the run: {shown}. Change that back, or start a new "
                 "run from its weights: give it as model_name, with another output_dir."
             )
         num_steps = identity["settings"]["num_steps"] or 0
