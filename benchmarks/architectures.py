@@ -1,7 +1,7 @@
 """One exact GRPO step at 32,768 tokens in 2 GiB, for small models with the newest kinds of layer, beside its plan."""
 
 from benchmarks.harness.command import GIB, Case, gib, print_row, require
-from benchmarks.predictions import MOST_PEAK_ERROR
+from benchmarks.predictions import MOST_PEAK_ERROR, train_beside_plan
 
 MODELS = ("small Nemotron-H", "small Qwen4", "small DeepSeek-V4")
 SETTINGS = {"memory_budget": "2GiB", "dtype": "float32"}
@@ -11,9 +11,7 @@ def main() -> None:
     print_row("Model", "Peak", "Predicted", "Step", "Predicted", header=True)
     targets = {}
     for model in MODELS:
-        case = Case(model, 32_768, 32, SETTINGS)
-        plan, run = case.plan(), case.train()
-        peak_error, time_error = plan["peak_device_bytes"] / run.peak_bytes - 1, plan["step_seconds"] / run.seconds - 1
+        run, peak_error, time_error = train_beside_plan(Case(model, 32_768, 32, SETTINGS))
         print_row(model, gib(run.peak_bytes), f"{peak_error:+.0%}", f"{run.seconds:.1f} s", f"{time_error:+.0%}")
         targets[f"{model} fits in 2 GiB"] = run.peak_bytes <= 2 * GIB
         targets[f"the peak of {model} is within {MOST_PEAK_ERROR:.0%}"] = abs(peak_error) <= MOST_PEAK_ERROR

@@ -1,6 +1,6 @@
 """What `longstraw plan` predicts, beside what `longstraw train` then takes."""
 
-from benchmarks.harness.command import Case, gib, print_row, require
+from benchmarks.harness.command import Case, Run, gib, print_row, require
 
 MOST_PEAK_ERROR, MOST_TIME_ERROR = 0.15, 0.3
 FP32 = {"dtype": "float32"}
@@ -19,12 +19,17 @@ CASES = [
 ]
 
 
+def train_beside_plan(case: Case) -> tuple[Run, float, float]:
+    """Return the run, and the relative errors of the plan's peak and of its time."""
+    plan, run = case.plan(), case.train()
+    return run, plan["peak_device_bytes"] / run.peak_bytes - 1, plan["step_seconds"] / run.seconds - 1
+
+
 def main() -> None:
     print_row("Model", "Tokens: prompt, response", "Settings", "Peak", "Predicted", "Step", "Predicted", header=True)
     targets = {}
     for number, case in enumerate(CASES, start=1):
-        plan, run = case.plan(), case.train()
-        peak_error, time_error = plan["peak_device_bytes"] / run.peak_bytes - 1, plan["step_seconds"] / run.seconds - 1
+        run, peak_error, time_error = train_beside_plan(case)
         print_row(
             case.model,
             f"{case.tokens:,}, {case.response_tokens}",
