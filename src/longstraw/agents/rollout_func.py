@@ -12,6 +12,7 @@ import numpy as np
 from longstraw.agents.harness import Harness, for_the_record
 from longstraw.agents.live import Finished, RunSetting
 from longstraw.config.settings import LongStrawConfig
+from longstraw.data.conversation.messages import as_messages
 from longstraw.data.episode import Episode
 from longstraw.data.examples import Example
 from longstraw.data.tokens import Ids
@@ -21,7 +22,8 @@ from longstraw.records.output import as_json
 from longstraw.rewards.conventions import TrainerState
 from longstraw.rewards.user_code import describe_exception
 
-_REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
+_ID_KEYS = ("prompt_ids", "completion_ids")
+_REQUIRED = (*_ID_KEYS, "logprobs")
 _MASK = "env_mask"
 
 
@@ -92,7 +94,7 @@ class RolloutFunction(Harness):
     def _column(self, key: str, values: Any, count: int) -> list[Any]:
         """Return one value for each completion. As in TRL, an extra key's value that is no list is every one's."""
         values = _as_list(values)
-        if not isinstance(values, list) and key not in _REQUIRED[:2]:
+        if not isinstance(values, list) and key not in _ID_KEYS:
             return [values] * count
         if not isinstance(values, list) or len(values) != count:
             raise UserError(
@@ -103,7 +105,7 @@ class RolloutFunction(Harness):
 
 
 def _episode(setting: RunSetting, example: Example, values: dict[str, Any]) -> Finished:
-    prompt, ids = (_token_ids(key, values.pop(key), setting.vocabulary) for key in _REQUIRED[:2])
+    prompt, ids = (_token_ids(key, values.pop(key), setting.vocabulary) for key in _ID_KEYS)
     logprobs, mask = _as_list(values.pop("logprobs")), _as_list(values.pop(_MASK, None))
     limit = setting.config.max_context_length or 0
     if not len(prompt):
@@ -121,8 +123,7 @@ def _episode(setting: RunSetting, example: Example, values: dict[str, Any]) -> F
 
     record = Episode(columns=as_json({key: _as_list(value) for key, value in values.items()}))
     record.branches.add(prompt, ids.tolist(), mask)
-    row = example.row
-    for message in [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt:
+    for message in as_messages(example.row.prompt, "user"):
         record.add_message(for_the_record(message))
     starts = [position for position in range(len(ids)) if not position or mask[position] != mask[position - 1]]
     for start, stop in zip(starts, [*starts[1:], None], strict=False):

@@ -116,10 +116,12 @@ class EpisodeRunner:
     def serve(self, outboxes: Sequence[Outbox | None]) -> list[Inbox]:
         """Take each replica's news, or None from one that has no more episodes, and return what each is to do."""
         for replica, outbox in enumerate(outboxes):
-            for number, record in outbox["responses"] if outbox else ():
+            if outbox is None:
+                continue
+            for number, record in outbox["responses"]:
                 if request := self._requests.pop(number, None):
                     request.episode.answer(request, Trajectory.from_record(record))
-            for number, index in outbox["start"] if outbox else ():
+            for number, index in outbox["start"]:
                 self._start((number, index), replica)
         self._take_events(waits=not any(outbox and outbox["is_busy"] for outbox in outboxes))
         has_any_called = any(running.has_called for running in self._running.values())

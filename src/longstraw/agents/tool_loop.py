@@ -124,7 +124,8 @@ class ToolLoop(Harness):
         options, prompt_end = example.row.template_options, example.prompt_end
         for message in example.row.prompt:
             record.add_message(for_the_record(message))
-        completion = Trajectory(mask=(mask := []), episode=record)
+        mask: list[int] = []
+        completion = Trajectory(mask=mask, episode=record)
         while len(completion.ids) < config.max_completion_length:
             prompt = np.concatenate([example.prompt_ids, np.array(completion.ids, np.int32)])
             turn = episode.accept(episode.ask(prompt, config.max_completion_length - len(completion.ids)))

@@ -122,9 +122,10 @@ class Routes:
         ready.add_done_callback(lambda _: watcher.cancel())
 
         await asyncio.wait([ready], timeout=SECONDS_BETWEEN_KEEP_ALIVES)  # until then, a failure can have its status
-        for outcome in ready.result() if ready.done() else ():
-            if isinstance(outcome, BaseException):
-                raise Refusal(500, str(outcome))
+        if ready.done():
+            for outcome in ready.result():
+                if isinstance(outcome, BaseException):
+                    raise Refusal(500, str(outcome))
         return replying(request, ready, pending.reply, bool(parsed.stream))
 
     async def _load(self, request: Request) -> Response:

@@ -144,9 +144,10 @@ class Scheduler:
         if not jobs:
             return
         prompts = [job.call.prompt for job in jobs]
-        for job in jobs[is_idle:]:
-            self._queue.remove(job)
-            self._running[job.call] = job
+        for job in jobs:
+            if job.call not in self._running:
+                self._queue.remove(job)
+                self._running[job.call] = job
         if is_idle and self._cache.lacks_room_for(prompts):
             self._close_sampler()
             self._cache.evict_for(prompts)

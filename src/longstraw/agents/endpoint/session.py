@@ -38,8 +38,10 @@ _NEUTRAL: dict[str, Any] = {
     "repetition_penalty": 1,
     "logit_bias": {},
     "min_tokens": 0,
+    "stop_token_ids": [],
+    "include_stop_str_in_output": False,
+    "ignore_eos": False,
 }
-_NEUTRAL |= {"stop_token_ids": [], "include_stop_str_in_output": False, "ignore_eos": False}
 
 
 @dataclass(frozen=True)
@@ -114,13 +116,13 @@ class Session:
                 ids = np.array(prompt, np.int32)
             earlier, parent = self._last_text
         text = prompt if isinstance(prompt, str) else None
+        if text is None or not text.startswith(earlier):  # it does not go on from the last completion
+            earlier, parent = "", -1
 
         def new_messages() -> list[Message]:
             whole = tokenizer.decode(prompt, skip_special_tokens=True) if text is None else text
             return [{"role": "user", "content": whole.removeprefix(earlier)}]
 
-        parent = parent if text is not None and text.startswith(earlier) else -1
-        earlier = earlier if parent >= 0 else ""
         return self._ask(
             request, ids, request.max_tokens, partial(self._read_text, request, text), new_messages, parent
         )

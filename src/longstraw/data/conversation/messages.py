@@ -66,6 +66,11 @@ def text_or_messages(value: Any, name: str, notices: Notices) -> str | Messages:
     return messages
 
 
+def as_messages(part: str | Messages, role: str) -> Messages:
+    """Return messages as they are, and a string as one message with this role."""
+    return [{"role": role, "content": part}] if isinstance(part, str) else part
+
+
 def without_absent_fields(value: Any) -> Any:
     """Drop the fields that Arrow has added, as None, to give every struct of a column the fields of all."""
     if isinstance(value, list):

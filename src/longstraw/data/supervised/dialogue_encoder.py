@@ -17,7 +17,7 @@ from longstraw.data.conversation.columns import (
     read_prompt,
 )
 from longstraw.data.conversation.encoder import NOTHING_TO_LEARN, ConversationEncoder
-from longstraw.data.conversation.messages import Messages, Notices, text_or_messages
+from longstraw.data.conversation.messages import Messages, Notices, as_messages, text_or_messages
 from longstraw.data.conversation.template import has_template
 from longstraw.data.conversation.token_tree import TokenTree, trained_mask
 from longstraw.data.notices import ignored_columns
@@ -163,7 +163,3 @@ class DialogueEncoder:
                 "The rows hold messages, but the tokenizer has no chat template. Use a chat model, give one in "
                 "chat_template_kwargs, or give the rows as strings."
             )
-
-
-def as_messages(part: str | Messages, role: str) -> Messages:
-    return [{"role": role, "content": part}] if isinstance(part, str) else part

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from longstraw.data.conversation.columns import Conversation
-from longstraw.data.conversation.messages import Messages, Notices, from_json
+from longstraw.data.conversation.messages import Messages, Notices, as_messages, from_json
 from longstraw.data.conversation.token_tree import TokenTree
 from longstraw.data.parsing.columns import as_text, look_up
-from longstraw.data.supervised.dialogue_encoder import DialogueEncoder, as_messages
+from longstraw.data.supervised.dialogue_encoder import DialogueEncoder
 from longstraw.data.supervised.records import RECORD, Schema
 from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tables.text import require_text
