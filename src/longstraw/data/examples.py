@@ -88,9 +88,8 @@ class Examples(Selection[Example]):
         self._vocabulary = vocabulary
         self._limit = config.max_context_length - config.max_completion_length
         self._prepare = prepare or (lambda row: row)
-        self._only_measures = bool(
-            config.agent
-        )  # an agent writes its own prompts, so a row's only stands for their size
+        # An agent writes its own prompts, so a row's only stands for their size.
+        self._only_measures = bool(config.agent)
         self._truncates = config.overlong == "truncate_middle"
         self._first_overlong = ""
         self._longest_overlong = 0

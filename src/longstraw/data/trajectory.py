@@ -27,11 +27,17 @@ class Trajectory:
         cls, record: Mapping[str, Any], default_version: int | None = None, reward: float | None = None
     ) -> Self:
         """Read what `as_record` wrote. Records of version 0.1.0 have no `weights_version`, and get the default."""
-        weights_version = record.get("weights_version", default_version)
-        episode = Episode.from_record(record["episode"]) if "episode" in record else None
-        tokens = (record["ids"], record["logprobs"], record["truncated"], record["mask"])
-        of_server = (record.get("server"), record.get("has_raw_logprobs", False))
-        return cls(*tokens, weights_version, reward, episode, *of_server)
+        return cls(
+            ids=record["ids"],
+            logprobs=record["logprobs"],
+            truncated=record["truncated"],
+            mask=record["mask"],
+            weights_version=record.get("weights_version", default_version),
+            reward=reward,
+            episode=Episode.from_record(record["episode"]) if "episode" in record else None,
+            server=record.get("server"),
+            has_raw_logprobs=record.get("has_raw_logprobs", False),
+        )
 
     def as_record(self) -> dict[str, Any]:
         """Return the JSON that journals and checkpoints store. They hold the reward elsewhere."""

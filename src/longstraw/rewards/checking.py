@@ -37,10 +37,10 @@ def require_columns(rewards: Sequence[Reward], rows: Rows, others: Collection[st
         _require_builtin(reward, rows)
         if isinstance(reward, TrlFunction):
             _refuse_reserved_columns(rows)
-        if not isinstance(reward, TrlFunction):
+            if others is not None:
+                _require_needed_columns(reward, rows, others)
+        else:
             _require_needed_columns(reward, rows, ())
-        elif others is not None:
-            _require_needed_columns(reward, rows, others)
 
 
 def _require_builtin(reward: Reward, rows: Rows) -> None:

@@ -79,9 +79,8 @@ def _model(fields: Fields) -> Settings:
     settings: Settings = {"quantization": "nf4" if fields["load_in_4bit"] else None}
     if not fields["use_peft"]:
         return settings | {"lora_rank": 0}
-    lora = {name: fields[name] for name in _LORA_FIELDS} | {
-        name: fields[f"lora_{name}"] for name in _PREFIXED_LORA_FIELDS
-    }
+    lora = {name: fields[name] for name in _LORA_FIELDS}
+    lora |= {name: fields[f"lora_{name}"] for name in _PREFIXED_LORA_FIELDS}
     lora["target_modules"] = import_trl().ModelConfig(lora_target_modules=lora["target_modules"]).lora_target_modules
     return settings | {"peft_config": lora}
 

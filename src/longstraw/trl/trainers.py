@@ -79,10 +79,13 @@ class SFTTrainer(Trainer):
         longstraw: Mapping[str, Any] | None = None,
     ) -> None:
         refuse_arguments(
-            data_collator=data_collator, compute_loss_func=compute_loss_func, compute_metrics=compute_metrics
+            data_collator=data_collator,
+            compute_loss_func=compute_loss_func,
+            compute_metrics=compute_metrics,
+            optimizers=optimizers,
+            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
-        refuse_arguments(optimizers=optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs)
-        refuse_arguments(preprocess_logits_for_metrics=preprocess_logits_for_metrics)
         self._formatting_func = formatting_func
         super().__init__(
             model,

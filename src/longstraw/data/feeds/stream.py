@@ -117,10 +117,10 @@ class StreamFeed(Feed):
         if position["first_digest"] != self._first_digest:
             self.note_change("it begins with other rows")
             return False
-        records = chain(self._stream.first_records, self._records)
+        records: Iterator[Any] = chain(self._stream.first_records, self._records)
         if wanted.epoch and not self._stream.is_iterator:
-            records = chain(self._stream.open(wanted.epoch))
-        _read(islice(records, wanted.records, wanted.records), 1)
+            records = self._stream.open(wanted.epoch)
+        _read(islice(records, wanted.records, wanted.records), 1)  # an empty slice, which only skips so many
         self._records, self._cursor = records, replace(wanted, offset=0)
         self._load(_read(records, wanted.size))
         is_same = self._cursor.digest == wanted.digest

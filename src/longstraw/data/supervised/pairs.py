@@ -103,7 +103,8 @@ def _shared_start(chosen: Part, rejected: Part) -> tuple[Part, list[Part]]:
     """Return the prompt that both sides begin with, and their rests. A space between belongs to the rests."""
     if isinstance(chosen, str) and isinstance(rejected, str):
         length = common_prefix_length(chosen, rejected)
-        length -= chosen[:length].endswith(" ")
+        if chosen[:length].endswith(" "):
+            length -= 1
     elif isinstance(chosen, list) and isinstance(rejected, list):
         length = sum(1 for _ in takewhile(lambda both: both[0] == both[1], zip(chosen, rejected, strict=False)))
     else:

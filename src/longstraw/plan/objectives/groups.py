@@ -72,7 +72,6 @@ class GroupPlanning(ObjectivePlanning):
             phases["reference"] = costs.reference(config.num_generations, document_share) * (1 / config.num_iterations)
         if job.trains:
             phases["replay"] = costs.replay(config.num_generations)
-        if job.trains:
             phases["read"] += self._work_ahead(costs, document_share)
         if job.exact:
             phases["sweep"] = costs.sweep(self.kept_tokens(sizes)) * self.swept_share(sizes) * document_share
