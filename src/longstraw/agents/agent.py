@@ -103,7 +103,7 @@ class Agent(Harness):
     def _warn_of_outgrowing(self, episode: LiveEpisode, error: Exception) -> None:
         if not self._has_warned:
             self._has_warned = True
-            episode.setting.warn(
+            episode.context.warn(
                 f"{self.subject} outgrew the context on {episode.example.row.source}, and raised "
                 f"{describe_exception(error)}. Such an episode has no reward of its own, unless it catches that."
             )

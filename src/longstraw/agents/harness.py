@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from longstraw.agents.live import Finished, LiveEpisode, RunSetting
+from longstraw.agents.live import EpisodeContext, Finished, LiveEpisode
 from longstraw.data.conversation.live import LiveChat
 from longstraw.data.conversation.messages import Message
 from longstraw.data.episode import Episode, shortened
@@ -38,7 +38,7 @@ class Harness(ABC):
         return row
 
     def run_all(
-        self, setting: RunSetting, examples: Mapping[int, Example], count: int, model: Any
+        self, context: EpisodeContext, examples: Mapping[int, Example], count: int, model: Any
     ) -> dict[tuple[int, int], Finished]:
         """Return the episodes of a whole batch by the prompt's number and their index, if it makes them in one call."""
         return {}
@@ -47,7 +47,7 @@ class Harness(ABC):
         """Run one episode, in a thread of its own. An exception makes it a failed one."""
         raise NotImplementedError
 
-    def restored_columns(self, setting: RunSetting, row: Row, episode: Episode) -> dict[str, Any]:
+    def restored_columns(self, context: EpisodeContext, row: Row, episode: Episode) -> dict[str, Any]:
         """Return what stands for `Finished.columns` of an episode from before the run was resumed."""
         return episode.columns
 

@@ -28,7 +28,7 @@ class ContextOutgrown(Exception):
 
 
 @dataclass(frozen=True)
-class RunSetting:
+class EpisodeContext:
     """What all episodes of a run have in common."""
 
     config: LongStrawConfig
@@ -65,12 +65,12 @@ class LiveEpisode:
     """Episode number `index` of an example. Any thread may call it."""
 
     def __init__(
-        self, setting: RunSetting, example: Example, step: int, index: int, send: Callable[[Request], None]
+        self, context: EpisodeContext, example: Example, step: int, index: int, send: Callable[[Request], None]
     ) -> None:
-        self.setting = setting
+        self.context = context
         self.example = example
         self.index = index
-        self.seed = _hashed(repr((setting.config.seed, step, example.key, index)).encode())
+        self.seed = _hashed(repr((context.config.seed, step, example.key, index)).encode())
         self.record = Episode()
         self.is_closed = False
         self._send = send
@@ -89,7 +89,7 @@ class LiveEpisode:
 
     def ask(self, prompt: Ids, max_tokens: int, stop_strings: tuple[str, ...] = ()) -> Request:
         """Ask for a response. Its noise depends on the prompt, and not on when or beside which others it comes."""
-        config = self.setting.config
+        config = self.context.config
         assert config.max_context_length is not None
         room = config.max_context_length - len(prompt)
         if room < 1:
@@ -98,8 +98,8 @@ class LiveEpisode:
                 f"This model's maximum context length is {config.max_context_length} tokens, and the prompt has at "
                 f"least {len(prompt)}."
             )
-        if not len(prompt) or prompt.min() < 0 or prompt.max() >= self.setting.vocabulary:
-            raise BadRow(f"a prompt needs tokens, each with an id under {self.setting.vocabulary:,}")
+        if not len(prompt) or prompt.min() < 0 or prompt.max() >= self.context.vocabulary:
+            raise BadRow(f"a prompt needs tokens, each with an id under {self.context.vocabulary:,}")
         prompt_hash = _hashed(prompt.tobytes())
         with self._lock:
             if self.is_closed:

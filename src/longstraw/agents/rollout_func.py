@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from longstraw.agents.harness import Harness, for_the_record
-from longstraw.agents.live import Finished, RunSetting
+from longstraw.agents.live import EpisodeContext, Finished
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.messages import as_messages
 from longstraw.data.episode import Episode
@@ -65,12 +65,12 @@ class RolloutFunction(Harness):
         return f"from the rollout_func {self._name}"
 
     def run_all(
-        self, setting: RunSetting, examples: Mapping[int, Example], count: int, model: Any
+        self, context: EpisodeContext, examples: Mapping[int, Example], count: int, model: Any
     ) -> dict[tuple[int, int], Finished]:
         """Call the function once. As in TRL, it gets each prompt `count` times, and returns one completion for each."""
         places = [(number, index) for number in sorted(examples) for index in range(count)]
         prompts = [copy.deepcopy(examples[number].row.prompt) for number, _ in places]
-        trainer = RolloutTrainer(model, setting.chat.tokenizer, setting.config, copy.copy(self._state), count)
+        trainer = RolloutTrainer(model, context.chat.tokenizer, context.config, copy.copy(self._state), count)
         try:
             output = self._function(prompts, trainer)
         except (Exception, SystemExit) as error:
@@ -85,7 +85,7 @@ class RolloutFunction(Harness):
         for position, (number, index) in enumerate(places):
             values = {key: column[position] for key, column in columns.items()}
             try:
-                finished[number, index] = _episode(setting, examples[number], values)
+                finished[number, index] = _episode(context, examples[number], values)
             except (ValueError, TypeError, OverflowError) as error:
                 source = examples[number].row.source
                 raise UserError(f"{self.subject} returned a faulty completion for {source}: {error}.") from None
@@ -104,10 +104,10 @@ class RolloutFunction(Harness):
         return values
 
 
-def _episode(setting: RunSetting, example: Example, values: dict[str, Any]) -> Finished:
-    prompt, ids = (_token_ids(key, values.pop(key), setting.vocabulary) for key in _ID_KEYS)
+def _episode(context: EpisodeContext, example: Example, values: dict[str, Any]) -> Finished:
+    prompt, ids = (_token_ids(key, values.pop(key), context.vocabulary) for key in _ID_KEYS)
     logprobs, mask = _as_list(values.pop("logprobs")), _as_list(values.pop(_MASK, None))
-    limit = setting.config.max_context_length or 0
+    limit = context.config.max_context_length or 0
     if not len(prompt):
         raise ValueError("its prompt_ids are empty")
     if len(prompt) + len(ids) > limit:
@@ -127,12 +127,12 @@ def _episode(setting: RunSetting, example: Example, values: dict[str, Any]) -> F
         record.add_message(for_the_record(message))
     starts = [position for position in range(len(ids)) if not position or mask[position] != mask[position - 1]]
     for start, stop in zip(starts, [*starts[1:], None], strict=False):
-        text = setting.chat.tokenizer.decode(ids[start:stop].tolist(), skip_special_tokens=True)
+        text = context.chat.tokenizer.decode(ids[start:stop].tolist(), skip_special_tokens=True)
         record.add_message(
             {"role": "assistant" if mask[start] else "tool", "content": text}, is_trained=bool(mask[start])
         )
     record.turns = len(record.trained_messages)
-    truncated = not len(ids) or ids[-1] not in setting.end_tokens
+    truncated = not len(ids) or ids[-1] not in context.end_tokens
     return Finished(Trajectory(ids.tolist(), logprobs, truncated, mask, episode=record), columns=values)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypedDict
 
 import numpy as np
 
-from longstraw.agents.live import Finished, LiveEpisode, Request, RunSetting
+from longstraw.agents.live import EpisodeContext, Finished, LiveEpisode, Request
 from longstraw.agents.scoring import EpisodeScorer
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.live import LiveChat
@@ -93,7 +93,9 @@ class EpisodeRunner:
         self._warn = warn
         self._warned: set[str] = set()
         self._events: SimpleQueue[Request | tuple[LiveEpisode, Finished] | str] = SimpleQueue()
-        self._setting = RunSetting(config, LiveChat(tokenizer, config), tuple(end_tokens), vocabulary, self._events.put)
+        self._context = EpisodeContext(
+            config, LiveChat(tokenizer, config), tuple(end_tokens), vocabulary, self._events.put
+        )
         self.failures_in_a_row = 0
         self._step = 0
         self._count = 0
@@ -148,7 +150,7 @@ class EpisodeRunner:
         """Begin to score a prompt's episodes from the one with `first_index` on."""
         places = [(number, first_index + offset) for offset in range(len(trajectories))]
         group = [self._finished.get(place) or Finished(each) for place, each in zip(places, trajectories, strict=True)]
-        pending = self._scorer.start_episodes(self._setting, self._examples[number], group)
+        pending = self._scorer.start_episodes(self._context, self._examples[number], group)
 
         def finish() -> Scores:
             scores = pending()
@@ -165,11 +167,11 @@ class EpisodeRunner:
         if place not in self._finished and self._journal and (record := self._journal.recall(self._key(place))):
             self._finished[place] = Finished(Trajectory.from_record(record))
         if place not in self._finished:
-            self._keep(self._harness.run_all(self._setting, self._examples, self._count, self._model))
+            self._keep(self._harness.run_all(self._context, self._examples, self._count, self._model))
         if place in self._finished:
             self._unsent.append((_Running(place, replica), self._finished[place]))
             return
-        episode = LiveEpisode(self._setting, self._examples[place[0]], self._step, place[1], self._events.put)
+        episode = LiveEpisode(self._context, self._examples[place[0]], self._step, place[1], self._events.put)
         self._running[episode] = _Running(place, replica)
         threading.Thread(target=self._run, args=(episode,), name="longstraw-episode", daemon=True).start()
 
@@ -188,7 +190,7 @@ class EpisodeRunner:
     def _take_events(self, waits: bool) -> None:
         """Take the episodes' calls and results. With `waits`, wait for one, and then a moment for the others."""
         idle_seconds = _IDLE_SECONDS
-        if self._setting.config.tools_in_main_thread:
+        if self._context.config.tools_in_main_thread:
             self._scorer.main_thread.run_jobs()
             idle_seconds = _IDLE_SECONDS_WITH_TOOLS
         deadline = time.monotonic() + idle_seconds
@@ -261,7 +263,7 @@ class EpisodeRunner:
 
     def _count_failures(self) -> None:
         """Name the episodes that failed, in the order of their rows, and stop the run after too many in a row."""
-        config = self._setting.config
+        config = self._context.config
         most = config.max_failed_episodes or max(_LEAST_FAILURES, 2 * config.num_generations)
         started, self._started, self._requests = sorted(self._started), [], {}
         messages: dict[str, None] = {}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from longstraw.agents.harness import Harness
-from longstraw.agents.live import Finished, RunSetting
+from longstraw.agents.live import EpisodeContext, Finished
 from longstraw.agents.loading import load_harness
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.responses import Response
@@ -25,14 +25,14 @@ class EpisodeScorer(Scorer):
         super().__init__([], config)
         self.harness, self.harness_settings = load_harness(config, given, modules, self)
 
-    def start_episodes(self, setting: RunSetting, example: Example, group: Sequence[Finished]) -> PendingScores:
+    def start_episodes(self, context: EpisodeContext, example: Example, group: Sequence[Finished]) -> PendingScores:
         """Begin to score a row's episodes. One that failed is shown to no reward, and has none."""
-        responses = [self._response(setting, example, each.trajectory) for each in group]
+        responses = [self._response(context, example, each.trajectory) for each in group]
         episodes = [each.trajectory.episode for each in group if each.trajectory.episode]
         sound = [index for index, episode in enumerate(episodes) if not episode.failure]
         pending = None
         if sound and self.rewards:
-            arguments = self._arguments(setting, example, [group[index] for index in sound])
+            arguments = self._arguments(context, example, [group[index] for index in sound])
             pending = self.start_responses(example.row, [responses[index] for index in sound], arguments)
         return lambda: self._of_all(responses, episodes, sound, pending() if pending else Scores([]))
 
@@ -58,11 +58,11 @@ class EpisodeScorer(Scorer):
                 scores.totals[index] = combined(sum, [scores.totals[index], reward])
         return scores
 
-    def _response(self, setting: RunSetting, example: Example, trajectory: Trajectory) -> Response:
+    def _response(self, context: EpisodeContext, example: Example, trajectory: Trajectory) -> Response:
         """Return an episode as a response. Its answer is that of its last turn, and its text holds no tool's result."""
-        episode, parser = trajectory.episode, setting.chat.parser
+        episode, parser = trajectory.episode, context.chat.parser
         assert episode is not None
-        if setting.config.rollout_func:
+        if context.config.rollout_func:
             return parser.parse(trajectory.ids, example.prompt_end, example.row.template_options.get("tools"))
         turns = [episode.messages[index] for index in episode.trained_messages]
         last = turns[-1] if turns else {"role": "assistant", "content": ""}
@@ -70,7 +70,7 @@ class EpisodeScorer(Scorer):
         drawn = parser.parse(episode.branches.drawn)
         return replace(drawn, ids=trajectory.ids, answer=last["content"], parsed=last, message=last, messages=messages)
 
-    def _arguments(self, setting: RunSetting, example: Example, group: Sequence[Finished]) -> dict[str, list[Any]]:
+    def _arguments(self, context: EpisodeContext, example: Example, group: Sequence[Finished]) -> dict[str, list[Any]]:
         """Return what reward functions get for each episode, beside the row's columns."""
         by_episode = []
         for finished in group:
@@ -78,7 +78,7 @@ class EpisodeScorer(Scorer):
             assert episode is not None
             columns = finished.columns
             by_episode.append(
-                self.harness.restored_columns(setting, example.row, episode) if columns is None else columns
+                self.harness.restored_columns(context, example.row, episode) if columns is None else columns
             )
         return {name: [own.get(name) for own in by_episode] for name in by_episode[0]}
 

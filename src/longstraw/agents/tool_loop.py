@@ -13,7 +13,7 @@ import numpy as np
 from longstraw.agents.calling import Caller
 from longstraw.agents.environments import Environment, EnvironmentPool, RestoredEnvironment
 from longstraw.agents.harness import Harness, for_the_record, row_arguments
-from longstraw.agents.live import Finished, LiveEpisode, RunSetting
+from longstraw.agents.live import EpisodeContext, Finished, LiveEpisode
 from longstraw.agents.tools import Tool, Toolbox, schemas_of
 from longstraw.config.settings import LongStrawConfig
 from longstraw.data.conversation.live import LiveChat
@@ -96,10 +96,10 @@ class ToolLoop(Harness):
             raise
         return Finished(trajectory, environment, {"prompts": example.row.prompt, "environments": environment.instance})
 
-    def restored_columns(self, setting: RunSetting, row: Row, episode: Episode) -> dict[str, Any]:
+    def restored_columns(self, context: EpisodeContext, row: Row, episode: Episode) -> dict[str, Any]:
         if episode.environment is None:
             return {}
-        observation, rebuild = episode.environment["observation"], cache(partial(self._rebuilt, setting, row, episode))
+        observation, rebuild = episode.environment["observation"], cache(partial(self._rebuilt, context, row, episode))
         return {
             "prompts": (_observed(row, observation) if observation else row).prompt,
             "environments": RestoredEnvironment(episode.environment["numbers"], rebuild),
@@ -119,7 +119,7 @@ class ToolLoop(Harness):
         return Toolbox(tools, caller, record, self._config.tool_timeout, self._config.max_tool_response_length)
 
     def _take_turns(self, episode: LiveEpisode, example: Example, toolbox: Toolbox) -> Trajectory:
-        config, chat, record = episode.setting.config, episode.setting.chat, episode.record
+        config, chat, record = episode.context.config, episode.context.chat, episode.record
         assert config.max_context_length is not None and not isinstance(example.row.prompt, str)
         options, prompt_end = example.row.template_options, example.prompt_end
         for message in example.row.prompt:
@@ -140,7 +140,7 @@ class ToolLoop(Harness):
 
             results = toolbox.run(message["tool_calls"])
             room = min(config.max_completion_length, config.max_context_length - len(example.prompt_ids) - 1)
-            has_ended = turn.ids[-1] in episode.setting.end_tokens
+            has_ended = turn.ids[-1] in episode.context.end_tokens
             text, ids = _results_within(room - len(completion.ids), results, chat, options, has_ended)
             if ids is None:  # as in TRL, the results are rolled back and the episode ends
                 record.overflowed = True
@@ -159,10 +159,10 @@ class ToolLoop(Harness):
         limit = self._config.max_tool_calling_iterations
         return math.inf if limit is None else limit
 
-    def _rebuilt(self, setting: RunSetting, row: Row, episode: Episode) -> Any:
+    def _rebuilt(self, context: EpisodeContext, row: Row, episode: Episode) -> Any:
         """Return a new environment on which an episode's calls have been repeated, with the same results."""
         assert self._pool is not None and episode.environment is not None
-        setting.warn("A reward reads an environment from before the run was resumed, so its tool calls are repeated.")
+        context.warn("A reward reads an environment from before the run was resumed, so its tool calls are repeated.")
         environment = self._pool.take(self._pool.name_for(row))
         observation = environment.reset(copy.deepcopy(row_arguments(row)))
         toolbox = self._toolbox(environment, environment.caller, Episode())

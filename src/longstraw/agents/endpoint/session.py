@@ -57,8 +57,8 @@ class Session:
 
     def __init__(self, episode: LiveEpisode) -> None:
         self._episode = episode
-        self._config = episode.setting.config
-        self._chat = episode.setting.chat
+        self._config = episode.context.config
+        self._chat = episode.context.chat
         self._drawn = DrawnTurns(self._chat)
         self._lock = threading.Lock()
         self._message_indices: dict[tuple[int, bytes], int] = {}  # in the record, by the parent's and by a digest
@@ -139,7 +139,7 @@ class Session:
         """Begin the request's calls. `read` makes a call's message, given the index that it will have in the record."""
         limit = max_tokens or self._config.max_completion_length
         if limit > self._config.turn_tokens and max_tokens:
-            self._episode.setting.warn(
+            self._episode.context.warn(
                 f"An agent asks for more tokens than the run allows a turn, and gets {self._config.turn_tokens:,}. "
                 "Raise max_completion_length."
             )
@@ -177,14 +177,14 @@ class Session:
             as_sent_back = text_or_messages([message], "messages", set())
             assert not isinstance(as_sent_back, str)
             written = self._chat.as_written(as_sent_back[0], prompt.options)
-            has_ended = response.ids[-1] in self._episode.setting.end_tokens
+            has_ended = response.ids[-1] in self._episode.context.end_tokens
             ending = [] if has_ended else self._chat.end_token_of(written)
             self._drawn.add(prompt.text, written, response.ids + ending, may_move=True)
         return message
 
     def _read_text(self, request: CompletionRequest, prompt: str | None, call: Request, index: int) -> Message:
         ids = call.response.result().ids
-        if ids[-1] in self._episode.setting.end_tokens:
+        if ids[-1] in self._episode.context.end_tokens:
             ids = ids[:-1]
         whole = continuation(self._chat.tokenizer, call.prompt, ids)
         text = before_stop(whole, request.stop_strings)
@@ -207,7 +207,7 @@ class Session:
         usual = {**_NEUTRAL, **{name: getattr(self._config, name) for name in _SAMPLING_SETTINGS}, "seed": None}
         for name, value in (request.model_extra or {}).items():
             if name in usual and value not in (None, usual[name]):
-                self._episode.setting.warn(
+                self._episode.context.warn(
                     f"An agent's request sets {name}, which is ignored. All tokens are drawn as the run's settings "
                     "say, or the gradient would be wrong."
                 )
