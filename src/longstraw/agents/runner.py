@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from longstraw.data.examples import Example
 from longstraw.data.tokens import Ids, common_length
 from longstraw.data.trajectory import Trajectory
 from longstraw.errors import UserError
+from longstraw.records.journal import Journal
 from longstraw.rewards.conventions import Scores
 from longstraw.rewards.scoring import PendingScores
 from longstraw.rewards.user_code import describe_exception
@@ -58,12 +59,6 @@ class Inbox(TypedDict):
     is_over: bool  # no replica has an episode under way
 
 
-class EpisodeJournal(Protocol):
-    def recall(self, key: str) -> Any: ...
-
-    def keep(self, entries: Mapping[str, Any]) -> None: ...
-
-
 @dataclass(eq=False)
 class _Running:
     place: Place
@@ -84,7 +79,7 @@ class EpisodeRunner:
         vocabulary: int,
         warn: Callable[[str], None],
         model: Any,
-        journal: EpisodeJournal | None = None,
+        journal: Journal | None = None,
     ) -> None:
         self._scorer = scorer
         self._harness = scorer.harness

@@ -10,7 +10,7 @@ from torch import nn
 from longstraw.context import RunContext
 from longstraw.data.batches import Batches
 from longstraw.objectives.inputs import Inputs
-from longstraw.rollouts.journal import RunJournal
+from longstraw.records.journal import RunJournal
 from longstraw.rollouts.vllm.publishing import SaveWeights
 
 Sums = Mapping[str, float]  # of a loss, of its number of terms, and of whatever else is averaged with it

@@ -15,11 +15,11 @@ from longstraw.data.feeds.feed import BatchRows, Feed
 from longstraw.data.trajectory import Trajectory
 from longstraw.monitor.interface import QuietMonitor
 from longstraw.parallel.world import World
+from longstraw.records.journal import BufferedJournal, RunJournal
 from longstraw.rewards.scoring import Scorer
 from longstraw.rewards.time_limit import start_in_thread
 from longstraw.rollouts.collector import Collector
 from longstraw.rollouts.filtering import Lineup
-from longstraw.rollouts.journal import BufferedJournal, RunJournal
 from longstraw.rollouts.scoring import RewardStage
 from longstraw.rollouts.served import SERVER, ServerSampler
 from longstraw.rollouts.vllm.pool import ServerPool

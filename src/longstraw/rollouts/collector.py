@@ -11,10 +11,10 @@ from longstraw.data.trajectory import Trajectory
 from longstraw.engine.episodes.batch import EpisodeBatch
 from longstraw.engine.prefixes import PromptPath
 from longstraw.engine.prompt import Prompt
+from longstraw.records.journal import responses_key
 from longstraw.rewards.code_digests import CodeDigests, changed_rewards
 from longstraw.rewards.conventions import Scores
 from longstraw.rollouts.group import Group
-from longstraw.rollouts.journal import responses_key
 from longstraw.rollouts.prompt_specs import PromptSpec, PromptSpecs, broadcast_specs
 from longstraw.rollouts.registry import SOURCES, choose_source
 from longstraw.rollouts.scoring import Draw, RewardStage

@@ -16,8 +16,8 @@ from longstraw.data.tokens import Ids
 from longstraw.data.trajectory import Trajectory
 from longstraw.engine.episodes.batch import EpisodeBatch
 from longstraw.engine.episodes.sampler import Call, CallSampler
+from longstraw.records.journal import Journal
 from longstraw.rewards.scoring import Scorer
-from longstraw.rollouts.journal import Journal
 from longstraw.rollouts.local import LocalSampler
 from longstraw.rollouts.source import RolloutRequest
 from longstraw.specs.episodes import EpisodeShape

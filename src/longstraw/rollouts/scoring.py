@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 from longstraw.context import RunContext
 from longstraw.data.examples import Example
 from longstraw.data.trajectory import Trajectory
+from longstraw.records.journal import RESPONSES_PREFIX, Journal, responses_key, scores_key
 from longstraw.rewards.conventions import Scores
 from longstraw.rewards.loading import reward_code
 from longstraw.rewards.scoring import PendingScores, Scorer
 from longstraw.rollouts.episodes import runner_for
 from longstraw.rollouts.group import scores_record
-from longstraw.rollouts.journal import RESPONSES_PREFIX, Journal, responses_key, scores_key
 
 
 class Draw(TypedDict):

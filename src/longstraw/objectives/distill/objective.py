@@ -19,7 +19,7 @@ from longstraw.engine.replay import plan_blocks
 from longstraw.objectives.distill.teacher import TeacherBatch
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.interface import MeanLoss, StepResult, Sums
-from longstraw.rollouts.journal import RunJournal
+from longstraw.records.journal import RunJournal
 from longstraw.rollouts.prompt_specs import PromptSpec, PromptSpecs, broadcast_specs, local_paths
 
 Line = dict[str, Any]  # about one response

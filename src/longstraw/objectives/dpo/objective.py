@@ -21,7 +21,7 @@ from longstraw.objectives.interface import Sums
 from longstraw.objectives.reference import ReferenceReader
 from longstraw.objectives.supervised.causal import Causal
 from longstraw.objectives.supervised.objective import ReadingContext
-from longstraw.rollouts.journal import RunJournal
+from longstraw.records.journal import RunJournal
 
 Block = Sequence[Completion]
 

@@ -30,9 +30,9 @@ from longstraw.objectives.grpo.supply import BatchSupply
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.interface import Objective, StepResult
 from longstraw.objectives.reference import ReferenceReader, guess_document_tokens
+from longstraw.records.journal import RunJournal
 from longstraw.rollouts.collector import Collector
 from longstraw.rollouts.group import Group, unpad
-from longstraw.rollouts.journal import RunJournal
 from longstraw.rollouts.scoring import RewardStage
 from longstraw.rollouts.vllm.publishing import SaveWeights
 

@@ -8,8 +8,8 @@ from longstraw.data.examples import Example
 from longstraw.data.feeds.feed import BatchRows
 from longstraw.monitor.interface import QuietMonitor
 from longstraw.objectives.grpo.inputs import RewardInputs
+from longstraw.records.journal import RunJournal
 from longstraw.rollouts.ahead import CollectedBatch, Lookahead
-from longstraw.rollouts.journal import RunJournal
 from longstraw.rollouts.vllm.publishing import SaveWeights
 
 

@@ -17,7 +17,7 @@ from longstraw.models.noncausal.denoiser import latent_shape
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.batched import Batched
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, ReadingContext
-from longstraw.rollouts.journal import RunJournal
+from longstraw.records.journal import RunJournal
 
 IMAGES_PER_CAPTION = 4
 

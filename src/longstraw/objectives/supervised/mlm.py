@@ -18,7 +18,7 @@ from longstraw.errors import UserError
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.batched import Batched
 from longstraw.objectives.supervised.objective import SAMPLED_ROWS, ReadingContext
-from longstraw.rollouts.journal import RunJournal
+from longstraw.records.journal import RunJournal
 
 # Shares of the chosen tokens. The rest stay as they are.
 _MASKED = 0.8

@@ -13,7 +13,7 @@ from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.supervised.balancing import Balancing
 from longstraw.objectives.supervised.causal import Causal
 from longstraw.objectives.supervised.summed_loss import SummedLoss
-from longstraw.rollouts.journal import RunJournal
+from longstraw.records.journal import RunJournal
 
 
 class NextToken(Causal):

@@ -17,7 +17,7 @@ from longstraw.engine.decode.sampling import noise_key
 from longstraw.objectives.inputs import Inputs
 from longstraw.objectives.interface import MeanLoss, StepResult, Sums
 from longstraw.parallel.data_parallel import assign_by_load, broadcast_arrays
-from longstraw.rollouts.journal import RunJournal
+from longstraw.records.journal import RunJournal
 
 SAMPLED_ROWS = 4  # how many rows give the prompts for samples, where `sample_prompts` is unset
 _LARGEST_EXPONENT = 700  # keeps `math.exp` from overflowing a float64

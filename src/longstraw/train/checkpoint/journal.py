@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from longstraw.records.journal import SCORES_PREFIX
 from longstraw.records.lines import read_lines
 from longstraw.records.output import replacing, sync, writing
-from longstraw.rollouts.journal import SCORES_PREFIX
 from longstraw.train.checkpoint.random_state import random_state, restore_random_state
 
 JOURNAL = "journal"

@@ -1,4 +1,4 @@
-"""The journal, as rollouts use it."""
+"""The journal, as rollouts and episodes use it. `train/checkpoint/journal.py` writes its files."""
 
 from collections import deque
 from collections.abc import Mapping
