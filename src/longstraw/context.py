@@ -37,6 +37,7 @@ class RunContext:
     ends: tuple[int, ...] | None = None  # the end tokens, for a rank that may have no tokenizer
     counts: WorkCounts = field(default_factory=WorkCounts)
     step_state: StepState = field(default_factory=StepState)  # active only while a training step computes its gradient
+    second_models: list[nn.Module] = field(default_factory=list)  # a teacher or a reference, once loaded
 
     def second_model(self, name: str) -> nn.Module:
         """Load a frozen model beside the run's, and check that the engine can run it. All ranks call this together."""
@@ -44,6 +45,7 @@ class RunContext:
         with torch.random.fork_rng(devices=[]):
             model = load_second_model(name, self.config.updated({"dtype": dtype_name(own.dtype)}))
         attach_on_all_ranks(model, self.world.world_group)
+        self.second_models.append(model)
         return model
 
     def prefix_trie(self, prompts: Iterable[Ids] = ()) -> PrefixTrie:

@@ -314,12 +314,13 @@ def _without(missing):
         ({}, {"lora_rank": 0}, None),
         ({"length": 40}, {}, "takes 40 tokens, and a prompt with its response may have 75"),
         ({"max_rank": 8}, {}, "rank 16 is greater than max_lora_rank 8"),
+        ({"max_rank": 8}, {"peft_config": {"r": 4, "rank_pattern": {"q_proj": 4}}}, None),
         (_without("/v1/load_lora_adapter"), {}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
         (_without("/reset_prefix_cache"), {"lora_rank": 0}, "VLLM_SERVER_DEV_MODE=1"),
         ({"tamper": lambda *_: DROP}, {}, "gave no reply"),
         ({"folder": "wider"}, {}, "and the run trains"),
     ],
-    ids=["adapter", "all weights", "length", "rank", "no adapters", "no reload", "away", "model"],
+    ids=["adapter", "all weights", "length", "rank", "peft_config", "no adapters", "no reload", "away", "model"],
 )
 def test_check_tries_the_server_and_leaves_nothing(settings_for_tiny, model_folder, of_server, of_run, message):
     folder = Path(saved(tiny_model(hidden_size=48), "wider")).absolute() if "folder" in of_server else model_folder

@@ -74,10 +74,11 @@ def test_any_damage_is_named_and_the_step_starts_again(settings, capsys):
     assert restored_tokens("cut")[0] > 0
 
 
-@pytest.mark.parametrize("what", ["sizes", "weights", "data", "settings"])
+@pytest.mark.parametrize("what", ["sizes", "sizes of batches", "weights", "data", "settings"])
 def test_a_snapshot_of_another_run_is_named(settings, capsys, what):
     changes = {
         "sizes": {"chunk_size": 8},
+        "sizes of batches": {"replay_tokens": 64},
         "weights": {
             "model_name": saved(tiny_model(num_hidden_layers=2, tie_word_embeddings=True, initializer_range=0.3))
         },
@@ -88,9 +89,18 @@ def test_a_snapshot_of_another_run_is_named(settings, capsys, what):
     kill_late(train, "cut")
     shutil.rmtree("cut/journal")
     train("cut", **changes)
-    require_set_aside(capsys, f"is from other {what}")
+    require_set_aside(capsys, f"is from other {what.split()[0]}")
     train("new", **changes)
     assert relative_error(gradient("cut"), gradient("new")) < 1e-5
+
+
+def test_a_snapshot_of_another_reference_model_is_named(settings, capsys):
+    saved(tiny_model(), "reference")
+    train = trainer_of(settings | {"beta": 0.1, "ref_model_name": "reference"})
+    kill_late(train, "cut")
+    saved(tiny_model(initializer_range=0.3), "reference")
+    train("cut")
+    require_set_aside(capsys, "is from other weights")
 
 
 @pytest.mark.parametrize(

@@ -20,16 +20,19 @@ from tests.tiny import read_rows, relative_error, write_rows
 
 
 def long_job(**changes):
-    """One step of a few seconds, with a snapshot ten times a second."""
-    settings = job("llama", num_steps=1, prompts_per_step=2, chunk_size=4, kept_tokens=0, capsule_ratio=0.2)
-    write_rows(Path("long.jsonl"), [{"prompt": f"{number} {DOCUMENT * 6}"} for number in range(2)])
-    settings |= {"train_data": "long.jsonl", "min_completion_length": 60, "max_completion_length": 60}
+    """One step of a few seconds, with a snapshot five times a second."""
+    settings = job("llama", num_steps=1, prompts_per_step=1, chunk_size=2, kept_tokens=0, capsule_ratio=0.2)
+    write_rows(Path("long.jsonl"), [{"prompt": DOCUMENT * 3}])
+    settings |= {"train_data": "long.jsonl", "min_completion_length": 200, "max_completion_length": 200}
+    settings["replay_tokens"] = 600
 
-    write_job(settings, **{"snapshot_interval": "0.1s", **changes})
+    write_job(settings, **{"snapshot_interval": "0.2s", **changes})
 
 
 def wait_for_snapshot(phase, process):
-    wait_until(lambda: process.poll() is not None or (snapshot_summary(Path("cut")) or {}).get("phase") == phase)
+    while (snapshot_summary(Path("cut")) or {}).get("phase") != phase:
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.02)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -39,14 +42,14 @@ def test_sigkill_in_each_phase_ends_bit_for_bit(ranks):
     for phase in ("read", "sample", "sweep")[ranks - 1 :]:
         process = start("train", "job.yaml", "--output_dir=cut", "--resume")
         wait_for_snapshot(phase, process)
-        time.sleep(draw.uniform(0, 0.1))
+        time.sleep(draw.uniform(0, 0.05))
         for each in (*psutil.Process(process.pid).children(), process):
             each.kill()
         assert process.wait() == -signal.SIGKILL, process.communicate()[1]
     for process in (whole, start("train", "job.yaml", "--output_dir=cut", "--resume")):
         said = process.communicate()[1]
         assert process.returncode == 0 and "Warning" not in said, said
-    assert outcome("cut") == outcome("whole") and restored_tokens("cut")[0] > 2 * 6 * len(DOCUMENT)
+    assert outcome("cut") == outcome("whole") and restored_tokens("cut")[0] > 3 * len(DOCUMENT)
 
 
 SHARDED_REPLICAS = {"data_parallel_size": 2, "shard_weights": True, "lora_rank": 0}

@@ -99,6 +99,30 @@ def test_episodes_end_with_the_same_gradient(family, changes):
     assert found["entropy"] == pytest.approx(wanted["entropy"], rel=1e-4)
 
 
+@pytest.mark.default_cases("2")
+@pytest.mark.parametrize("chunks_swept", [1, 2, 3, 4])
+def test_a_sweep_of_an_episode_goes_on_from_between_two_turns(monkeypatch, chunks_swept):
+    """The recurrent state is known only between chunks, so the turn before the cursor is replayed on a cut."""
+    folder = save_calling_model(Path("model"), "qwen3_5_text")
+    settings = {"tools": [add, shout], "prompts_per_step": 1, "resume": True, "chunk_size": 32, "replay_tokens": 64}
+    settings["max_completion_length"] = 300
+    lengths, last_rests, sweep = [], [], Span.sweep
+    monkeypatch.setattr(Span, "sweep", lambda span, *args: lengths.append(len(span.ids)) or sweep(span, *args))
+
+    def act(number, phase):
+        if len(last_rests) == chunks_swept:
+            raise Killed(phase)
+        if phase == "sweep" and lengths[-1] > 200:
+            last_rests.append(number)
+
+    with pytest.raises(Killed), at_rests(last_rests.__contains__, act):
+        Run(folder, output_dir="cut", **settings)
+    for run in ("cut", "whole"):
+        Run(folder, output_dir=run, **settings)
+    assert restored_tokens("cut")[0] > 0 and not Path("cut/set-aside").exists()
+    assert relative_error(gradient("cut"), gradient("whole")) < 1e-4
+
+
 def test_a_resumed_step_computes_only_the_chunks_after_its_snapshot(monkeypatch):
     chunks, compute = [], Span._compute_state
     monkeypatch.setattr(Span, "_compute_state", lambda *args: chunks.append(args[1]) or compute(*args))

@@ -13,6 +13,7 @@ from longstraw.budget.guard import Guard
 from longstraw.config.units import GIB
 from longstraw.plan.snapshots import snapshot_interval
 from longstraw.records.manifest import saved_steps
+from longstraw.records.snapshots import snapshot_steps
 from longstraw.snapshots.files import SnapshotFiles
 from longstraw.state import gauges
 from longstraw.train.checkpoint import snapshots
@@ -53,8 +54,8 @@ def test_the_interval_is_young_and_dalys_for_the_measured_cost(monkeypatch):
     monkeypatch.setattr(SnapshotFiles, "_write", lambda *args: (write(*args), costs.append(args[0].write_seconds)))
     noted = []
     monkeypatch.setattr(snapshots, "snapshot_interval", lambda _, cost: noted.append(cost) or 1000)
-    with at_rests({2, 4}.__contains__):
-        trainer_of(job("llama", num_steps=1))("run")
+    with at_rests({2}.__contains__):  # the first step's only snapshot sets the second's interval
+        trainer_of(job("llama", num_steps=2, prompts_per_step=1))("run")
     assert noted == [snapshots.ASSUMED_SECONDS, costs[0]] and costs[0] > 0.3
 
 
@@ -62,6 +63,13 @@ def test_a_step_with_a_snapshot_is_saved_and_then_has_none():
     with at_rests(lambda number: number % 5 == 0):
         trainer_of(job("llama", save_steps="auto", mtbf="1y"))("run")
     assert saved_steps(Path("run")) == [1, 2, 3] and not list(Path("run").glob("snapshot-*"))
+
+
+def test_the_first_step_that_is_not_saved_keeps_its_snapshot():
+    seen = set()
+    with at_rests(lambda number: number % 2 == 0, lambda *_: seen.add(tuple(snapshot_steps(Path("run"))))):
+        trainer_of(job("llama", save_steps=0, prompts_per_step=2, num_steps=3))("run")
+    assert seen == {(), (1,), (1, 2), (1, 3)}
 
 
 @pytest.mark.usefixtures("all_work_is_worth_it")

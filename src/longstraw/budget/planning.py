@@ -6,7 +6,7 @@ from typing import Any
 
 from longstraw.budget.fitting import fit_job, memory_warnings, planned_dtype
 from longstraw.config.fields import MAX_CONTEXT_LENGTH
-from longstraw.config.settings import LongStrawConfig
+from longstraw.config.settings import LongStrawConfig, config_or_default
 from longstraw.config.units import size
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, dtype_name
@@ -28,9 +28,7 @@ def plan_run(config: LongStrawConfig | None = None, **settings: Any) -> Plan:
 
     Keyword arguments override the settings of `config`. No weights or data are read.
     """
-    if not isinstance(config, LongStrawConfig | None):
-        raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
-    config = (config or LongStrawConfig()).updated(settings)
+    config = config_or_default(config).updated(settings)
     if config.objective_spec.planning is None:
         raise UserError(f"plan predicts for causal LMs. {config.objective} measures its memory as a run starts.")
     source = find_source(config, None, with_weights=False)

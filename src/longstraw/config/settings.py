@@ -261,6 +261,13 @@ class LongStrawConfig(SettingsTable):
         return self
 
 
+def config_or_default(config: LongStrawConfig | None) -> LongStrawConfig:
+    """Check a user's argument `config`, and return it or the default settings."""
+    if not isinstance(config, LongStrawConfig | None):
+        raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
+    return config or LongStrawConfig()
+
+
 def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
     """Turn pydantic's report into one sentence for each bad setting."""
     reasons_by_name: dict[str, list[str]] = {}

@@ -48,8 +48,7 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
                 item_bytes = dtype.itemsize if model is None else weight.element_size()
                 trained.append(_TrainedWeight(weight.numel(), item_bytes))
     elif config.peft_config is not None:
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            adapted = add_adapter(skeleton(source.config), _with_plain_start(config.peft_config))
+        adapted = skeleton_with_adapter(source, config.peft_config)
         trained = [_TrainedWeight(each.numel(), WIDE_BYTES) for each in adapted.parameters() if each.requires_grad]
         held_bytes += WIDE_BYTES * sum(weight.numbers for weight in trained)
         adapted_experts = _total(base[name] for name in base if _is_among(name, config.peft_config))
@@ -85,9 +84,11 @@ def count_weights(config: LongStrawConfig, source: ModelSource, model: Any, dtyp
     )
 
 
-def _with_plain_start(peft_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the config without an initialization that reads the weights, which a skeleton lacks."""
-    return {name: value for name, value in peft_config.items() if name != "init_lora_weights"}
+def skeleton_with_adapter(source: ModelSource, peft_config: Mapping[str, Any]) -> Any:
+    """Return the model's skeleton with a new adapter. Its initialization is plain, as others read the weights."""
+    fields = {name: value for name, value in peft_config.items() if name != "init_lora_weights"}
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return add_adapter(skeleton(source.config), fields)
 
 
 def _is_among(name: str, peft_config: Mapping[str, Any]) -> bool:

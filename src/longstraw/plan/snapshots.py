@@ -5,13 +5,13 @@ from longstraw.config.units import parse_duration
 from longstraw.plan.footprint import Footprint
 from longstraw.plan.goodput.model import young_daly_interval
 from longstraw.plan.job import Job
+from longstraw.plan.machines import ASSUMED_DISK_RATE
 from longstraw.specs.arithmetic import ceil_div
 from longstraw.specs.layers import WIDE_BYTES
 from longstraw.specs.sizes import Sizes
 
 ASSUMED_SECONDS = 1.0  # the cost of a snapshot, until one has been measured
 _LEAST_SECONDS = 0.1  # a cheaper snapshot counts as costing this, so that they do not come every few seconds
-_ASSUMED_BYTES_PER_SECOND = 1e9  # of a disk, in a plan
 
 
 def snapshot_interval(config: LongStrawConfig, cost_seconds: float) -> float:
@@ -33,7 +33,7 @@ def snapshot_bytes(job: Job, sizes: Sizes, footprint: Footprint) -> int:
 
 def planned_snapshots(job: Job, sizes: Sizes, footprint: Footprint, step_seconds: float) -> dict[str, float]:
     """Return the `snapshots` of a plan. Each is taken to write all gradients, which is the most that one rewrites."""
-    seconds = max(ASSUMED_SECONDS, _gradient_bytes(job, footprint) / _ASSUMED_BYTES_PER_SECOND)
+    seconds = max(ASSUMED_SECONDS, _gradient_bytes(job, footprint) / ASSUMED_DISK_RATE)
     interval = snapshot_interval(job.config, seconds)
     return {
         "interval_seconds": interval,

@@ -23,7 +23,7 @@ _MOST_POINTS = 400
 _MOST_POINTS_WITH_MARKERS = 30
 _STYLES = {"solid": "-", "dashed": "--", "dotted": ":"}  # matplotlib's line styles, by their names in CSS
 _MAXIMA = ("peak", "longest")  # the labels of series that are thinned by their maximum, and not by their mean
-_NOT_PHASES = ("time/step", "time/mfu")
+_NOT_PHASES = ("time/step", "time/mfu", "time/restored")
 _RC_PARAMS: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "longstraw",

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 from xxhash import xxh3_128
 
+from longstraw.errors import UserError
 from longstraw.records.output import sync, writing
 from longstraw.records.snapshots import UnusableSnapshot, manifest_path, read_manifest, write_manifest
 from longstraw.snapshots.record import Location, Part, Record, bytes_of
@@ -104,6 +105,8 @@ class SnapshotFiles:
                     with path.open("wb") as file:
                         for part in parts:
                             _append(part, path, file)
+        except torch.OutOfMemoryError:
+            raise UserError("The GPU has no room to copy its state") from None
         finally:
             for part in self._copying:
                 assert part.copied is not None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from longstraw.agents.loading import split_harness, with_implied_rows
-from longstraw.config.settings import LongStrawConfig
+from longstraw.config.settings import LongStrawConfig, config_or_default
 from longstraw.errors import UserError
 from longstraw.models.devices import explaining_memory
 from longstraw.models.targets import peft_fields
@@ -61,9 +61,7 @@ class LongStrawTrainer:
         callbacks: Sequence[Any] | Callbacks | None = None,
         peft_config: Any = None,
     ) -> None:
-        if not isinstance(config, LongStrawConfig | None):
-            raise UserError(f"config must be a LongStrawConfig, not a {type(config).__name__}.")
-        self.config = config or LongStrawConfig()
+        self.config = config_or_default(config)
         arguments = {
             "tools": tools,
             "environment_factory": environment_factory,

@@ -94,7 +94,8 @@ class EpisodeReplay:
                 swept_from = span.start + cursor.chunks_left * span.chunk_size
                 own = [table for table in plan.in_spans.get(span, ()) if len(_between(table, swept_from, span.stop))]
                 later = [*plan.tails, *(other for other in plan.in_spans if other is not span)]
-                if own or any(span in other.lineage for other in later):
+                seen = [piece for other in later for piece in other.pieces if piece.span is span]
+                if own or any(piece.stop > swept_from for piece in seen):
                     return True
         return False
 

@@ -22,6 +22,7 @@ from longstraw.models.load.loading import load_config
 from longstraw.models.load.source import ModelSource, skeleton
 from longstraw.models.save.saving import ADAPTER_WEIGHTS
 from longstraw.models.targets import add_lora
+from longstraw.models.weights import skeleton_with_adapter
 from longstraw.monitor.interface import Monitor
 from longstraw.records.output import writing
 from longstraw.records.output_dir import run_path
@@ -122,6 +123,8 @@ def _with_adapter(config: LongStrawConfig, source: ModelSource, model: Any) -> A
         return None
     if own is None and source.adapter:
         own = PeftConfig.from_pretrained(str(source.adapter))
+    if own is None and config.peft_config is not None:
+        return skeleton_with_adapter(source, config.peft_config)
     lm = skeleton(source.config)
     with torch.device("meta"):
         if own is not None:

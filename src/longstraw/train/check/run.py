@@ -11,7 +11,7 @@ import torch
 from longstraw.agents.loading import split_harness, with_implied_rows
 from longstraw.budget.fitting import require_room
 from longstraw.budget.planning import plan_of_fit
-from longstraw.config.settings import LongStrawConfig
+from longstraw.config.settings import LongStrawConfig, config_or_default
 from longstraw.errors import UserError
 from longstraw.models.devices import choose_device, choose_dtype, device_name, dtype_name
 from longstraw.monitor.terminal import Terminal
@@ -36,7 +36,7 @@ def check_run(
     """
     settings, harness = split_harness(settings)
     settings, datasets = split_datasets(settings)
-    config = (config or LongStrawConfig()).updated(settings)
+    config = config_or_default(config).updated(settings)
     config, datasets = with_implied_rows(config, datasets)
     terminal = Terminal()
     if config.train_data or not config.eval_data:

@@ -10,6 +10,8 @@ import torch
 from longstraw.context import RunContext
 from longstraw.data.digests import digest
 from longstraw.errors import UserError
+from longstraw.parallel.shards import local_tensor
+from longstraw.records.manifest import saved_steps
 from longstraw.records.output_dir import set_aside
 from longstraw.records.snapshots import (
     UnusableSnapshot,
@@ -87,7 +89,9 @@ class SnapshotStore:
     def begin_writing(self, state: StepState, summary: Mapping[str, Any]) -> None:
         """Start a snapshot, once every rank has finished its last. Returns when the step can go on."""
         if self._world.is_rank0:
-            remove_snapshots(self._run, lambda step: step != self._step)
+            # A run that is killed goes on with the step after its last checkpoint, so that step keeps its snapshot.
+            first_unsaved = max(saved_steps(self._run), default=0) + 1
+            remove_snapshots(self._run, lambda step: step not in (first_unsaved, self._step))
         with suppress(UserError):
             self._files.keep_only_newest()
         gradients = self._optimizer.gradients()
@@ -143,7 +147,7 @@ class SnapshotStore:
         own = numbers_by_rank[self._world_group.rank]
         if own:
             manifest = read_manifest(manifest_path(self._own_folder, max(shared or own)))
-            if others := list(self._differences(manifest["summary"]["belongs_to"])):
+            if others := list(self._differences(manifest["summary"])):
                 raise UnusableSnapshot(f"is from other {' and '.join(others)}")
         if shared:
             return self._files.load(max(shared), self._world.note_progress)
@@ -156,7 +160,9 @@ class SnapshotStore:
         sizes = self._context.sizes
         if self._weights_digest is None:
             trained = [checksum(weight) for weight in self._optimizer.weights()]
-            self._weights_digest = digest(self._digests["frozen_weights"], trained, self._optimizer.loss_scale)
+            second = [weight for model in self._context.second_models for weight in model.parameters()]
+            frozen = [self._digests["frozen_weights"], *(checksum(local_tensor(weight)) for weight in second)]
+            self._weights_digest = digest(frozen, trained, self._optimizer.loss_scale)
         return {
             "ranks": [self._world_group.size, self._world.layout.settings, sizes.on_gpu],
             "sizes": [sizes.chunk_size, sizes.page_size],
@@ -165,9 +171,11 @@ class SnapshotStore:
             "settings": self._digests["settings"],
         }
 
-    def _differences(self, stored: Mapping[str, Any]) -> Iterator[str]:
+    def _differences(self, summary: Mapping[str, Any]) -> Iterator[str]:
+        # A row that was read as a span would not be known again in a batch, and would count twice.
+        has_longer_batches = self._context.sizes.replay_tokens > summary["sizes"]["replay_tokens"]
         for name, value in self._belongs_to().items():
-            if stored[name] != value:
+            if summary["belongs_to"][name] != value or (name == "sizes" and has_longer_batches):
                 yield name
                 if name == "ranks":  # which have other sizes, and other shards of the weights
                     return

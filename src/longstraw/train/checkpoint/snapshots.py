@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -75,6 +75,8 @@ class Snapshots:
         self._cost_seconds = ASSUMED_SECONDS  # the same on all ranks, so that all are due together
         self._interval = snapshot_interval(context.config, self._cost_seconds)
         self._has_room = bool(self._interval) and self._check_room(sizing)
+        self._has_taken = False  # in the present step, on all ranks alike
+        self._store: SnapshotStore
         self.begin_step(0)
 
     @property
@@ -83,6 +85,9 @@ class Snapshots:
         return self._store.number > 0
 
     def begin_step(self, step: int) -> None:
+        if self._has_taken:  # no pause has followed the step's last snapshot
+            self._note_costs(self._world.world_group.all_gather_json(self._store.write_seconds))
+        self._has_taken = False
         self._step = step
         self._store = SnapshotStore(self._context, self._optimizer, self._digests, step)
         self._can_write = self._has_room
@@ -97,7 +102,7 @@ class Snapshots:
         """Run a step's `work` from any snapshot. If that turns out not to fit, `undo` the work and start over."""
         while True:
             saved = self._load()
-            if not (self._interval or saved):
+            if not self._interval and saved is None:
                 return work()
             try:
                 with self._attempt(saved):
@@ -181,7 +186,7 @@ class Snapshots:
         summary, records = loaded
         if is_first_try:
             self.restored_seconds = summary["seconds"]
-            self._note_cost(summary["cost_seconds"])
+            self._note_costs([summary["cost_seconds"]])
             if self._log:
                 self._log.ledger.mark("training", step=self._step, restored_seconds=self.restored_seconds)
                 self._log.say(
@@ -234,13 +239,13 @@ class Snapshots:
         if failure := next(filter(None, (report.write_failure for report in reports)), None):
             self._can_write = False
             self._warn_of_failure(failure)
-        elif costs := [report.write_seconds for report in reports if report.write_seconds is not None]:
-            self._note_cost(max(costs))
+        else:
+            self._note_costs([report.write_seconds for report in reports])
         return reports
 
     def _take(self, waits: bool) -> None:
         """Begin a snapshot. If it `waits`, all ranks' parts are durable when this returns."""
-        self._saved_at = time.monotonic()
+        self._saved_at, self._has_taken = time.monotonic(), True
         seconds = self.restored_seconds + self._saved_at - self._began_at
         summary = {"phase": self._phase, "seconds": seconds, "time": time.time(), "cost_seconds": self._cost_seconds}
         self._store.begin_writing(self._context.step_state, summary)
@@ -256,9 +261,10 @@ class Snapshots:
             raise Stopped(signal)
         self._world.scheduler.barrier()
 
-    def _note_cost(self, seconds: float) -> None:
-        self._cost_seconds = seconds
-        self._interval = snapshot_interval(self._context.config, seconds)
+    def _note_costs(self, seconds_by_rank: Iterable[float | None]) -> None:
+        if measured := [seconds for seconds in seconds_by_rank if seconds is not None]:
+            self._cost_seconds = max(measured)
+            self._interval = snapshot_interval(self._context.config, self._cost_seconds)
 
     def _warn_of_failure(self, failure: str) -> None:
         self._store.failure = None
@@ -274,6 +280,8 @@ class Snapshots:
             problem = f"Rank {sees_run.index(False)} cannot see {run}"
         elif self._world.is_rank0:
             needed, offloaded = (world_group.size * count for count in sizing.snapshot_disk_bytes)
+            if config.checkpoint.save_interval not in (None, 1):  # an earlier step may keep its snapshot
+                needed *= 2
             free = shutil.disk_usage(run).free + sum(path.stat().st_size for path in run.glob("snapshot-*/*/*"))
             if offloaded and scratch_folder(config.offload_dir).stat().st_dev == run.stat().st_dev:
                 free = max(0, free - offloaded)
