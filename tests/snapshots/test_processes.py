@@ -9,47 +9,54 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
+from longstraw.cli.main import main
 from longstraw.records.snapshots import snapshot_summary
 from tests.interrupting import restored_tokens, trainer_of
 from tests.layouts import DOCUMENT, ROOT, gradient, job, require_same_run, train, train_on_ranks
-from tests.runs import outcome, record, start, wait_until, write_job
-from tests.tiny import read_rows, relative_error, write_rows
+from tests.runs import outcome, record, wait_until, write_job
+from tests.tiny import read_rows, relative_error
+
+# Rank 0 runs it before the command. Every second rest has a snapshot, and all ranks die soon after one in a phase.
+KILLER = """
+import os, psutil, signal, sys
+from longstraw.cli.main import main
+from longstraw.snapshots import files
+from longstraw.train.checkpoint.snapshots import Snapshots
+wanted, later, phases, rest, append = sys.argv[1], int(sys.argv[2]), [], Snapshots.rest, files._append
+
+def die_if(holds):
+    if holds and phases.count(wanted.split()[-1]) > later:
+        for process in (*psutil.Process().children(), psutil.Process()):
+            process.kill()
+
+Snapshots.rest = lambda self, phase: (phases.append(phase), die_if(wanted == phase), rest(self, phase))
+Snapshots._is_due = lambda self: len(phases) % 2 == 0
+files._append = lambda *arguments: (append(*arguments), die_if(wanted.startswith("snapshot")))
+main(["train", "job.yaml", "--output_dir=cut", "--resume"])
+"""
 
 
 def long_job(**changes):
-    """One step of a few seconds, with a snapshot five times a second."""
-    settings = job("llama", num_steps=1, prompts_per_step=1, chunk_size=2, kept_tokens=0, capsule_ratio=0.2)
-    write_rows(Path("long.jsonl"), [{"prompt": DOCUMENT * 3}])
-    settings |= {"train_data": "long.jsonl", "min_completion_length": 200, "max_completion_length": 200}
-    settings["replay_tokens"] = 600
-
-    write_job(settings, **{"snapshot_interval": "0.2s", **changes})
+    settings = job("llama", num_steps=1, prompts_per_step=1, chunk_size=4, kept_tokens=0, capsule_ratio=0.2)
+    write_job(settings | {"min_completion_length": 40, "max_completion_length": 40, "replay_tokens": 120}, **changes)
 
 
-def wait_for_snapshot(phase, process):
-    while (snapshot_summary(Path("cut")) or {}).get("phase") != phase:
-        assert process.poll() is None, process.communicate()[1]
-        time.sleep(0.02)
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_sigkill_in_each_phase_ends_bit_for_bit(ranks):
+@pytest.mark.parametrize(
+    ("ranks", "moments"), [(1, ["read", "sample", "snapshot in sweep"]), (2, ["snapshot in sample", "sweep"])]
+)
+def test_sigkill_in_each_phase_ends_bit_for_bit(capsys, ranks, moments):
     long_job(num_gpus=ranks)
-    whole, draw = start("train", "job.yaml", "--output_dir=whole"), random.Random(0)
-    for phase in ("read", "sample", "sweep")[ranks - 1 :]:
-        process = start("train", "job.yaml", "--output_dir=cut", "--resume")
-        wait_for_snapshot(phase, process)
-        time.sleep(draw.uniform(0, 0.05))
-        for each in (*psutil.Process(process.pid).children(), process):
-            each.kill()
-        assert process.wait() == -signal.SIGKILL, process.communicate()[1]
-    for process in (whole, start("train", "job.yaml", "--output_dir=cut", "--resume")):
-        said = process.communicate()[1]
-        assert process.returncode == 0 and "Warning" not in said, said
-    assert outcome("cut") == outcome("whole") and restored_tokens("cut")[0] > 3 * len(DOCUMENT)
+    draw = random.Random(ranks)
+    for moment in moments:
+        killed = subprocess.run([sys.executable, "-c", KILLER, moment, str(draw.randint(5, 7))], capture_output=True)
+        assert killed.returncode == -signal.SIGKILL and b"Warning" not in killed.stderr, killed.stderr
+        assert snapshot_summary(Path("cut"))["phase"] == moment.split()[-1]
+    for run in ("cut", "whole"):
+        assert main(["train", "job.yaml", f"--output_dir={run}", "--resume"]) == 0
+    assert "Warning" not in capsys.readouterr().err
+    assert outcome("cut") == outcome("whole") and restored_tokens("cut")[0] > len(DOCUMENT)
 
 
 SHARDED_REPLICAS = {"data_parallel_size": 2, "shard_weights": True, "lora_rank": 0}
@@ -106,7 +113,7 @@ def test_the_guard_goes_on_with_all_ranks_when_one_runs_short(monkeypatch, names
         assert "Memory ran short on rank 1. Going on from" in "".join(log.read_text() for log in run.glob("*.log"))
 
 
-@pytest.mark.default_cases("sharded replicas")
+@pytest.mark.default_cases("context")
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_signal_to_a_worker_takes_a_snapshot_on_all_ranks(monkeypatch, capsys, name):
     model, changes = LAYOUTS[name]
@@ -133,7 +140,7 @@ STAND_INS = {
 @pytest.mark.skipif(sys.platform != "linux", reason="the script is for Linux")
 def test_the_slurm_script_stops_on_its_signal_and_queues_itself_again(monkeypatch):
     """Slurm's own commands are stand-ins, and torchrun is real."""
-    long_job(snapshot_interval="auto")
+    long_job()
     Path("bin").mkdir()
     for name, line in STAND_INS.items():
         Path("bin", name).write_text(f"#!/usr/bin/env bash\n{line}\n")
