@@ -17,6 +17,7 @@ import psutil
 
 from benchmarks.harness.command import GIB, Case, as_flags, english, gib, print_row, read_lines, require_parts
 from longstraw import run_status
+from longstraw.records.ledger import read_heartbeat
 from longstraw.records.snapshots import manifest_numbers, snapshot_summary
 
 RESPONSE_TOKENS = 32
@@ -72,16 +73,19 @@ class Job:
     @property
     def result(self) -> list:
         """All that must not depend on interruptions."""
-        varying = ("time/", "memory/", "tokens/restored", "kept_tokens", "tokens/kept")
+        varying = ("time/", "memory/", "tokens/restored")
         metrics = {name: value for name, value in self.step.items() if not name.startswith(varying)}
         names = ("final/adapter_model.safetensors", "samples.jsonl")
         return [metrics, *((self.run / name).read_bytes() for name in names)]
 
-    def phase(self) -> str:
-        """The phase of the step that is running. The heartbeat is too slow for the short ones."""
-        if any(self.run.glob("journal/*.jsonl")) and any(path.stat().st_size for path in self.run.glob("journal/*")):
-            return "sweep" if run_status(self.run).now.get("phase") == "sweep" else "replay"
-        return run_status(self.run).now.get("phase") or "read"
+    def phase(self) -> str | None:
+        """The phase of the last heartbeat, which comes every two seconds."""
+        return read_heartbeat(self.run).get("phase")
+
+    def resumed_at(self) -> float:
+        """When a process last went on from a snapshot, having tokenized the prompt and checked the files."""
+        marks = read_lines(self.run / "ledger.jsonl")
+        return max((mark["time"] for mark in marks if "restored_seconds" in mark), default=0)
 
     def is_writing(self) -> bool:
         folder = self.run / "snapshot-000001/rank-0"
@@ -124,14 +128,14 @@ def kills(tokens: int) -> dict[str, bool]:
     def after(intervals: float) -> Callable[[float], bool]:
         return lambda seconds: seconds > intervals * interval
 
-    def while_writing(seconds: float) -> bool:
-        return seconds > 1.2 * interval and job.is_writing()
+    def during(phase: str) -> Callable[[float], bool]:
+        return lambda seconds: job.phase() == phase
 
-    def in_sampling(seconds: float) -> bool:
-        return (snapshot_summary(job.run) or {}).get("phase", "read") != "read" or job.phase() != "read"
+    def while_writing(phase: str) -> Callable[[float], bool]:
+        return lambda seconds: seconds > interval and job.phase() == phase and job.is_writing()
 
-    moments = [after(1.5), while_writing, after(0.3), in_sampling, after(1.9), while_writing, after(1.3), after(2.6)]
-    moments += [while_writing, after(1.7)]
+    moments = [after(1.5), while_writing("read"), after(2.1), during("sample"), during("replay")]
+    moments += [while_writing("sweep"), after(1.9), after(0.8), while_writing("sweep"), after(2.6)]
     print_row("Kill", "In the phase", "While writing", "Snapshot that is left", "Work to redo", header=True)
     losses, phases, peaks = [], set(), []
     for number, moment in enumerate(moments, 1):
@@ -139,13 +143,14 @@ def kills(tokens: int) -> dict[str, bool]:
 
         def ends(seconds: float, moment: Callable[[float], bool] = moment, seen: dict = seen) -> bool:
             if is_now := moment(seconds):
-                seen.update(phase=job.phase(), time=time.time(), began=time.time() - seconds)
+                seen.update(phase=job.phase(), time=time.time())
             return is_now
 
         start = job.start(ends)
         assert start.exit_code == -signal.SIGKILL, "the step ended before its last kill"
-        left = snapshot_summary(job.run) or {"phase": "none", "seconds": 0, "time": 0}
-        losses.append(seen["time"] - max(left["time"], seen["began"]))
+        left = snapshot_summary(job.run)
+        assert left, "no snapshot is left"
+        losses.append(seen["time"] - max(left["time"], job.resumed_at()))
         phases |= {seen["phase"], "snapshot" if job.is_writing() else seen["phase"]}
         peaks.append(start.peak_bytes)
         kept = f"{left['phase']}, after {left['seconds']:.0f} s"

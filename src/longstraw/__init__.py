@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from longstraw.train.result import TrainResult
     from longstraw.train.trainer import LongStrawTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LongStrawConfig",

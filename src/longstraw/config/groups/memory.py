@@ -29,7 +29,7 @@ class MemoryFields(SettingsGroup):
     )
     memory_critical_threshold: Number = setting(
         0.95,
-        "When this share of the memory is in use, lower the sizes and redo the step.",
+        "When this share of the memory is in use, lower the sizes, and go on from a snapshot or redo the step.",
         ge=0.1,
         le=1,
         traits=Trait.MAY_CHANGE_ON_RESUME,

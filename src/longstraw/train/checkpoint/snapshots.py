@@ -94,7 +94,8 @@ class Snapshots:
         self._phase = "read"
         self._has_failed = False
         self._is_restored = False
-        self._began_at = self._saved_at = time.monotonic()
+        self._began_at = self._saved_at = self._rested_at = time.monotonic()
+        self._seconds_between_rests = 0.0
         self.restored_seconds = 0.0  # the time that earlier processes have spent on what the step did not redo
         self._is_first_try = True
 
@@ -120,7 +121,8 @@ class Snapshots:
         self._store.discard()
 
     def rest(self, phase: str) -> None:
-        self._phase = phase
+        now = time.monotonic()
+        self._phase, self._seconds_between_rests, self._rested_at = phase, now - self._rested_at, now
         state, cp_group = self._context.step_state, self._world.cp_group
         has_reason = bool(self._is_due() or self._signals.pending() or state.mismatch or state.shortage)
         if cp_group.size > 1:
@@ -200,7 +202,7 @@ class Snapshots:
         context = self._context
         state = context.step_state = StepState(self, saved, next(context.model.parameters()).device)
         self._has_failed = False
-        self._saved_at = time.monotonic()
+        self._saved_at = self._rested_at = time.monotonic()
         with self._signals.deferred(), self._world.pausing(self):
             try:
                 yield
@@ -212,8 +214,11 @@ class Snapshots:
             self._warn_of_failure(self._store.failure)
 
     def _is_due(self) -> bool:
-        """A snapshot is begun early enough to be durable an interval after the one before it was begun."""
-        seconds = max(self._interval / 2, self._interval - self._cost_seconds)
+        """A snapshot is begun early enough to be durable an interval after the one before it was begun.
+
+        The next rest may be as far off as the last one was, and the write may take longer than the last.
+        """
+        seconds = max(self._interval / 2, self._interval - 2 * (self._cost_seconds + self._seconds_between_rests))
         return self._can_write and time.monotonic() - self._saved_at >= seconds
 
     def _gather_reports(self) -> list[_Report]:
