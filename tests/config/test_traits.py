@@ -46,6 +46,7 @@ RELEASED_TRAITS = {
         reward_timeout check_reward
         eval_data eval_steps eval_epochs sample_prompts sample_steps output_dir num_steps num_train_epochs
         batch_size resume save_steps save_epochs mtbf save_total_limit compress_checkpoints name description report_to
+        snapshot_interval
         project report_offline logging_steps report_samples peak_tflops profile debug cuda_graphs memory_budget
         memory_warn_threshold memory_critical_threshold chunk_size replay_batch_size replay_tokens sample_batch_size
         kept_tokens merge_lora capsule_ratio cpu_offload offload_dir text_encoder_name guidance_scale
@@ -63,7 +64,7 @@ RELEASED_USERS = {
     "grpo sft dpo distill pretrain": """
         init_from lora_experts quantization shard_weights expert_parallel cuda_graphs chunk_size replay_tokens
         sample_batch_size kept_tokens merge_lora capsule_ratio cpu_offload offload_dir max_completion_length
-        recompute_layers keep_attention gpu_figures
+        recompute_layers keep_attention gpu_figures snapshot_interval
         min_completion_length temperature top_p top_k min_p stop_strings lora_target_modules peft_config
         repetition_penalty
     """,
