@@ -5,6 +5,7 @@ import torch
 from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from transformers import PreTrainedModel
 
 from longstraw import LongStrawConfig, LongStrawTrainer
 from longstraw.models import rates
@@ -55,6 +56,15 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", HF_HOME)  # or it would follow XDG_CACHE_HOME
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _leaving_weights_tied(monkeypatch):
+    """Name the test in which two threads load at once. That leaves transformers unable to tie any later model."""
+    tie_weights = PreTrainedModel.tie_weights
+    monkeypatch.setattr(PreTrainedModel, "tie_weights", tie_weights)
+    yield
+    assert PreTrainedModel.tie_weights is tie_weights
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from longstraw.serve.run import ServerOptions, open_server
 
 DROP = object()  # as a reply, it closes the connection
+_LOADING = threading.Lock()  # `from_pretrained` patches its own classes while it runs, so two must never overlap
 
 
 class JsonServer:
@@ -92,7 +93,7 @@ class FakeVllm(JsonServer):
         return [body for body in self.bodies("/v1/completions") if body["max_tokens"] > 1]
 
     def _load(self, folder):
-        with torch.random.fork_rng():
+        with _LOADING, torch.random.fork_rng():
             return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def _answer(self, route, body):

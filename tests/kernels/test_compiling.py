@@ -14,7 +14,7 @@ WIDTHS = {
 }
 
 
-@pytest.mark.default_cases("89-widest", "90-widest")
+@pytest.mark.default_cases("89-widest")
 @pytest.mark.parametrize("widths", WIDTHS)
 @pytest.mark.parametrize("chip", SHARED_BYTES)
 def test_each_kernel_compiles_within_the_chips_shared_memory(chip, widths, request, tmp_path):
