@@ -98,14 +98,14 @@ def test_these_tests_notice_a_dropped_state_gradient(family, states, monkeypatch
 @pytest.mark.parametrize("family", NEWEST_KINDS)
 def test_16_bits_and_autocast_change_only_the_rounding(family):
     # With every expert and key chosen, rounding tips no choice.
-    model = tiny_model(family, lora=True, num_experts_per_tok=4, index_topk=60, indexer_budget=60)
-    narrow = copy.deepcopy(model).bfloat16()
-    wanted = stock_gradient(copy.deepcopy(narrow).float(), PROMPT, RESPONSES[:1])
+    narrow = tiny_model(family, lora=True, num_experts_per_tok=4, index_topk=60, indexer_budget=60).bfloat16()
+    model = copy.deepcopy(narrow).float()
+    wanted = stock_gradient(model, PROMPT, RESPONSES[:1])
     own_error = relative_error(stock_gradient(narrow, PROMPT, RESPONSES[:1]), wanted)
     assert relative_error(engine_gradient(narrow, PROMPT, RESPONSES[:1], chunk_size=16), wanted) < 2 * own_error
     with torch.autocast("cpu", torch.bfloat16):
         found = engine_gradient(model, PROMPT, RESPONSES[:1], chunk_size=16)
-    assert 1e-4 < relative_error(found, wanted) < 3 * own_error
+    assert 1e-4 < relative_error(found, wanted) < 2 * own_error
 
 
 def test_tied_blocks_go_to_the_earliest():

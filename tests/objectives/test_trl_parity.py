@@ -142,7 +142,10 @@ def test_each_setting(compare, settings):
         pytest.param({"num_iterations": 1}, id="dapo"),
         pytest.param({"loss_type": "bnpo", "scale_rewards": "batch"}, id="bnpo with batch scaling"),
         pytest.param({"loss_type": "grpo", "scale_rewards": "batch", "beta": 0.3}, id="grpo with batch scaling and KL"),
-        pytest.param({"loss_type": "dr_grpo", "prompts": 1, "scale_rewards": "batch"}, id="dr_grpo, one prompt"),
+        pytest.param(  # at the usual epsilon, every token of the third step is clipped
+            {"loss_type": "dr_grpo", "prompts": 1, "scale_rewards": "batch", "epsilon": 0.5},
+            id="dr_grpo, one prompt",
+        ),
         pytest.param({"loss_type": "cispo", "epsilon_high": 1.1, "temperature": 0.7}, id="cispo"),
     ],
 )
