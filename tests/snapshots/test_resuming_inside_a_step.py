@@ -89,10 +89,10 @@ def test_episodes_end_with_the_same_gradient(family, changes):
     settings = {"tools": [add, shout], "prompts_per_step": 2, "sample_batch_size": 4, "beta": 0.1, "resume": True}
     settings |= {"chunk_size": 32, "replay_tokens": 64, "max_completion_length": 150, **changes}
     rests = count_rests(lambda: Run(folder, output_dir="whole", **settings))
-    phases = run_with_kills(lambda: Run(folder, output_dir="cut", **settings), stride=rests // 7)
+    steps = changes.get("num_steps", 1)
+    phases = run_with_kills(lambda: Run(folder, output_dir="cut", **settings), stride=rests // (7 * steps))
     assert phases.keys() >= {"read", "reference", "sweep"}
     assert read_rows(Path("cut/samples.jsonl")) == read_rows(Path("whole/samples.jsonl"))
-    steps = changes.get("num_steps", 1)
     assert relative_error(gradient("cut", steps), gradient("whole", steps)) < 1e-4
     found, wanted = (read_rows(Path(run) / "metrics.jsonl")[-1] for run in ("cut", "whole"))
     assert found["tokens/restored"] > 0 and not Path("cut/set-aside").exists()
