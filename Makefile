@@ -31,14 +31,14 @@ define check
 	$(1)/bin/ruff format --check .
 	$(1)/bin/mypy --num-workers 2
 	$(1)/bin/lint-imports
-	OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2 --dist worksteal
 endef
 
 test: $(VENV)/.installed-dev
 	$(call check,$(VENV))
 
 test-all: test
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m exhaustive
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m exhaustive
 
 $(LOWEST_VENV)/bin/uv $(NEWEST_VENV)/bin/uv: %/bin/uv:
 	$(PYTHON) -m venv $*
