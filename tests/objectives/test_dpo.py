@@ -87,9 +87,15 @@ def test_each_form_of_a_row_gives_the_same_pair():
     with Path("pairs.csv").open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file).writerows([["Chosen", "Rejected"], map(json.dumps, whole.values())])
     sharegpt = {name: {"from": "gpt", "value": pair[name]} for name in ("chosen", "rejected")}
-    forms = [whole, {**whole, "prompt": "Hi"}, {**chat, "prompt": "Hi"}, {**pair, "prompt": chat["prompt"]}]
+    forms = [whole, {**whole, "prompt": "Hi"}, {**whole, "prompt": None}, {**chat, "prompt": "Hi"}]
+    forms.append({**pair, "prompt": chat["prompt"]})
     for form in (*forms, {"conversations": [{"from": "human", "value": "Hi"}], **sharegpt}):
         assert read([form]) == read([chat]) == read("pairs.csv")
+
+
+def test_sides_with_no_prompt_must_begin_alike():
+    with pytest.raises(UserError, match="do not begin with the same prompt"):
+        read([{"chosen": "yes", "rejected": "no"}])
 
 
 def test_a_long_pair_is_cut_only_as_the_settings_say():
@@ -106,7 +112,7 @@ def test_a_long_pair_is_cut_only_as_the_settings_say():
         ({"chosen": ""}, "'chosen' is empty"),
         ({"rejected": " "}, "'rejected' has no response"),
         ({"rejected": [{"role": "assistant", "content": ""}]}, "'rejected' has no response"),
-        ({"prompt": None, "chosen": "a"}, "do not begin with the same prompt"),
+        ({"prompt": None, "chosen": "It is 4.", "rejected": "It is 5."}, "'prompt' is empty"),
     ],
 )
 def test_a_faulty_pair_is_named_before_the_weights_load(job, monkeypatch, change, message):
