@@ -122,7 +122,7 @@ def cost(tokens: int) -> dict[str, bool]:
 
 def kills(tokens: int) -> dict[str, bool]:
     whole, _ = uninterrupted(tokens)
-    interval = whole.step["time/step"] / (2 * KILLS)
+    interval = whole.step["time/step"] / KILLS  # it must be longer than the replay, which has no rest
     job = Job("killed", tokens, interval)
 
     def after(intervals: float) -> Callable[[float], bool]:
@@ -132,10 +132,10 @@ def kills(tokens: int) -> dict[str, bool]:
         return lambda seconds: job.phase() == phase
 
     def while_writing(phase: str) -> Callable[[float], bool]:
-        return lambda seconds: seconds > interval and job.phase() == phase and job.is_writing()
+        return lambda seconds: seconds > interval / 2 and job.phase() == phase and job.is_writing()
 
-    moments = [after(1.5), while_writing("read"), after(2.1), during("sample"), during("replay")]
-    moments += [while_writing("sweep"), after(1.9), after(0.8), while_writing("sweep"), after(2.6)]
+    moments = [after(1.1), while_writing("read"), after(0.6), during("sample"), during("replay")]
+    moments += [while_writing("sweep"), after(1.9), after(0.8), while_writing("sweep"), after(1.6)]
     print_row("Kill", "In the phase", "While writing", "Snapshot that is left", "Work to redo", header=True)
     losses, phases, peaks = [], set(), []
     for number, moment in enumerate(moments, 1):

@@ -3,7 +3,9 @@
 import json
 import signal
 import time
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -57,6 +59,23 @@ def test_the_interval_is_young_and_dalys_for_the_measured_cost(monkeypatch):
     with at_rests({2}.__contains__):  # the first step's only snapshot sets the second's interval
         trainer_of(job("llama", num_steps=2, prompts_per_step=1))("run")
     assert noted == [snapshots.ASSUMED_SECONDS, costs[0]] and costs[0] > 0.3
+
+
+@pytest.mark.parametrize("read_seconds", [2, 3, 4, 5])
+def test_a_slow_replay_does_not_stretch_the_interval(monkeypatch, read_seconds):
+    clock, taken, rest = [0], [0], snapshots.Snapshots.rest
+    seconds_after = {"read": read_seconds, "sample": 1, "replay": 16, "sweep": 2}
+
+    def timed_rest(self, phase):
+        rest(self, phase)
+        clock[0] += seconds_after[phase]
+
+    monkeypatch.setattr(snapshots, "time", SimpleNamespace(monotonic=lambda: clock[0], time=time.time))
+    monkeypatch.setattr(snapshots.Snapshots, "rest", timed_rest)
+    monkeypatch.setattr(SnapshotFiles, "begin_writing", lambda *_: taken.append(clock[0]))
+    trainer_of(job("llama", snapshot_interval="20s", num_steps=1, prompts_per_step=3))("run")
+    gaps = [later - earlier for earlier, later in pairwise([*taken, clock[0]])]
+    assert max(gaps) <= 20 and 4 <= len(gaps) <= clock[0] / 5
 
 
 def test_a_step_with_a_snapshot_is_saved_and_then_has_none():

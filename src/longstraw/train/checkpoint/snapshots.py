@@ -76,6 +76,7 @@ class Snapshots:
         self._interval = snapshot_interval(context.config, self._cost_seconds)
         self._has_room = bool(self._interval) and self._check_room(sizing)
         self._has_taken = False  # in the present step, on all ranks alike
+        self._seconds_after_rest: dict[str, float] = {}  # until the next rest, when each phase last had one
         self._store: SnapshotStore
         self.begin_step(0)
 
@@ -95,7 +96,6 @@ class Snapshots:
         self._has_failed = False
         self._is_restored = False
         self._began_at = self._saved_at = self._rested_at = time.monotonic()
-        self._seconds_between_rests = 0.0
         self.restored_seconds = 0.0  # the time that earlier processes have spent on what the step did not redo
         self._is_first_try = True
 
@@ -122,7 +122,8 @@ class Snapshots:
 
     def rest(self, phase: str) -> None:
         now = time.monotonic()
-        self._phase, self._seconds_between_rests, self._rested_at = phase, now - self._rested_at, now
+        self._seconds_after_rest[self._phase] = now - self._rested_at
+        self._phase, self._rested_at = phase, now
         state, cp_group = self._context.step_state, self._world.cp_group
         has_reason = bool(self._is_due() or self._signals.pending() or state.mismatch or state.shortage)
         if cp_group.size > 1:
@@ -216,9 +217,14 @@ class Snapshots:
     def _is_due(self) -> bool:
         """A snapshot is begun early enough to be durable an interval after the one before it was begun.
 
-        The next rest may be as far off as the last one was, and the write may take longer than the last.
+        The next rest, and the write, may each take twice as long as they last did. A phase that has not been timed
+        may have no rest for long, so a step that is long enough for snapshots takes one as that phase begins.
         """
-        seconds = max(self._interval / 2, self._interval - 2 * (self._cost_seconds + self._seconds_between_rests))
+        ahead = self._seconds_after_rest.get(self._phase)
+        if ahead is None:
+            seconds = _WORTH_AT_A_STOP if self._has_taken or self.exist else self._interval / 2
+        else:
+            seconds = max(self._interval / 2 - ahead, self._interval - 2 * (self._cost_seconds + ahead))
         return self._can_write and time.monotonic() - self._saved_at >= seconds
 
     def _gather_reports(self) -> list[_Report]:
