@@ -134,7 +134,7 @@ def kills(tokens: int) -> dict[str, bool]:
     def while_writing(phase: str) -> Callable[[float], bool]:
         return lambda seconds: seconds > interval / 2 and job.phase() == phase and job.is_writing()
 
-    moments = [after(1.1), while_writing("read"), after(0.6), during("sample"), during("replay")]
+    moments = [after(1.4), while_writing("read"), after(0.6), during("sample"), during("replay")]
     moments += [while_writing("sweep"), after(1.9), after(0.8), while_writing("sweep"), after(1.6)]
     print_row("Kill", "In the phase", "While writing", "Snapshot that is left", "Work to redo", header=True)
     losses, phases, peaks = [], set(), []
