@@ -10,7 +10,7 @@ from longstraw.data.conversation.columns import read_part, read_prompt
 from longstraw.data.conversation.messages import Messages, Notices
 from longstraw.data.conversation.texts import common_prefix_length
 from longstraw.data.conversation.token_tree import Branch, TokenTree
-from longstraw.data.parsing.columns import plain_name
+from longstraw.data.parsing.columns import key_like
 from longstraw.data.supervised.arrays import Arrays
 from longstraw.data.supervised.dialogues import Dialogues
 from longstraw.data.supervised.records import RECORD, Schema
@@ -60,7 +60,7 @@ class PairEncoder(WholeEncoder):
         prompt_column = self._config.prompt_column or "prompt"
         if "prompt" in columns and not holds_prompt:
             prompt = read_prompt(columns["prompt"], self._config.prompt_column, columns[RECORD], notices)
-        elif not holds_prompt and plain_name(prompt_column) in map(plain_name, columns[RECORD]):
+        elif not holds_prompt and key_like(columns[RECORD], prompt_column) is not None:
             raise BadRow(f"{prompt_column!r} is empty")  # two completions may begin alike by chance
         else:
             prompt, sides = _shared_start(*sides)
