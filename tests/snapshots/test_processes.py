@@ -44,7 +44,7 @@ def long_job(**changes):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "moments"), [(1, ["read", "sample", "snapshot in sweep"]), (2, ["snapshot in sweep"])]
+    ("ranks", "moments"), [(1, ["read", "sample", "snapshot in sweep"]), (2, ["snapshot in sample", "sweep"])]
 )
 def test_sigkill_in_each_phase_ends_bit_for_bit(capsys, ranks, moments):
     long_job(num_gpus=ranks)

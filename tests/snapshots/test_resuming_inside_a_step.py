@@ -49,7 +49,7 @@ def require_same_after_kills(train, kills):
     return phases
 
 
-@pytest.mark.default_cases("hybrid on disk", "sampled sweep and sparse sampling", "collected first")
+@pytest.mark.default_cases("hybrid on disk", "sampled sweep and sparse sampling", "collected first", "deepseek_v4")
 @pytest.mark.parametrize("case", GRPO)
 def test_grpo_ends_bit_for_bit(case):
     model, changes = GRPO[case]
