@@ -183,7 +183,6 @@ class Span:
         for span in self.lineage:
             if span.keeps_gradient and span.claim.gradient is None:
                 span.claim.gradient = self.storage.gradient_placement(span.claim, self.claim)
-                span.store.load_gradient()
 
     def pages(self, layer: int, since: int, before: int) -> Iterator[Page]:
         """Yield a layer's pages between two positions, starting with the ancestors'."""

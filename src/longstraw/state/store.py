@@ -58,7 +58,6 @@ class PageStore:
         self._layers: set[int] = set()  # those that have a page or a boundary on this rank
         self._strides: dict[int, int] = {}  # of each layer that keeps pages, even if this rank has none
         self._closed = False
-        self._has_unloaded_gradient = False
         # The device's part of each layer's pages, and any copy of offloaded pages that lie just before that.
         self._device_start = self._start + claim.state.device_start
         self._borrowed_start = self._device_start
@@ -196,11 +195,11 @@ class PageStore:
         by_layer = {}
         for layer in sorted(self._layers):
             if (layer, stop) in self._boundaries:
-                by_layer[layer] = read_rows(self._boundaries[layer, stop].gradients, _ALL)
+                by_layer[layer] = read_rows(self._loaded_gradient(self._boundaries[layer, stop], None), _ALL)
             elif tokens := len(self._partition_of(layer).local_range(start, stop)):
                 page_start, first_row = self._locate(layer, start)
                 rows = slice(first_row, first_row + tokens)
-                by_layer[layer] = read_by_head(self._pages[layer, page_start].gradients, rows)
+                by_layer[layer] = read_by_head(self._loaded_gradient(self._pages[layer, page_start], page_start), rows)
         return {layer: gradients for layer, gradients in by_layer.items() if gradients}
 
     def take_gradients(self, start: int, stop: int) -> dict[int, Tensors]:
@@ -251,7 +250,7 @@ class PageStore:
         return Record(list(self._strides.items()), parts, self.has_gradient)
 
     def restore(self, record: Record) -> None:
-        """Fill a new store from a snapshot. The gradient stays there until `load_gradient`."""
+        """Fill a new store from a snapshot. Each gradient stays there until it is first needed."""
         self._strides = dict(record.facts)
         for kind, entries in (("page", self._pages), ("boundary", self._boundaries)):
             for name, part in record.parts_in(kind).items():
@@ -263,19 +262,6 @@ class PageStore:
                     start = position - 1 - (position - 1 - self._start) % self._partition.chunk_size
                     self.write_boundary(layer, start, position, tensors, part.location)
                 entries[layer, position].saved_gradient = record.parts.get(f"gradient/{kind}/{name}")
-        self._has_unloaded_gradient = record.has_gradient
-
-    def load_gradient(self) -> None:
-        """Bring any gradient from the snapshot into the tiers, now that it has a place."""
-        if not self._has_unloaded_gradient:
-            return
-        self._has_unloaded_gradient = False
-        pages = [(entry, page_start) for (_, page_start), entry in self._pages.items()]
-        for entry, page_start in [*pages, *((entry, None) for entry in self._boundaries.values())]:
-            if entry.saved_gradient:
-                entry.gradients = self._new_gradient(entry, page_start, zeroed=False)
-                for slab, tensor in zip(entry.gradients, entry.saved_gradient.load(self._tiers.device), strict=True):
-                    slab.write(_ALL, tensor)
 
     def require_open(self) -> None:
         if self._closed:
@@ -336,8 +322,17 @@ class PageStore:
         """Return the gradient of a page or a boundary, to which a backward pass is about to add."""
         self.require_open()
         require_whole_backward()
+        entry.gradients = self._loaded_gradient(entry, page_start) or self._new_gradient(entry, page_start, zeroed=True)
         entry.before_gradient_changes()
-        entry.gradients = entry.gradients or self._new_gradient(entry, page_start, zeroed=True)
+        return entry.gradients
+
+    def _loaded_gradient(self, entry: Entry, page_start: int | None) -> list[Slab]:
+        """Return any gradient of a page or a boundary, bringing it into the tiers if only the snapshot has it."""
+        if entry.saved_gradient and not entry.gradients:
+            slabs = self._new_gradient(entry, page_start, zeroed=False)
+            for slab, tensor in zip(slabs, entry.saved_gradient.load(self._tiers.device), strict=True):
+                slab.write(_ALL, tensor)
+            entry.gradients = slabs
         return entry.gradients
 
     def _new_gradient(self, entry: Entry, page_start: int | None, zeroed: bool) -> list[Slab]:
