@@ -13,7 +13,7 @@ from longstraw.specs.sizes import Sizes
 from longstraw.specs.tiles import EXPANDED_PER_TILE, KEY_BLOCK, LOGITS_PER_BLOCK, LOGITS_PER_TILE, decode_block_tokens
 
 # Measured on Linux with torch's CPU build.
-_LIBRARY_BYTES = 420 * MIB  # Python with torch and transformers imported
+_LIBRARY_BYTES = 460 * MIB  # Python with torch, transformers, peft and the trainer imported
 _TOKENIZER_BYTES_PER_ENTRY = 900
 _TEXT_BYTES_PER_TOKEN = 12  # a row's text and its ids
 _BYTES_PER_STORED_TENSOR = 1000  # the Python objects that track it
@@ -180,7 +180,7 @@ def _bookkeeping_bytes(job: Job, sizes: Sizes) -> int:
     """Return the host memory of the Python objects that track the stored tensors."""
     tokens = job.open_tokens(sizes)
     pages = (tokens + job.reference.prompt_tokens * job.uses_reference) // sizes.page_size
-    chunks = tokens // sizes.chunk_size if job.exact else 0
+    chunks = tokens // sizes.chunk_size if job.keeps_gradient else 0
     paged_layers = _paged_layers(job)
     recurrent_layers = len(job.layers.layers) - paged_layers
     # A layer's page is its keys and values, each with a gradient. A boundary is two tensors, as is a kept result.
@@ -259,9 +259,9 @@ def _graph_bytes(job: Job, sizes: Sizes, beside_kept: bool = False) -> int:
     """Return the memory of the largest pass, which is over one chunk of a prompt or one replayed batch."""
     chunk_tokens = ceil_div(min(sizes.chunk_size, job.prompt_tokens), job.cp_size)
     # A chunk that is not run again with a graph holds only its state until it ends.
-    sweep_recomputes = job.exact and sizes.kept_tokens < job.open_tokens(sizes) and not beside_kept
+    sweep_recomputes = job.keeps_gradient and sizes.kept_tokens < job.open_tokens(sizes) and not beside_kept
     saved_per_token = _saved_bytes_per_prompt_token(job, sizes) if sweep_recomputes else job.state_bytes_per_token
-    if sizes.recompute_layers and job.exact:  # beside so small a graph, the chunk's gradient counts
+    if sizes.recompute_layers and job.keeps_gradient:  # beside so small a graph, the chunk's gradient counts
         saved_per_token += _largest_block_bytes_per_token(job) + _chunk_gradient_bytes_per_token(job)
     chunk_bytes = _pass_bytes(job, sizes, chunk_tokens, 1, saved_per_token)
     replayed_per_token = job.graph_bytes_per_token
@@ -329,7 +329,7 @@ def _new_gradient_bytes(job: Job) -> int:
 
 def kept_graph_bytes(job: Job, sizes: Sizes) -> int:
     """Return the memory of the graphs that the read keeps for the sweep."""
-    if not (job.exact and sizes.kept_tokens):
+    if not (job.keeps_gradient and sizes.kept_tokens):
         return 0
     tokens = min(sizes.kept_tokens, job.open_tokens(sizes))
     if not tokens:
