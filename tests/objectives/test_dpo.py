@@ -122,6 +122,20 @@ def test_a_faulty_pair_is_named_before_the_weights_load(job, monkeypatch, change
         train(job)
 
 
+@pytest.mark.parametrize(
+    ("row", "prompt_column", "name"),
+    [
+        ({"Conversations": None}, None, "conversations"),
+        ({"input": {"text": None}}, "input.text", "input.text"),
+        ({"input": None}, "input.text", "input.text"),
+        ({}, "input", "input"),
+    ],
+)
+def test_a_chance_common_start_never_stands_in_for_an_empty_prompt(row, prompt_column, name):
+    with pytest.raises(UserError, match=f"'{name}' is empty"):
+        read([{**row, "chosen": "It is 4.", "rejected": "It is 5."}], prompt_column=prompt_column)
+
+
 def test_check_shows_a_pair_and_plan_counts_a_reference_of_its_own(job):
     assert "Chosen: [[ yes</s>]]" in str(check_run(**job))
     wide = saved(tiny_model(hidden_size=64), "wide")

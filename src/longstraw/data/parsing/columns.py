@@ -63,7 +63,7 @@ def known_columns(values: Values, mapped: Mapping[str, str]) -> Values:
         value = look_up(values, user_name)
         if value is not None:
             columns[known] = value
-        elif key_like(values, user_name) is not None:  # another column must not stand in for an empty cell
+        elif _key_like(values, user_name) is not None:  # another column must not stand in for an empty cell
             if known != "answer":
                 raise BadRow(f"{brief(user_name)}, which is the {known}_column, is empty")
             columns.pop(known, None)
@@ -74,13 +74,18 @@ def look_up(values: Any, name: str) -> Any:
     """Return the column `name`, in any letter case, or None. `a.b` is the field `b` of the column `a`."""
     if not isinstance(values, Mapping):
         return None
-    key = name if name in values else key_like(values, name)
+    key = name if name in values else _key_like(values, name)
     if key is not None:
         return values[key]
     outer, dot, inner = name.partition(".")
     if not dot:
         return None
     return look_up(look_up(values, outer), inner)
+
+
+def has_column(values: Values, name: str) -> bool:
+    """Return whether the record has the column `name`, in any letter case, even if it is empty."""
+    return _key_like(values, name) is not None
 
 
 def as_text(name: str, value: Any) -> str:
@@ -119,7 +124,7 @@ def names_of(values: Values) -> str:
     return ", ".join(names[:_MOST_NAMES_SHOWN]) or "none"
 
 
-def key_like(values: Mapping[Any, Any], name: str) -> Any:
+def _key_like(values: Mapping[Any, Any], name: str) -> Any:
     """Return the first key that normalizes to the same as `name`, or None."""
     wanted = plain_name(name)
     for key in values:

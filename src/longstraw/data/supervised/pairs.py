@@ -10,7 +10,7 @@ from longstraw.data.conversation.columns import read_part, read_prompt
 from longstraw.data.conversation.messages import Messages, Notices
 from longstraw.data.conversation.texts import common_prefix_length
 from longstraw.data.conversation.token_tree import Branch, TokenTree
-from longstraw.data.parsing.columns import key_like
+from longstraw.data.parsing.columns import has_column
 from longstraw.data.supervised.arrays import Arrays
 from longstraw.data.supervised.dialogues import Dialogues
 from longstraw.data.supervised.records import RECORD, Schema
@@ -19,6 +19,7 @@ from longstraw.data.tables.table import BadRow, Values
 from longstraw.data.tokens import Ids
 
 SIDES = ("chosen", "rejected")
+_PROMPT_ALIASES = ("conversations",)
 
 Part = str | Messages
 
@@ -50,18 +51,17 @@ class Pair:
 class PairEncoder(WholeEncoder):
     @property
     def schema(self) -> Schema:
-        return Schema((("prompt", *SIDES), SIDES), aliases={"prompt": ("conversations",)})
+        return Schema((("prompt", *SIDES), SIDES), aliases={"prompt": _PROMPT_ALIASES})
 
     def _tree(self, columns: Values, notices: Notices) -> tuple[TokenTree, bool]:
         sides = [read_part(columns[name], name, notices) for name in SIDES]
         if sides[0] == sides[1]:
             raise BadRow("'chosen' and 'rejected' are the same, so there is nothing to prefer")
         holds_prompt = all(isinstance(side, list) and side[0]["role"] in ("system", "user") for side in sides)
-        prompt_column = self._config.prompt_column or "prompt"
         if "prompt" in columns and not holds_prompt:
             prompt = read_prompt(columns["prompt"], self._config.prompt_column, columns[RECORD], notices)
-        elif not holds_prompt and key_like(columns[RECORD], prompt_column) is not None:
-            raise BadRow(f"{prompt_column!r} is empty")  # two completions may begin alike by chance
+        elif not holds_prompt and (name := self._prompt_column_of(columns[RECORD])):
+            raise BadRow(f"{name!r} is empty")  # two completions may begin alike by chance
         else:
             prompt, sides = _shared_start(*sides)
         for name, side in zip(SIDES, sides, strict=True):
@@ -78,8 +78,13 @@ class PairEncoder(WholeEncoder):
             raise BadRow("the chat template writes nothing for one of its responses")
         return pair.as_tree(), all(isinstance(part, str) for part in (prompt, *sides))
 
+    def _prompt_column_of(self, record: Values) -> str | None:
+        """Return the name of the column that should hold this record's prompt, if any should."""
+        present = (name for name in ("prompt", *_PROMPT_ALIASES) if has_column(record, name))
+        return self._config.prompt_column or next(present, None)
+
     def _used_columns(self, columns: Values, is_plain_text: bool) -> set[str]:
-        return (super()._used_columns(columns, is_plain_text) | {"conversations"}) - {"system"}
+        return (super()._used_columns(columns, is_plain_text) | set(_PROMPT_ALIASES)) - {"system"}
 
 
 class Pairs(Dialogues):
