@@ -196,8 +196,12 @@ def test_an_async_reward_has_a_time_limit(rows):
         score(rows[0], slow, reward_timeout=0.05)
 
 
-@pytest.mark.parametrize("in_thread", [False, True])
-def test_a_plain_reward_that_never_returns_is_stopped_even_if_it_catches_errors(rows, in_thread):
+@pytest.mark.parametrize(("in_thread", "has_signal"), [(False, True), (True, True), (False, False)])
+def test_a_plain_reward_that_never_returns_is_stopped_even_if_it_catches_errors(
+    rows, monkeypatch, in_thread, has_signal
+):
+    if not has_signal:
+        monkeypatch.setattr("longstraw.rewards.time_limit._SIGNAL", None)
     is_over = threading.Event()
 
     def stuck(**_):

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 # Rewards use SIGALRM for time limits of their own, as math-verify does. This signal is harmless if it comes late.
-_SIGNAL = signal.SIGURG
+_SIGNAL = getattr(signal, "SIGURG", None)  # Windows has none
 _SECONDS_BETWEEN_SIGNALS = 1.0  # a function with a bare `except` may swallow one
 
 
@@ -21,7 +21,7 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
 
     In the main thread the function is interrupted by a signal, since it may need that thread for signals of its own.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if _SIGNAL is None or threading.current_thread() is not threading.main_thread():
         return _call_in_thread(seconds, function)
     has_returned, is_late = threading.Event(), threading.Event()
 
@@ -29,16 +29,16 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
         if is_late.is_set() and not has_returned.is_set():
             raise TimeIsUp
 
-    def watch(main_thread: int) -> None:
+    def watch(main_thread: int, number: int) -> None:
         delay = seconds
         while not has_returned.wait(delay):
             is_late.set()
-            signal.pthread_kill(main_thread, _SIGNAL)
+            signal.pthread_kill(main_thread, number)
             delay = _SECONDS_BETWEEN_SIGNALS
 
     previous_handler = signal.signal(_SIGNAL, interrupt)
     try:
-        threading.Thread(target=watch, args=(threading.get_ident(),), daemon=True).start()
+        threading.Thread(target=watch, args=(threading.get_ident(), _SIGNAL), daemon=True).start()
         result = function()
     finally:
         has_returned.set()
