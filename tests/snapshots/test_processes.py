@@ -73,7 +73,7 @@ import os, signal, sys
 sys.path.append({ROOT!r})
 from longstraw.snapshots.step_state import ShortOfMemory
 from longstraw.train.checkpoint import snapshots
-snapshots._WORTH_AT_A_STOP = snapshots._WORTH_FOR_THE_GUARD = 0
+snapshots._LEAST_WORTH = snapshots._WORTH_FOR_THE_GUARD = 0
 rest, rests = snapshots.Snapshots.rest, {{}}
 
 def counted(self, phase):

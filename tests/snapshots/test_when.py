@@ -29,7 +29,7 @@ from tests.tiny import read_rows, relative_error, varied, write_rows
 
 @pytest.fixture
 def all_work_is_worth_it(monkeypatch):
-    monkeypatch.setattr(snapshots, "_WORTH_AT_A_STOP", 0)
+    monkeypatch.setattr(snapshots, "_LEAST_WORTH", 0)
     monkeypatch.setattr(snapshots, "_WORTH_FOR_THE_GUARD", 0)
 
 

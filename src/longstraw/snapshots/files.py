@@ -26,17 +26,21 @@ RecordsByOwner = Mapping[str, Mapping[str, Record]]  # the records of one owner 
 class SnapshotFiles:
     """Writes snapshots in the background, one at a time. A snapshot exists once its manifest has its name."""
 
-    def __init__(self, folder: Path, is_alone: bool) -> None:
-        """With other ranks, the last snapshot is kept until `keep_only_newest` says that all have a newer one."""
+    def __init__(self, folder: Path, is_alone: bool, note_progress: Callable[[], None]) -> None:
+        """With other ranks, the last snapshot is kept until `keep_only_newest` says that all have a newer one.
+
+        `note_progress` is called, from any thread, for each part that is written, checked or loaded.
+        """
         self._folder = folder
         self._is_alone = is_alone
+        self._note_progress = note_progress
         self._needed: set[Path] = set()  # the newest manifest, and the files that it names
         self._pending: Future[None] | None = None
         self._copying: list[Part] = []
         self.number = 0  # of the newest snapshot
         self.write_seconds: float | None = None  # how long the last one took, from its start until it was durable
 
-    def load(self, number: int, note_progress: Callable[[], None]) -> tuple[dict[str, Any], dict[str, Record]]:
+    def load(self, number: int) -> tuple[dict[str, Any], dict[str, Record]]:
         """Return a snapshot's summary and records, or raise `UnusableSnapshot` if any byte of it has changed."""
         path = manifest_path(self._folder, number)
         manifest = read_manifest(path)
@@ -47,9 +51,9 @@ class SnapshotFiles:
             for name, (file, *rest) in stored["parts"].items():
                 location = Location(self._folder / Path(file).name, *rest)
                 _verify(location)
-                note_progress()
+                self._note_progress()
                 self._needed.add(location.path)
-                parts[name] = Part(None, location)
+                parts[name] = Part(None, location, on_load=self._note_progress)
             records[key] = Record(stored["facts"], parts, stored["has_gradient"])
         self.number = number
         return manifest["summary"], records
@@ -105,6 +109,7 @@ class SnapshotFiles:
                     with path.open("wb") as file:
                         for part in parts:
                             _append(part, path, file)
+                            self._note_progress()
         except torch.OutOfMemoryError:
             raise UserError("The GPU has no room to copy its state") from None
         finally:

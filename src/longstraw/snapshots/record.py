@@ -42,12 +42,14 @@ class Part:
         *,
         group: str = "",
         is_volatile: bool = False,
+        on_load: Callable[[], None] = lambda: None,
     ) -> None:
         """Parts that will be outdated together share a `group`, and so a file."""
         self.source = source
         self.location = location
         self.group = group
         self.is_volatile = is_volatile
+        self._on_load = on_load
         self.copied: threading.Event | None = None  # given by the writer, which sets it once it is done with `source`
 
     @classmethod
@@ -58,6 +60,7 @@ class Part:
     def load(self, device: torch.device) -> Iterator[Tensor]:
         """Read a part of the snapshot that the step goes on from."""
         assert self.location is not None
+        self._on_load()
         return (tensor.to(device) for tensor in self.location.tensors())
 
     def wait(self) -> None:

@@ -113,8 +113,7 @@ class SnapshotStore:
         """Wait until this rank's snapshot is durable, or has failed."""
         try:
             while self._files.is_writing(_SECONDS_PER_WAIT):
-                if self._world.watchdog:
-                    self._world.watchdog.note_progress(raises=False)
+                self._note_progress()
         except UserError as error:
             self.failure = str(error)
             with suppress(UserError):
@@ -139,7 +138,11 @@ class SnapshotStore:
         self._world_group.all_gather_json(None)  # no rank may write before rank 0 has cleared the folder
 
     def _new_files(self) -> SnapshotFiles:
-        return SnapshotFiles(self._own_folder, is_alone=self._world_group.size == 1)
+        return SnapshotFiles(self._own_folder, self._world_group.size == 1, self._note_progress)
+
+    def _note_progress(self) -> None:
+        if self._world.watchdog:
+            self._world.watchdog.note_progress(raises=False)
 
     def _load_newest(self, numbers_by_rank: list[list[int]]) -> tuple[dict[str, Any], dict[str, Record]] | None:
         """Load the newest snapshot that all ranks have published."""
@@ -150,7 +153,7 @@ class SnapshotStore:
             if others := list(self._differences(manifest["summary"])):
                 raise UnusableSnapshot(f"is from other {' and '.join(others)}")
         if shared:
-            return self._files.load(max(shared), self._world.note_progress)
+            return self._files.load(max(shared))
         if max(own, default=0) > 1:
             raise UnusableSnapshot("is damaged: a rank's manifest is missing")
         return None

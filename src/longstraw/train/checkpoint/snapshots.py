@@ -25,8 +25,8 @@ from longstraw.train.optimizer import Optimizer
 
 T = TypeVar("T")
 
-# A step that is left takes a last snapshot only for so many seconds of unsaved work, or for a whole interval.
-_WORTH_AT_A_STOP = 1.0
+# Before its interval is over, a step takes a snapshot only for so many seconds of unsaved work.
+_LEAST_WORTH = 1.0
 _WORTH_FOR_THE_GUARD = 10.0  # keeping its chunk may take a few tries
 
 
@@ -164,7 +164,7 @@ class Snapshots:
             mismatch = next(filter(None, (report.mismatch for report in reports)), None)
             shortage = next(filter(None, (report.shortage for report in reports)), None)
 
-            worth_seconds = _WORTH_AT_A_STOP if signal or has_failed else _WORTH_FOR_THE_GUARD
+            worth_seconds = _LEAST_WORTH if signal or has_failed else _WORTH_FOR_THE_GUARD
             is_leaving = bool(signal or has_failed or shortage)
             is_worth_it = is_leaving and max(report.unsaved_seconds for report in reports) >= worth_seconds
             takes_one = self._can_write and not mismatch and (is_worth_it or any(each.is_due for each in reports))
@@ -222,7 +222,7 @@ class Snapshots:
         """
         ahead = self._seconds_after_rest.get(self._phase)
         if ahead is None:
-            seconds = _WORTH_AT_A_STOP if self._has_taken or self.exist else self._interval / 2
+            seconds = _LEAST_WORTH if self._has_taken or self.exist else self._interval / 2
         else:
             seconds = max(self._interval / 2 - ahead, self._interval - 2 * (self._cost_seconds + ahead))
         return self._can_write and time.monotonic() - self._saved_at >= seconds
