@@ -1,7 +1,7 @@
 """Run folders as a release wrote them, for each format version. They are never written again.
 
 `version-N/` holds a finished run on all weights, with its model and rows. `killed_run.py` wrote `version-1-killed/`,
-and `chat_runs.py` wrote `version-1-chats/`.
+`chat_runs.py` wrote `version-1-chats/`, and `snapshot_run.py` wrote `version-1-snapshot/`.
 """
 
 import shutil
@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import longstraw
 from longstraw.config.runs import FORMAT_VERSION
-from tests.formats import chat_runs
+from tests.formats import chat_runs, snapshot_run
 from tests.formats.killed_run import noisy_reward
 from tests.tiny import read_rows, varied
 
@@ -72,6 +72,18 @@ def test_a_killed_lora_run_resumes_from_its_journal_and_ends_as_if_uninterrupted
             assert found[name] == pytest.approx(wanted[name], rel=1e-4, abs=1e-6), name
     found = load_file(killed_run / "final/adapter_model.safetensors")
     torch.testing.assert_close(found, load_file(uninterrupted / "adapter_model.safetensors"), rtol=1e-4, atol=1e-5)
+
+
+def test_a_released_snapshot_is_gone_on_from_in_the_middle_of_its_sweep():
+    shutil.copytree(STORED / "version-1/model", "model")
+    shutil.copy(STORED / "version-1/rows.jsonl", ".")
+    shutil.copytree(STORED / "version-1-snapshot", ".", dirs_exist_ok=True)
+    snapshot_run.train(**MOVED, output_dir="run", resume=True)
+
+    metrics = read_rows(Path("run/metrics.jsonl"))[-1]
+    assert metrics["tokens/read"] < metrics["tokens/restored"] < metrics["tokens/read"] + metrics["tokens/swept"]
+    found = load_file("run/final/adapter_model.safetensors")
+    torch.testing.assert_close(found, load_file("uninterrupted.safetensors"), rtol=1e-4, atol=1e-5)
 
 
 @pytest.fixture
