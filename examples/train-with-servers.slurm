@@ -3,6 +3,7 @@
 #   MODEL=Qwen/Qwen2.5-32B SERVERS=2 sbatch --nodes 4 examples/train-with-servers.slurm \
 #       examples/recipes/dapo.yaml --train_data DATA --output_dir RUN --max_staleness 16
 # RUN must be on a file system that all machines share. Add your partition, account and time limit.
+# Unlike train.slurm, it does not queue itself again at that limit.
 # vLLM's key guards only its /v1 routes, so keep the job on a network that you trust.
 #SBATCH --job-name=longstraw
 #SBATCH --ntasks-per-node=1

@@ -9,7 +9,8 @@ from longstraw.engine.episodes.index import SpanIndex
 from longstraw.engine.episodes.replay import EpisodeReplay
 from longstraw.engine.episodes.sampler import Call, CallSampler
 from longstraw.engine.span import no_progress
-from longstraw.engine.tree import PromptTree, TreeSettings
+from longstraw.engine.tree import PromptTree
+from longstraw.engine.tree_settings import TreeSettings
 from longstraw.engine.verify.admission import attach
 from tests.tiny import VOCAB, stock_logprobs, take_gradient
 
@@ -26,7 +27,7 @@ def some_ids(rng, count):
 
 
 def index_of(model, keeps_gradient=True, replay_tokens=16, kept_tokens=0, **changes):
-    tree = PromptTree(attach(model), TreeSettings(8, 16, replay_tokens, shares_tiers=True, **changes))
+    tree = PromptTree(attach(model), TreeSettings(8, 16, replay_tokens, holds_episodes=True, **changes))
     return SpanIndex(tree, keeps_gradient, least_shared=4, kept_tokens=kept_tokens)
 
 

@@ -13,7 +13,8 @@ from longstraw.engine.batch import PromptBatch
 from longstraw.engine.decode.sampling import Sampling, end_tokens
 from longstraw.engine.episodes.batch import EpisodeBatch
 from longstraw.engine.prefixes import PrefixTrie, PromptPath
-from longstraw.engine.tree import PromptTree, TreeSettings, WorkCounts
+from longstraw.engine.tree import PromptTree, WorkCounts
+from longstraw.engine.tree_settings import TreeSettings
 from longstraw.engine.verify.admission import attach, attach_on_all_ranks
 from longstraw.models.attach import AttachedModel
 from longstraw.models.devices import dtype_name
@@ -108,7 +109,7 @@ class RunContext:
     def episode_batch(self, paths: Mapping[int, PromptPath], trains: bool) -> EpisodeBatch:
         """Return an empty tree for these rows' episodes."""
         changes: dict[str, Any] = {"sweep_share": self._sweep_share} if trains else {"attention_budget": None}
-        return EpisodeBatch(self.prompt_tree(shares_tiers=True, **changes), paths, self.sizes, trains)
+        return EpisodeBatch(self.prompt_tree(holds_episodes=True, **changes), paths, self.sizes, trains)
 
     def sampling(self, greedy: bool = False) -> Sampling:
         config = self.config

@@ -15,7 +15,8 @@ from longstraw.engine.decode.responses import Start
 from longstraw.engine.decode.sample import decode, sample
 from longstraw.engine.decode.sampling import Sampling
 from longstraw.engine.span import no_progress
-from longstraw.engine.tree import PromptTree, TreeSettings
+from longstraw.engine.tree import PromptTree
+from longstraw.engine.tree_settings import TreeSettings
 from longstraw.engine.verify.admission import attach
 from longstraw.kernels.registry import Case
 from longstraw.models.layers.attention import Attention

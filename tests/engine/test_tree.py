@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy
 
 from longstraw import UnsweptGradientError
 from longstraw.engine.likelihood import summed_nll
-from longstraw.engine.tree import PromptTree, SpanLoss, TreeSettings
+from longstraw.engine.tree import PromptTree, SpanLoss
+from longstraw.engine.tree_settings import TreeSettings
 from longstraw.engine.verify.admission import attach
 from tests.tiny import random_ids, relative_error, take_gradient, tiny_model
 

@@ -11,7 +11,8 @@ from longstraw.budget.fitting import fit_job
 from longstraw.engine.decode.responses import Start
 from longstraw.engine.decode.sample import sample
 from longstraw.engine.decode.sampling import Sampling
-from longstraw.engine.tree import PromptTree, TreeSettings
+from longstraw.engine.tree import PromptTree
+from longstraw.engine.tree_settings import TreeSettings
 from longstraw.engine.verify.admission import attach
 from longstraw.models.load.source import find_source
 from longstraw.plan.budget import PlannedSizing

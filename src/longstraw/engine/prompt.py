@@ -17,7 +17,8 @@ from longstraw.engine.decode.responses import Start
 from longstraw.engine.decode.sampling import Sampling, end_tokens, noise_key
 from longstraw.engine.replay import Head, Replay
 from longstraw.engine.span import Progress, Span, no_progress
-from longstraw.engine.tree import PromptTree, TreeSettings
+from longstraw.engine.tree import PromptTree
+from longstraw.engine.tree_settings import TreeSettings
 from longstraw.engine.verify.admission import attach
 from longstraw.errors import UnsweptGradientError, UserError, brief
 from longstraw.specs.placement import TierBudget, pinnable_bytes

@@ -5,7 +5,6 @@ budget, shows the progress of each phase, and counts the work.
 """
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -24,46 +23,16 @@ from longstraw.engine.recorded import RecordedSpans, replay_once
 from longstraw.engine.replay import Head, Replay, replay, replay_through
 from longstraw.engine.span import ChunkOutput, Progress, Span, no_progress
 from longstraw.engine.sweep_sampling import SweepSampling
+from longstraw.engine.tree_settings import TreeSettings
 from longstraw.errors import UnsweptGradientError
 from longstraw.models.attach import AttachedModel
 from longstraw.monitor.interface import Monitor
 from longstraw.snapshots.record import Record
 from longstraw.snapshots.step_state import StepState
 from longstraw.specs.passes import Pass
-from longstraw.specs.placement import StateShape, TierBudget
+from longstraw.specs.placement import StateShape
 from longstraw.state.tiers.base import Usage
 from longstraw.state.tiers.storage import Storage
-
-
-@dataclass(frozen=True)
-class TreeSettings:
-    """The sizes and options that all spans of a tree share."""
-
-    chunk_size: int
-    page_size: int
-    replay_tokens: int  # a longer response is itself read and swept in chunks
-    tier_budget: TierBudget = field(default_factory=TierBudget)
-    attention_budget: TierBudget | None = None  # with one, the read keeps attention's results for the sweep
-    # What the spans may take of the device while sampling, which has no graph. Offloaded pages are borrowed up to it.
-    sampling_bytes: int = 0
-    recomputes_layers: bool = False
-    siblings_share_budget: bool = True  # or else each span may take all that its ancestors leave of `tier_budget`
-    offload_dir: str | os.PathLike[str] | None = None
-    # The tree is one of episodes, with thousands of spans. They use one file, which shrinks only when the tree closes,
-    # and a snapshot has them through their `SpanIndex`.
-    shares_tiers: bool = False
-    # The share of the chunks that a sweep visits, on average. None is the exact sweep.
-    sweep_share: float | None = None
-    visible_tokens: int | None = None  # how many of each span's tokens sampling attends to; None is all
-    copies_weights: bool = False  # while sampling
-    cuda_graphs: bool = False  # while sampling
-    entropy_has_gradient: bool = False  # in a replay
-    # The whole sequence's length, for a model whose RoPE depends on it. The read of a first span may give its own.
-    sequence_length: int = 0
-    read_phase: str = "read"  # the name under which reads are timed and counted
-    # Checking that the weights have not changed reads all trained weights. A sweep always checks. A caller who may
-    # step the optimizer at any time needs it before each sample and replay too.
-    checks_weights_often: bool = True
 
 
 @dataclass
@@ -110,7 +79,7 @@ class PromptTree:
         self.counts = counts or WorkCounts()
         self.step_state = step_state or StepState()
         # Where single spans and their sweeps are recorded. Those of episodes are not.
-        self._span_state = StepState() if settings.shares_tiers else self.step_state
+        self._span_state = StepState() if settings.holds_episodes else self.step_state
         self._recorded = RecordedSpans(self._span_state, settings.read_phase)
         self._monitor = monitor
         self._storage = Storage(
@@ -119,7 +88,7 @@ class PromptTree:
             settings.offload_dir,
             self.counts.usage,
             siblings_share_budget=settings.siblings_share_budget,
-            shared_tiers={} if settings.shares_tiers else None,
+            shared_tiers={} if settings.holds_episodes else None,
         )
         # Every span, with the loss that its sweep has yet to compute. A span that its owner drops is freed.
         self._pending_losses: WeakKeyDictionary[Span, SpanLoss | None] = WeakKeyDictionary()

@@ -93,5 +93,7 @@ def _generations(row: Row, answer: Answer, scores: Scores) -> list[Generation]:
             "truncated": response.truncated,
             "reward": reward,
         }
-        lines.append(line | response.episode.as_sample() if response.episode else line)
+        if response.episode:
+            line |= response.episode.as_sample()
+        lines.append(line)
     return lines

@@ -80,7 +80,7 @@ class ReferenceReader:
             attached = attach(model, context.world.cp_group)
             budget = context.sizes.reference_tier_budget
             with closing(
-                context.prompt_tree(attached, tier_budget=budget, read_phase="reference", shares_tiers=True)
+                context.prompt_tree(attached, tier_budget=budget, read_phase="reference", holds_episodes=True)
             ) as tree:
                 index = SpanIndex(tree, False, LEAST_SHARED_TOKENS[context.sizes.on_gpu])
                 with index.wave():

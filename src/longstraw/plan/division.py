@@ -19,7 +19,7 @@ def with_all_offloaded(job: Job, machine: Machine, sizes: Sizes) -> Sizes:
     host_bytes = pinnable_bytes(machine.host_bytes, job.config.cpu_offload)
     reference_bytes = 0
     if job.uses_reference:  # its state has no gradient
-        reference_bytes = host_bytes // 4 if job.exact else host_bytes // 2
+        reference_bytes = host_bytes // 4 if job.keeps_gradient else host_bytes // 2
     ratio = job.config.capsule_ratio
     return replace(
         sizes,
@@ -128,7 +128,7 @@ def _reference_bytes(job: Job, sizes: Sizes, spare_bytes: int) -> int:
 
 def _most_kept_tokens(job: Job, sizes: Sizes, spare_bytes: int) -> int:
     """Return whole chunks, or all open tokens. A kept graph holds its chunk's state, so `capsule_ratio` limits them."""
-    if not (job.exact and job.planning.gains_from_kept_graphs(sizes)):
+    if not (job.keeps_gradient and job.planning.gains_from_kept_graphs(sizes)):
         return 0
     open_tokens = job.open_tokens(sizes)
     ratio = job.config.capsule_ratio

@@ -78,7 +78,7 @@ class Job:
         return self.config.objective_spec.planning_class(self)
 
     @property
-    def exact(self) -> bool:
+    def keeps_gradient(self) -> bool:
         """Whether the prompt's state has a gradient."""
         return self.trains and self.config.gradient != "detached"
 
@@ -259,8 +259,12 @@ class Job:
 
     def open_bytes(self, sizes: Sizes) -> int:
         """Return the bytes of a wave's state, in which each prompt has a last boundary."""
-        shape = self.state_shape(sizes, self.open_tokens(sizes), self.exact)
+        shape = self.state_shape(sizes, self.open_tokens(sizes), self.keeps_gradient)
         return shape.state_bytes() + sizes.open_prompts * self.boundary_bytes
 
     def shares_document_between_waves(self, sizes: Sizes) -> bool:
-        return self.exact and sizes.open_prompts < self.prompts and sizes.open_prompts % self.prompts_per_document > 0
+        return (
+            self.keeps_gradient
+            and sizes.open_prompts < self.prompts
+            and sizes.open_prompts % self.prompts_per_document > 0
+        )

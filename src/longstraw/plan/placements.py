@@ -58,10 +58,10 @@ def place(job: Job, sizes: Sizes, finished_tokens: int = 0) -> Placements:
     `finished_tokens` are those of the wave's earlier prompts, which were read before this one and are closed by now.
     """
     pages = _Filling(sizes.tier_budget)
-    results = _Filling(sizes.attention_budget) if sizes.keep_attention and job.exact else None
+    results = _Filling(sizes.attention_budget) if sizes.keep_attention and job.keeps_gradient else None
 
     def state(tokens: int) -> Placement:
-        return pages.take(pages.budget.place_state(job.state_shape(sizes, tokens, job.exact)))
+        return pages.take(pages.budget.place_state(job.state_shape(sizes, tokens, job.keeps_gradient)))
 
     def attention(tokens: int) -> Placement | None:
         if results is None:

@@ -175,7 +175,7 @@ class SizeSearch:
             best = self._best_of(best, ({"replay_batch_size": size} for size in sizes), prefers_more=True)
         if self._is_auto("merge_lora") and job.gains_from_copied_weights(self.machine.on_gpu):
             best = self._best_of(best, [{"merge_lora": True}])
-        if self._is_auto("keep_attention") and job.exact:
+        if self._is_auto("keep_attention") and job.keeps_gradient:
             best = self._best_of(best, [{"keep_attention": True}])
         if self._is_auto("replay_tokens") and self._is_auto("chunk_size"):  # a chunk that is set limits every graph
             larger = [tokens for tokens in job.planning.useful_replay_tokens(start) if tokens > start.replay_tokens]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from longstraw.engine.decode.sampling import log_softmax
 from longstraw.engine.gradient_sums import GradientSums
-from longstraw.engine.tree import PromptTree, TreeSettings
+from longstraw.engine.tree import PromptTree
+from longstraw.engine.tree_settings import TreeSettings
 from longstraw.models.attach import AttachedModel
 from longstraw.models.stock import as_reference
 

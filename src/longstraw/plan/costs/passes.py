@@ -74,7 +74,7 @@ class PassCosts:
         self._placements = place(job, sizes, finished_tokens)
         forward = 2 if sizes.recompute_layers else 1
         self._in_one_graph = _Effort(forward, attention=1, backward=True)
-        self._swept = _Effort(forward, attention=0 if sizes.keep_attention and job.exact else 1, backward=True)
+        self._swept = _Effort(forward, attention=0 if sizes.keep_attention and job.keeps_gradient else 1, backward=True)
 
     def flops(self, positions: range, backward: bool, logits_share: float) -> float:
         """Return the FLOPs of one pass over `positions`, with nothing computed twice."""

@@ -73,7 +73,7 @@ class GroupPlanning(ObjectivePlanning):
         if job.trains:
             phases["replay"] = costs.replay(config.num_generations)
             phases["read"] += self._work_ahead(costs, document_share)
-        if job.exact:
+        if job.keeps_gradient:
             phases["sweep"] = costs.sweep(self.kept_tokens(sizes)) * self.swept_share(sizes) * document_share
         return phases
 

@@ -36,6 +36,6 @@ class PairPlanning(GroupPlanning):
         phases = {"read": costs.read(), "reference": costs.reference(2, read_share=1), "replay": costs.replay(2)}
         if sizes.replay_batch_size < 2 or sizes.replay_tokens < 2 * self.response_tokens:
             phases["replay"] += costs.scoring(1)  # one side is scored first, with no graph
-        if self.job.exact:
+        if self.job.keeps_gradient:
             phases["sweep"] = costs.sweep(self.kept_tokens(sizes)) * self.swept_share(sizes)
         return phases
