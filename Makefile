@@ -15,8 +15,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
+# uv installs the many tools several times as fast. Unlike pip, it compiles them only if it is told to.
+export UV_COMPILE_BYTECODE ?= true
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[dev]'
 	touch $@
 
 runs/needles/eval.jsonl: | install

@@ -1,4 +1,6 @@
 import gc
+import os
+from contextlib import suppress
 
 import pytest
 import torch
@@ -13,6 +15,16 @@ from tests.tiny import tiny_model, tiny_tokenizer, varied, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Keep a thread that wakes from interrupting one that runs, here and in every process that a test starts.
+
+    Ranks that outnumber the free cores then spend much less time in their collectives.
+    """
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(wrapper=True)

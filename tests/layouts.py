@@ -19,6 +19,15 @@ from longstraw.train.checkpoint.tensor_files import load_tensors
 from tests.tiny import EVERY_LAYER, read_rows, relative_error, saved, tiny_model, varied, write_rows
 
 ROOT = str(Path(__file__).parents[1])
+PROGRAM = """
+import sys
+sys.path.append({root!r})
+from longstraw.cli.imports import permanent_imports
+with permanent_imports():
+    import {prelude}
+    from {module} import main
+main()
+"""
 MODELS = {
     "llama": ("llama", {"num_hidden_layers": 2, "tie_word_embeddings": True}),
     "qwen": ("qwen3_5_text", {}),
@@ -72,13 +81,17 @@ def torchrun(*arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 
-def train_on_ranks(ranks, jobs, prelude=""):
-    Path("jobs.json").write_text(json.dumps(jobs))
-    program = f"import sys\nsys.path.append({ROOT!r})\nfrom tests.layouts import main\nmain()\n"
-    Path("program.py").write_text(prelude + program)
+def run_on_ranks(ranks, module, prelude=""):
+    """Run a module's `main` under torchrun. `prelude` is the name of a module to import before it."""
+    Path("program.py").write_text(PROGRAM.format(root=ROOT, module=module, prelude=prelude or module))
     launcher = torchrun(f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "program.py")
     output, _ = launcher.communicate()
     assert launcher.returncode == 0, output[-8000:]
+
+
+def train_on_ranks(ranks, jobs, prelude=""):
+    Path("jobs.json").write_text(json.dumps(jobs))
+    run_on_ranks(ranks, "tests.layouts", prelude)
 
 
 def main():

@@ -122,7 +122,7 @@ def test_every_layout_of_two_ranks_gives_the_run_of_one_process(calling_model):
     hybrid = save_calling_model(Path("hybrid"), "qwen3_5_text")
     evaluated = {"eval_data": "rows.jsonl", "eval_responses": 2, "max_eval_samples": 3}
     cases = [
-        (write_job(hybrid, **{**common, "num_steps": 1}, **agent, beta=0.1), {}),
+        (write_job(hybrid, **{**common, "num_steps": 1, "prompts_per_step": 2}, **agent, beta=0.1), {}),
         (write_job(calling_model, **common, **tools, **evaluated), {"data_parallel_size": 2, "shard_weights": True}),
     ]
     train_on_ranks(2, [{**job, **layout, "output_dir": f"ranks-{n}"} for n, (job, layout) in enumerate(cases)])

@@ -55,7 +55,7 @@ def private_uses(tree, package_names):
     file_names = defined_names(tree)
 
     def is_foreign(name):
-        is_ours = name in package_names | OF_THE_STANDARD_LIBRARY or name.startswith("_longstraw")
+        is_ours = name in package_names or name in OF_THE_STANDARD_LIBRARY or name.startswith("_longstraw")
         return is_private(name) and (name in library_names() or not is_ours)
 
     for node in ast.walk(tree):

@@ -23,7 +23,7 @@ from longstraw.engine.verify.admission import attach
 from longstraw.models.fused.find import FusedForwards
 from longstraw.models.targets import add_lora
 from tests import supervised
-from tests.layouts import ROOT, job, torchrun
+from tests.layouts import job, run_on_ranks
 from tests.tiny import VOCAB, engine_error, perturbed, random_ids, saved, tiny_model
 
 PROMPT, RESPONSES = random_ids(30), [random_ids(5, seed=1)]
@@ -384,12 +384,7 @@ def test_the_trainers_own_hooks_neither_repeat_the_check_nor_see_it(monkeypatch)
 def test_ranks_with_sharded_weights_and_experts_reach_one_verdict():
     settings = job("qwen-moe", shard_weights=True, expert_parallel=True, lora_rank=0, dtype="bfloat16")
     Path("job.json").write_text(json.dumps({**settings, "rank_timeout": "2m"}))
-    Path("program.py").write_text(
-        f"import sys\nsys.path.append({ROOT!r})\nfrom tests.changed_ranks import main\nmain()\n"
-    )
-    launcher = torchrun("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "program.py")
-    output, _ = launcher.communicate()
-    assert launcher.returncode == 0, output[-8000:]
+    run_on_ranks(2, "tests.changed_ranks")
     wanted = {
         "nothing": "^accepted",
         "delta net on rank 1": r"gradient is off .*\(Qwen3_5MoeGatedDeltaNet\).* on rank 1",

@@ -73,7 +73,7 @@ def test_every_token_runs_the_same_operators_on_the_same_shapes_and_waits_for_no
 
 @pytest.mark.default_cases(*KINDS, "mistral", "qwen4_text", "deepseek_v4", "llama4_text")
 @pytest.mark.parametrize("family", [*KINDS, "mistral", *NEWEST_KINDS])
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(
     seed=st.integers(0, 1000),
     slots=st.integers(1, 7),

@@ -37,14 +37,16 @@ def test_the_mean_over_every_draw_of_a_sampled_sweep_is_the_exact_gradient(famil
     assert relative_error(mean, engine_gradient(model, PROMPT, RESPONSES, chunk_size=8)) < 1e-4
 
 
-def test_the_mean_of_many_sampled_gradients_converges_on_the_exact_one():
+@pytest.mark.default_cases("40")
+@pytest.mark.parametrize("count", [40, 200])
+def test_the_mean_of_many_sampled_gradients_converges_on_the_exact_one(count):
     model = tiny_model(lora=True)
     exact = engine_gradient(model, PROMPT, RESPONSES, chunk_size=4)
     draws = torch.stack(
-        [engine_gradient(model, PROMPT, RESPONSES, chunk_size=4, gradient="sampled") for _ in range(200)]
+        [engine_gradient(model, PROMPT, RESPONSES, chunk_size=4, gradient="sampled") for _ in range(count)]
     )
     single = fmean(relative_error(draw, exact) ** 2 for draw in draws) ** 0.5
-    assert single > 0.2 and relative_error(draws.mean(0), exact) < 2 * single / 200**0.5
+    assert single > 0.2 and relative_error(draws.mean(0), exact) < 2 * single / count**0.5
 
 
 @given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=60), st.floats(0.05, 1))

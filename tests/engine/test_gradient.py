@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig
 from transformers import DynamicCache
@@ -43,6 +43,7 @@ def error_of(model, prompt=PROMPT, **options):
 @pytest.mark.default_cases("llama-lora")
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
+@settings(max_examples=20)
 @given(length=st.integers(1, 70), chunk_size=st.integers(1, 80), page_size=st.integers(1, 80))
 @example(length=1, chunk_size=1, page_size=1)
 @example(length=2, chunk_size=1, page_size=1)

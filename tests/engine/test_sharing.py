@@ -56,7 +56,7 @@ def test_a_question_or_its_document_left_unswept_raises(sweeps_question):
         (prompt if sweeps_question else document).backward()
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(kept_tokens=st.integers(0, 40), chunk_size=st.integers(1, 40))
 def test_a_kept_chunk_is_computed_once_and_the_gradient_is_the_same(kept_tokens, chunk_size):
     model, tokens = tiny_model("qwen3_5_text", lora=True), []

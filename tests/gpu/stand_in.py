@@ -18,9 +18,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from tests.gpu.answers import ANSWERS
+from tests.kernels.interpreter import quick_device_calls
 from tests.operators import FREE, WAITING
 
 aten = torch.ops.aten
@@ -46,7 +46,16 @@ def is_on_gpu(tensor):
 
 
 def _tensors(*nested):
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+    """This runs several times for each operator, and torch's own `tree_leaves` is slow."""
+    found = []
+    for value in nested:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors(*value)
+        elif isinstance(value, dict):
+            found += _tensors(*value.values())
+    return found
 
 
 def _as_device(value):
@@ -116,8 +125,11 @@ class _Functions(TorchFunctionMode):
                 raise RuntimeError("Expected a generator on the same device as the tensor")
         if name in ("tensor", "as_tensor", "new_tensor") and on_gpu and not _tensors(given[-1]):
             self.gpu.wait(name)  # for a copy from memory that is not pinned
-        with patch.object(self.gpu, "makes_on_gpu", on_gpu):
+        before, self.gpu.makes_on_gpu = self.gpu.makes_on_gpu, on_gpu  # `patch` would take longer than the call
+        try:
             result = function(*given, **named)
+        finally:
+            self.gpu.makes_on_gpu = before
         if name == "as_tensor" and is_placed:
             return (
                 self._moved("to", result, GPU if on_gpu else CPU) if result is given[0] else self._put(result, on_gpu)
@@ -321,6 +333,7 @@ def standing_in():
         undo.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
         undo.enter_context(patch.dict("os.environ", HF_DEACTIVATE_ASYNC_LOAD="1"))  # other threads have no modes
         if find_spec("triton"):
+            undo.enter_context(quick_device_calls())
             undo.enter_context(_interpreting(gpu))
         undo.enter_context(functions)
         undo.enter_context(_Operators(gpu))

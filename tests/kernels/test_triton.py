@@ -11,6 +11,7 @@ from tests.gpu.stand_in import H100
 pytest.importorskip("triton")
 from longstraw.kernels.triton import tiles
 from tests.kernels import formulas
+from tests.kernels.interpreter import quick_device_calls
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -28,7 +29,7 @@ PAGES = st.lists(st.sampled_from([0, 1, 33, 70]), max_size=2)
 
 @pytest.fixture(autouse=True, scope="module")
 def _with_a_gpus_properties():
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, quick_device_calls():
         if not ON_GPU:
             patch.setattr(torch.cuda, "get_device_properties", lambda _: H100)
         yield

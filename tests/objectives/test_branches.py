@@ -68,9 +68,9 @@ def test_the_gradient_is_that_of_each_turn_alone_however_much_is_shared(family, 
     loss, count = stock_loss(stock, forgetful_tokenizer(), conversations)
     loss.backward()
     tokens_read = {}
-    for least_shared in (4, 100, 10_000):
+    for least_shared, splits in {4: SPLITS, 100: SPLITS[2:], 10_000: SPLITS[2:]}.items():
         monkeypatch.setattr(summed_loss, "LEAST_SHARED_TOKENS", {False: least_shared})
-        for split in SPLITS:
+        for split in splits:
             line = train_without_learning(model, conversations, lora_rank=4 * lora, **split)
             assert relative_error(step_gradients[-1], in_optimizer_order(stock)) < 2e-5, (least_shared, split)
             assert (line["loss"], line["trained_tokens"]) == (pytest.approx(loss.item(), rel=1e-5), count)

@@ -108,6 +108,7 @@ def test_all_ranks_have_the_debug_level_of_rank0(others, monkeypatch, by_setting
         monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
     before, levels = torch.distributed.get_debug_level(), set()
     settings = job("glm", num_steps=1, num_gpus=2, shard_weights=True, expert_parallel=True, rank_timeout="1m")
+    settings |= {"prompts_per_step": 1, "max_completion_length": 2}
     train({**settings, "debug": by_setting}, at_step(1, lambda: levels.add(torch.distributed.get_debug_level().name)))
     assert levels == {"DETAIL" if by_setting else before.name} and torch.distributed.get_debug_level() == before
 

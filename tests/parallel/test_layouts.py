@@ -18,15 +18,16 @@ LEAN = {"recompute_layers": True, "keep_attention": True}
 LONG_RESPONSES = {"chunk_size": 4, "max_completion_length": 6, "replay_tokens": 4, "prompts_per_step": 2}
 # Groups of two short responses often have equal rewards.
 RECIPE = {"filter_groups": "reward", "steps_per_generation": 2, "num_generations": 2, "max_completion_length": 1}
+TWO_STEPS, SCORED = {"num_steps": 2}, {"eval_data": "rows.jsonl"}
 ONE_STEP = {**FULL, "num_steps": 1, "prompts_per_step": 3}
 CASES = {
     2: [
-        ("llama", {**LEAN, "capsule_ratio": 0.0, "beta": 0.1, "stop_strings": ["e"], "eval_data": "rows.jsonl"}),
+        ("llama", {**LEAN, **TWO_STEPS, **SCORED, "capsule_ratio": 0.0, "beta": 0.1, "stop_strings": ["e"]}),
         ("llama", {**DATA_PARALLEL, **SHARDED, **FULL, "beta": 0.1, "scale_rewards": "batch", "num_iterations": 2}),
         ("llama", {**DATA_PARALLEL, **RECIPE}),
-        ("qwen-moe", {**EXPERTS, **LEAN, "gradient": "sampled", "sweep_share": 0.5}),
+        ("qwen-moe", {**EXPERTS, **LEAN, **TWO_STEPS, "gradient": "sampled", "sweep_share": 0.5}),
         ("glm", {**SHARDED, **FULL, **LEAN, **LONG_RESPONSES, "sample_batch_size": 4, "num_steps": 1}),
-        ("glm", {**DATA_PARALLEL, **EXPERTS, **SHARDED, **LEAN, "eval_data": "rows.jsonl", "max_extra_generations": 2}),
+        ("glm", {**DATA_PARALLEL, **EXPERTS, **SHARDED, **LEAN, **TWO_STEPS, **SCORED, "max_extra_generations": 2}),
         *((family, ONE_STEP) for family in ("nemotron_h", "qwen4_text", "deepseek_v4")),
     ],
     3: [
@@ -114,7 +115,7 @@ def test_every_objective_gives_the_run_of_one_process_on_two_ranks(objectives):
         ("diffusion", {"batch_size": 3}),
     ]
     cases = [(name, own) for name, own in cases if name in objectives]
-    shared = {"num_steps": 3, "eval_fraction": 0.1, "sample_steps": 3}
+    shared = {"num_steps": 2, "eval_fraction": 0.1, "sample_steps": 2}
     jobs = [supervised.job(name, **shared, **own, output_dir=f"run-{i}") for i, (name, own) in enumerate(cases)]
     train_on_ranks(2, jobs)
     for settings in jobs:

@@ -68,13 +68,12 @@ LAYOUTS = {
     "sharded context": ("deepseek_v4", {"shard_weights": True, "lora_rank": 0}),
 }
 # It is given to each rank. Rank 1 alone has each reason to pause, at its rests with these numbers.
-DISTURBED = f"""
-import os, signal, sys
-sys.path.append({ROOT!r})
+DISTURBED = """
+import os, signal
 from longstraw.snapshots.step_state import ShortOfMemory
 from longstraw.train.checkpoint import snapshots
 snapshots._LEAST_WORTH = snapshots._WORTH_FOR_THE_GUARD = 0
-rest, rests = snapshots.Snapshots.rest, {{}}
+rest, rests = snapshots.Snapshots.rest, {}
 
 def counted(self, phase):
     run = self._context.config.output_dir
@@ -92,11 +91,10 @@ snapshots.Snapshots._is_due = lambda self: os.environ["RANK"] == "0" and rests[s
 
 
 def disturb(monkeypatch, reason, rest):
-    Path("disturbed").mkdir(exist_ok=True)
-    Path("disturbed/disturbed.py").write_text(DISTURBED)
+    Path("disturbed.py").write_text(DISTURBED)
     monkeypatch.setenv("REASON", reason)
     monkeypatch.setenv("AT_REST", str(rest))
-    return "import sys\nsys.path.append('disturbed')\nimport disturbed\n"
+    return "disturbed"
 
 
 @pytest.mark.default_cases("two layouts")
