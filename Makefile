@@ -5,22 +5,27 @@ LOWEST_VENV ?= .venv-lowest
 NEWEST_VENV ?= .venv-newest
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install install-lowest install-newest demo test test-all test-lowest test-newest test-gpu benchmark
+.PHONY: install install-dev install-lowest install-newest demo test test-all test-lowest test-newest test-gpu benchmark
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+install-dev: $(VENV)/.installed-dev
+
+$(VENV)/.installed-torch: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.installed-torch
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
 # uv installs the many tools several times as fast. Unlike pip, it compiles them only if it is told to.
 export UV_COMPILE_BYTECODE ?= true
-$(VENV)/.installed-dev: $(VENV)/.installed
+$(VENV)/.installed-dev: $(VENV)/.installed-torch
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[dev]'
-	touch $@
+	touch $(VENV)/.installed $@
 
 runs/needles/eval.jsonl: | install
 	$(BIN)/longstraw needles runs/needles --model_name $(DEMO_MODEL)

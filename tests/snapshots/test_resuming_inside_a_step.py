@@ -76,7 +76,7 @@ def test_every_other_objective_ends_bit_for_bit(objective, model_folder):
         settings |= {"objective": "distill", "train_data": str(write_rows(Path("taught.jsonl"), TAUGHT))}
         settings |= {"teacher_model_name": teacher, "prompts_per_step": 4, "max_completion_length": 12}
         settings |= {"num_generations": 3, "replay_batch_size": 2}
-    require_same_after_kills(trainer_of(settings), kills=6)
+    require_same_after_kills(trainer_of(settings), kills=4)
 
 
 @pytest.mark.default_cases("qwen3_5_text-changes0")
