@@ -21,7 +21,7 @@ $(VENV)/.installed: $(VENV)/.installed-torch
 	touch $@
 
 # uv installs the many tools several times as fast. Unlike pip, it compiles them only if it is told to.
-export UV_COMPILE_BYTECODE ?= true
+$(VENV)/.installed-dev: export UV_COMPILE_BYTECODE ?= true
 $(VENV)/.installed-dev: $(VENV)/.installed-torch
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[dev]'

@@ -24,7 +24,6 @@ import sys
 sys.path.append({root!r})
 from longstraw.cli.imports import permanent_imports
 with permanent_imports():
-    import {prelude}
     from {module} import main
 main()
 """
@@ -81,17 +80,17 @@ def torchrun(*arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 
-def run_on_ranks(ranks, module, prelude=""):
-    """Run a module's `main` under torchrun. `prelude` is the name of a module to import before it."""
-    Path("program.py").write_text(PROGRAM.format(root=ROOT, module=module, prelude=prelude or module))
+def run_on_ranks(ranks, module):
+    """Run a module's `main` under torchrun."""
+    Path("program.py").write_text(PROGRAM.format(root=ROOT, module=module))
     launcher = torchrun(f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "program.py")
     output, _ = launcher.communicate()
     assert launcher.returncode == 0, output[-8000:]
 
 
-def train_on_ranks(ranks, jobs, prelude=""):
+def train_on_ranks(ranks, jobs, module="tests.layouts"):
     Path("jobs.json").write_text(json.dumps(jobs))
-    run_on_ranks(ranks, "tests.layouts", prelude)
+    run_on_ranks(ranks, module)
 
 
 def main():

@@ -72,6 +72,7 @@ DISTURBED = """
 import os, signal
 from longstraw.snapshots.step_state import ShortOfMemory
 from longstraw.train.checkpoint import snapshots
+from tests.layouts import main
 snapshots._LEAST_WORTH = snapshots._WORTH_FOR_THE_GUARD = 0
 rest, rests = snapshots.Snapshots.rest, {}
 
@@ -101,7 +102,7 @@ def disturb(monkeypatch, reason, rest):
 @pytest.mark.parametrize("names", [list(LAYOUTS)[:2], list(LAYOUTS)[2:]], ids=["two layouts", "three more"])
 def test_the_guard_goes_on_with_all_ranks_when_one_runs_short(monkeypatch, names):
     jobs = [job(LAYOUTS[name][0], **LAYOUTS[name][1], num_steps=1, output_dir=name) for name in names]
-    train_on_ranks(2, jobs, prelude=disturb(monkeypatch, "memory", rest=3))
+    train_on_ranks(2, jobs, module=disturb(monkeypatch, "memory", rest=3))
     for settings in jobs:
         run = Path(settings["output_dir"])
         alone = {**settings, "data_parallel_size": 1, "shard_weights": False, "expert_parallel": False}
@@ -117,7 +118,7 @@ def test_a_signal_to_a_worker_takes_a_snapshot_on_all_ranks(monkeypatch, capsys,
     model, changes = LAYOUTS[name]
     settings = job(model, **changes, num_steps=1, output_dir="cut", resume=True)
     with pytest.raises(AssertionError, match="stopped by SIGTERM"):
-        train_on_ranks(2, [settings], prelude=disturb(monkeypatch, "signal", rest=3))
+        train_on_ranks(2, [settings], module=disturb(monkeypatch, "signal", rest=3))
     assert record("cut")["status"] == "interrupted"
     shutil.copytree("cut", "alone")
     train_on_ranks(2, [settings])
